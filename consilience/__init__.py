@@ -1,0 +1,56 @@
+"""One decision from several classifiers, detectors or sensors."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from consilience.inference.graph import Graph, compile
+    from consilience.models.bayes import BayesFusion
+    from consilience.models.check import cross_check
+    from consilience.models.decision import decide
+    from consilience.models.inputs import table
+    from consilience.models.sources.base import Source
+    from consilience.models.sources.category import Category
+    from consilience.models.sources.features import Features
+    from consilience.models.sources.measurement import Measurement
+    from consilience.models.sources.scores import Scores
+
+__version__ = "0.1.0"
+__all__ = [
+    "BayesFusion",
+    "Category",
+    "Features",
+    "Graph",
+    "Measurement",
+    "Scores",
+    "Source",
+    "compile",
+    "cross_check",
+    "decide",
+    "table",
+]
+
+# Each name is imported on first use: scikit-learn, xarray and Numba take seconds to load.
+_MODULES = {
+    "BayesFusion": "models.bayes",
+    "Category": "models.sources.category",
+    "Features": "models.sources.features",
+    "Graph": "inference.graph",
+    "Measurement": "models.sources.measurement",
+    "Scores": "models.sources.scores",
+    "Source": "models.sources.base",
+    "compile": "inference.graph",
+    "cross_check": "models.check",
+    "decide": "models.decision",
+    "table": "models.inputs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'consilience' has no attribute {name!r}")
+    return getattr(import_module(f"consilience.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

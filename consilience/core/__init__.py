@@ -1,0 +1,1 @@
+"""What every engine needs: aligned input, chunked execution and fast elementary functions."""

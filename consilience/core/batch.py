@@ -1,0 +1,186 @@
+"""Line up named arrays, Series and DataFrames row by row, without copying them."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.sparse import issparse
+
+from consilience.core.numerics import Array, Integers
+from consilience.core.readings import Ledger, Readings
+from consilience.core.wording import show
+
+
+@dataclass(slots=True)
+class Column:
+    """The values under one name, left in the user's container until a chunk of them is read.
+
+    `positions` picks columns from a DataFrame. `order` gives the stored row of each row of the batch, or -1.
+    """
+
+    values: Any
+    fields: tuple[Any, ...] | None = None
+    index: pd.Index | None = None
+    positions: Sequence[int] | None = None
+    order: Integers | None = None
+
+    def read(self, rows: slice) -> Array:
+        if self.order is None:
+            return self._take(rows)
+        order = self.order[rows]
+        found = self._take(order[order >= 0])
+        if len(found) == len(order):
+            return found
+        values = np.full((len(order), *found.shape[1:]), np.nan, dtype=found.dtype if found.dtype.kind == "f" else "O")
+        values[order >= 0] = found
+        return values
+
+    def _take(self, rows: slice | Integers) -> Array:
+        if isinstance(self.values, np.ndarray):
+            return self.values[rows]
+        chunk = self.values.iloc[rows]
+        return (chunk if self.positions is None else chunk.iloc[:, self.positions]).to_numpy()
+
+
+@dataclass(slots=True)
+class Batch:
+    """Columns whose rows correspond.
+
+    `reordered` says that their indexes differed, so that a bare position no longer identifies a row.
+    """
+
+    columns: dict[Hashable, Column]
+    rows: int
+    ledger: Ledger
+    reordered: bool = False
+
+    @property
+    def index(self) -> pd.Index:
+        return pd.RangeIndex(self.rows) if self.ledger.index is None else self.ledger.index
+
+    def coordinate(self) -> xr.Coordinates:
+        """Return the `sample` coordinate of a result. The levels of a MultiIndex become tuples."""
+        return xr.Coordinates({"sample": self.index.to_flat_index().rename("sample")})
+
+    def readings(self, name: Hashable, rows: slice = slice(0, None)) -> Readings:
+        column = self.columns[name]
+        return Readings(name, column.read(rows), column.fields, self.ledger, rows.start)
+
+    def match(self, column: Column, subject: str, *, complete: bool) -> Column:
+        """Line up something that goes with the rows, such as their labels, by index if both sides have one.
+
+        Its index may hold more rows than the batch. It may hold fewer unless `complete`, but never just other ones.
+        """
+        if column.index is not None and self.ledger.index is not None:
+            require_unique(column.index, subject)
+            if not column.index.equals(self.index):
+                column.order = column.index.get_indexer(self.index)
+                absent = column.order < 0
+                if absent.any() and (complete or (~absent).sum() < len(column.index)):
+                    raise ValueError(
+                        f"{subject} has no entry for row {self.ledger.row(int(absent.argmax()))}. Give it the same "
+                        "index as the input, or pass a plain array to match by position."
+                    )
+        elif self.reordered:
+            raise ValueError(
+                f"{subject} is a plain array, while the input has differing indexes, so their rows cannot be matched. "
+                "Give it an index too, as a Series."
+            )
+        elif len(column.values) != self.rows:
+            raise ValueError(f"{subject} has {len(column.values)} rows, but the input has {self.rows}. Give one a row.")
+        return column
+
+
+def as_array(values: Any, subject: str) -> Array:
+    """Make an array in which None, NaN and masked entries all still read as missing."""
+    if type(values) is not np.ndarray:
+        if issparse(values):
+            raise TypeError(f"{subject} is sparse, which cannot tell zero from missing. Call .toarray() on it.")
+        if isinstance(values, np.ma.MaskedArray):
+            values = np.ma.filled(values.astype(float if values.dtype.kind in "fiu" else object), np.nan)
+        elif isinstance(values, list | tuple):
+            values = _from_rows(values, subject)
+        values = np.asarray(values)
+    if values.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {subject} holds complex numbers. Give their parts as columns.")
+    return values
+
+
+def _from_rows(rows: Sequence[Any], subject: str) -> Array:
+    widths = {len(row) for row in rows if isinstance(row, list | tuple | np.ndarray)}
+    if len(widths) == 1:
+        rows = [[None] * max(widths) if pd.isna(row) is True else row for row in rows]
+    try:
+        values = np.array(rows)
+    except ValueError:
+        sizes = [np.size(row) for row in rows]
+        odd = next((row for row, size in enumerate(sizes) if size != sizes[0]), 0)
+        raise ValueError(
+            f"{subject} has {sizes[odd]} values in row {odd} but {sizes[0]} in row 0. Give every row the same number."
+        ) from None
+    # NumPy would turn the NaN of ["car", nan] into the word "nan".
+    return np.array(rows, dtype=object) if values.dtype.kind in "US" else values
+
+
+def column_of(values: Any, subject: str) -> Column:
+    """Wrap an array, list, Series, DataFrame or DataArray. Default column numbers are not names."""
+    if isinstance(values, xr.DataArray) and values.ndim in (1, 2):
+        values = values.transpose("sample", ...) if "sample" in values.dims else values
+        names = values.indexes.get(values.dims[1]) if values.ndim == 2 else None
+        fields = None if names is None else tuple(names)
+        return Column(as_array(values.to_numpy(), subject), fields, values.indexes.get(values.dims[0]))
+    if isinstance(values, pd.Series):
+        plain = isinstance(values.dtype, np.dtype)
+        return Column(as_array(values.to_numpy(), subject) if plain else values, index=values.index)
+    if isinstance(values, pd.DataFrame):
+        return Column(values, None if is_unnamed(values.columns) else tuple(values.columns), values.index)
+    array = as_array(values, subject)
+    if array.ndim not in (1, 2):
+        raise ValueError(f"{subject} has shape {array.shape}. Give one value or one vector for each row, as in [x].")
+    return Column(array)
+
+
+def is_unnamed(columns: pd.Index) -> bool:
+    """Tell whether these are the column numbers that pandas gives to a bare array."""
+    return isinstance(columns, pd.RangeIndex) and columns.start == 0 and columns.step == 1
+
+
+def require_unique(index: pd.Index, subject: str) -> None:
+    # Asking for the order first lets pandas settle a sorted index without building a hash table.
+    if not (index.is_monotonic_increasing and index.is_unique) and index.has_duplicates:
+        raise ValueError(
+            f"{subject} has the duplicate index {show(index[index.duplicated()][0])}, so its rows cannot be told "
+            "apart. Drop the repeated rows, or call reset_index(drop=True)."
+        )
+
+
+def align(columns: Mapping[Hashable, Column], noun: str) -> Batch:
+    """Join labelled columns on the union of their indexes, in order of appearance, and plain ones by position."""
+    if not columns:
+        raise ValueError(f"The input holds no {noun.lower()}. Give at least one; its values may be NaN.")
+    labelled = {name: column.index for name, column in columns.items() if column.index is not None}
+    first = next(iter(labelled or columns))
+    index: Any = labelled.get(first)
+    reordered = False
+    for name, own in labelled.items():
+        require_unique(own, f"{noun} {show(name)}")
+        if not own.equals(index):
+            index, reordered = index.union(own, sort=False), True
+    rows = len(columns[first].values) if index is None else len(index)
+    for name, column in columns.items():
+        if column.index is not None:
+            column.order = column.index.get_indexer(index) if reordered else None
+        elif reordered:
+            raise ValueError(
+                f"{noun} {show(name)} is a plain array, while the others have differing indexes, so its rows cannot "
+                "be matched. Give it an index too, as a Series or DataFrame."
+            )
+        elif len(column.values) != rows:
+            raise ValueError(
+                f"{noun} {show(name)} has {len(column.values)} rows, but {show(first)} has {rows}. "
+                "Fill the gaps with NaN, or give each an index, as a Series or DataFrame."
+            )
+    return Batch(dict(columns), rows, Ledger(noun, index), reordered)

@@ -1,0 +1,104 @@
+"""Array types, the kernel decorator, and an exp and a log that the compiler can vectorise.
+
+A call to the C library's exp or log keeps a loop scalar, and these two dominate the cost of message passing.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.integer[Any]]
+Booleans = NDArray[np.bool_]
+Array = NDArray[Any]
+
+# The code of a state that was not observed.
+MISSING = -1
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+# Only fused multiply-add is allowed: the rest of fastmath assumes that there are no infinities, and log 0 is one.
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+
+
+def kernel(function: _F) -> _F:
+    """Compile a function on first use and cache it on disk. It releases the GIL while it runs."""
+    return numba.njit(**_OPTIONS)(function)
+
+
+def inline(function: _F) -> _F:
+    """Like `kernel`, for a small function that must melt into its caller's loop."""
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+def _bitcast(source: Any, target: Any) -> Any:
+    def typed(typing_context: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.bitcast(arguments[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return intrinsic(typed)
+
+
+_bits = _bitcast(numba.float64, numba.int64)
+_float = _bitcast(numba.int64, numba.float64)
+
+# ln 2 in two parts, so that an integer times the first is exact.
+_LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
+# Adding this rounds a small float to an integer, and leaves that integer in the low bits.
+_ROUNDER = 1.5 * 2.0**52
+_EXP_SERIES = tuple(1 / math.factorial(n) for n in range(12, -1, -1))
+_ATANH_SERIES = tuple(2 / n for n in range(19, 0, -2))
+_SMALLEST_NORMAL = 2.0**-1022
+
+
+@inline
+def exp(x: float) -> float:
+    """Return e**x for x below 709, to a relative 1e-15. Results below 1e-307 are 0."""
+    rounded = x * (1 / math.log(2)) + _ROUNDER
+    twos = rounded - _ROUNDER
+    rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
+    series = 0.0
+    for coefficient in _EXP_SERIES:
+        series = series * rest + coefficient
+    return 0.0 if x < -708.0 else series * _float((_bits(rounded) + 1023) << 52)
+
+
+@inline
+def log(x: float) -> float:
+    """Return the natural logarithm of a finite x >= 0, to a relative 1e-15. The logarithm of 0 is -inf."""
+    subnormal = x < _SMALLEST_NORMAL
+    # Split x into 2**twos * mantissa, with the mantissa between sqrt(1/2) and sqrt(2).
+    shifted = _bits(x * 2.0**54 if subnormal else x) + (_bits(1.0) - _bits(math.sqrt(0.5)))
+    mantissa = _float((shifted & (2**52 - 1)) + _bits(math.sqrt(0.5)))
+    twos = _float(((shifted >> 52) & 2047) + _bits(_ROUNDER)) - (_ROUNDER + (1077.0 if subnormal else 1023.0))
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    square = ratio * ratio
+    series = 0.0
+    for coefficient in _ATANH_SERIES:
+        series = series * square + coefficient
+    return -np.inf if x == 0.0 else twos * _LN2_HIGH + (series * ratio + twos * _LN2_LOW)
+
+
+@inline
+def total_of(values: Floats) -> float:
+    """Sum in four strands, because a single running total must wait for each addition to finish."""
+    a = b = c = d = 0.0
+    whole = len(values) // 4
+    for group in range(whole):
+        a, b = a + values[4 * group], b + values[4 * group + 1]
+        c, d = c + values[4 * group + 2], d + values[4 * group + 3]
+    for rest in range(4 * whole, len(values)):
+        a += values[rest]
+    return (a + b) + (c + d)
+
+
+def log_of(values: Floats) -> Floats:
+    """Take the logarithm of an array in which zeros are expected."""
+    with np.errstate(divide="ignore"):
+        return np.log(values)

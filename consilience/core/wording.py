@@ -1,0 +1,30 @@
+"""Phrases that error messages share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+
+def show(value: Any) -> str:
+    """Write a value as a user would type it, without NumPy's wrapper."""
+    return repr(value.item() if isinstance(value, np.generic) else value)
+
+
+def listing(values: Iterable[Any], most: int = 8) -> str:
+    """Write the first few values, and count the rest."""
+    values = list(values)
+    rest = f" and {len(values) - most} more" if len(values) > most else ""
+    return ", ".join(map(show, values[:most])) + rest
+
+
+def require_known(names: Iterable[Any], known: Iterable[Any], *, noun: str, where: str) -> None:
+    """Refuse a name that is not among the `known` ones, and suggest the nearest."""
+    known = dict.fromkeys(known)
+    for name in names:
+        if name not in known:
+            spelling = {str(other).lower(): other for other in known}
+            near = get_close_matches(str(name).lower(), spelling, n=1)
+            mend = f"Did you mean {show(spelling[near[0]])}?" if near else "Rename it or leave it out."
+            raise ValueError(f"{where} names {show(name)}, which is not a {noun} ({listing(known)}). {mend}")

@@ -1,0 +1,1 @@
+"""Exact batch inference on discrete Bayesian networks declared in pgmpy."""

@@ -1,0 +1,49 @@
+"""A discrete Bayesian network as plain arrays."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from consilience.core.numerics import Floats
+
+Scope = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Nodes, numbered so that parents come before their children.
+
+    The table of a node has one axis for each parent, in order, and sums to 1 over a last axis for the node itself.
+    """
+
+    names: tuple[Hashable, ...]
+    states: tuple[tuple[Any, ...], ...]
+    parents: tuple[Scope, ...]
+    tables: tuple[Floats, ...]
+
+    @cached_property
+    def numbers(self) -> dict[Hashable, int]:
+        return {name: node for node, name in enumerate(self.names)}
+
+    @cached_property
+    def leaves(self) -> frozenset[int]:
+        return frozenset(range(len(self.names))).difference(*self.parents)
+
+    def family(self, node: int) -> Scope:
+        return (*self.parents[node], node)
+
+    def shape(self, scope: Iterable[int]) -> tuple[int, ...]:
+        return tuple(len(self.states[node]) for node in scope)
+
+    def size(self, scope: Iterable[int]) -> int:
+        return prod(self.shape(scope))
+
+    def ancestry(self, nodes: Iterable[int]) -> set[int]:
+        """Return the nodes and all their ancestors."""
+        found = set(nodes)
+        for node in reversed(range(len(self.names))):
+            if node in found:
+                found.update(self.parents[node])
+        return found

@@ -1,0 +1,71 @@
+"""Check the evidence that a user gives to a graph, and turn it into plain arrays."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from consilience.core.batch import Batch, align, column_of
+from consilience.core.numerics import MISSING, Floats
+from consilience.core.readings import Ledger, Readings
+from consilience.core.states import UNKNOWN, StateCoder
+from consilience.core.wording import listing, require_known, show
+from consilience.inference.network import Network
+from consilience.inference.program import Observations, Program
+from consilience.inference.schedule import Port
+
+
+def read_evidence(evidence: Any, network: Network) -> Batch:
+    """Align the evidence of each node. A bare state holds for every row, and no evidence at all makes one row."""
+    if not isinstance(evidence, Mapping | pd.DataFrame):
+        raise TypeError(f"Evidence is a mapping from node to states, or a DataFrame, not a {type(evidence).__name__}.")
+    if isinstance(evidence, pd.DataFrame) and evidence.columns.has_duplicates:
+        repeated = evidence.columns[evidence.columns.duplicated()]
+        raise ValueError(f"The evidence has more than one column for {listing(repeated)}. Keep one for each node.")
+    require_known(evidence, network.names, noun="node", where="The evidence")
+    bare = {name: value for name, value in evidence.items() if pd.api.types.is_scalar(value)}
+    columns = {name: column_of(value, f"Node {show(name)}") for name, value in evidence.items() if name not in bare}
+    if columns:
+        batch = align(columns, "Node")
+    else:
+        index = evidence.index if isinstance(evidence, pd.DataFrame) else None
+        batch = Batch({}, 1 if index is None else len(index), Ledger("Node", index))
+    for name, value in bare.items():
+        batch.columns[name] = column_of(np.broadcast_to(np.array(value, dtype=object), batch.rows), f"Node {name}")
+    return batch
+
+
+def ports_of(batch: Batch, network: Network, smoothing: float) -> tuple[Port, ...]:
+    if not 0 <= smoothing < 1:
+        raise ValueError(f"smoothing is {smoothing!r}, but must be at least 0 and below 1. The usual value is 1e-5.")
+    return tuple(Port(network.numbers[name], c.values.ndim == 2, smoothing) for name, c in batch.columns.items())
+
+
+def observe(
+    batch: Batch, rows: slice, network: Network, coders: Mapping[Hashable, StateCoder], program: Program
+) -> Observations:
+    """Read one chunk of the evidence, for a program whose ports are the batch's columns."""
+    observed = program.blank(rows.stop - rows.start)
+    for port, name in enumerate(batch.columns):
+        readings, states = batch.readings(name, rows), network.states[network.numbers[name]]
+        if readings.values.ndim == 2:
+            likelihoods = _likelihoods(readings, states)
+            observed.likelihoods[:, program.spans[port]] = likelihoods
+            observed.codes[port] = np.where(np.isnan(likelihoods[:, 0]), MISSING, 0)
+        else:
+            observed.codes[port], unknown = coders[name].encode(readings.values)
+            if unknown:
+                mend = f"Its states are {listing(states)}. Use one of those, or None if it is missing."
+                readings.reject(observed.codes[port] == UNKNOWN, mend)
+    return observed
+
+
+def _likelihoods(readings: Readings, states: tuple[Any, ...]) -> Floats:
+    values = readings.numbers()
+    if values.shape[1] != len(states) or (readings.fields is not None and set(readings.fields) != set(states)):
+        given = f"{values.shape[1]} columns" if readings.fields is None else f"the columns {listing(readings.fields)}"
+        readings.refuse(f"has likelihoods in {given}. Give one column for each of its states: {listing(states)}.")
+    readings.reject((values < 0) | np.isinf(values), "A likelihood must be finite and not negative.")
+    readings.reject(readings.incomplete(), "Fill in the NaN, or make the whole row NaN if it is missing.")
+    return values if readings.fields is None else values[:, [readings.fields.index(state) for state in states]]

@@ -1,0 +1,201 @@
+"""Decide which messages a query needs, and what each is made from.
+
+A message is a table of logarithms over a scope, one table for each row of a batch. None stands for a flat one.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from consilience.core.numerics import Floats, log_of
+from consilience.inference.clique_tree import Clique, Diverter, Terminal, build_tree
+from consilience.inference.network import Network, Scope
+
+
+class Port(NamedTuple):
+    """An observed node. Its evidence is a state, or a vector of likelihoods if `soft`.
+
+    `smoothing` is the share of an observed state's weight that is spread over the other states.
+    """
+
+    node: int
+    soft: bool = False
+    smoothing: float = 0.0
+
+
+class Output(NamedTuple):
+    """Something to read from the graph.
+
+    posterior: the distribution of the node given all evidence.
+    forward: its distribution given all evidence but its own.
+    backward: the logarithm of the message that an observed leaf sends to its parents.
+    log_normaliser: the logarithm of the sum over all states; without tempering, the log-likelihood.
+    """
+
+    kind: Literal["posterior", "forward", "backward", "log_normaliser"]
+    node: int = -1
+
+
+@dataclass(frozen=True, eq=False)
+class SumProduct:
+    """The product of some nodes' `tables` and the `inputs`, summed over the nodes of `over` that are not in `scope`.
+
+    With no inputs this is a source block, with no tables and no sum a diverter, and otherwise a SISO block.
+    """
+
+    scope: Scope
+    over: Scope
+    tables: tuple[int, ...]
+    inputs: tuple["Message", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """The product of the messages of hard ports. Each is one row of a (state, scope) table of logarithms."""
+
+    scope: Scope
+    ports: tuple[int, ...]
+    log_tables: tuple[Floats, ...]
+    tempered: bool
+
+
+@dataclass(frozen=True, eq=False)
+class SoftEntry:
+    """The message `table @ likelihoods` of one soft port."""
+
+    scope: Scope
+    port: int
+    table: Floats
+    tempered: bool
+
+
+Message = SumProduct | Lookup | SoftEntry
+
+
+def schedule(network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...]) -> list[Message]:
+    """Return the message that answers each output. What it depends on hangs from its `inputs`."""
+    targets = {output.node for output in outputs if output.kind in ("posterior", "forward")}
+    sweeps = _Sweeps(network, ports, build_tree(network, targets | {port.node for port in ports}))
+    sweeps.inward()
+    sweeps.outward({output.node for output in outputs if sweeps.needs_forward(output)}, targets)
+    return [sweeps.answer(output) for output in outputs]
+
+
+class _Sweeps:
+    """The messages up and down a tree. Each is filed under the lower of the two blocks that it joins."""
+
+    def __init__(self, network: Network, ports: tuple[Port, ...], root: Diverter) -> None:
+        self.network, self.ports = network, ports
+        self.port_of = {port.node: position for position, port in enumerate(ports)}
+        self.root = root
+        self.blocks: list[Diverter | Clique | Terminal] = [root]
+        self.above: dict[Diverter | Clique | Terminal, Diverter | Clique] = {}
+        for block in self.blocks:
+            if not isinstance(block, Terminal):
+                self.blocks.extend(block.children)
+                self.above.update(dict.fromkeys(block.children, block))
+        self.terminals = {block.node: block for block in self.blocks if isinstance(block, Terminal)}
+        self.up: dict[Diverter | Clique | Terminal, Message | None] = {}
+        self.down: dict[Diverter | Clique | Terminal, Message | None] = {root: None}
+
+    def needs_forward(self, output: Output) -> bool:
+        return output.kind == "forward" or (output.kind == "posterior" and output.node in self.network.leaves)
+
+    def inward(self) -> None:
+        for block in reversed(self.blocks):
+            if isinstance(block, Terminal):
+                self.up[block] = self._evidence(block.node, through_table=block.node in self.network.leaves)
+            elif isinstance(block, Diverter):
+                self.up[block] = _product(block.scope, [self.up[child] for child in block.children])
+            else:
+                self.up[block] = _through(block, self.above[block].scope, [self.up[c] for c in block.children])
+
+    def outward(self, forwards: set[int], targets: set[int]) -> None:
+        wanted: set[Diverter | Clique | Terminal] = {self.terminals[node] for node in forwards}
+        wanted |= {self.above[self.terminals[node]] for node in targets}
+        for block in reversed(self.blocks[1:]):
+            if block in wanted:
+                wanted.add(self.above[block])
+        for block in self.blocks:
+            if block not in wanted or isinstance(block, Terminal):
+                continue
+            asking = [child for child in block.children if child in wanted]
+            if isinstance(block, Diverter):
+                self._divert(block, asking, [child for child in block.children if child not in wanted])
+            else:
+                for child in asking:
+                    others = [self.up[other] for other in block.children if other is not child]
+                    self.down[child] = _through(block, child.scope, [self.down[block], *others])
+
+    def _divert(
+        self, block: Diverter, asking: list[Diverter | Clique | Terminal], rest: list[Clique | Terminal]
+    ) -> None:
+        """Serve all ports in linear time from prefix and suffix products. Dividing by an input would fail at zeros."""
+        prefixes = [_product(block.scope, [self.down[block], *(self.up[child] for child in rest)])]
+        for child in asking[:-1]:
+            prefixes.append(_product(block.scope, [prefixes[-1], self.up[child]]))
+        suffix = None
+        for child, prefix in zip(reversed(asking), reversed(prefixes), strict=False):
+            self.down[child] = _product(block.scope, [prefix, suffix])
+            suffix = _product(block.scope, [suffix, self.up[child]])
+
+    def answer(self, output: Output) -> Message:
+        node = output.node
+        message: Message | None
+        if output.kind == "log_normaliser":
+            return self.up[self.root] or SumProduct((), (), (), ())
+        end = self.terminals[node]
+        if output.kind == "backward":
+            message = self.up[end]
+        elif node in self.network.leaves:
+            message = SumProduct((node,), self.network.family(node), (node,), _given([self.down[end]]))
+            if output.kind == "posterior":
+                message = _product((node,), [message, self._evidence(node, through_table=False)])
+        elif output.kind == "forward":
+            message = self.down[end]
+        else:
+            message = _product((node,), [self.down[self.above[end]], self.up[self.above[end]]])
+        assert message is not None
+        return message
+
+    def _evidence(self, node: int, *, through_table: bool) -> Message | None:
+        """A node's evidence, as a message on the node itself or, through its table and tempered, on its parents."""
+        if node not in self.port_of:
+            return None
+        position = self.port_of[node]
+        port, count = self.ports[position], len(self.network.states[node])
+        scope = self.network.parents[node] if through_table else (node,)
+        table = self.network.tables[node].reshape(-1, count) if through_table else np.eye(count)
+        if port.soft:
+            return SoftEntry(scope, position, table, through_table)
+        return Lookup(scope, (position,), (log_of(smoothed(table, port.smoothing).T),), through_table)
+
+
+def smoothed(table: Floats, smoothing: float) -> Floats:
+    """Fold smooth one-hot evidence into a table whose rows sum to 1."""
+    others = table.shape[1] - 1
+    return (1 - smoothing) * table + smoothing * (1 - table) / others if others else table
+
+
+def _given(messages: Iterable[Message | None]) -> tuple[Message, ...]:
+    return tuple(message for message in messages if message is not None)
+
+
+def _through(clique: Clique, scope: Scope, messages: list[Message | None]) -> Message | None:
+    inputs = _given(messages)
+    return SumProduct(scope, clique.scope, tuple(clique.tables), inputs) if inputs or clique.tables else None
+
+
+def _product(scope: Scope, messages: list[Message | None]) -> Message | None:
+    """Multiply messages at a diverter. Hard leaves merge into one step, which never stores their messages."""
+    inputs = _given(messages)
+    leaves = [m for m in inputs if isinstance(m, Lookup) and m.tempered and m.scope == scope and len(m.ports) == 1]
+    if len(leaves) > 1:
+        merged = Lookup(scope, tuple(m.ports[0] for m in leaves), tuple(m.log_tables[0] for m in leaves), True)
+        absorbed = set(leaves)
+        inputs = (merged, *(message for message in inputs if message not in absorbed))
+    if len(inputs) > 1:
+        return SumProduct(scope, scope, (), inputs)
+    return inputs[0] if inputs else None

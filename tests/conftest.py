@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import pytest
+
+from consilience.core import chunks
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Make a modest batch span many chunks, and so several threads."""
+    monkeypatch.setattr(chunks, "CHUNK_VALUES", 2**13)
+
+
+@pytest.fixture
+def shared_data():
+    """Find a data set in the folder beside the checkout, or skip the test."""
+
+    def find(name):
+        folder = Path(__file__).parents[2] / "shared" / "data" / name
+        if not folder.is_dir():
+            pytest.skip(f"the {name} data is not in ../shared/data")
+        return folder
+
+    return find
