@@ -1,0 +1,139 @@
+"""Rows a second beside the peers, in one run. Needs the `benchmark` extra.
+
+Every engine gets the same model and the same rows, and must give the same probabilities before it is timed.
+"""
+
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+import pyagrum as gum
+from sklearn.naive_bayes import CategoricalNB
+
+import consilience as cs
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", FutureWarning)
+    from pgmpy.factors.discrete import TabularCPD
+    from pgmpy.inference import VariableElimination
+
+LEVELS = 10
+SLOW_ROWS = 200
+
+
+def seconds(call, repeats=7):
+    """The best of several runs, after one that warms up."""
+    call()
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def categorical_rows(classes, sources, rows, rng):
+    """Labels, and a float array of levels in which a fifth are NaN."""
+    tables = np.random.default_rng(0).dirichlet(np.ones(LEVELS), (sources, classes)).cumsum(axis=-1)
+    y = rng.integers(classes, size=rows)
+    X = np.column_stack([(rng.random((rows, 1)) > table[y, :-1]).sum(axis=1) for table in tables]).astype(float)
+    X[rng.random(X.shape) < 0.2] = np.nan
+    return X, y
+
+
+def score_rows(classes, sources, rows, rng):
+    y = rng.integers(classes, size=rows)
+    scores = np.exp(rng.normal(size=(sources, rows, classes)) * 2.5 + 6.25 * np.eye(classes)[y])
+    return {f"x{i}": p / p.sum(axis=1, keepdims=True) for i, p in enumerate(scores)}, y
+
+
+def as_categorical_nb(fusion, X, y):
+    """scikit-learn has no missing values, so one more level, equally likely in every class, stands for them."""
+    peer = CategoricalNB().fit(np.nan_to_num(X, nan=LEVELS).astype(int), y)
+    network = fusion.to_pgmpy()
+    tables = [network.get_cpds(name).get_values().T for name in fusion.sources_]
+    peer.feature_log_prob_ = [np.log(np.column_stack([table, np.ones(len(table))])) for table in tables]
+    return peer.predict_proba
+
+
+def each_row(fusion, X):
+    """Yield the hard and the soft evidence of each row, for engines that take one row at a time."""
+    evidence = {name: values.to_numpy() for name, values in fusion.evidence(X).evidence.items()}
+    for values in zip(*evidence.values(), strict=True):
+        row = dict(zip(evidence, values, strict=True))
+        soft = {name: value / value.max() for name, value in row.items() if np.ndim(value)}
+        yield {name: value for name, value in row.items() if name not in soft and value is not None}, soft
+
+
+def as_pgmpy(fusion):
+    network = fusion.to_pgmpy()
+    states, engine = network.states, VariableElimination(network)
+
+    def answer(hard, soft):
+        virtual = [TabularCPD(n, len(e), e[:, None], state_names={n: states[n]}) for n, e in soft.items()]
+        return engine.query(["label"], hard, virtual_evidence=virtual or None, show_progress=False).values
+
+    return lambda rows: np.array([answer(*row) for row in rows])
+
+
+def pyagrum_network(network):
+    peer = gum.BayesNet()
+    for cpd in network.get_cpds():
+        peer.add(gum.LabelizedVariable(cpd.variable, "", int(cpd.variable_card)))
+    for cpd in network.get_cpds():
+        for parent in reversed(cpd.variables[1:]):
+            peer.addArc(parent, cpd.variable)
+        peer.cpt(cpd.variable).fillWith((cpd.get_values() / cpd.get_values().sum(axis=0)).T.ravel().tolist())
+    return peer
+
+
+def as_pyagrum(fusion):
+    engine = gum.LazyPropagation(pyagrum_network(fusion.to_pgmpy()))
+    engine.setTargets({"label"})
+
+    def answer(hard, soft):
+        engine.setEvidence(hard | {name: e.tolist() for name, e in soft.items()})
+        return engine.posterior("label").toarray()
+
+    return lambda rows: np.array([answer(*row) for row in rows])
+
+
+def head(X, rows):
+    return {name: values[:rows] for name, values in X.items()} if isinstance(X, dict) else X[:rows]
+
+
+def workload(name, make_rows, kind, classes, sources, rows):
+    rng = np.random.default_rng(1)
+    training, (X, _) = make_rows(classes, sources, 20_000, rng), make_rows(classes, sources, rows, rng)
+    declared = {f"x{i}": kind() for i in range(sources)}
+    naive, default = cs.BayesFusion.naive(declared).fit(*training), cs.BayesFusion(declared).fit(*training)
+    expected = naive.predict_proba(X)
+    slow = list(each_row(naive, head(X, SLOW_ROWS)))
+    peers = {"pgmpy": (as_pgmpy(naive), slow), "pyAgrum": (as_pyagrum(naive), slow)}
+    if kind is cs.Category:
+        peers["CategoricalNB"] = as_categorical_nb(naive, *training), np.nan_to_num(X, nan=LEVELS).astype(int)
+    rates = {}
+    for peer, (predict, given) in peers.items():
+        np.testing.assert_allclose(predict(given), expected[: len(given)], atol=1e-9)
+        rates[peer] = len(given) / seconds(partial(predict, given), repeats=3)
+
+    print(f"\n{name}: {classes} classes, {sources} sources, {rows:,} rows")
+    print("  peers, rows/s:", ", ".join(f"{peer} {rate:,.0f}" for peer, rate in rates.items()))
+    calls = {"naive predict_proba": naive.predict_proba, "default predict_proba": default.predict_proba}
+    for label, call in (calls | {"default infer": default.infer}).items():
+        rate = rows / seconds(partial(call, X))
+        ratios = ", ".join(f"{rate / theirs:,.1f}x {peer}" for peer, theirs in rates.items())
+        print(f"  {label:<22}{rate:>12,.0f} rows/s   {ratios}")
+    if kind is cs.Category:
+        predict, given = peers["CategoricalNB"]
+        ours, theirs = (
+            seconds(call, 500) for call in (partial(default.predict_proba, X[:1]), partial(predict, given[:1]))
+        )
+        print(f"  one row: {ours * 1e6:.0f} us, CategoricalNB {theirs * 1e6:.0f} us ({theirs / ours:.1f}x)")
+
+
+if __name__ == "__main__":
+    workload("A", categorical_rows, cs.Category, classes=4, sources=6, rows=1_000_000)
+    workload("B", categorical_rows, cs.Category, classes=100, sources=64, rows=100_000)
+    workload("C", score_rows, cs.Scores, classes=72, sources=3, rows=200_000)

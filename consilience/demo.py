@@ -1,0 +1,79 @@
+"""A demonstration that needs no download: four cameras, each of which sees part of a handwritten digit."""
+
+import numpy as np
+import xarray as xr
+from rich.console import Console
+from rich.table import Column, Table
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+import consilience as cs
+from consilience.core.numerics import Floats
+
+# Which rows and columns of the 8 x 8 image each camera sees. Neighbours overlap, so they partly repeat each other.
+VIEWS = {"top": np.s_[:, :4, :], "bottom": np.s_[:, 4:, :], "left": np.s_[:, :, :4], "right": np.s_[:, :, 4:]}
+CHECKED_ROWS = 10
+
+Views = dict[str, Floats]
+
+
+def run(console: Console) -> None:
+    digits = load_digits()
+    train, test, y_train, y_test = train_test_split(
+        digits.images, digits.target, test_size=0.4, stratify=digits.target, random_state=0
+    )
+    with console.status("Fitting (the first run also compiles the kernels)"):
+        sources = {name: cs.Features() for name in VIEWS}
+        fusion = cs.BayesFusion(sources).fit(_views(train), y_train)
+        models = {f"{name} alone": cs.BayesFusion({name: sources[name]}) for name in VIEWS}
+        models["product rule"] = cs.BayesFusion.naive(sources)
+        for model in models.values():
+            model.fit(_seen_by(model, _views(train)), y_train)
+        models["BayesFusion"] = fusion
+
+        rng = np.random.default_rng(0)
+        clean, failed = _views(test), rng.integers(len(VIEWS), size=len(test))
+        missing = _replace(clean, failed, _views(np.full_like(test, np.nan)))
+        wrong = _replace(clean, failed, _views(rng.permutation(test)))
+        accuracy = _table("", "clean", "one missing", "one wrong")
+        for label, model in models.items():
+            scores = [model.score(_seen_by(model, views), y_test) for views in (clean, missing, wrong)]
+            accuracy.add_row(label, *(f"{score:.1%}" for score in scores))
+        result = fusion.infer(wrong)
+        error = cs.cross_check(fusion, {name: view[:CHECKED_ROWS] for name, view in wrong.items()})["max_error"].item()
+
+    console.print(f"Four cameras each see half of a handwritten digit ({len(test)} test rows).")
+    console.print("In each test row, one camera at random goes missing, or is shown another digit.\n")
+    console.print(accuracy)
+    row = int(result["fault"].max("source").to_numpy().argmax())
+    console.print(f"\nTest row {row} is a {y_test[row]}, and the {list(VIEWS)[failed[row]]} camera saw another digit.")
+    said = [fusion.predict({name: view[[row]]})[0] for name, view in wrong.items()]
+    _explain(console, result.isel(sample=row), said)
+    console.print(f"\nLargest difference from pgmpy's exact inference on {CHECKED_ROWS} rows: {error:.1e}")
+
+
+def _views(images: Floats) -> Views:
+    return {name: images[window].reshape(len(images), -1) for name, window in VIEWS.items()}
+
+
+def _seen_by(model: "cs.BayesFusion", views: Views) -> Views:
+    return {name: views[name] for name in model.sources or views}
+
+
+def _replace(views: Views, failed: np.ndarray, others: Views) -> Views:
+    return {name: np.where((failed == i)[:, None], others[name], views[name]) for i, name in enumerate(views)}
+
+
+def _table(first: str, *headers: str) -> Table:
+    return Table(first, *(Column(header, justify="right") for header in headers), box=None)
+
+
+def _explain(console: Console, answer: xr.Dataset, said: list[int]) -> None:
+    console.print(
+        f"The fusion says {answer['decision'].item()} with probability {answer['probability'].max().item():.3f}; "
+        f"the conflict is {answer['conflict'].item():.2f}.\n"
+    )
+    table = _table("camera", "says", "support (log odds)", "fault (probability)")
+    for name, digit, support, fault in zip(VIEWS, said, answer["support"].values, answer["fault"].values, strict=True):
+        table.add_row(name, str(digit), f"{support:+.2f}", f"{fault:.3f}")
+    console.print(table)

@@ -1,0 +1,1 @@
+"""Sources, and the estimators that fuse them."""

@@ -1,0 +1,49 @@
+"""The public check against pgmpy."""
+
+import warnings
+from typing import Any
+
+import xarray as xr
+
+from consilience.inference.check import check_graph, compare
+from consilience.inference.graph import Graph
+from consilience.inference.tempering import Normalisation
+from consilience.models.bayes import BayesFusion
+from consilience.models.compiled import CLASS_NODE
+
+
+def cross_check(
+    model: BayesFusion | Graph,
+    X: Any,
+    nu: Any = None,
+    *,
+    normalise: Normalisation | None = None,
+    smoothing: float = 0.0,
+) -> xr.Dataset:
+    """Put the same questions to pgmpy's VariableElimination, and return the differences.
+
+    The arguments are those of the model's `infer`. For a graph, the questions are the posterior and the forward message
+    of every node; for a fusion, the class posterior and the forward message of every source. Both include the
+    log-likelihood. pgmpy takes milliseconds for each question, so give it a sample of a long batch.
+
+    Returns
+    -------
+    Dataset
+        `max_error` is the largest absolute difference; above about 1e-10, something is wrong. `posterior_error` and
+        `forward_error` (sample, node) and `log_likelihood_error` (sample) say where. `checked` is False in a row
+        whose probability is too small for pgmpy's floats. Such rows are left out of `max_error`, with a warning.
+    """
+    if isinstance(model, Graph):
+        return check_graph(model, X, nu, normalise, smoothing)
+    if not isinstance(model, BayesFusion):
+        raise TypeError(f"cross_check takes a BayesFusion or the graph from compile, not a {type(model).__name__}.")
+    if smoothing:
+        raise ValueError("A fusion's smoothing is set on its sources, as in Category(smoothing=1e-5).")
+    result = model.infer(X, nu, normalise=normalise)
+    with warnings.catch_warnings():
+        # Whatever there is to say about these rows, infer has said.
+        warnings.simplefilter("ignore", UserWarning)
+        imputed, given = model.impute(X, nu, normalise=normalise), model.evidence(X, nu, normalise=normalise)
+    forwards = {name: imputed[name].to_numpy() for name in given.evidence}
+    posteriors = {CLASS_NODE: result["probability"].to_numpy()}
+    return compare(model.graph_, given.evidence, given.nu, posteriors, forwards, result["log_likelihood"])

@@ -1,0 +1,80 @@
+"""From probabilities to actions."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from consilience.core.numerics import Floats
+from consilience.core.wording import require_known, show
+from consilience.models.result import labels_variable
+
+
+def decide(result: xr.Dataset, cost: Any = None, abstain: float | None = None) -> xr.Dataset:
+    """Choose in each row the label of least expected cost, `sum_true probability[true] * cost[true, label]`.
+
+    Parameters
+    ----------
+    result : Dataset
+        From a fusion's `infer`.
+    cost : optional
+        By default a right answer costs 0 and a wrong one 1. Change some of those with a mapping `{(true, decided):
+        cost}` or `{true: {decided: cost}}`, or `{true: cost}` for any error on that class. Or give a DataFrame or array
+        with the true labels down the rows and the decided ones across.
+    abstain : float, optional
+        The cost of giving no answer. With the default costs, 0.1 abstains where the best probability is below 0.9.
+
+    Returns
+    -------
+    Dataset
+        Over `sample`: `decision` (None where it abstains), `abstained` and `expected_cost`.
+
+    Examples
+    --------
+    >>> result = xr.Dataset({"probability": (("sample", "label"), [[0.2, 0.8]])}, {"label": ["ill", "well"]})
+    >>> decide(result, cost={("ill", "well"): 10})["decision"].item()
+    'ill'
+    """
+    if not isinstance(result, xr.Dataset) or "probability" not in result:
+        raise TypeError(f"decide needs the Dataset that infer returns, not a {type(result).__name__}.")
+    if abstain is not None and (isinstance(abstain, bool) or not (isinstance(abstain, Real) and abstain >= 0)):
+        raise ValueError(f"abstain is {show(abstain)}. Give the cost of giving no answer, a number such as 0.1.")
+    probability = result["probability"].transpose(..., "label")
+    labels = probability["label"].to_numpy()
+    expected = probability.to_numpy() @ _cost_matrix(cost, labels.tolist())
+    least = expected.min(axis=-1)
+    decision, abstained = labels[expected.argmin(axis=-1)], least > (np.inf if abstain is None else abstain)
+    if abstain is not None:
+        decision, least = np.where(abstained, None, decision), np.minimum(least, abstain)
+    dimensions = tuple(map(str, probability.dims[:-1]))
+    variables = {
+        "decision": labels_variable(dimensions, np.asarray(decision)),
+        "abstained": (dimensions, abstained),
+        "expected_cost": (dimensions, least),
+    }
+    return xr.Dataset(variables, probability.drop_vars("label").coords)
+
+
+def _cost_matrix(cost: Any, labels: list[Any]) -> Floats:
+    matrix = 1 - np.eye(len(labels))
+    cost = cost.to_pandas() if isinstance(cost, xr.DataArray) else cost
+    cost = cost.to_dict(orient="index") if isinstance(cost, pd.DataFrame) else cost
+    if isinstance(cost, Mapping | pd.Series):
+        for key, value in cost.items():
+            if isinstance(key, tuple):
+                true, row = key[0], {key[1]: value}
+            else:
+                true, row = key, dict(value) if isinstance(value, Mapping) else {o: value for o in labels if o != key}
+            require_known([true, *row], labels, noun="class", where="cost")
+            matrix[labels.index(true), [labels.index(decided) for decided in row]] = list(row.values())
+    elif cost is not None:
+        if np.shape(cost) != matrix.shape:
+            raise ValueError(f"cost has the shape {np.shape(cost)}. Give {matrix.shape}: true label by decided label.")
+        matrix = np.asarray(cost, dtype=float)
+    if not np.isfinite(matrix).all():
+        true, decided = np.argwhere(~np.isfinite(matrix))[0]
+        raise ValueError(f"The cost of deciding {labels[decided]!r} for {labels[true]!r} is not finite. Give a number.")
+    return matrix

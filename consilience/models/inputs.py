@@ -1,0 +1,101 @@
+"""Read every form of `X` as one batch of named sources."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from scipy.sparse import issparse
+
+from consilience.core.batch import Batch, Column, align, as_array, column_of, is_unnamed, require_unique
+from consilience.core.readings import Ledger
+from consilience.core.wording import listing, require_known, show
+
+# `table` writes the i-th column of a bare array as "name.#i", which cannot be mistaken for the class i.
+_POSITION = "#{}"
+
+
+def table(X: Any) -> pd.DataFrame:
+    """Return any form of `X` as one DataFrame, which scikit-learn's splitters can cut.
+
+    The columns are `name` for a source of one value, and `name.field` for each field of any other.
+
+    >>> table({"ranger": ["oak", "elm"], "camera": pd.DataFrame({"oak": [0.9], "elm": [0.1]}).reindex([0, 1])})
+      ranger  camera.oak  camera.elm
+    0    oak         0.9         0.1
+    1    elm         NaN         NaN
+    """
+    batch = read_sources(X)
+    parts = []
+    for name in batch.columns:
+        readings = batch.readings(name)
+        part = pd.DataFrame(readings.values, index=batch.index)
+        fields = readings.fields or [_POSITION.format(position) for position in part]
+        part.columns = [name] if readings.values.ndim == 1 else [f"{name}.{field}" for field in fields]
+        parts.append(part)
+    return pd.concat(parts, axis=1).infer_objects()
+
+
+def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the fusion") -> Batch:
+    """Split `X` into sources, and align them. If their `names` are known, any other name is an error."""
+    if isinstance(X, pd.DataFrame) and not is_unnamed(X.columns):
+        require_unique(X.index, f"X, with the sources {listing(_group(X.columns, names))},")
+        columns = {name: _from_frame(X, name, fields) for name, fields in _group(X.columns, names).items()}
+    elif isinstance(X, Mapping) and not issparse(X):
+        columns = {str(name): column_of(X[name], f"Source {show(name)}") for name in X if X[name] is not None}
+    else:
+        return _from_array(X, names, owner)
+    if names is not None:
+        require_known(columns, names, noun="source", where="X")
+    return align(dict[Hashable, Column](columns.items()), "Source")
+
+
+def _group(headers: pd.Index, names: Sequence[str] | None) -> dict[str, dict[Any, int]]:
+    """Find the position of each field of each source. The field of a bare `name` is None."""
+    known = set(names or ())
+    groups: dict[str, dict[Any, int]] = {}
+    for position, header in enumerate(headers):
+        if isinstance(header, tuple):
+            name, field = str(header[0]), header[1]
+        else:
+            text = str(header)
+            cuts = [cut for cut, letter in enumerate(f"{text}.") if letter == "."]
+            # A declared name may itself hold dots, so the longest one that fits is taken.
+            cut = next((cut for cut in reversed(cuts) if text[:cut] in known), cuts[0])
+            name, field = text[:cut], text[cut + 1 :]
+        fields = groups.setdefault(name, {})
+        field = None if field == "" else field
+        if field in fields or (fields and (field is None or None in fields)):
+            raise ValueError(f"X has more than one column for {show(header)}. Rename or drop one of them.")
+        fields[field] = position
+    return groups
+
+
+def _from_frame(frame: pd.DataFrame, name: str, fields: dict[Any, int]) -> Column:
+    if None in fields:
+        return column_of(frame.iloc[:, fields[None]], f"Source {show(name)}")
+    numbered = [_POSITION.format(position) for position in range(len(fields))]
+    if set(numbered) == set(fields):
+        return Column(frame, None, frame.index, [fields[field] for field in numbered])
+    return Column(frame, tuple(fields), frame.index, list(fields.values()))
+
+
+def _from_array(X: Any, names: Sequence[str] | None, owner: str) -> Batch:
+    index = X.index if isinstance(X, pd.DataFrame) else None
+    values = as_array(X, "X")
+    if values.ndim != 2:
+        raise ValueError(
+            f"X has the shape {values.shape}, but an array must have one row a sample and one column a source. "
+            "Reshape your data, or give a mapping from each source's name to its values."
+        )
+    rows, width = values.shape
+    if width == 0:
+        raise ValueError(f"X has 0 feature(s) (shape={values.shape}) while a minimum of 1 is required.")
+    names = [f"x{position}" for position in range(width)] if names is None else names
+    if width != len(names):
+        raise ValueError(
+            f"X has {width} features, but {owner} is expecting {len(names)} features as input: one column for each "
+            f"of the sources {listing(names)}. To give other columns, use a mapping or a DataFrame with names."
+        )
+    if index is not None:
+        require_unique(index, "X")
+    return Batch(dict(zip(names, map(Column, values.T), strict=True)), rows, Ledger("Source", index))

@@ -1,0 +1,1 @@
+"""The kinds of source, each of which turns raw readings into reports."""

@@ -1,0 +1,52 @@
+"""What an engine needs from a source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+from sklearn.base import BaseEstimator
+
+from consilience.core.numerics import Array
+from consilience.core.readings import Readings
+from consilience.models.training import Training
+
+
+class Source(BaseEstimator, ABC):
+    """Turns the raw readings of one sensor or model into reports. Subclass it to add a kind.
+
+    A report is one of two things:
+
+    - a state, for a source that sets `states_`. The engine learns how often each class gives each state.
+    - a likelihood of each class, on any scale, for a source that does not.
+
+    Settings are the arguments of `__init__`, stored under their own names, as in any scikit-learn estimator.
+    """
+
+    #: Whether `report` may run on several threads at once.
+    threadsafe: ClassVar[bool] = False
+    #: The names of the states, after `fit`, if the reports are states.
+    states_: Sequence[Any] | None = None
+    #: The count added to each cell of the table of states by class. None leaves it to the engine.
+    pseudo_count: float | None = None
+    #: The chance that a reported state is really any of the others.
+    smoothing: float = 0.0
+
+    @abstractmethod
+    def fit(self, readings: Readings, training: Training) -> Self:
+        """Learn whatever `report` needs. Some rows, or all, may be missing."""
+
+    @abstractmethod
+    def report(self, readings: Readings) -> Array:
+        """Return positions in `states_` with -1 where missing, or (rows, classes) likelihoods with rows of NaN."""
+
+    def fit_report(self, readings: Readings, training: Training) -> Array:
+        """Fit, and report on the training rows. A source that learns from the labels must report out of fold here."""
+        return self.fit(readings, training).report(readings)
+
+    def classes_named(self, readings: Readings, classes: Array) -> list[Any]:
+        """Return the classes that the readings name beyond the `classes` of the labels, to be answers too."""
+        return []
+
+    def typical_readings(self) -> Sequence[Any]:
+        """Return a reading that stands for each state, for `impute`."""
+        return self.states_ or []

@@ -1,0 +1,79 @@
+"""A source that reports one of a few values."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from consilience.core.numerics import MISSING, Array, Integers
+from consilience.core.readings import Readings
+from consilience.core.states import UNKNOWN, StateCoder
+from consilience.core.wording import listing
+from consilience.models.sources.base import Source
+from consilience.models.training import Training
+
+MAX_STATES = 10_000
+
+
+class Category(Source):
+    """A vote, or any other categorical reading.
+
+    A value that was neither declared nor seen in `fit` counts as missing, with a warning.
+
+    Parameters
+    ----------
+    states : sequence, optional
+        The possible values. By default, those seen in `fit`.
+    pseudo_count : float, optional
+        Added to the count of each value in each class, so that a pair never seen is not impossible. By default 1.
+    smoothing : float
+        The chance that a reading is really any of the other values. Buonanno et al. (2021) use 1e-5.
+    """
+
+    threadsafe = True
+
+    def __init__(
+        self, states: Sequence[Any] | None = None, *, pseudo_count: float | None = None, smoothing: float = 0.0
+    ) -> None:
+        self.states = states
+        self.pseudo_count = pseudo_count
+        self.smoothing = smoothing
+
+    def fit(self, readings: Readings, training: Training) -> Self:
+        values = readings.single()
+        if self.states is None:
+            states = _sorted(values[readings.present() & (training.weights > 0)])
+        else:
+            states = [state.item() if isinstance(state, np.generic) else state for state in self.states]
+            if isinstance(self.states, str) or len(set(states)) < len(states) or any(map(pd.isna, states)):
+                readings.refuse(f"is declared with the states {self.states!r}. Give a list of distinct values, no NaN.")
+        if len(states) > MAX_STATES:
+            readings.refuse(
+                f"has {len(states):,} different values; the limit is {MAX_STATES:,}. If it is a number, declare it as "
+                "Measurement(); if it is an identifier, leave it out."
+            )
+        self._coder = StateCoder(states)
+        if self.states is not None:
+            mend = f"Its states are {listing(states)}. Add the value to them, or mark the row missing."
+            readings.reject(self._coder.encode(values)[0] == UNKNOWN, mend)
+        # A node needs a state, even for a source that was never heard.
+        self.states_ = states or ["unheard"]
+        return self
+
+    def report(self, readings: Readings) -> Integers:
+        values = readings.single()
+        codes, any_unknown = self._coder.encode(values)
+        if any_unknown:
+            unknown = codes == UNKNOWN
+            problem = "reported {values} in {rows}, which it never did in fit. Those readings count as missing."
+            readings.note(unknown, problem, pd.unique(values[unknown])[:100].tolist())
+            codes[unknown] = MISSING
+        return codes
+
+
+def _sorted(values: Array) -> list[Any]:
+    """List the distinct values. Whole numbers that a NaN turned into floats become integers again."""
+    distinct = [value.item() if isinstance(value, np.generic) else value for value in pd.unique(values).tolist()]
+    distinct = [int(value) if isinstance(value, float) and value.is_integer() else value for value in distinct]
+    return sorted(distinct, key=lambda value: (0, value, "") if isinstance(value, int | float) else (1, 0, str(value)))

@@ -1,0 +1,128 @@
+"""The labels, weights and groups of the training rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import column_or_1d
+
+from consilience.core.batch import Batch, column_of
+from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers
+from consilience.core.readings import Ledger, Readings
+from consilience.core.wording import listing
+
+FOLDS = 5
+# A class that a source names but no label shows counts as this share of an average row, so that it stays possible.
+UNSEEN_CLASS_ROWS = 0.5
+
+
+@dataclass(frozen=True)
+class Training:
+    """What is known of the rows that a source is fitted on.
+
+    Attributes
+    ----------
+    classes : (K,) array
+    labels : (rows,) integer array
+        The position of each row's class in `classes`, or -1 if it has no label.
+    weights : (rows,) array
+        How many rows each one counts as.
+    groups : (rows,) integer array or None
+        Rows of one group always share a fold.
+    """
+
+    classes: Array
+    labels: Integers
+    weights: Floats
+    groups: Integers | None
+    seed: int
+
+    @cached_property
+    def labelled(self) -> Booleans:
+        return (self.labels >= 0) & (self.weights > 0)
+
+    @cached_property
+    def mix(self) -> Floats:
+        """The share of each class among the labelled rows. None is 0."""
+        weights = self.weights[self.labelled]
+        counts = np.bincount(self.labels[self.labelled], weights, len(self.classes))
+        counts = np.where(counts > 0, counts, UNSEEN_CLASS_ROWS * weights.mean() if len(weights) else 1.0)
+        return counts / counts.sum()
+
+    def folds(self, usable: Booleans) -> Iterator[tuple[Integers, Integers]]:
+        """Split the `usable` rows into (training, held-out) pairs, by group or else evenly within each class."""
+        rows = np.flatnonzero(usable)
+        fold = np.empty(len(rows), dtype=int)
+        if self.groups is None:
+            # Unlike StratifiedKFold, dealing the rows out works however few a class has.
+            shuffled = np.random.default_rng(self.seed).permutation(len(rows))
+            fold[shuffled[np.argsort(self.labels[rows][shuffled], kind="stable")]] = np.arange(len(rows)) % FOLDS
+        else:
+            _, group, sizes = np.unique(self.groups[rows], return_inverse=True, return_counts=True)
+            loads, fold_of = np.zeros(FOLDS), np.empty(len(sizes), dtype=int)
+            for largest in np.argsort(-sizes, kind="stable"):
+                fold_of[largest] = loads.argmin()
+                loads[fold_of[largest]] += sizes[largest]
+            fold = fold_of[group]
+        for number in np.unique(fold):
+            yield rows[fold != number], rows[fold == number]
+
+
+def per_row(values: Any, name: str, batch: Batch, *, complete: bool = True) -> Readings:
+    """Line up an argument of `fit` that has one value a row."""
+    column = batch.match(column_of(values, name), name, complete=complete)
+    values = column.read(slice(0, batch.rows))
+    if values.ndim > 1:
+        if values.shape[1] != 1:
+            raise ValueError(f"{name} has {values.shape[1]} columns, but y should be a 1d array. Give one value a row.")
+        values = column_or_1d(values, warn=True)
+    return Readings(name, values, None, Ledger("Argument", batch.ledger.index))
+
+
+def read_weights(sample_weight: Any, batch: Batch) -> Floats:
+    if sample_weight is None:
+        return np.ones(batch.rows)
+    readings = per_row(sample_weight, "sample_weight", batch)
+    weights = readings.numbers()[:, 0]
+    readings.reject(~(np.isfinite(weights) & (weights >= 0)), "A weight must be finite and not negative.")
+    if not weights.any():
+        readings.refuse("is zero in every row. Give at least one non-zero weight.")
+    return weights
+
+
+def read_groups(groups: Any, batch: Batch) -> Integers | None:
+    if groups is None:
+        return None
+    readings = per_row(groups, "groups", batch)
+    readings.reject(~readings.present(), "Give every row a group; a row on its own can have a new one.")
+    codes, distinct = pd.factorize(readings.values)
+    if len(distinct) < 2:
+        readings.refuse("holds one group only, so no group can be held out. Leave it out, or give finer groups.")
+    return codes
+
+
+def read_classes(y: Readings) -> Array:
+    """Return the classes that the labels show, sorted, in the labels' own type."""
+    given = y.values[y.present()]
+    distinct = pd.unique(given)
+    if all(isinstance(value, Real) for value in distinct) and given.dtype.kind in "fO":
+        numbers = y.numbers()[:, 0]
+        y.reject(
+            y.present() & ~(np.isfinite(numbers) & (numbers == np.round(numbers))),
+            "Unknown label type: continuous. A fusion needs classes; bin the target, for example with pandas.cut.",
+        )
+        distinct = np.array(distinct.tolist())
+    try:
+        return np.sort(distinct if distinct.dtype.kind in "fiub" else distinct.astype(given.dtype))
+    except TypeError:
+        y.refuse(f"mixes labels of different types ({listing(distinct)}). Make them all strings or all integers.")
+
+
+def encode_labels(y: Readings, classes: Array) -> Integers:
+    labels = pd.Index(classes, dtype=object).get_indexer(y.values.astype(object))
+    y.reject((labels == MISSING) & y.present(), f"The classes are {listing(classes)}. Use one of those.")
+    return labels

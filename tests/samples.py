@@ -1,0 +1,38 @@
+"""Simulated sources of every kind."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+import consilience as cs
+
+TREES = np.array(["ash", "elm", "oak"])
+
+
+def calibrated_scores(rng, y, classes, strength=1.5, prior=None):
+    """The exact posterior of a classifier that sees the one-hot class through Gaussian noise."""
+    signal = strength * np.eye(classes)[y] + rng.normal(size=(len(y), classes))
+    return softmax(strength * signal + (0 if prior is None else np.log(prior)), axis=1)
+
+
+def votes(rng, y, classes, accuracy):
+    return np.where(rng.random(len(y)) < accuracy, y, (y + rng.integers(1, classes, len(y))) % classes)
+
+
+def four_kinds():
+    return {"camera": cs.Scores(), "ranger": cs.Category(), "height": cs.Measurement(), "margin": cs.Features()}
+
+
+def forest(rows=300, seed=0, missing=0.0):
+    """A mapping with one source of each kind, and its labels."""
+    rng = np.random.default_rng(seed)
+    y = rng.integers(3, size=rows)
+    X = {
+        "camera": pd.DataFrame(calibrated_scores(rng, y, 3), columns=TREES),
+        "ranger": pd.Series(TREES[votes(rng, y, 3, 0.7)], dtype=object),
+        "height": pd.Series(20 + 4 * y + rng.normal(scale=3, size=rows)),
+        "margin": pd.DataFrame(np.eye(3)[y] + rng.normal(size=(rows, 3)), columns=["teeth", "lobes", "waves"]),
+    }
+    for values in X.values():
+        values[rng.random(rows) < missing] = np.nan
+    return X, TREES[y]

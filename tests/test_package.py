@@ -1,0 +1,47 @@
+"""The product as a new user meets it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+import consilience as cs
+from consilience.cli import app
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+
+
+def test_importing_loads_nothing_heavy():
+    loaded = python("-c", "import sys, consilience; print(*sys.modules)").stdout.split()
+    assert "consilience" in loaded
+    assert not {"numba", "pandas", "pgmpy", "sklearn", "torch", "xarray"} & set(loaded)
+
+
+def test_every_public_name_is_documented():
+    assert all(getattr(cs, name).__doc__ for name in cs.__all__)
+
+
+def test_the_demo_shows_a_fusion_that_beats_every_camera():
+    output = CliRunner().invoke(app, ["demo"], catch_exceptions=False).output
+    rows = {row[0]: list(map(float, row[1:])) for row in re.findall(r"(\w[\w ]*?) +(\S+)% +(\S+)% +(\S+)%", output)}
+    for camera in ("top", "bottom", "left", "right"):
+        assert all(fused > own for fused, own in zip(rows["BayesFusion"], rows[f"{camera} alone"], strict=True))
+    assert rows["BayesFusion"][2] > rows["product rule"][2]
+    assert float(output.split()[-1]) < 1e-10
+
+
+def test_the_leaves_example(shared_data):
+    output = python(ROOT / "examples" / "leaves.py", shared_data("leaves100")).stdout
+    assert float(re.search(r"fused +(\S+)%", output)[1]) > 97
+
+
+def test_the_leaves_example_says_what_it_lacks(tmp_path):
+    run = python(ROOT / "examples" / "leaves.py", tmp_path)
+    assert run.returncode == 2
+    assert "neither data_Sha_64.txt nor shape.csv" in run.stderr
