@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from consilience.models.bayes import BayesFusion
     from consilience.models.check import cross_check
     from consilience.models.decision import decide
+    from consilience.models.fuse import fuse
     from consilience.models.inputs import table
     from consilience.models.sources.base import Source
     from consilience.models.sources.category import Category
@@ -27,6 +28,7 @@ __all__ = [
     "compile",
     "cross_check",
     "decide",
+    "fuse",
     "table",
 ]
 
@@ -42,6 +44,7 @@ _MODULES = {
     "compile": "inference.graph",
     "cross_check": "models.check",
     "decide": "models.decision",
+    "fuse": "models.fuse",
     "table": "models.inputs",
 }
 

@@ -36,3 +36,16 @@ def forest(rows=300, seed=0, missing=0.0):
     for values in X.values():
         values[rng.random(rows) < missing] = np.nan
     return X, TREES[y]
+
+
+def independent(rows, sources=3, classes=3, strength=1.5, prior=None, seed=0):
+    """Calibrated classifiers whose errors are independent, so that the product rule is the best possible."""
+    rng = np.random.default_rng(seed)
+    y = rng.choice(classes, rows, p=prior) if prior else rng.permutation(rows) % classes
+    return {f"s{i}": calibrated_scores(rng, y, classes, strength, prior) for i in range(sources)}, y
+
+
+def faulty(rng, values, rate):
+    """Give the share `rate` of rows another row's values."""
+    rows = np.arange(len(values))
+    return values[np.where(rng.random(len(rows)) < rate, rng.permutation(rows), rows)]

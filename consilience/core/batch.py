@@ -1,7 +1,7 @@
 """Line up named arrays, Series and DataFrames row by row, without copying them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,11 @@ class Batch:
         column = self.columns[name]
         return Readings(name, column.read(rows), column.fields, self.ledger, rows.start)
 
+    def take(self, rows: Integers) -> "Batch":
+        """Return some rows as a batch of their own."""
+        columns = {n: replace(c, order=rows if c.order is None else c.order[rows]) for n, c in self.columns.items()}
+        return Batch(columns, len(rows), Ledger(self.ledger.noun, self.index[rows]), self.reordered)
+
     def match(self, column: Column, subject: str, *, complete: bool) -> Column:
         """Line up something that goes with the rows, such as their labels, by index if both sides have one.
 
@@ -126,7 +131,7 @@ def _from_rows(rows: Sequence[Any], subject: str) -> Array:
 
 
 def column_of(values: Any, subject: str) -> Column:
-    """Wrap an array, list, Series, DataFrame or DataArray. Default column numbers are not names."""
+    """Wrap an array, list, Series, DataFrame or DataArray."""
     if isinstance(values, xr.DataArray) and values.ndim in (1, 2):
         values = values.transpose("sample", ...) if "sample" in values.dims else values
         names = values.indexes.get(values.dims[1]) if values.ndim == 2 else None
@@ -136,16 +141,11 @@ def column_of(values: Any, subject: str) -> Column:
         plain = isinstance(values.dtype, np.dtype)
         return Column(as_array(values.to_numpy(), subject) if plain else values, index=values.index)
     if isinstance(values, pd.DataFrame):
-        return Column(values, None if is_unnamed(values.columns) else tuple(values.columns), values.index)
+        return Column(values, tuple(values.columns), values.index)
     array = as_array(values, subject)
     if array.ndim not in (1, 2):
         raise ValueError(f"{subject} has shape {array.shape}. Give one value or one vector for each row, as in [x].")
     return Column(array)
-
-
-def is_unnamed(columns: pd.Index) -> bool:
-    """Tell whether these are the column numbers that pandas gives to a bare array."""
-    return isinstance(columns, pd.RangeIndex) and columns.start == 0 and columns.step == 1
 
 
 def require_unique(index: pd.Index, subject: str) -> None:

@@ -98,6 +98,16 @@ def total_of(values: Floats) -> float:
     return (a + b) + (c + d)
 
 
+@inline
+def largest(values: Floats) -> float:
+    """Return the maximum, found in two strands. That of all -inf is a huge negative number, safe to subtract."""
+    a = b = values[len(values) - 1] if values[len(values) - 1] > -1e308 else -1e308
+    for pair in range(len(values) // 2):
+        a = values[2 * pair] if values[2 * pair] > a else a
+        b = values[2 * pair + 1] if values[2 * pair + 1] > b else b
+    return a if a > b else b
+
+
 def log_of(values: Floats) -> Floats:
     """Take the logarithm of an array in which zeros are expected."""
     with np.errstate(divide="ignore"):

@@ -26,6 +26,11 @@ def read_evidence(evidence: Any, network: Network) -> Batch:
     require_known(evidence, network.names, noun="node", where="The evidence")
     bare = {name: value for name, value in evidence.items() if pd.api.types.is_scalar(value)}
     columns = {name: column_of(value, f"Node {show(name)}") for name, value in evidence.items() if name not in bare}
+    for name, column in columns.items():
+        states = network.states[network.numbers[name]]
+        # The numbers that pandas gives to unnamed columns are positions, unless they are the states themselves.
+        if column.fields == tuple(range(len(states))) and set(states) != set(column.fields):
+            column.fields = None
     if columns:
         batch = align(columns, "Node")
     else:

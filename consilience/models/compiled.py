@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from consilience.core.batch import Batch
 from consilience.core.exponents import Exponents
-from consilience.core.numerics import MISSING, Array, Floats
+from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers, kernel
 from consilience.inference import exchange
 from consilience.inference.graph import Graph
 from consilience.inference.network import Network
 from consilience.inference.program import Observations, Program
-from consilience.inference.schedule import Output, Port
+from consilience.inference.schedule import Output, Port, smoothed
 from consilience.inference.tempering import Normalisation, normalised
 from consilience.models.sources.base import Source
+from consilience.models.trust.model import Trust, are_alone
 
 CLASS_NODE = "label"
 
@@ -24,7 +24,7 @@ class CompiledFusion:
     """The class node with one leaf for each source. Port i of every program belongs to source i."""
 
     def __init__(
-        self, classes: Array, prior: Floats, sources: Mapping[str, Source], tables: list[Floats], nu: Floats
+        self, classes: Array, prior: Floats, sources: Mapping[str, Source], tables: list[Floats], trust: Trust
     ) -> None:
         labels = tuple(classes.tolist())
         states = [labels if source.states_ is None else tuple(source.states_) for source in sources.values()]
@@ -32,10 +32,17 @@ class CompiledFusion:
         declared = exchange.to_pgmpy(star)
         self.graph = Graph(exchange.from_pgmpy(declared), declared)
         numbers = self.graph.network.numbers
-        self.sources, self.root = sources, numbers[CLASS_NODE]
-        self.ports = tuple(Port(numbers[name], s.states_ is None, s.smoothing) for name, s in sources.items())
-        self._nu = nu[:, None].copy()
+        self.sources, self.trust, self.root = sources, trust, numbers[CLASS_NODE]
+        self.classes, self.prior = classes, prior
+        self.ports = tuple(
+            Port(numbers[name], soft=True) if s.states_ is None else Port(numbers[name], False, s.smoothing, discount)
+            for (name, s), discount in zip(sources.items(), trust.allowance, strict=True)
+        )
         self._posterior = self.graph.program(self.ports, (Output("posterior", self.root),))
+        self._plain_codes = np.array([len(own) * (p.discount > 0) for own, p in zip(states, self.ports, strict=True)])
+        self._calibrated = [i for i, port in enumerate(self.ports) if port.soft and trust.changes_scores(i)]
+        self._adapts = bool(self._calibrated or trust.allowance.any() or (trust.nu_all != trust.nu_alone).any())
+        self._fixed_nu = trust.nu_alone[:, None].copy()
 
     def posterior(self, prior: Floats | None = None) -> Program:
         """The class posterior, under another `prior` if one is given."""
@@ -63,13 +70,47 @@ class CompiledFusion:
         self, batch: Batch, rows: slice, exponents: Exponents | None = None, normalise: Normalisation | None = None
     ) -> tuple[Observations, Floats]:
         """Return the evidence and the exponents of one chunk."""
-        observed = self._posterior.blank(rows.stop - rows.start)
+        observed, spans = self._posterior.blank(rows.stop - rows.start), self._posterior.spans
         for port, (name, source) in enumerate(self.sources.items()):
             if name in batch.columns:
-                reports: Any = source.report(batch.readings(name, rows))
+                reports = source.report(batch.readings(name, rows))
                 if source.states_ is None:
-                    observed.likelihoods[:, self._posterior.spans[port]] = reports
+                    observed.likelihoods[:, spans[port]] = reports
                     reports = MISSING * np.isnan(reports[:, 0])
                 observed.codes[port] = reports
-        nu = self._nu if exponents is None else exponents.over(self._nu, list(self.sources), rows)
+            elif source.states_ is None:
+                observed.likelihoods[:, spans[port].start] = np.nan
+        names, nu = list(self.sources), self._fixed_nu
+        nu = nu if exponents is None else exponents.over(nu, names, rows)
+        if self._adapts:
+            # A silenced source is no company for the others.
+            heard = observed.codes >= 0 if nu.all() else (observed.codes >= 0) & (nu > 0)
+            alone = are_alone(heard)
+            nu = self.trust.exponents(heard, alone)
+            nu = nu if exponents is None or not exponents.given else exponents.over(nu, names, rows)
+            _undiscount(observed.codes, alone, self._plain_codes)
+            for port in self._calibrated:
+                self.trust.calibrate(port, observed.likelihoods, spans[port].start, alone)
         return observed, nu if normalise is None else normalised(nu, observed.codes >= 0, normalise)
+
+    def vectors(self, observed: Observations, position: int) -> Floats:
+        """Write out the evidence of one source as a likelihood for each of its states, or NaN."""
+        port, codes = self.ports[position], observed.codes[position]
+        if port.soft:
+            vectors = observed.likelihoods[:, self._posterior.spans[position]]
+        else:
+            table = self.graph.network.tables[port.node]
+            state, count = codes % table.shape[1], table.shape[1]
+            vectors = smoothed((state[:, None] == np.arange(count)).astype(float), port.smoothing)
+            discount = np.where(codes < count, port.discount, 0)[:, None]
+            vectors = (1 - discount) * vectors + discount * (vectors @ table.mean(axis=0))[:, None]
+        return np.where(codes[:, None] >= 0, vectors, np.nan)
+
+
+@kernel
+def _undiscount(codes: Integers, alone: Booleans, offsets: Integers) -> None:
+    """Point the code of a source that is alone at its plain message; see `Port`."""
+    for row in range(len(alone)):
+        if alone[row]:
+            for port in range(len(codes)):
+                codes[port, row] += offsets[port] * (codes[port, row] >= 0)

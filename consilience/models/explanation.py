@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from consilience.core.numerics import Booleans, Floats, Integers, exp, inline, kernel, log, total_of
+from consilience.core.numerics import Booleans, Floats, Integers, exp, kernel, largest, log, total_of
 
 
 @kernel
@@ -26,6 +26,7 @@ def explain(
     present: Booleans,
     nu: Floats,
     fault_rate: Floats,
+    allowance: Floats,
     mix: Floats,
     log_prior: Floats,
     best: Integers,
@@ -41,9 +42,10 @@ def explain(
 
         support_i = nu_i * (log m_i[d] - log m_i[r])
         conflict  = 1 - (max_c prod_i (m_i[c] / max m_i) ** nu_i) ** (1 / (n - 1))
-        fault_i   = fault_rate_i * (mix @ m_i) / (others_i @ m_i)
+        fault_i   = (fault_rate_i * mix @ m_i + (1 - fault_rate_i) * allowance_i * mean(m_i)) / (others_i @ m_i)
 
     `others_i` is the posterior without source i, and `mix` the classes' shares under which a faulty report is drawn.
+    The allowance is 0 for a source that is alone, and `fault` is cut off at 1.
     """
     sources, classes = messages.shape[1:]
     total, vetoes = np.empty(classes), np.empty(classes)
@@ -57,7 +59,7 @@ def explain(
             if not present[row, source]:
                 continue
             message, weight = messages[row, source], nu[row, source]
-            peak = peaks[source] = _largest(message)
+            peak = peaks[source] = largest(message)
             if weight > 0:
                 voices += 1
                 for label in range(classes):
@@ -68,33 +70,24 @@ def explain(
                     support[row, source] = weight * (message[best[row]] - message[second[row]])
         for label in range(classes):
             terms[label] = -np.inf if vetoes[label] > 0 else total[label]
-        conflict[row] = 1 - exp(_largest(terms) / (voices - 1)) if voices > 1 else 0.0
+        conflict[row] = 1 - exp(largest(terms) / (voices - 1)) if voices > 1 else 0.0
 
         for source in range(sources):
-            if not present[row, source] or fault_rate[source] == 0:
+            rate, doubt = fault_rate[source], allowance[source] if voices > 1 else 0.0
+            if not present[row, source] or rate + doubt == 0:
                 continue
             message, weight, peak = messages[row, source], nu[row, source], peaks[source]
             for label in range(classes):
                 zero = message[label] == -np.inf
                 rest = log_prior[label] + total[label] - (0.0 if zero else weight * (message[label] - peak))
                 others[label] = -np.inf if vetoes[label] > (1.0 if zero and weight > 0 else 0.0) else rest
-            top = _largest(others)
+            top = largest(others)
             for label in range(classes):
                 own[label] = exp(message[label] - peak)
                 others[label] = exp(others[label] - top)
-            unrelated, predicted, weight_of_others = 0.0, 0.0, total_of(others)
+                terms[label] = others[label] * own[label]
+            predicted = total_of(terms) / total_of(others)
             for label in range(classes):
-                unrelated += mix[label] * own[label]
-                predicted += others[label] * own[label]
+                terms[label] = (rate * mix[label] + (1 - rate) * doubt / classes) * own[label]
             # Where the others contradict each other, they say nothing of this source.
-            ratio = unrelated * weight_of_others / predicted if predicted > 0 else 1.0
-            fault[row, source] = min(fault_rate[source] * ratio, 1.0)
-
-
-@inline
-def _largest(values: Floats) -> float:
-    """Return the maximum, or a huge negative number for all -inf, which is safe to subtract."""
-    largest = -1e308
-    for value in values:
-        largest = value if value > largest else largest
-    return largest
+            fault[row, source] = min(total_of(terms) / predicted, 1.0) if top > -1e308 else rate

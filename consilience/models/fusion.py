@@ -2,7 +2,8 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -14,15 +15,23 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
 from consilience.core.batch import Batch
-from consilience.core.chunks import for_chunks
 from consilience.core.numerics import Array, Floats
-from consilience.core.readings import Readings
 from consilience.core.wording import listing, show
-from consilience.models.inputs import read_sources
+from consilience.models.classes import agreed_labels, find_classes, scored_counts
+from consilience.models.inputs import all_readings, read_sources
 from consilience.models.result import labels_variable
 from consilience.models.sources.base import Source
 from consilience.models.sources.kinds import infer_kind
-from consilience.models.training import Training, encode_labels, per_row, read_classes, read_groups, read_weights
+from consilience.models.training import (
+    Training,
+    encode_labels,
+    given_classes,
+    mix_of,
+    read_classes,
+    read_groups,
+    read_labels,
+    read_weights,
+)
 
 # The dimensions of results, which a variable named after a source would clash with.
 _RESERVED = ("label", "sample")
@@ -50,7 +59,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy on the labelled rows. As in `fit`, a labelled `y` is aligned by index."""
         batch = self._read(X)
-        labels = per_row(y, "y", batch, complete=False)
+        labels = read_labels(y, batch)
         known = labels.present()
         right = self.classes_[self._probabilities(batch).argmax(axis=1)[known]].astype(object) == labels.values[known]
         return float(np.average(right, weights=read_weights(sample_weight, batch)[known]))
@@ -99,48 +108,36 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         self._require_fitted()
         return read_sources(X, list(self.sources_), type(self).__name__)
 
-    def _for_chunks(self, batch: Batch, work: Callable[[slice], None], width: int) -> None:
-        threaded = batch.rows > 1 and all(self.sources_[str(name)].threadsafe for name in batch.columns)
-        for_chunks(work, batch.rows, width, threaded=threaded)
-        batch.ledger.warn()
-
     def _fit_sources(
-        self, X: Any, y: Any, groups: Any, sample_weight: Any
+        self, X: Any, y: Any, groups: Any, sample_weight: Any, *, classes: Any = None, steady: bool
     ) -> tuple[Batch, Training, dict[str, Source], dict[str, Array]]:
         """Fit copies of the sources, and return them with their held-out reports on the training rows."""
         declared = self._declared()
         batch = read_sources(X, None if declared is None else list(declared), type(self).__name__)
-        if batch.rows == 0:
-            raise ValueError("X has 0 rows. Give some to learn from.")
-        if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        labels = per_row(y, "y", batch, complete=False)
-        labels.reject(~labels.present(), "Give every row a label, or leave the row out.")
-        classes = read_classes(labels)
-        if len(classes) < 2:
-            labels.refuse(f"holds one class only ({listing(classes)}). Give rows of at least two classes.")
         names = list(map(str, batch.columns) if declared is None else declared)
         for name in set(names).intersection(_RESERVED):
             raise ValueError(
                 f"No source can be called {show(name)}. If it is the target, drop it from X; else rename it."
             )
-        absent = np.full(batch.rows, np.nan)
-        readings = {
-            name: batch.readings(name) if name in batch.columns else Readings(name, absent, None, batch.ledger)
-            for name in names
-        }
-        sources = {name: clone(declared[name]) if declared else infer_kind(readings[name], classes) for name in names}
-        named = {label for name in names for label in sources[name].classes_named(readings[name], classes)}
-        if named:
-            classes = np.array(sorted([*classes.tolist(), *named]), dtype=None if classes.dtype.kind != "O" else object)
+        labels, readings = read_labels(y, batch), all_readings(batch, names)
+        shown = read_classes(labels) if classes is None else read_classes(given_classes(classes))
+        sources = {name: clone(declared[name]) if declared else infer_kind(readings[name], shown) for name in names}
+        classes = find_classes(shown, labels, sources, readings, complete=classes is not None)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        weights = read_weights(sample_weight, batch)
-        training = Training(classes, encode_labels(labels, classes), weights, read_groups(groups, batch), seed)
-        reports = {name: source.fit_report(readings[name], training) for name, source in sources.items()}
+        codes, weights = encode_labels(labels, classes), read_weights(sample_weight, batch)
+        counts = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes)).astype(float)
+        if (codes < 0).any():
+            counts += scored_counts(sources, readings, classes, weights * (codes < 0))
+        training = Training(classes, codes, weights, read_groups(groups, batch), seed, mix_of(counts, steady=steady))
+        taught = [name for name in names if sources[name].needs_labels and not training.labelled.any()]
+        reports = {name: sources[name].fit_report(readings[name], training) for name in names if name not in taught}
+        if taught:
+            guessed = replace(training, labels=agreed_labels(sources, reports, training))
+            reports |= {name: sources[name].fit_report(readings[name], guessed) for name in taught}
         batch.ledger.warn()
         if unheard := [name for name in names if not readings[name].present().any()]:
-            warnings.warn(f"Nothing can be learned of {listing(unheard)}: missing in every training row.", stacklevel=3)
-        return batch, training, sources, reports
+            warnings.warn(f"Nothing can be learned of {listing(unheard)}: missing in every training row.", stacklevel=4)
+        return batch, training, sources, {name: reports[name] for name in names}
 
     def _adopt(self, X: Any, batch: Batch, training: Training, sources: dict[str, Source]) -> None:
         """Become fitted. This comes last in `fit`, so that a fit that fails leaves the earlier model whole."""

@@ -3,11 +3,12 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy.sparse import issparse
 
-from consilience.core.batch import Batch, Column, align, as_array, column_of, is_unnamed, require_unique
-from consilience.core.readings import Ledger
+from consilience.core.batch import Batch, Column, align, as_array, column_of, require_unique
+from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import listing, require_known, show
 
 # `table` writes the i-th column of a bare array as "name.#i", which cannot be mistaken for the class i.
@@ -37,7 +38,7 @@ def table(X: Any) -> pd.DataFrame:
 
 def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the fusion") -> Batch:
     """Split `X` into sources, and align them. If their `names` are known, any other name is an error."""
-    if isinstance(X, pd.DataFrame) and not is_unnamed(X.columns):
+    if isinstance(X, pd.DataFrame) and not X.columns.identical(pd.RangeIndex(X.shape[1])):
         require_unique(X.index, f"X, with the sources {listing(_group(X.columns, names))},")
         columns = {name: _from_frame(X, name, fields) for name, fields in _group(X.columns, names).items()}
     elif isinstance(X, Mapping) and not issparse(X):
@@ -47,6 +48,12 @@ def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the f
     if names is not None:
         require_known(columns, names, noun="source", where="X")
     return align(dict[Hashable, Column](columns.items()), "Source")
+
+
+def all_readings(batch: Batch, names: Sequence[str]) -> dict[str, Readings]:
+    """Read each source whole. One that is absent is NaN throughout."""
+    absent = np.full(batch.rows, np.nan)
+    return {n: batch.readings(n) if n in batch.columns else Readings(n, absent, None, batch.ledger) for n in names}
 
 
 def _group(headers: pd.Index, names: Sequence[str] | None) -> dict[str, dict[Any, int]]:

@@ -29,6 +29,7 @@ class Result:
         present: Booleans,
         nu: Floats,
         fault_rate: Floats,
+        allowance: Floats,
         mix: Floats,
         log_prior: Floats,
     ) -> None:
@@ -38,7 +39,7 @@ class Result:
         self._decision[rows], self._present[rows] = self._classes[best], present
         nu = np.broadcast_to(nu, present.shape)
         outputs = self._conflict[rows], self._support[rows], self._fault[rows]
-        explain(messages, self._present[rows], nu, fault_rate, mix, log_prior, best, second, *outputs)
+        explain(messages, self._present[rows], nu, fault_rate, allowance, mix, log_prior, best, second, *outputs)
 
     def dataset(self) -> xr.Dataset:
         variables = {

@@ -29,10 +29,13 @@ def class_mix(value: Any, classes: Sequence[Any], name: str) -> Floats:
 
 
 def by_source(value: Any, names: Sequence[str], name: str, *, most: float) -> Floats:
-    """Read a number, or a mapping from source to number, between 0 and `most`. NaN marks a source with none."""
+    """Read a number, or a mapping from source to number, between 0 and `most`. NaN marks what is to be learned."""
     given = dict(value.items()) if isinstance(value, Mapping | pd.Series) else dict.fromkeys(names, value)
     require_known(given, names, noun="source", where=name)
+    given = {source: number for source, number in given.items() if not (isinstance(number, str) and number == "learn")}
     for source, number in given.items():
         if not (isinstance(number, Real) and 0 <= float(number) <= most):
-            raise ValueError(f"{name} is {show(number)} for source {show(source)}. Give a number from 0 to {most:g}.")
+            raise ValueError(
+                f"{name} is {show(number)} for source {show(source)}. Give 'learn', or a number from 0 to {most:g}."
+            )
     return np.array([given.get(source, np.nan) for source in names], dtype=float)

@@ -10,14 +10,16 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import column_or_1d
 
-from consilience.core.batch import Batch, column_of
+from consilience.core.batch import Batch, as_array, column_of
 from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers
 from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import listing
 
 FOLDS = 5
-# A class that a source names but no label shows counts as this share of an average row, so that it stays possible.
+# A class that a source names but no label shows counts as this many rows, so that it stays possible.
 UNSEEN_CLASS_ROWS = 0.5
+# With this many rows a class, the classes' shares are taken as they are.
+AMPLE_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Training:
         How many rows each one counts as.
     groups : (rows,) integer array or None
         Rows of one group always share a fold.
+    mix : (K,) array
+        The share of each class. None is 0.
     """
 
     classes: Array
@@ -40,36 +44,49 @@ class Training:
     weights: Floats
     groups: Integers | None
     seed: int
+    mix: Floats
 
     @cached_property
     def labelled(self) -> Booleans:
         return (self.labels >= 0) & (self.weights > 0)
 
-    @cached_property
-    def mix(self) -> Floats:
-        """The share of each class among the labelled rows. None is 0."""
-        weights = self.weights[self.labelled]
-        counts = np.bincount(self.labels[self.labelled], weights, len(self.classes))
-        counts = np.where(counts > 0, counts, UNSEEN_CLASS_ROWS * weights.mean() if len(weights) else 1.0)
-        return counts / counts.sum()
-
-    def folds(self, usable: Booleans) -> Iterator[tuple[Integers, Integers]]:
-        """Split the `usable` rows into (training, held-out) pairs, by group or else evenly within each class."""
-        rows = np.flatnonzero(usable)
-        fold = np.empty(len(rows), dtype=int)
+    def fold_numbers(self, rows: Integers) -> Integers:
+        """Give each of the `rows` a fold, by group or else evenly within each class."""
         if self.groups is None:
             # Unlike StratifiedKFold, dealing the rows out works however few a class has.
             shuffled = np.random.default_rng(self.seed).permutation(len(rows))
-            fold[shuffled[np.argsort(self.labels[rows][shuffled], kind="stable")]] = np.arange(len(rows)) % FOLDS
-        else:
-            _, group, sizes = np.unique(self.groups[rows], return_inverse=True, return_counts=True)
-            loads, fold_of = np.zeros(FOLDS), np.empty(len(sizes), dtype=int)
-            for largest in np.argsort(-sizes, kind="stable"):
-                fold_of[largest] = loads.argmin()
-                loads[fold_of[largest]] += sizes[largest]
-            fold = fold_of[group]
+            return np.argsort(shuffled[np.argsort(self.labels[rows][shuffled], kind="stable")]) % FOLDS
+        _, group, sizes = np.unique(self.groups[rows], return_inverse=True, return_counts=True)
+        loads, fold_of = np.zeros(FOLDS), np.empty(len(sizes), dtype=int)
+        for largest in np.argsort(-sizes, kind="stable"):
+            fold_of[largest] = loads.argmin()
+            loads[fold_of[largest]] += sizes[largest]
+        return fold_of[group]
+
+    def folds(self, usable: Booleans) -> Iterator[tuple[Integers, Integers]]:
+        """Split the `usable` rows into (training, held-out) pairs."""
+        rows = np.flatnonzero(usable)
+        fold = self.fold_numbers(rows)
         for number in np.unique(fold):
             yield rows[fold != number], rows[fold == number]
+
+
+def mix_of(counts: Floats, *, steady: bool) -> Floats:
+    """Turn class counts into shares, none of which is 0.
+
+    Every classifier's report is divided by these shares, which multiplies their noise. If `steady`, a small sample's
+    shares are drawn towards equal ones by as much of their spread as chance would explain (James and Stein).
+    """
+    total, classes = counts.sum(), len(counts)
+    if total == 0:
+        return np.full(classes, 1 / classes)
+    shares = np.where(counts > 0, counts, min(UNSEEN_CLASS_ROWS, counts[counts > 0].min()))
+    shares /= shares.sum()
+    if steady and total < AMPLE_ROWS * classes:
+        spread, chance = ((counts / total - 1 / classes) ** 2).sum(), (1 - 1 / classes) / total
+        pull = chance / max(spread, chance) * min(1, 2 - 2 * total / (AMPLE_ROWS * classes))
+        shares += pull * (1 / classes - shares)
+    return shares
 
 
 def per_row(values: Any, name: str, batch: Batch, *, complete: bool = True) -> Readings:
@@ -81,6 +98,17 @@ def per_row(values: Any, name: str, batch: Batch, *, complete: bool = True) -> R
             raise ValueError(f"{name} has {values.shape[1]} columns, but y should be a 1d array. Give one value a row.")
         values = column_or_1d(values, warn=True)
     return Readings(name, values, None, Ledger("Argument", batch.ledger.index))
+
+
+def read_labels(y: Any, batch: Batch) -> Readings:
+    """Line up the labels, in which None or NaN marks a row that has none."""
+    if batch.rows == 0:
+        raise ValueError("X has 0 rows. Give at least one.")
+    return per_row(pd.Series(None, batch.index, object) if y is None else y, "y", batch, complete=False)
+
+
+def given_classes(classes: Any) -> Readings:
+    return Readings("classes", as_array(list(classes), "classes"), None, Ledger("Argument", None))
 
 
 def read_weights(sample_weight: Any, batch: Batch) -> Floats:

@@ -10,8 +10,15 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import consilience as cs
 
 
+def exemptions(fusion):
+    reason = (
+        "trust is learned on held-out rows: a row of weight 2 is held out whole, while a repeated row meets its copy"
+    )
+    return {"check_sample_weight_equivalence_on_dense_data": reason} if fusion.calibrate else {}
+
+
 @pytest.mark.filterwarnings("ignore:Source .* never did in fit")
-@parametrize_with_checks([cs.BayesFusion(), cs.BayesFusion.naive()])
+@parametrize_with_checks([cs.BayesFusion(), cs.BayesFusion.naive()], expected_failed_checks=exemptions)
 def test_estimator_checks(estimator, check):
     check(estimator)
 

@@ -24,6 +24,8 @@ class Source(BaseEstimator, ABC):
 
     #: Whether `report` may run on several threads at once.
     threadsafe: ClassVar[bool] = False
+    #: Whether `fit` learns from the labels. Without any, it is then given those on which the other sources agree.
+    needs_labels: ClassVar[bool] = False
     #: The names of the states, after `fit`, if the reports are states.
     states_: Sequence[Any] | None = None
     #: The count added to each cell of the table of states by class. None leaves it to the engine.
@@ -42,6 +44,10 @@ class Source(BaseEstimator, ABC):
     def fit_report(self, readings: Readings, training: Training) -> Array:
         """Fit, and report on the training rows. A source that learns from the labels must report out of fold here."""
         return self.fit(readings, training).report(readings)
+
+    def report_held_out(self, readings: Readings) -> Array:
+        """Like `report`, for rows that trust is to be learned from, some of which may have been in `fit`."""
+        return self.report(readings)
 
     def classes_named(self, readings: Readings, classes: Array) -> list[Any]:
         """Return the classes that the readings name beyond the `classes` of the labels, to be answers too."""

@@ -43,7 +43,7 @@ class Category(Source):
     def fit(self, readings: Readings, training: Training) -> Self:
         values = readings.single()
         if self.states is None:
-            states = _sorted(values[readings.present() & (training.weights > 0)])
+            states = distinct_values(values[readings.present() & (training.weights > 0)])
         else:
             states = [state.item() if isinstance(state, np.generic) else state for state in self.states]
             if isinstance(self.states, str) or len(set(states)) < len(states) or any(map(pd.isna, states)):
@@ -72,7 +72,7 @@ class Category(Source):
         return codes
 
 
-def _sorted(values: Array) -> list[Any]:
+def distinct_values(values: Array) -> list[Any]:
     """List the distinct values. Whole numbers that a NaN turned into floats become integers again."""
     distinct = [value.item() if isinstance(value, np.generic) else value for value in pd.unique(values).tolist()]
     distinct = [int(value) if isinstance(value, float) and value.is_integer() else value for value in distinct]

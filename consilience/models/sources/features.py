@@ -7,9 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 from sklearn.base import clone, is_classifier
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
@@ -17,7 +14,11 @@ from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import listing, show
 from consilience.models.sources.base import Source
+from consilience.models.sources.classifier import KernelDiscriminant
 from consilience.models.training import Training
+
+# So many training rows, those with the smallest hashes, are recognised if they come again.
+REMEMBERED_ROWS = 10_000
 
 
 class Features(Source):
@@ -33,12 +34,16 @@ class Features(Source):
     ----------
     estimator : scikit-learn classifier, optional
         It is cloned, and seeded by the fusion if it has no seed of its own. Without `predict_proba`, its
-        `decision_function` is read as logits. By default, logistic regression on standardised features.
+        `decision_function` is read as logits. By default, a `KernelDiscriminant`.
 
     Attributes
     ----------
     estimator_ : the classifier fitted on all rows, or None if they held fewer than two classes.
     """
+
+    needs_labels = True
+    _final: "_Trained"
+    _seen: Array
 
     def __init__(self, estimator: Any = None) -> None:
         self.estimator = estimator
@@ -54,6 +59,24 @@ class Features(Source):
             reports[held_out] = self._train(values, training, seen, readings).ratios(values[held_out])
         if (unlabelled := present & ~training.labelled).any():
             reports[unlabelled] = self._final.ratios(values[unlabelled])
+        trained = present & training.labelled
+        self._seen, first = (part[:REMEMBERED_ROWS] for part in np.unique(_hashes(values[trained]), return_index=True))
+        self._seen_reports = reports[trained][first]
+        return reports
+
+    def report_held_out(self, readings: Readings) -> Floats:
+        """A row that the classifier was trained on gets the report that it had out of fold."""
+        reports, present = self.report(readings), readings.present()
+        if len(self._seen) and present.any():
+            hashes = _hashes(self._read(readings))
+            at = np.minimum(np.searchsorted(self._seen, hashes), len(self._seen) - 1)
+            seen = self._seen[at] == hashes
+            reports[seen] = self._seen_reports[at[seen]]
+            if seen.any() and len(self._seen) == REMEMBERED_ROWS:
+                # Training rows are among these, and any row beyond the remembered hashes may be one too.
+                unsure = present & (hashes > self._seen[-1])
+                readings.note(unsure, "counts as missing in {rows}, which its classifier may have been trained on.")
+                reports[unsure] = np.nan
         return reports
 
     def report(self, readings: Readings) -> Floats:
@@ -64,7 +87,7 @@ class Features(Source):
         return reports
 
     def _fit(self, readings: Readings, training: Training) -> tuple[Floats, Array]:
-        template = _default_classifier() if self.estimator is None else self.estimator
+        template = KernelDiscriminant() if self.estimator is None else self.estimator
         if isinstance(template, type) or not hasattr(template, "__sklearn_tags__") or not is_classifier(template):
             readings.refuse(f"has the estimator {template!r}. Give a classifier, such as RandomForestClassifier().")
         unseeded = [k for k, v in template.get_params().items() if k.endswith("random_state") and v is None]
@@ -73,6 +96,7 @@ class Features(Source):
         self._fields, self._class_count = readings.fields, len(training.classes)
         self._width = readings.numbers().shape[1]
         values, present = self._read(readings), readings.present()
+        self._seen = np.empty(0, np.uint64)
         self._final = self._train(values, training, np.flatnonzero(present & training.labelled), readings)
         self.estimator_ = self._final.classifier
         return values, present
@@ -133,8 +157,8 @@ class _Trained:
         return ratios
 
 
-def _default_classifier() -> Any:
-    return make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+def _hashes(values: Floats) -> Array:
+    return pd.util.hash_pandas_object(pd.DataFrame(values), index=False).to_numpy()
 
 
 def _filled(values: Floats, medians: Floats | None) -> Floats:

@@ -82,7 +82,7 @@ class Scores(Source):
         )
         if not mix.all():
             readings.refuse("has a prior with a share of 0. Give each class that it was trained on a positive share.")
-        self._mix = mix / mix.sum()
+        self.prior_ = mix / mix.sum()
         return self
 
     def report(self, readings: Readings) -> Floats:
@@ -106,7 +106,7 @@ class Scores(Source):
             self._check(readings, values)
             scores = softmax(scores, axis=1)
         posterior = self.kind != "likelihood"
-        if _divide(np.ascontiguousarray(scores), self._known, self._mix, posterior, ratios):
+        if _divide(np.ascontiguousarray(scores), self._known, self.prior_, posterior, ratios):
             self._check(readings, values)
         return ratios
 
@@ -117,7 +117,7 @@ class Scores(Source):
                 f"has {values.shape[1]} columns, but positive= reads one score a row. Drop one or the other."
             )
         self._check_range(readings, values)
-        share = self._mix[self._positive]
+        share = self.prior_[self._positive]
         if self.kind == "likelihood":
             yes, no = values, values * 0 + 1
         elif self.kind == "logit":

@@ -1,0 +1,46 @@
+"""Candidates for the default classifier of `Features`: the fusion's accuracy, fitting time and size with each."""
+
+import pickle
+import time
+
+import numpy as np
+from multiview import data_folder, read_views, rows_of, spoil
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedShuffleSplit
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
+
+import consilience as cs
+
+CANDIDATES = {
+    "default": None,
+    "logistic regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
+    "shrinkage LDA": make_pipeline(StandardScaler(), LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")),
+    "extra trees": ExtraTreesClassifier(),
+}
+
+
+def measure(classifier, views, y, train, test):
+    start = time.perf_counter()
+    fusion = cs.BayesFusion({name: cs.Features(classifier) for name in views}).fit(rows_of(views, train), y[train])
+    seconds, rng = time.perf_counter() - start, np.random.default_rng(0)
+    wrong = [fusion.score(spoil(rows_of(views, test), 1, rng, rng.permutation)[0], y[test]) for _ in range(3)]
+    return fusion.score(rows_of(views, test), y[test]), np.mean(wrong), seconds, len(pickle.dumps(fusion)) / 1e6
+
+
+if __name__ == "__main__":
+    data = data_folder(__doc__)
+    with threadpool_limits(1):
+        for name in ["leaves100", "mfeat", "landsat"]:
+            views, y = read_views(data / name)
+            splits = list(StratifiedShuffleSplit(2, test_size=0.25, random_state=1).split(y, y))
+            for label, classifier in CANDIDATES.items():
+                clean, wrong, seconds, size = np.mean(
+                    [measure(classifier, views, y, *split) for split in splits], axis=0
+                )
+                print(
+                    f"{name:<10}{label:<20} clean {clean:.1%}  one wrong {wrong:.1%}  {seconds:4.1f} s  {size:4.0f} MB"
+                )

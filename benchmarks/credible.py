@@ -1,0 +1,28 @@
+"""How often the 90% credible intervals hold the truth, on simulated sources. Needs the `pyro` extra."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+import consilience as cs
+
+TRIALS, ROWS, CLASSES, STRENGTH = 40, 400, 3, 2.0
+
+
+def trial(rng):
+    """Three calibrated classifiers and a voter, all independent, each with a fault rate drawn afresh."""
+    y, rates = rng.integers(CLASSES, size=ROWS), rng.uniform(0.05, 0.4, 4)
+    seen = np.where(rng.random((4, ROWS)) < rates[:, None], rng.integers(CLASSES, size=(4, ROWS)), y)
+    scores = softmax(STRENGTH * (STRENGTH * np.eye(CLASSES)[seen[:3]] + rng.normal(size=(3, ROWS, CLASSES))), axis=2)
+    X = {"a": scores[0], "b": scores[1], "c": scores[2], "voter": seen[3]}
+    exact = cs.fuse(X, reliability=dict(zip(X, 1 - rates, strict=True)))["probability"]
+    fusion = cs.BayesFusion().fit(X, y)
+    bounds = fusion.intervals(fusion.posterior(X, y), X)
+    truths = {"fault_rate": rates, "nu": 1, "probability": exact}
+    lower, upper = bounds.sel(bound="lower"), bounds.sel(bound="upper")
+    return {name: float(((lower[name] <= t) & (t <= upper[name])).mean()) for name, t in truths.items()}
+
+
+if __name__ == "__main__":
+    held = pd.DataFrame([trial(np.random.default_rng(seed)) for seed in range(TRIALS)])
+    print(held.agg(["mean", "sem"]).round(3))

@@ -1,0 +1,35 @@
+"""Read a multi-view data set: a folder with one `<view>.csv.gz` a source, of the columns id, label and features."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+
+def data_folder(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder that holds one folder for each data set")
+    return parser.parse_args().data
+
+
+def read_views(folder):
+    """Return each view's features, and the position of each row's class."""
+    tables = {path.name.removesuffix(".csv.gz"): pd.read_csv(path) for path in sorted(folder.glob("*.csv.gz"))}
+    if not tables:
+        raise SystemExit(f"{folder} holds no <view>.csv.gz files.")
+    labels = np.unique(next(iter(tables.values()))["label"], return_inverse=True)[1]
+    return {name: table.iloc[:, 2:].to_numpy(float) for name, table in tables.items()}, labels
+
+
+def rows_of(views, rows):
+    return {name: values[rows] for name, values in views.items()}
+
+
+def spoil(views, count, rng, failure):
+    """Replace `count` random views of each row by `failure(values)`. Return the views, and which were replaced."""
+    rows = len(next(iter(views.values())))
+    failed = rng.random((len(views), rows)).argsort(axis=0) < count
+    return {
+        n: np.where(bad[:, None], failure(v), v) for (n, v), bad in zip(views.items(), failed, strict=True)
+    }, failed.T

@@ -1,0 +1,128 @@
+"""The default classifier of `Features`: a linear and a kernel model, both solved in closed form, and multiplied."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+from scipy.optimize import minimize
+from scipy.spatial.distance import cdist
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.covariance import ledoit_wolf_shrinkage
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from consilience.core.numerics import Array, Floats, Integers
+
+# Rows are scored this many at a time, which bounds the kernel matrix.
+_BLOCK = 2048
+# The kernel's width as a share of the mean distance between rows, and the ridge.
+_WIDTH, _RIDGE = 0.5, 0.1
+# Keeps the covariance invertible when a class has one row, or features repeat each other.
+_LEAST_SHRINKAGE = 1e-3
+
+
+class KernelDiscriminant(ClassifierMixin, BaseEstimator):
+    """Shrinkage linear discriminant analysis, plus ridge regression with a Laplacian kernel.
+
+    The first needs few rows a class, and the second follows curved boundaries. Their scores are added, with the two
+    weights that give the best leave-one-out log loss, so the probabilities come out calibrated.
+
+    Parameters
+    ----------
+    landmarks : int
+        The kernel model is built on at most this many training rows, which it keeps.
+    """
+
+    def __init__(self, landmarks: int = 1500, random_state: int | None = None) -> None:
+        self.landmarks = landmarks
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = validate_data(self, X, y, dtype=np.float64)
+        check_classification_targets(y)
+        weights = _check_sample_weight(sample_weight, X)
+        X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0] / weights[weights > 0].mean()
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        counts = np.bincount(labels, weights)
+        self.log_prior_ = np.log(counts / counts.sum())
+        self.mean_, spread = X.mean(axis=0), X.std(axis=0)
+        self.scale_ = np.where(spread > 1e-12 * np.abs(self.mean_), spread, 1)
+        X = (X - self.mean_) / self.scale_
+        rows = self._choose_landmarks(labels)
+        scores = np.array([self._fit_linear(X, labels, weights)[rows], self._fit_kernel(X[rows], labels[rows])])
+        # A class's only row says nothing of how well the others would predict it.
+        usable = np.bincount(labels[rows])[labels[rows]] > 1
+        self.weights_ = _blend(scores[:, usable], labels[rows][usable], weights[rows][usable], self.log_prior_)
+        return self
+
+    def predict_proba(self, X: Any) -> Floats:
+        check_is_fitted(self)
+        X = (validate_data(self, X, dtype=np.float64, reset=False) - self.mean_) / self.scale_
+        kernel = [self._kernel(X[start : start + _BLOCK]) @ self.dual_ for start in range(0, len(X), _BLOCK)]
+        scores = self.weights_[0] * (X @ self.coef_ + self.intercept_) + self.weights_[1] * np.concatenate(kernel)
+        return softmax(scores + self.weights_[2] * self.log_prior_, axis=1)
+
+    def predict(self, X: Any) -> Array:
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def _choose_landmarks(self, labels: Integers) -> Integers:
+        """Take the same share of every class, but its first rows before any other's later ones."""
+        shuffled = np.random.default_rng(self.random_state).permutation(len(labels))
+        by_class, sizes = shuffled[np.argsort(labels[shuffled], kind="stable")], np.bincount(labels)
+        rank = np.arange(len(labels)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        return np.sort(by_class[np.argsort(rank / np.repeat(sizes, sizes), kind="stable")[: self.landmarks]])
+
+    def _fit_linear(self, X: Floats, labels: Integers, weights: Floats) -> Floats:
+        """Fit the discriminant, and return each row's scores with that row taken out of its class's mean."""
+        members = (labels == np.arange(len(self.classes_))[:, None]) * weights
+        counts = members.sum(axis=1)
+        means = members @ X / counts[:, None]
+        residuals = (X - means[labels]) * np.sqrt(weights)[:, None]
+        shrinkage = max(ledoit_wolf_shrinkage(residuals, assume_centered=True) if len(X) > 1 else 1, _LEAST_SHRINKAGE)
+        # The SVD is as small as the lesser of rows and features, where a covariance matrix might be huge.
+        _, singular, axes = np.linalg.svd(residuals / np.sqrt(len(X)), full_matrices=False)
+        base = shrinkage * max((singular**2).sum() / X.shape[1], _LEAST_SHRINKAGE)
+        change = 1 / ((1 - shrinkage) * singular**2 + base) - 1 / base
+
+        def whiten(rows: Floats) -> Floats:
+            return rows / base + (rows @ axes.T * change) @ axes
+
+        self.coef_ = whiten(means).T
+        self.intercept_ = -(means * self.coef_.T).sum(axis=1) / 2
+        scores, own = X @ self.coef_ + self.intercept_, X - means[labels]
+        stretch = counts[labels] / np.maximum(counts[labels] - weights, weights)
+        scores[np.arange(len(X)), labels] -= (stretch**2 - 1) * (own * whiten(own)).sum(axis=1) / 2
+        return scores
+
+    def _fit_kernel(self, X: Floats, labels: Integers) -> Floats:
+        """Fit the ridge regression, and return its leave-one-out predictions."""
+        distances = cdist(X, X, "cityblock")
+        self.landmarks_, self.width_ = X, _WIDTH * float(distances.mean()) or 1.0
+        gram = np.exp(-distances / self.width_) + _RIDGE * np.eye(len(X))
+        inverse = cho_solve(cho_factor(gram, overwrite_a=True), np.eye(len(X)), overwrite_b=True)
+        targets = np.eye(len(self.classes_))[labels]
+        self.dual_ = inverse @ targets
+        return targets - self.dual_ / np.diag(inverse)[:, None]
+
+    def _kernel(self, X: Floats) -> Floats:
+        return np.exp(cdist(X, self.landmarks_, "cityblock") / -self.width_)
+
+
+def _blend(scores: Floats, labels: Integers, weights: Floats, log_prior: Floats) -> Floats:
+    """Weigh the linear scores, the kernel scores and the log prior by the log loss of their sum."""
+    terms = np.concatenate([scores, np.broadcast_to(log_prior, (1, *scores.shape[1:]))])
+    truth = labels[:, None] == np.arange(len(log_prior))
+    usual, spread = np.array([0.1, 4.0, 0.5]), np.array([0.3, 4.0, 1.0])
+
+    def loss(x: Floats) -> tuple[float, Floats]:
+        logits = np.tensordot(usual + spread * x, terms, axes=1)
+        logits -= logits.max(axis=1, keepdims=True)
+        odds = np.exp(logits)
+        total = odds.sum(axis=1)
+        gradient = np.tensordot(terms, weights[:, None] * (odds / total[:, None] - truth), axes=2)
+        return weights @ (np.log(total) - logits[truth]) + x @ x / 2, spread * gradient + x
+
+    bounds = [(low, None) for low in -usual / spread]
+    return usual + spread * minimize(loss, np.zeros(3), jac=True, method="L-BFGS-B", bounds=bounds).x
