@@ -73,7 +73,7 @@ def few_rows(held_out, y_train, scores, y_test, rng):
 def robustness(folder, wrong):
     views, y = read_views(folder)
     accuracy, other, clean = defaultdict(lambda: defaultdict(list)), defaultdict(list), np.empty((len(y), y.max() + 1))
-    rng = np.random.default_rng(0)
+    beliefs, rng = np.empty_like(clean), np.random.default_rng(0)
     for train, test in StratifiedKFold(5, shuffle=True, random_state=0).split(y, y):
         held_out, scores, forest_seconds = forest_scores(views, y, train, test)
         start = time.perf_counter()
@@ -84,6 +84,8 @@ def robustness(folder, wrong):
         for kind, failure in failures(rng).items():
             cases += [(kind, *spoil(scores, 1 if kind == "missing" else wrong, rng, failure)) for _ in range(DRAWS)]
         methods = plain_rules(held_out, y[train]) | {"BayesFusion": fusion.predict_proba}
+        methods["BeliefFusion"] = cs.BeliefFusion().fit(held_out, y[train]).predict_proba
+        beliefs[test] = methods["BeliefFusion"](scores)
         for kind, given, failed in cases:
             for method, predict in methods.items():
                 accuracy[kind][method].append(np.mean(predict(given).argmax(axis=1) == truth))
@@ -99,7 +101,9 @@ def robustness(folder, wrong):
         ]
     print(f"\n{folder.name}: top-1 %, with {wrong} of {len(views)} sources failing")
     print((pd.DataFrame(accuracy).map(np.mean) * 100).round(2).to_string())
-    for name, values in (other | {"calibration error, clean": calibration_error(clean, y)}).items():
+    other["calibration error, clean"] = calibration_error(clean, y)
+    other["calibration error, clean, BeliefFusion"] = calibration_error(beliefs, y)
+    for name, values in other.items():
         print(f"  {name}: {np.mean(values):.4f}")
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from consilience.inference.graph import Graph, compile
     from consilience.models.bayes import BayesFusion
+    from consilience.models.belief import BeliefFusion
     from consilience.models.check import cross_check
     from consilience.models.decision import decide
     from consilience.models.fuse import fuse
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "BayesFusion",
+    "BeliefFusion",
     "Category",
     "Features",
     "Graph",
@@ -35,6 +37,7 @@ __all__ = [
 # Each name is imported on first use: scikit-learn, xarray and Numba take seconds to load.
 _MODULES = {
     "BayesFusion": "models.bayes",
+    "BeliefFusion": "models.belief",
     "Category": "models.sources.category",
     "Features": "models.sources.features",
     "Graph": "inference.graph",

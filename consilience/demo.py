@@ -9,6 +9,7 @@ from sklearn.model_selection import train_test_split
 
 import consilience as cs
 from consilience.core.numerics import Floats
+from consilience.models.fusion import Fusion
 
 # Which rows and columns of the 8 x 8 image each camera sees. Neighbours overlap, so they partly repeat each other.
 VIEWS = {"top": np.s_[:, :4, :], "bottom": np.s_[:, 4:, :], "left": np.s_[:, :, :4], "right": np.s_[:, :, 4:]}
@@ -25,8 +26,9 @@ def run(console: Console) -> None:
     with console.status("Fitting (the first run also compiles the kernels)"):
         sources = {name: cs.Features() for name in VIEWS}
         fusion = cs.BayesFusion(sources).fit(_views(train), y_train)
-        models = {f"{name} alone": cs.BayesFusion({name: sources[name]}) for name in VIEWS}
+        models: dict[str, Fusion] = {f"{name} alone": cs.BayesFusion({name: sources[name]}) for name in VIEWS}
         models["product rule"] = cs.BayesFusion.naive(sources)
+        models["BeliefFusion"] = cs.BeliefFusion(sources)
         for model in models.values():
             model.fit(_seen_by(model, _views(train)), y_train)
         models["BayesFusion"] = fusion
@@ -56,7 +58,7 @@ def _views(images: Floats) -> Views:
     return {name: images[window].reshape(len(images), -1) for name, window in VIEWS.items()}
 
 
-def _seen_by(model: "cs.BayesFusion", views: Views) -> Views:
+def _seen_by(model: Fusion, views: Views) -> Views:
     return {name: views[name] for name in model.sources or views}
 
 

@@ -32,8 +32,13 @@ def test_the_demo_shows_a_fusion_that_beats_every_camera():
     rows = {row[0]: list(map(float, row[1:])) for row in re.findall(r"(\w[\w ]*?) +(\S+)% +(\S+)% +(\S+)%", output)}
     for camera in ("top", "bottom", "left", "right"):
         assert all(fused > own for fused, own in zip(rows["BayesFusion"], rows[f"{camera} alone"], strict=True))
-    assert rows["BayesFusion"][2] > rows["product rule"][2]
+    assert min(rows["BayesFusion"][2], rows["BeliefFusion"][2]) > rows["product rule"][2]
     assert float(output.split()[-1]) < 1e-10
+
+
+def test_training_through_the_fusion_lowers_its_loss():
+    before, after = re.findall(r"log loss (\S+)", python(ROOT / "examples" / "train_through_fusion.py").stdout)
+    assert float(after) < float(before)
 
 
 def test_the_leaves_example(shared_data):

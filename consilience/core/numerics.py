@@ -31,8 +31,11 @@ def kernel(function: _F) -> _F:
 
 
 def inline(function: _F) -> _F:
-    """Like `kernel`, for a small function that must melt into its caller's loop."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    """Like `kernel`, for a small function that must melt into its caller's loop.
+
+    It may not allocate. In return it counts no references to its arrays, which would cost more than its work.
+    """
+    return numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function)
 
 
 def _bitcast(source: Any, target: Any) -> Any:

@@ -19,6 +19,11 @@ def listing(values: Iterable[Any], most: int = 8) -> str:
     return ", ".join(map(show, values[:most])) + rest
 
 
+def require_choice(value: Any, choices: Iterable[Any], name: str) -> None:
+    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+        raise ValueError(f"{name} is {show(value)}. Give one of {listing(choices, most=20)}.")
+
+
 def require_known(names: Iterable[Any], known: Iterable[Any], *, noun: str, where: str) -> None:
     """Refuse a name that is not among the `known` ones, and suggest the nearest."""
     known = dict.fromkeys(known)

@@ -4,48 +4,131 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
-from typing import Any, Self
+from numbers import Integral, Real
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import check_random_state
 
 from consilience.core.batch import Batch
-from consilience.core.numerics import Array, Floats
+from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.wording import listing, show
-from consilience.models.classes import agreed_labels, find_classes, scored_counts
+from consilience.models.classes import table_priors
+from consilience.models.fitting import fit_sources
 from consilience.models.inputs import all_readings, read_sources
 from consilience.models.result import labels_variable
+from consilience.models.settings import class_mix
 from consilience.models.sources.base import Source
-from consilience.models.sources.kinds import infer_kind
+from consilience.models.sources.scores import Scores
 from consilience.models.training import (
     Training,
     encode_labels,
-    given_classes,
     mix_of,
-    read_classes,
     read_groups,
     read_labels,
     read_weights,
 )
+from consilience.models.trust import conformal, diagnosis
+from consilience.models.trust.experience import Experience, Priors, remember
+from consilience.models.trust.learning import Settings
+from consilience.models.trust.memory import Memory, sample_size
+from consilience.models.trust.sample import Replay, Sample
 
-# The dimensions of results, which a variable named after a source would clash with.
-_RESERVED = ("label", "sample")
+_FLAWLESS = (
+    "is right on every training row. If its model was trained on these rows, it will be trusted too much: give "
+    "held-out scores, such as those of cross_val_predict, or declare it as Features(classifier)."
+)
+
+
+def _remember(reports: list[Array], priors: Priors, training: Training, settings: Settings) -> tuple[Memory, Floats]:
+    folds, nu = training.fold_numbers(np.arange(len(training.labels))), np.nan_to_num(settings.nu, nan=1.0)
+    return remember(reports, priors, training.labels, training.weights, folds, training.mix, nu)
 
 
 class Fusion(ClassifierMixin, BaseEstimator, ABC):
     """A classifier over named sources. An engine adds how their reports are combined."""
 
     sources: Mapping[str, Source] | None
+    prior: Any
+    calibrate: bool
     random_state: Any
+    _experience: Experience
 
     @abstractmethod
-    def _probabilities(self, batch: Batch) -> Floats:
-        """Return the fused (rows, classes) probabilities."""
+    def _settings(self, names: list[str], seed: int) -> Settings:
+        """Check the settings, and say what is to be learned of the sources."""
+
+    @abstractmethod
+    def _build(
+        self, experience: Experience, sources: dict[str, Source], classes: Array, prior: Floats, rows: Memory
+    ) -> None:
+        """Set the engine up from what was learned. `rows` are all the training rows at hand, not just a sample."""
+
+    @abstractmethod
+    def _probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
+        """Return the fused (rows, classes) probabilities, and fill in the (sources, rows) array `present`."""
+
+    @abstractmethod
+    def _replayed(self, replay: Replay, present: Booleans) -> Floats:
+        """Return the fused probabilities of remembered rows, from the sources that are `present`."""
+
+    def _check(self, sources: int, classes: Array) -> None:
+        """Refuse settings that cannot work at this size. This is called before any classifier is trained."""
+
+    def _ranked(self, batch: Batch, n: int) -> tuple[Floats, Integers]:
+        """Return the probabilities, and the positions of each row's `n` best classes."""
+        probability = self._probabilities(batch)
+        best = probability.argmax(axis=1)[:, None] if n == 1 else np.argsort(-probability, axis=1, kind="stable")[:, :n]
+        return probability, best
+
+    def fit(self, X: Any, y: Any = None, *, groups: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the sources, and learn how far to trust each.
+
+        Rows whose label is None or NaN, or all rows if there is no `y`, teach through the sources' agreement.
+        Rows of one of the `groups`, such as a batch, site or subject, are always held out together.
+        """
+        return self._fit(X, y, groups, sample_weight, None)
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any,
+        classes: Any = None,
+        *,
+        forget: float | Literal["auto"] = "auto",
+        groups: Any = None,
+        sample_weight: Any = None,
+    ) -> Self:
+        """Learn trust and tables again, with more labelled rows. Classifiers and quantisers stay as they are.
+
+        Parameters
+        ----------
+        classes : sequence, optional
+            All the classes, for a first call whose rows may not show them all.
+        forget : "auto" or float
+            The share of their weight that the earlier rows lose, from 0 to 1. "auto" keeps them whole, unless the
+            fusion does clearly worse on the new rows; the earlier rows of those classes are then nearly forgotten.
+        """
+        if forget != "auto" and not (isinstance(forget, Real) and 0 <= forget <= 1):
+            raise ValueError(f"forget is {show(forget)}. Give 'auto', or a share from 0 to 1.")
+        if "sources_" not in vars(self):
+            return self._fit(X, y, groups, sample_weight, classes)
+        if classes is not None and not set(classes) <= set(self.classes_.tolist()):
+            raise ValueError(
+                f"classes are {listing(classes)}, but were {listing(self.classes_)}. To add one, call fit."
+            )
+        old, new = self._experience, self._new_rows(X, y, groups, sample_weight)
+        valid = old.still_valid(new)
+        keep = valid if isinstance(forget, str) else np.full(len(valid), 1.0 - forget)
+        changed = old.settings.changed or bool(((valid < 1) & (keep < 1)).any())
+        settings = replace(self._settings(list(self.sources_), old.settings.seed), changed=changed)
+        self._learn(
+            old.memory.faded(keep) + new, old.priors, settings, old.expected_faults, self.sources_, self.classes_
+        )
+        return self
 
     def predict_proba(self, X: Any) -> Floats:
         """Return the probability of each of `classes_` in each row."""
@@ -53,7 +136,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
     def predict(self, X: Any) -> Array:
         """Return the most probable class of each row."""
-        best = self.predict_proba(X).argmax(axis=1)
+        best = self._ranked(self._read(X), 1)[1][:, 0]
         return self.classes_[best]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -61,7 +144,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         batch = self._read(X)
         labels = read_labels(y, batch)
         known = labels.present()
-        right = self.classes_[self._probabilities(batch).argmax(axis=1)[known]].astype(object) == labels.values[known]
+        right = self.classes_[self._ranked(batch, 1)[1][known, 0]].astype(object) == labels.values[known]
         return float(np.average(right, weights=read_weights(sample_weight, batch)[known]))
 
     def top(self, X: Any, n: int = 5) -> xr.Dataset:
@@ -69,13 +152,57 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         if not (isinstance(n, Integral) and n >= 1):
             raise ValueError(f"n is {show(n)}. Give the number of classes to list, at least 1.")
         batch = self._read(X)
-        probability = self._probabilities(batch)
-        order = np.argsort(-probability, axis=1, kind="stable")[:, :n]
+        probability, order = self._ranked(batch, n)
         variables = {
             "label": labels_variable(("sample", "rank"), self.classes_[order]),
             "probability": (("sample", "rank"), np.take_along_axis(probability, order, axis=1)),
         }
         return xr.Dataset(variables, {"rank": 1 + np.arange(order.shape[1])}).assign_coords(batch.coordinate())
+
+    def summary(self, X: Any = None) -> xr.Dataset:
+        """Describe each source. With new rows `X`, which need no labels, also say which has begun to fail.
+
+        Returns
+        -------
+        Dataset over `source`
+            `kind`; the training `rows` in which it reported; its held-out `accuracy`; `nu`, with all sources present;
+            `fault_rate`, as real rows show it; the `allowance` for further failure; and `gain`, the rise in held-out
+            log loss without it, which is near 0 for a source that is useless or that others repeat.
+            With `X`, also: the share of rows in which it is `missing`; `new_faults`, the share of its reports that
+            have become unrelated to the class since training; and whether that is enough to call it `failing`.
+        """
+        self._require_fitted()
+        experience, trust = self._experience, self._experience.trust
+        variables = {
+            "kind": [type(source).__name__ for source in self.sources_.values()],
+            "rows": experience.memory.rows_seen,
+            **diagnosis.merits(experience.sample(), trust),
+            "nu": trust.nu_all,
+            "fault_rate": trust.fault_rate,
+            "allowance": trust.allowance,
+        }
+        if X is not None:
+            variables |= diagnosis.changes(experience.sample(), self._unlabelled(self._read(X)), trust)
+        return xr.Dataset({k: ("source", np.array(v)) for k, v in variables.items()}, {"source": list(self.sources_)})
+
+    def predict_set(self, X: Any, coverage: float = 0.95) -> xr.DataArray:
+        """Mark, over `sample` and `label`, a set of classes that holds the true one in the share `coverage` of rows.
+
+        These are conformal sets, calibrated on held-out training rows with the same sources missing. The promise is
+        an average over rows like the training rows. The first call takes a few times as long as learning trust did.
+        """
+        if not (isinstance(coverage, Real) and 0 < coverage < 1):
+            raise ValueError(f"coverage is {show(coverage)}. Give a share between 0 and 1, such as 0.95.")
+        batch = self._read(X)
+        if not (self._experience.memory.labels >= 0).any():
+            raise ValueError(
+                "predict_set calibrates on labelled rows, and this fusion has none. Use partial_fit(X, y)."
+            )
+        present = np.empty((len(self.sources_), batch.rows), dtype=bool)
+        probability = self._probabilities(batch, present)
+        least = conformal.thresholds(self._experience, self.prior_, present, coverage, self._replayed)
+        chosen = probability >= np.minimum(least, probability.max(axis=1))[:, None]
+        return xr.DataArray(chosen, {"label": self.classes_}, ("sample", "label")).assign_coords(batch.coordinate())
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """As in a Pipeline, a source is a parameter under its name, and its settings are `name__setting`."""
@@ -108,36 +235,60 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         self._require_fitted()
         return read_sources(X, list(self.sources_), type(self).__name__)
 
-    def _fit_sources(
-        self, X: Any, y: Any, groups: Any, sample_weight: Any, *, classes: Any = None, steady: bool
-    ) -> tuple[Batch, Training, dict[str, Source], dict[str, Array]]:
-        """Fit copies of the sources, and return them with their held-out reports on the training rows."""
-        declared = self._declared()
-        batch = read_sources(X, None if declared is None else list(declared), type(self).__name__)
-        names = list(map(str, batch.columns) if declared is None else declared)
-        for name in set(names).intersection(_RESERVED):
-            raise ValueError(
-                f"No source can be called {show(name)}. If it is the target, drop it from X; else rename it."
-            )
-        labels, readings = read_labels(y, batch), all_readings(batch, names)
-        shown = read_classes(labels) if classes is None else read_classes(given_classes(classes))
-        sources = {name: clone(declared[name]) if declared else infer_kind(readings[name], shown) for name in names}
-        classes = find_classes(shown, labels, sources, readings, complete=classes is not None)
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        codes, weights = encode_labels(labels, classes), read_weights(sample_weight, batch)
-        counts = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes)).astype(float)
-        if (codes < 0).any():
-            counts += scored_counts(sources, readings, classes, weights * (codes < 0))
-        training = Training(classes, codes, weights, read_groups(groups, batch), seed, mix_of(counts, steady=steady))
-        taught = [name for name in names if sources[name].needs_labels and not training.labelled.any()]
-        reports = {name: sources[name].fit_report(readings[name], training) for name in names if name not in taught}
-        if taught:
-            guessed = replace(training, labels=agreed_labels(sources, reports, training))
-            reports |= {name: sources[name].fit_report(readings[name], guessed) for name in taught}
+    def _fit(self, X: Any, y: Any, groups: Any, sample_weight: Any, classes: Any) -> Self:
+        steady = bool(self.calibrate)
+        batch, training, sources, reports = fit_sources(
+            self, X, y, groups, sample_weight, classes=classes, steady=steady
+        )
+        settings = self._settings(list(sources), training.seed)
+        priors = table_priors(sources, training.classes, learned=steady)
+        memory, faults = _remember(list(reports.values()), priors, training, settings)
+        self._learn(memory, priors, settings, faults, sources, training.classes)
+        self._adopt(X, batch, training, sources)
+        if steady or np.isnan([settings.nu, settings.fault_rate]).any():
+            for name, flawless in zip(sources, diagnosis.flawless(self._experience.sample()), strict=True):
+                if flawless and isinstance(sources[name], Scores):
+                    warnings.warn(f"Source {show(name)} {_FLAWLESS}", stacklevel=3)
+        return self
+
+    def _new_rows(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Memory:
+        """Have the fitted sources report on labelled rows."""
+        batch = self._read(X)
+        experience, labels = self._experience, read_labels(y, batch)
+        labels.reject(~labels.present(), "Every row needs a label here. Leave out those that have none.")
+        codes, weights = encode_labels(labels, self.classes_), read_weights(sample_weight, batch)
+        seed = experience.settings.seed
+        training = Training(self.classes_, codes, weights, read_groups(groups, batch), seed, experience.mix)
+        readings = all_readings(batch, list(self.sources_))
+        reports = [source.report_held_out(readings[name]) for name, source in self.sources_.items()]
         batch.ledger.warn()
-        if unheard := [name for name in names if not readings[name].present().any()]:
-            warnings.warn(f"Nothing can be learned of {listing(unheard)}: missing in every training row.", stacklevel=4)
-        return batch, training, sources, {name: reports[name] for name in names}
+        return _remember(reports, experience.priors, training, experience.settings)[0]
+
+    def _unlabelled(self, batch: Batch) -> Sample:
+        """Have the sources report on rows without labels, or on a random sample of a long batch."""
+        experience = self._experience
+        rows = np.random.default_rng(0).permutation(batch.rows)[: sample_size(len(self.sources_), len(self.classes_))]
+        batch = batch.take(np.sort(rows))
+        readings = all_readings(batch, list(self.sources_))
+        reports = [source.report(readings[name]) for name, source in self.sources_.items()]
+        batch.ledger.warn()
+        return experience.sample_of(reports, batch.rows)
+
+    def _learn(
+        self,
+        memory: Memory,
+        priors: Priors,
+        settings: Settings,
+        faults: Floats,
+        sources: dict[str, Source],
+        classes: Array,
+    ) -> None:
+        learn_prior = isinstance(self.prior, str) and self.prior == "learn"
+        mix = mix_of(memory.class_counts, steady=settings.calibrate)
+        prior = mix if learn_prior else class_mix(self.prior, classes.tolist(), "prior")
+        experience = Experience(memory.bounded(settings.seed), priors, settings, mix, faults)
+        self._build(experience, sources, classes, prior, memory)
+        self._experience, self.prior_ = experience, prior
 
     def _adopt(self, X: Any, batch: Batch, training: Training, sources: dict[str, Source]) -> None:
         """Become fitted. This comes last in `fit`, so that a fit that fails leaves the earlier model whole."""
@@ -146,16 +297,3 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         self.__dict__.pop("feature_names_in_", None)
         if isinstance(X, pd.DataFrame) and all(isinstance(header, str) for header in X.columns):
             self.feature_names_in_ = X.columns.to_numpy(dtype=object)
-
-    def _declared(self) -> Mapping[str, Source] | None:
-        if self.sources is not None and not (isinstance(self.sources, Mapping) and self.sources):
-            raise ValueError(f"sources is {self.sources!r}. Give a mapping such as {{'camera': Scores()}}, or None.")
-        for name, source in (self.sources or {}).items():
-            if not isinstance(name, str) or not isinstance(source, Source):
-                raise ValueError(
-                    f"Source {show(name)} is declared as {source!r}. Map a string to Scores(), Category(), "
-                    "Measurement() or Features(classifier)."
-                )
-            if not (0 <= source.smoothing < 1 and 0 <= (source.pseudo_count or 0) < np.inf):
-                raise ValueError(f"Source {show(name)} is {source!r}. Give 0 <= smoothing < 1, and pseudo_count >= 0.")
-        return self.sources

@@ -24,6 +24,8 @@ except ImportError as error:
 
 _SVI_STEPS = 600
 _WARMUP = 200
+# The two parts of the likelihood see the same labels. At full weight, intervals were too narrow in simulation.
+_SHARED_LABELS = 0.75
 _FEWEST_DRAWS = 4
 
 
@@ -134,7 +136,7 @@ class _Model:
         fused = log_posterior(evidence, fault_rate, nu * self._present, self._mix, self._mix)
         pyro.factor("labels", fused.gather(1, self._labels).sum())
         own = evidence.take_along_dim(self._labels[..., None], dim=2)[..., 0] / (evidence @ self._mix)
-        pyro.factor("each", ((1 - fault_rate) * own + fault_rate)[self._scored].log().sum())
+        pyro.factor("each", _SHARED_LABELS * ((1 - fault_rate) * own + fault_rate)[self._scored].log().sum())
 
 
 def _svi(model: Callable[[], None], shape: tuple[int, int]) -> tuple[dict[str, Any], dict[str, float]]:

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from consilience.core.batch import Batch
-from consilience.core.numerics import Array, Booleans, Floats
+from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.models.explanation import explain, rank
 
 
@@ -32,10 +32,16 @@ class Result:
         allowance: Floats,
         mix: Floats,
         log_prior: Floats,
+        ranked: Integers | None = None,
     ) -> None:
-        """Complete some rows whose `probability` is written; `explanation.explain` describes the arguments."""
+        """Complete some rows whose `probability` is written; `explanation.explain` describes the arguments.
+
+        `ranked` gives the best two classes of each row, if ties are not to go by position.
+        """
         best, second = np.empty((2, len(messages)), dtype=np.intp)
         rank(self.probability[rows], best, second, self._entropy[rows])
+        if ranked is not None:
+            best[:], second[:] = ranked[:, :2].T
         self._decision[rows], self._present[rows] = self._classes[best], present
         nu = np.broadcast_to(nu, present.shape)
         outputs = self._conflict[rows], self._support[rows], self._fault[rows]

@@ -18,7 +18,9 @@ def exemptions(fusion):
 
 
 @pytest.mark.filterwarnings("ignore:Source .* never did in fit")
-@parametrize_with_checks([cs.BayesFusion(), cs.BayesFusion.naive()], expected_failed_checks=exemptions)
+@parametrize_with_checks(
+    [cs.BayesFusion(), cs.BayesFusion.naive(), cs.BeliefFusion()], expected_failed_checks=exemptions
+)
 def test_estimator_checks(estimator, check):
     check(estimator)
 

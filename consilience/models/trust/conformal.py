@@ -1,5 +1,7 @@
 """Thresholds for conformal sets, calibrated for the sources that each row has."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats
@@ -12,7 +14,13 @@ _MAX_PATTERNS = 256
 _ENOUGH_ROWS = 100
 
 
-def thresholds(experience: Experience, prior: Floats, present: Booleans, coverage: float) -> Floats:
+def thresholds(
+    experience: Experience,
+    prior: Floats,
+    present: Booleans,
+    coverage: float,
+    fuse: Callable[[Replay, Booleans], Floats],
+) -> Floats:
     """Return, for each row of the (sources, rows) `present`, the least probability of a class in its set.
 
     That is the level which the true class reaches in the share `coverage` of the remembered rows, when the same sources
@@ -36,10 +44,10 @@ def thresholds(experience: Experience, prior: Floats, present: Booleans, coverag
         rows = np.flatnonzero(group == number)
         wanted = present[:, rng.choice(rows, len(labels))]
         shown = np.split(wanted & had, cuts, axis=1)
-        log_posterior = np.concatenate([r.log_posterior(own, prior) for r, own in zip(replays, shown, strict=True)])
+        fused = np.concatenate([fuse(r, own) for r, own in zip(replays, shown, strict=True)])
         complete = (had >= wanted).all(axis=0)
         used = complete if complete.sum() >= _ENOUGH_ROWS else slice(None)
-        least[rows] = _lower_bound(np.exp(log_posterior[np.arange(len(labels)), labels])[used], weights[used], coverage)
+        least[rows] = _lower_bound(fused[np.arange(len(labels)), labels][used], weights[used], coverage)
     return least
 
 

@@ -105,10 +105,22 @@ class Experience:
                     likelihoods[source][rows] = self._likelihoods(source, codes[rows], own * counted)
         return sample_of(likelihoods, self.soft, self.mix, memory.labels, memory.shares)
 
-    def sample_of(self, reports: Sequence[Array]) -> Sample:
-        """Return new rows that have no labels."""
-        likelihoods = [own if own.ndim == 2 else self._likelihoods(source, own) for source, own in enumerate(reports)]
-        return sample_of(likelihoods, self.soft, self.mix, np.full(len(reports[0]), MISSING), np.ones(len(reports[0])))
+    def sample_of(self, reports: Sequence[Array | None], rows: int) -> Sample:
+        """Return new rows that have no labels. The reports of an absent source are None."""
+        likelihoods = []
+        for own, table in zip(reports, self._by_state, strict=True):
+            if own is None:
+                own = np.full((rows, len(self.mix)), np.nan)
+            likelihoods.append(own if table is None or own.ndim == 2 else table[own])
+        return sample_of(likelihoods, self.soft, self.mix, np.full(rows, MISSING), np.ones(rows))
+
+    @cached_property
+    def _by_state(self) -> list[Floats | None]:
+        """For each source that has a table, the likelihoods of each state, and last those of a missing one."""
+        return [
+            None if prior is None else self._likelihoods(source, np.append(np.arange(len(prior.votes)), MISSING))
+            for source, prior in enumerate(self.priors)
+        ]
 
     @property
     def soft(self) -> Booleans:

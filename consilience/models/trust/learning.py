@@ -16,6 +16,7 @@ from consilience.models.trust.overlap import error_correlations, overlap_of
 from consilience.models.trust.sample import Replay, Sample
 from consilience.models.trust.scenarios import real_rows, simulate
 
+DEFAULT_ROBUSTNESS = 0.5
 # The fault rate expected of a classifier before any row is seen.
 USUAL_FAULT_RATE = 0.02
 # A probability of exactly 0 is raised by at most this much, shared among the classes.

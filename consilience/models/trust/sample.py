@@ -1,13 +1,14 @@
 """Held-out reports of every kind in one form, and the fusion's formula on them, for learning and for diagnosis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from scipy.special import log_softmax
 
-from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.core.numerics import Array, Booleans, Floats, Integers, kernel, log, total_of
 from consilience.models.trust.model import Trust, are_alone
 
 # Learning needs finite logarithms, so a message that rules a class out is raised to this.
@@ -42,33 +43,67 @@ class Sample:
 
 def sample_of(likelihoods: Sequence[Floats], soft: Booleans, mix: Floats, labels: Integers, weights: Floats) -> Sample:
     """Make a sample from each source's (rows, classes) likelihoods, which are NaN where it is missing."""
-    joint = np.array(likelihoods) * mix
-    totals = joint.sum(axis=2, keepdims=True)
-    probabilities = np.divide(joint, totals, out=np.broadcast_to(mix, joint.shape).copy(), where=totals > 0)
-    return Sample(probabilities, ~np.isnan(totals[..., 0]), soft, mix, labels, weights)
+    probabilities, present = (
+        np.empty((len(soft), len(labels), len(mix))),
+        np.empty((len(soft), len(labels)), dtype=bool),
+    )
+    for source, own in enumerate(likelihoods):
+        _posteriors(np.ascontiguousarray(own), mix, probabilities[source], present[source])
+    return Sample(probabilities, present, soft, mix, labels, weights)
+
+
+@kernel
+def _posteriors(likelihoods: Floats, mix: Floats, out: Floats, present: Booleans) -> None:
+    for row in range(len(out)):
+        for label in range(len(mix)):
+            out[row, label] = likelihoods[row, label] * mix[label]
+        total = total_of(out[row])
+        present[row], scale = not np.isnan(total), 1 / total
+        for label in range(len(mix)):
+            out[row, label] = out[row, label] * scale if total > 0 else mix[label]
+
+
+@kernel
+def _faulty_logs(evidence: Floats, fault_rate: float) -> None:
+    for at in range(len(evidence)):
+        evidence[at] = log(max(evidence[at] + fault_rate * (1 - evidence[at]), LEAST_MESSAGE))
 
 
 class Replay:
     """The messages that a `Trust` makes of a sample, to be fused with any choice of sources."""
 
     def __init__(self, sample: Sample, trust: Trust) -> None:
-        self.trust = trust
-        self._alone, self._together = (self._log_messages(sample, alone=alone) for alone in (True, False))
+        self.sample, self.trust = sample, trust
+
+    @cached_property
+    def _alone(self) -> Floats:
+        return self._log_messages(self.sample, alone=True)
+
+    @cached_property
+    def _together(self) -> Floats:
+        return self._log_messages(self.sample, alone=False)
+
+    @cached_property
+    def without_allowance(self) -> "Replay":
+        return Replay(self.sample, replace(self.trust, allowance=np.zeros_like(self.trust.allowance)))
 
     def _log_messages(self, sample: Sample, *, alone: bool) -> Floats:
-        trust, messages = self.trust, sample.probabilities / sample.mix
+        trust, messages = self.trust, np.divide(sample.probabilities, sample.mix, order="C")
         for source, message in enumerate(messages):
             trust.calibrate(source, message, 0, np.full(len(message), alone))
-            if sample.soft[source]:
-                message += trust.fault_rate[source] * (1 - message)
-        return np.log(np.maximum(messages, LEAST_MESSAGE))
+            _faulty_logs(message.ravel(), trust.fault_rate[source] * sample.soft[source])
+        return messages
 
-    def sent(self, present: Booleans) -> tuple[Floats, Floats]:
-        """Return the (sources, rows, classes) log messages, and the exponents, which are 0 where not `present`."""
+    def exponents(self, present: Booleans) -> tuple[Floats, Booleans]:
+        """Return the exponents, which are 0 where not `present`, and the rows in which at most one source is heard."""
         heard = present & (self.trust.nu_alone > 0)[:, None]
         alone = are_alone(heard)
-        messages = np.where(alone[:, None], self._alone, self._together) if alone.any() else self._together
-        return messages, self.trust.exponents(heard, alone) * heard
+        return self.trust.exponents(heard, alone) * heard, alone
+
+    def sent(self, present: Booleans) -> tuple[Floats, Floats]:
+        """Return the (sources, rows, classes) log messages, and the exponents."""
+        nu, alone = self.exponents(present)
+        return np.where(alone[:, None], self._alone, self._together) if alone.any() else self._together, nu
 
     def log_posterior(self, present: Booleans, prior: Floats) -> Floats:
         messages, nu = self.sent(present)

@@ -13,7 +13,7 @@ _COPIES = 2, 20
 # The share of the weight that goes to rows with sources left out, from which the exponents for few sources are learned.
 _DROPOUT_SHARE = 0.1
 # The share of a classifier's failures in which it is wholly certain of the other row's class.
-_CERTAIN_SHARE = 0.1
+_CERTAIN_SHARE = 0.2
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""DPCR beside the peers' rules, in one run: 72 classes, 3 consonant sources of 10 sets. Needs the `benchmark` extra.
+
+Our time includes building the masses from scores. The peers' does not.
+"""
+
+from functools import partial, reduce
+
+import evidencelib
+import numpy as np
+import pybelief
+from speed import score_rows, seconds
+
+import consilience as cs
+from consilience import evidence as ev
+
+ROWS = 20_000
+
+
+def stacked_scores(classes, rows):
+    return np.stack(list(score_rows(classes, 3, rows, np.random.default_rng(0))[0].values()), axis=1)
+
+
+def peer_rates(scores):
+    names = [f"c{label}" for label in range(scores.shape[2])]
+    rows = [[ev.summation(ev.from_probabilities(p, names)).focal for p in row] for row in scores[:100]]
+    plain = [[pybelief.MassFunction(names, named_focal_elements=focal) for focal in row] for row in rows]
+    frame = evidencelib.Frame.dst(names)
+    symbolic = [[frame.mass({"|".join(own): m for own, m in focal.items()}) for focal in row] for row in rows[:10]]
+    peers = {
+        "pybelief's Dempster": lambda: [
+            reduce(pybelief.MassFunction.combine_dempster, row).pignistic() for row in plain
+        ],
+        "evidencelib's PCR6": lambda: [row[0].pcr6(*row[1:]).pignistic() for row in symbolic],
+    }
+    rates = {}
+    for (peer, call), rule in zip(peers.items(), ["dempster", "pcr6"], strict=True):
+        theirs = [[answer[name] for name in names] for answer in call()]
+        np.testing.assert_allclose(
+            ev.combine_scores(scores[: len(theirs)], rule=rule)["probability"], theirs, atol=1e-9
+        )
+        rates[peer] = len(theirs) / seconds(call, repeats=3)
+    return rates
+
+
+if __name__ == "__main__":
+    scores = stacked_scores(72, ROWS)
+    rates, (X, y) = peer_rates(scores), score_rows(72, 3, ROWS, np.random.default_rng(1))
+    print("peers, rows/s:", ", ".join(f"{peer} {rate:,.0f}" for peer, rate in rates.items()))
+    calls = {
+        "combine_scores": partial(ev.combine_scores, scores, rule="dpcr"),
+        "published predict_proba": partial(cs.BeliefFusion.published().fit(X, y).predict_proba, X),
+        "default predict_proba": partial(cs.BeliefFusion().fit(X, y).predict_proba, X),
+    }
+    for label, call in calls.items():
+        rate = ROWS / seconds(call, repeats=3)
+        print(f"{label:<24}{rate:>9,.0f} rows/s  ", ", ".join(f"{rate / r:,.0f}x {peer}" for peer, r in rates.items()))
+    for classes in (250, 500, 1000, 2000):
+        time = seconds(partial(ev.combine_scores, stacked_scores(classes, 2000)), repeats=3)
+        print(f"{classes:>5} classes: {time / 2000 * 1e6:.0f} us a row")

@@ -1,0 +1,259 @@
+"""From a batch of scores to fused beliefs, by the fastest exact method that suits the settings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+import xarray as xr
+
+from consilience.core.chunks import for_chunks
+from consilience.core.numerics import Booleans, Floats
+from consilience.core.readings import Ledger
+from consilience.core.states import state_array
+from consilience.core.wording import require_choice
+from consilience.evidence import approximation as approximations
+from consilience.evidence import bitsets
+from consilience.evidence.chains import KLX_LOSS, Approximation, chains_of
+from consilience.evidence.construction import Construction, from_probabilities
+from consilience.evidence.correction import discount
+from consilience.evidence.mass import Mass, TotalConflictError, on_one_frame
+from consilience.evidence.nested import combine_nested
+from consilience.evidence.options import TUPLE_RULES, Rule, rule_named
+from consilience.evidence.tuples import BELIEF, PIGNISTIC, PLAUSIBILITY, in_numbers, share
+
+DEFAULT_BUDGET = 100_000
+TOTAL_CONFLICT = "The sources are in total conflict in {rows}. Those rows are answered as if no source had reported."
+# The cautious and the bold rule are undefined unless each source leaves some mass uncommitted.
+_LEAST_DOUBT = 1e-6
+# The grid of the nested kernel beats folding up to about this many cells.
+_SMALL_GRID = 3000
+_FOLDS = {"conjunctive": bitsets.DEMPSTER, "yager": bitsets.CONJUNCTIVE, "florea": bitsets.CONJUNCTIVE}
+
+CustomRule = Callable[[list[Mass]], Mass]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Probabilities -> masses -> discount -> at most `k` sets each -> rule. Make one with `plan`."""
+
+    frame: tuple[Any, ...]
+    construction: Construction
+    approximation: Approximation
+    k: int
+    rule: Rule | CustomRule
+
+    @property
+    def rule_name(self) -> str:
+        return self.rule.name if isinstance(self.rule, Rule) else getattr(self.rule, "__name__", "custom")
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether a source that is given twice counts twice. Under the other rules it counts little more than once."""
+        return self.rule_name in ("conjunctive", "dempster", "murphy")
+
+    def work(self, sources: int) -> int:
+        """Return how many combinations of sets one row may need."""
+        classes, name = len(self.frame), self.rule.name if isinstance(self.rule, Rule) else "average"
+        k = min(self.k, classes + (self.construction == "bayesian"))
+        if name == "average":
+            return sources * k
+        if name in TUPLE_RULES:
+            return (k + 1) ** sources
+        if (
+            self.construction == "bayesian"
+            and self.k > classes
+            and name in ("dempster", "conjunctive", "yager", "murphy")
+        ):
+            return sources * k * k
+        # A fold never holds more sets than the frame has subsets.
+        held = min(2**classes, (sources * k if name == "murphy" else k) ** sources)
+        return min(
+            held * sources * k, (k + 1) ** sources if name in ("dempster", "conjunctive") else held * sources * k
+        )
+
+    def run(
+        self, probabilities: Floats, present: Booleans, reliability: Floats, channels: int
+    ) -> tuple[Floats, Booleans]:
+        """Fuse (rows, sources, classes) probabilities into (rows, channels, classes), and mark total conflict.
+
+        A row in total conflict, or with no source, is vacuous.
+        """
+        out = np.empty((len(present), channels, len(self.frame)))
+        if not present.all():
+            probabilities = np.where(present[..., None], probabilities, 1 / len(self.frame))
+        if not isinstance(self.rule, Rule):
+            self._run_custom(self.rule, probabilities, present, reliability, out)
+        elif present.any():
+            self._run_kernels(self.rule, probabilities, present, reliability, out)
+        else:
+            out[:] = 0
+        totals = out[:, PIGNISTIC].sum(axis=1)
+        empty = ~(totals > 0)
+        out /= np.where(empty, 1, totals)[:, None, None]
+        out[empty] = self._vacuous(channels)
+        return np.clip(out, 0, 1, out=out), empty & present.any(axis=1)
+
+    def _vacuous(self, channels: int) -> Floats:
+        return np.array([[share(channel, float(len(self.frame)))] for channel in range(channels)])
+
+    def _run_kernels(
+        self, rule: Rule, probabilities: Floats, present: Booleans, reliability: Floats, out: Floats
+    ) -> None:
+        name, nested, sources = rule.name, self.construction != "bayesian", present.shape[1]
+        # For the bold rule, the doubt goes to the empty set instead of the whole frame; see below.
+        reliability = np.minimum(reliability, 1 - _LEAST_DOUBT) if name == "bold" else reliability
+        discounts = np.ones_like(reliability) if name == "bold" else reliability
+        if nested:
+            chains = chains_of(probabilities, present, discounts, self.construction, self.approximation, self.k)
+            grid = (chains.sizes.shape[-1] + 1) ** sources
+            if name in TUPLE_RULES or (
+                name in ("dempster", "conjunctive") and grid <= max(_SMALL_GRID, 2 ** len(self.frame))
+            ):
+                return combine_nested(chains, in_numbers(rule), out)
+            packed = bitsets.from_chains(chains)
+        else:
+            masses = [self._masses(*row) for row in zip(probabilities, present, discounts, strict=True)]
+            packed = bitsets.from_focals(
+                [[{} if m is None else m.bits for m in row] for row in masses], len(self.frame)
+            )
+        if name == "bold":
+            packed = bitsets.with_doubt(packed, np.maximum(reliability, _LEAST_DOUBT), 0)
+        elif name == "cautious":
+            packed = bitsets.with_doubt(packed, np.full_like(reliability, 1 - _LEAST_DOUBT), len(self.frame))
+        arrays = packed.sets, packed.masses, packed.counts
+        if name in TUPLE_RULES:
+            return bitsets.combine_tuples(*arrays, in_numbers(rule), out)
+        bitsets.combine_folded(*arrays, _FOLDS[name] if name in _FOLDS else getattr(bitsets, name.upper()), out)
+        conflict = np.clip(1 - out[:, PIGNISTIC].sum(axis=1), 0, 1)[:, None, None]
+        if name == "yager":
+            out += conflict * self._vacuous(out.shape[1])
+        elif name == "florea":
+            united = np.empty_like(out)
+            bitsets.combine_folded(*arrays, bitsets.DISJUNCTIVE, united)
+            weights = rule.florea_weights(conflict)
+            out[:] = weights[0] * out + weights[1] * united
+        return None
+
+    def _masses(self, probabilities: Floats, present: Booleans, reliability: Floats) -> list[Mass | None]:
+        """Build the masses of one row, one set at a time."""
+        masses: list[Mass | None] = []
+        for own, heard, beta in zip(probabilities, present, reliability, strict=True):
+            mass = discount(from_probabilities(own, self.frame, construction=self.construction), beta)
+            limits = (1, self.k, KLX_LOSS) if self.approximation == "klx" else (self.k,)
+            mass = getattr(approximations, self.approximation)(mass, *limits)
+            # The inner approximation of single classes leaves mass on the empty set, which most rules cannot take.
+            masses.append(mass.normalised() if heard and set(mass.bits) != {0} else None)
+        return masses
+
+    def _run_custom(
+        self, rule: CustomRule, probabilities: Floats, present: Booleans, reliability: Floats, out: Floats
+    ) -> None:
+        out[:] = 0
+        for row, inputs in enumerate(zip(probabilities, present, reliability, strict=True)):
+            if masses := [mass for mass in self._masses(*inputs) if mass is not None]:
+                try:
+                    fused = rule(masses)
+                    if not isinstance(fused, Mass):
+                        raise TypeError(f"The rule {self.rule_name} returned a {type(fused).__name__}, not a Mass.")
+                    fused = on_one_frame([masses[0], fused])[1].normalised()
+                except TotalConflictError:
+                    continue
+                values = [
+                    fused.pignistic(),
+                    fused.contour(),
+                    [fused.bits.get(1 << at, 0) for at in range(len(self.frame))],
+                ]
+                out[row] = np.array(values)[: out.shape[1]]
+
+
+def plan(
+    frame: Sequence[Any],
+    sources: int,
+    *,
+    rule: str | CustomRule,
+    options: dict[str, Any],
+    construction: Construction,
+    approximation: Approximation | None,
+    k: int,
+    budget: int,
+) -> Pipeline:
+    """Check the settings, choose the rule if it is "auto", and refuse one that needs more work than the `budget`."""
+    require_choice(construction, get_args(Construction), "construction")
+    require_choice(approximation, (*get_args(Approximation), None), "approximation")
+    approximations.require_count(k, "k")
+    approximations.require_count(budget, "budget")
+
+    def pipeline(chosen: Rule | CustomRule) -> Pipeline:
+        return Pipeline(
+            tuple(frame), construction, approximation or "summation", k if approximation else len(frame) + 1, chosen
+        )
+
+    scaling = [pipeline(rule_named(name)) for name in ("dempster", "average")]
+    scaling = [other for other in scaling[:1] if other.work(sources) <= budget] + scaling[1:]
+    wanted = pipeline(rule if callable(rule) else rule_named("dpcr" if rule == "auto" else rule, **options))
+    if wanted.work(sources) <= budget or wanted.rule_name == "average" or callable(rule):
+        return wanted
+    if rule == "auto":
+        return scaling[0]
+    digits = len(str(wanted.work(min(sources, 500))))
+    size = f"{wanted.work(sources):,}" if digits <= 12 else f"more than 10^{digits - 1}"
+    raise ValueError(
+        f"The rule {rule!r} on {sources} sources may need {size} combinations of sets a row; the budget is {budget:,}. "
+        f"Lower k, raise the budget, or use the rule {' or '.join(repr(other.rule_name) for other in scaling)}."
+    )
+
+
+def combine_scores(
+    probabilities: Any,
+    frame: Sequence[Any] | None = None,
+    *,
+    rule: str | CustomRule = "auto",
+    reliability: Any = 1.0,
+    construction: Construction = "inverse_pignistic",
+    approximation: Approximation | None = "summation",
+    k: int = 10,
+    budget: int = DEFAULT_BUDGET,
+    **options: Any,
+) -> xr.Dataset:
+    """Turn (sample, source, label) probabilities into masses and combine them, for a whole batch on several threads.
+
+    A source whose probabilities are NaN is left out of its row. `reliability` is the beta of a discount, and broadcasts
+    to (sample, source). The `options` are those of `combine`, and `BeliefFusion` describes the other settings.
+
+    Returns
+    -------
+    Dataset
+        The pignistic `probability`, `belief` and `plausibility` of each label; `total_conflict`, which marks the rows
+        that had to be left vacuous; and the `rule` that ran, as an attribute.
+    """
+    probabilities = np.asarray(probabilities, dtype=float)
+    if probabilities.ndim != 3 or (frame is not None and len(frame) != probabilities.shape[2]):
+        raise ValueError(f"The probabilities have the shape {probabilities.shape}. Give (samples, sources, classes).")
+    rows, sources, classes = probabilities.shape
+    frame = Mass.vacuous(range(classes) if frame is None else frame).frame
+    settings = {"construction": construction, "approximation": approximation, "k": k, "budget": budget}
+    pipeline = plan(frame, sources, rule=rule, options=options, **settings)  # type: ignore[arg-type]
+    reliability = np.broadcast_to(np.asarray(reliability, dtype=float), (rows, sources))
+    if not ((reliability >= 0) & (reliability <= 1)).all():
+        raise ValueError("reliability must be from 0 to 1 everywhere.")
+    out, conflict, ledger = np.empty((rows, 3, classes)), np.empty(rows, dtype=bool), Ledger("Source", None)
+
+    def work(chunk: slice) -> None:
+        own = probabilities[chunk]
+        totals, present = own.sum(axis=2), ~np.isnan(own).all(axis=2)
+        if (bad := present & ~((own.min(axis=2) >= 0) & (np.abs(totals - 1) <= 0.01))).any():
+            row, source = np.argwhere(bad)[0]
+            raise ValueError(
+                f"Source {source} in row {chunk.start + row} has probabilities that are negative or do not sum to 1. "
+                "Correct them, or make all of them NaN if the source is missing."
+            )
+        out[chunk], conflict[chunk] = pipeline.run(own / totals[..., None], present, reliability[chunk], 3)
+        ledger.note(None, TOTAL_CONFLICT, conflict[chunk], chunk.start)
+
+    for_chunks(work, rows, 3 * sources * classes, threaded=not callable(rule))
+    ledger.warn()
+    channels = {"probability": PIGNISTIC, "belief": BELIEF, "plausibility": PLAUSIBILITY}
+    variables = {name: (("sample", "label"), out[:, channel]) for name, channel in channels.items()}
+    fused = xr.Dataset(variables, {"label": state_array(frame)}, {"rule": pipeline.rule_name})
+    return fused.assign(total_conflict=("sample", conflict))

@@ -1,0 +1,173 @@
+"""Combine consonant masses without ever building a set.
+
+Number each source's sets from the smallest, and let r(i) give, for each source, its first set that holds class i.
+Class i is in the intersection of the tuple j if j >= r(i) on every axis, and outside its union if j < r(i) on every
+axis. So running sums over a grid of tuples give the size of every intersection and union, and afterwards what each
+class receives from all of them. The cost is that of the grid, plus one look-up for each class.
+"""
+
+import numpy as np
+
+from consilience.core.numerics import Floats, Integers, inline, kernel
+from consilience.evidence.chains import Chains
+from consilience.evidence.tuples import BELIEF, DROPPED, PIGNISTIC, PLAUSIBILITY, SPARE_ROWS, TupleRule, divide, share
+
+# Rows are handled this many at a time, as the last axis of every grid, so that all inner loops are vectorised.
+_LANES = 32
+_MAX_GRID_VALUES = 2**19
+_IN_PLACE = -1
+
+
+def combine_nested(chains: Chains, rule: TupleRule, out: Floats) -> None:
+    """Write the unnormalised (rows, channels, classes) result. Rows with equally many sources share a grid."""
+    present = chains.counts > 0
+    heard, counts = np.argsort(~present, axis=1, kind="stable"), present.sum(axis=1)
+    out[counts == 0] = 0
+    for count in np.unique(counts[counts > 0]).tolist():
+        rows, k = np.flatnonzero(counts == count), int(chains.counts[counts == count].max())
+        lanes = max(1, min(_LANES, len(rows), _MAX_GRID_VALUES // (k + 1) ** count))
+        _combine(chains.order, chains.sizes, chains.masses, rows, heard[:, :count].copy(), k, lanes, rule, out)
+
+
+@kernel
+def _combine(
+    order: Integers,
+    all_sizes: Integers,
+    all_masses: Floats,
+    rows: Integers,
+    heard: Integers,
+    k: int,
+    lanes: int,
+    rule: TupleRule,
+    out: Floats,
+) -> None:
+    count, classes = heard.shape[1], order.shape[2]
+    # Each axis has one more place than there are sets, for "no set holds the class" and for "no constraint".
+    strides = (k + 1) ** np.arange(count)
+    cells, diagonal = (k + 1) ** count, strides.sum()
+    inside, outside, sums = np.empty((cells, lanes)), np.empty((cells, lanes)), np.empty((cells, lanes))
+    to_common, to_union = np.zeros((cells, lanes)), np.zeros((cells, lanes))
+    masses, sizes, returned = np.zeros((count * k, lanes)), np.zeros((count * k, lanes)), np.empty((count * k, lanes))
+    cell_of, levels = np.empty((lanes, classes), np.uintp), np.empty(classes + 1, np.int64)
+    for first in range(0, len(rows), lanes):
+        block = rows[first : first + lanes]
+        cell_of[:], inside[:], outside[:], returned[:] = 0, 0.0, 0.0, 0.0
+        for lane, row in enumerate(block):
+            for axis in range(count):
+                source, levels[:], level = heard[row, axis], 0, 0
+                for at in range(k):
+                    masses[axis * k + at, lane] = all_masses[row, source, at]
+                    sizes[axis * k + at, lane] = all_sizes[row, source, at]
+                    levels[all_sizes[row, source, at]] += strides[axis]
+                for position in range(classes):
+                    level += levels[position]
+                    cell_of[lane, np.uintp(order[row, source, position])] += np.uintp(level)
+            for label in range(classes):
+                inside[cell_of[lane, label], lane] += 1
+                outside[cell_of[lane, label], lane] -= rule.claims != DROPPED
+        _running_sums(inside, inside, _IN_PLACE, k + 1, False, inside)
+        if rule.claims != DROPPED:
+            # All classes, less those that lie beyond the tuple on every axis, are its union.
+            outside[cells - 1] += classes
+            _running_sums(outside, outside, _IN_PLACE, k + 1, True, outside)
+        _visit_tuples(
+            rule, k, strides, masses, sizes, inside, outside[diagonal:], to_common, to_union[diagonal:], returned
+        )
+
+        for channel in range(out.shape[1]):
+            _running_sums(to_common, inside, channel, k + 1, True, sums)
+            for lane, row in enumerate(block):
+                for label in range(classes):
+                    out[row, channel, label] = sums[cell_of[lane, label], lane]
+            if rule.claims == DROPPED:
+                continue
+            # A union that receives anything holds two classes or more, and so adds nothing to a class's belief.
+            if channel != BELIEF:
+                _running_sums(to_union, outside, channel, k + 1, False, sums)
+            for lane, row in enumerate(block):
+                for label in range(classes if channel != BELIEF else 0):
+                    out[row, channel, label] += max(sums[cells - 1, lane] - sums[cell_of[lane, label], lane], 0.0)
+                for axis in range(count):
+                    own = slice(axis * k, (axis + 1) * k)
+                    _give_back(
+                        order[row, heard[row, axis]], sizes[own, lane], returned[own, lane], channel, out[row, channel]
+                    )
+
+
+@kernel
+def _visit_tuples(
+    rule: TupleRule,
+    k: int,
+    strides: Integers,
+    masses: Floats,
+    sizes: Floats,
+    inside: Floats,
+    unions: Floats,
+    to_common: Floats,
+    to_union: Floats,
+    returned: Floats,
+) -> None:
+    count, lanes = len(strides), inside.shape[1]
+    at, chosen, pairs = np.zeros(count, np.int64), np.empty(count, np.int64), np.empty((count, count), np.int64)
+    scratch, axis = np.empty((count + SPARE_ROWS, lanes)), 0
+    while axis < count:
+        cell = 0
+        for axis in range(count):
+            chosen[axis], cell = axis * k + at[axis], cell + at[axis] * strides[axis]
+            for other in range(axis):
+                pairs[axis, other] = len(inside) - 1 - (k - at[axis]) * strides[axis] - (k - at[other]) * strides[other]
+        divide(rule, lanes, masses, sizes, chosen, inside, pairs, cell, unions, scratch, to_common, to_union, returned)
+        axis = 0
+        while axis < count and at[axis] + 1 == k:
+            at[axis] = 0
+            axis += 1
+        if axis < count:
+            at[axis] += 1
+
+
+@kernel
+def _give_back(order: Integers, sizes: Floats, returned: Floats, channel: int, out: Floats) -> None:
+    """Share what was returned to a source's sets among their classes."""
+    running, steps = 0.0, np.zeros(len(order))
+    for level in range(len(sizes)):
+        steps[int(sizes[level]) - 1] += returned[level] * share(channel, sizes[level])
+    for position in range(len(order) - 1, -1, -1):
+        running += steps[position]
+        out[np.uintp(order[position])] += running
+
+
+@kernel
+def _running_sums(values: Floats, sizes: Floats, channel: int, places: int, backwards: bool, out: Floats) -> None:
+    """Sum the cells at or before each cell on every axis, or at or after it.
+
+    What is summed is each class's share of `values`, for sets of the given `sizes`; or, with no channel, `out` itself.
+    One slab of the last axis is finished at a time, while it is in the processor's nearest cache.
+    """
+    flat, masses, counts = out.ravel(), values.ravel(), sizes.ravel()
+    slab, towards = len(flat) // places, 1 if backwards else -1
+    for number in range(places):
+        first = slab * (places - 1 - number if backwards else number)
+        own, own_masses, own_counts = flat[first : first + slab], masses[first:], counts[first:]
+        # With the channel a constant in each loop, the loops have no branch and are vectorised.
+        for at in range(slab if channel == PIGNISTIC else 0):
+            own[at] = own_masses[at] * share(PIGNISTIC, own_counts[at])
+        for at in range(slab if channel == PLAUSIBILITY else 0):
+            own[at] = own_masses[at] * share(PLAUSIBILITY, own_counts[at])
+        for at in range(slab if channel == BELIEF else 0):
+            own[at] = own_masses[at] * share(BELIEF, own_counts[at])
+        run = out.shape[1]
+        while run < slab:
+            for start in range(0, slab, run * places):
+                for step in range(1, places):
+                    target = start + run * (places - 1 - step if backwards else step)
+                    _add(own, target, target + towards * run, run)
+            run *= places
+        if number:
+            _add(flat, first, first + towards * slab, slab)
+
+
+@inline
+def _add(flat: Floats, target: int, source: int, length: int) -> None:
+    to, come = np.uintp(target), np.uintp(source)
+    for at in range(np.uintp(length)):
+        flat[to + at] += flat[come + at]
