@@ -90,10 +90,11 @@ def pyagrum_network(network):
 
 def as_pyagrum(fusion):
     engine = gum.LazyPropagation(pyagrum_network(fusion.to_pgmpy()))
+    engine.setNumberOfThreads(1)
     engine.setTargets({"label"})
 
     def answer(hard, soft):
-        engine.setEvidence(hard | {name: e.tolist() for name, e in soft.items()})
+        (engine.updateEvidence if soft else engine.setEvidence)(hard | {name: e.tolist() for name, e in soft.items()})
         return engine.posterior("label").toarray()
 
     return lambda rows: np.array([answer(*row) for row in rows])

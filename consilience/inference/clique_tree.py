@@ -8,11 +8,10 @@ a source block, every other clique is a SISO block, and each inner node has one 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import combinations
+from math import inf
 
 from consilience.core.wording import listing
 from consilience.inference.network import Network, Scope
-
-MAX_CLIQUE_STATES = 2**22
 
 
 @dataclass(eq=False)
@@ -43,15 +42,16 @@ class Clique:
     children: list[Diverter] = field(default_factory=list)
 
 
-def build_tree(network: Network, nodes: Iterable[int]) -> Diverter:
+def build_tree(network: Network, nodes: Iterable[int], max_states: float = inf) -> Diverter:
     """Return the root of a tree over `nodes` and their ancestors; the other nodes sum to 1 and are left out.
 
-    The root has an empty scope, and joins the disconnected parts of the network.
+    The root has an empty scope, and joins the disconnected parts of the network. If the cliques together would have
+    more than `max_states` states, the search stops with an error.
     """
     kept = sorted(network.ancestry(nodes))
     inner = [node for node in kept if node not in network.leaves]
     ends = [Terminal(network.parents[node] if node in network.leaves else (node,), node) for node in kept]
-    cliques = _eliminate(network, inner, [*map(network.family, inner), *(end.scope for end in ends)])
+    cliques = _eliminate(network, inner, [*map(network.family, inner), *(end.scope for end in ends)], max_states)
     turn = {node: position for position, node in enumerate(cliques)}
     diverters = {frozenset[int](): Diverter(())}
 
@@ -73,7 +73,7 @@ def build_tree(network: Network, nodes: Iterable[int]) -> Diverter:
     return diverter(())
 
 
-def _eliminate(network: Network, nodes: list[int], scopes: list[Scope]) -> dict[int, Clique]:
+def _eliminate(network: Network, nodes: list[int], scopes: list[Scope], max_states: float) -> dict[int, Clique]:
     """Eliminate greedily: fewest new edges, then smallest table, then children before parents."""
     neighbours: dict[int, set[int]] = {node: set() for node in nodes}
     for scope in scopes:
@@ -85,13 +85,15 @@ def _eliminate(network: Network, nodes: list[int], scopes: list[Scope]) -> dict[
         return new_edges, network.size([node, *neighbours[node]]) if new_edges else 0, -node
 
     costs = {node: cost(node) for node in nodes}
-    cliques = {}
+    cliques, states = {}, 0
     while costs:
         node = min(costs, key=costs.__getitem__)
         adds_edges = costs.pop(node)[0] > 0
         around = neighbours.pop(node)
         cliques[node] = Clique((*sorted(around), node))
-        _require_small(network, cliques[node].scope)
+        states += network.size(cliques[node].scope)
+        if states > max_states:
+            raise ValueError(_too_wide(network, cliques.values(), max_states))
         for other in around:
             neighbours[other] = (neighbours[other] | around) - {other, node}
         changed = around.union(*(neighbours[other] for other in around)) if adds_edges else around
@@ -99,10 +101,18 @@ def _eliminate(network: Network, nodes: list[int], scopes: list[Scope]) -> dict[
     return cliques
 
 
-def _require_small(network: Network, scope: Scope) -> None:
-    if network.size(scope) > MAX_CLIQUE_STATES:
-        raise ValueError(
-            f"Exact inference needs a table of {network.size(scope):,} states over the nodes "
-            f"{listing((network.names[node] for node in scope), most=30)}; the limit is {MAX_CLIQUE_STATES:,}. "
-            "Remove edges among these nodes, or give them fewer states."
-        )
+def _too_wide(network: Network, cliques: Iterable[Clique], max_states: float) -> str:
+    scope = max((clique.scope for clique in cliques), key=network.size)
+    return (
+        f"Exact inference needs a clique of {network.size(scope):,} states over the nodes "
+        f"{listing((network.names[node] for node in scope), most=30)}, and the budget for all cliques is "
+        f"{max_states:,}. Remove edges among these nodes, give them fewer states, or raise max_states."
+    )
+
+
+def blocks_of(root: Diverter) -> list[Diverter | Clique | Terminal]:
+    """List the blocks of a tree, each after the one above it."""
+    blocks: list[Diverter | Clique | Terminal] = [root]
+    for block in blocks:
+        blocks.extend(() if isinstance(block, Terminal) else block.children)
+    return blocks

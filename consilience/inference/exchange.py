@@ -1,6 +1,6 @@
 """Networks to and from pgmpy, which is imported on first use because it takes seconds to load."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -17,10 +17,17 @@ SUM_TOLERANCE = 0.01
 def from_pgmpy(model: Any) -> Network:
     """Check a pgmpy network, and copy its tables."""
     from pgmpy.factors.discrete import TabularCPD
-    from pgmpy.models import DiscreteBayesianNetwork
+    from pgmpy.models import DiscreteBayesianNetwork, LinearGaussianBayesianNetwork
 
     if not isinstance(model, DiscreteBayesianNetwork):
-        raise TypeError(f"Only a pgmpy DiscreteBayesianNetwork can be compiled, not a {type(model).__name__}.")
+        continuous = (
+            f" Its nodes {listing(model)} are continuous: discretise them."
+            if isinstance(model, LinearGaussianBayesianNetwork)
+            else ""
+        )
+        raise TypeError(
+            f"Only a pgmpy DiscreteBayesianNetwork can be compiled, not a {type(model).__name__}.{continuous}"
+        )
     if not len(model):
         raise ValueError("The network has no nodes. Add nodes and their tables first.")
     cpds = {cpd.variable: cpd for cpd in model.get_cpds()}
@@ -60,13 +67,14 @@ def _table(cpd: Any, states: dict[Hashable, tuple[Any, ...]]) -> Floats:
     return np.ascontiguousarray(table / totals)
 
 
-def to_pgmpy(network: Network) -> Any:
+def to_pgmpy(network: Network, latents: Iterable[Hashable] = ()) -> Any:
     """Declare a network in pgmpy."""
     from pgmpy.factors.discrete import TabularCPD
     from pgmpy.models import DiscreteBayesianNetwork
 
     model = DiscreteBayesianNetwork()
     model.add_nodes_from(network.names)
+    model.latents = set(latents)
     for node, name in enumerate(network.names):
         parents = [network.names[parent] for parent in network.parents[node]]
         model.add_edges_from([(parent, name) for parent in parents])

@@ -2,21 +2,24 @@
 
 from collections.abc import Hashable, Iterable
 from copy import deepcopy
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import xarray as xr
 
+from consilience.core.arguments import read_weights
 from consilience.core.chunks import for_chunks
 from consilience.core.exponents import Exponents
 from consilience.core.states import StateCoder, state_array
 from consilience.core.wording import require_known, show
 from consilience.inference import exchange
-from consilience.inference.clique_tree import build_tree
+from consilience.inference.clique_tree import Clique, blocks_of, build_tree
+from consilience.inference.learning import LearningRule, Options, learn, starting_point
 from consilience.inference.network import Network
 from consilience.inference.observations import observe, ports_of, read_evidence
-from consilience.inference.program import Program
+from consilience.inference.program import Program, cost
 from consilience.inference.schedule import Output, Port
+from consilience.inference.slicing import SlicedProgram, sliceable
 from consilience.inference.tempering import Normalisation, normalised, require_normalisation
 
 IMPOSSIBLE = (
@@ -24,32 +27,117 @@ IMPOSSIBLE = (
     "and a log_likelihood of -inf."
 )
 _KEPT_PROGRAMS = 32
+# With fewer rows, compiling a program for the nodes that are always observed takes longer than it saves.
+_WORTH_SLICING = 2000
 
 
-def compile(network: Any) -> "Graph":
+# A compiled query needs up to about 100 bytes for each state, so this allows some 400 MB.
+MAX_STATES = 2**22
+
+
+def compile(network: Any, *, max_states: int = MAX_STATES) -> "Graph":
     """Compile a pgmpy `DiscreteBayesianNetwork` for exact inference on batches.
 
-    The graph keeps a copy, so later changes to `network` do not reach it.
+    The graph keeps a copy, so later changes to `network` do not reach it. A network whose cliques have more than
+    `max_states` states in all is refused.
     """
-    return Graph(exchange.from_pgmpy(network), deepcopy(network))
+    return Graph(exchange.from_pgmpy(network), deepcopy(network), max_states)
 
 
 class Graph:
-    """A Bayesian network compiled to a factor graph without cycles. Make one with `compile`."""
+    """A Bayesian network compiled to a factor graph without cycles. Make one with `compile`.
 
-    def __init__(self, network: Network, declared: Any) -> None:
+    Attributes
+    ----------
+    log_likelihoods_ : array
+        After `fit`: the log-likelihood of its data at the start, and after each epoch.
+    converged_ : bool
+        After `fit`: whether the tables settled within the epochs allowed.
+    """
+
+    def __init__(self, network: Network, declared: Any, max_states: int = MAX_STATES) -> None:
         # A network that is too wide is refused now, and not at its first query.
-        build_tree(network, range(len(network.names)))
+        blocks = blocks_of(build_tree(network, range(len(network.names)), max_states))
+        self._clique_states = [network.size(block.scope) for block in blocks if isinstance(block, Clique)]
         self.network = network
         self._declared = declared
         self._coders = {name: StateCoder(states) for name, states in zip(network.names, network.states, strict=True)}
         self._programs: dict[tuple[tuple[Port, ...], tuple[Output, ...]], Program] = {}
 
     def __repr__(self) -> str:
-        return f"<Graph of {len(self.network.names)} nodes and {sum(map(len, self.network.parents))} edges>"
+        network, nodes = self.network, range(len(self.network.names))
+        ports, outputs = tuple(map(Port, nodes)), tuple(Output("posterior", node) for node in nodes)
+        entries, cliques = sum(table.size for table in network.tables), self._clique_states
+        return (
+            f"<Graph: {len(nodes)} nodes, {sum(map(len, network.parents))} edges, "
+            f"{'with' if network.has_loops else 'no'} loops, {entries:,} table entries; "
+            f"{len(cliques)} cliques of {sum(cliques):,} states, at most {max(cliques, default=0):,} in one; "
+            f"all marginals cost about {cost(network, ports, outputs):,} operations a row>"
+        )
+
+    def draw(self, ax: Any = None) -> Any:
+        """Draw the source, SISO and diverter blocks on Matplotlib axes, and return those."""
+        from consilience.inference.drawing import draw
+
+        return draw(self.network, ax)
+
+    def fit(
+        self,
+        data: Any,
+        rule: LearningRule = "ml",
+        *,
+        inner_cycles: int = 1,
+        max_epochs: int = 100,
+        tolerance: float = 1e-8,
+        pseudo_count: float = 0.0,
+        delta: float = 1e-6,
+        smoothing: float = 0.0,
+        start: Literal["current", "uniform", "random"] = "current",
+        sample_weight: Any = None,
+        random_state: int | None = 0,
+    ) -> Self:
+        """Learn the tables from `data`, which has any form of `infer`'s evidence. A node that it lacks is latent.
+
+        Parameters
+        ----------
+        rule : {"ml", "kl", "vit", "var"}
+            The local rule of each block. "ml" with one inner cycle is EM, and the only choice for a graph with loops.
+        inner_cycles : int
+            How often "ml" or "kl" is applied in each epoch, with the messages held still. With more than one, the
+            likelihood may fall if there are latent nodes.
+        max_epochs, tolerance
+            Learning stops when no entry of a table changes by more than `tolerance`.
+        pseudo_count : float
+            Added to every count. With 0, a pair of states that the data lacks becomes impossible.
+        delta : float
+            The small constant of "vit" and "var".
+        start : {"current", "uniform", "random"}
+            Under "ml" and "kl", a zero in a starting table stays zero. If the states of a latent node start alike,
+            its children's tables are shaken a little, or they would stay alike for ever.
+        """
+        options = Options(rule, inner_cycles, max_epochs, tolerance, delta)
+        options.check(self.network, pseudo_count)
+        batch = read_evidence(data, self.network)
+        ports = ports_of(batch, self.network, smoothing)
+        weights = read_weights(sample_weight, batch)
+        observed = observe(batch, slice(0, batch.rows), self.network, self._coders, self.program(ports, ()))
+        seen = {port.node for port, codes in zip(ports, observed.codes, strict=True) if (codes >= 0).any()}
+        if not seen:
+            raise ValueError("The data holds no observation. Give at least one row with a value.")
+        network = starting_point(self.network, start, seen, np.random.default_rng(random_state))
+        learned = learn(network, ports, observed, weights, [pseudo_count] * len(network.names), options)
+        if learned.impossible.any():
+            raise ValueError(
+                f"Row {batch.ledger.row(int(learned.impossible.argmax()))} has probability zero under the starting "
+                "tables, so nothing can be learned from it. Use start='uniform', or smoothing=1e-5."
+            )
+        self._declared = exchange.to_pgmpy(learned.network, self._declared.latents)
+        self.network, self._programs = learned.network, {}
+        self.log_likelihoods_, self.converged_ = learned.log_likelihoods, learned.converged
+        return self
 
     def to_pgmpy(self) -> Any:
-        """Return a copy of the network as it was declared."""
+        """Return a copy of the network as it was declared or, after `fit`, as it was learned."""
         return deepcopy(self._declared)
 
     def infer(
@@ -122,7 +210,11 @@ class Graph:
         ports = ports_of(batch, network, smoothing)
         exponents = Exponents(nu, [network.names[leaf] for leaf in sorted(network.leaves)], batch, "leaf")
         on_leaf = np.array([port.node in network.leaves for port in ports], dtype=bool)[:, None]
-        program = self.program(ports, (*(Output(kind, node) for node in nodes), Output("log_normaliser")))
+        outputs = (*(Output(kind, node) for node in nodes), Output("log_normaliser"))
+        program = self.program(ports, outputs)
+        tempered = network.leaves if normalise else [network.numbers[name] for name in exponents.given]
+        may_cut = sliceable(network, ports, outputs, set(tempered)) & (batch.rows >= _WORTH_SLICING)
+        sliced: dict[bytes, SlicedProgram] = {}
         untempered = self.program(ports, (Output("log_normaliser"),)) if exponents.given else None
         out = np.empty((batch.rows, program.width))
 
@@ -131,7 +223,11 @@ class Graph:
             nu = exponents.over(np.ones((len(ports), 1)), list(batch.columns), rows)
             if normalise:
                 nu = normalised(nu, (observed.codes >= 0) & on_leaf, normalise)
-            batch.ledger.note(None, IMPOSSIBLE, program.run(observed, nu, out[rows]), rows.start)
+            cut = may_cut & (observed.codes >= 0).all(axis=1)
+            if cut.any() and cut.tobytes() not in sliced and len(sliced) < _KEPT_PROGRAMS:
+                sliced[cut.tobytes()] = SlicedProgram(network, ports, outputs, cut)
+            if cut.tobytes() not in sliced or not sliced[cut.tobytes()].run(observed, nu, out[rows]):
+                batch.ledger.note(None, IMPOSSIBLE, program.run(observed, nu, out[rows]), rows.start)
             if untempered:
                 log_likelihood = np.empty((rows.stop - rows.start, 1))
                 untempered.run(observed, None, log_likelihood)

@@ -40,6 +40,23 @@ class Network:
     def size(self, scope: Iterable[int]) -> int:
         return prod(self.shape(scope))
 
+    @cached_property
+    def has_loops(self) -> bool:
+        """Whether the normal form has a cycle. Children with the same parents share one product variable."""
+        groups: dict[Hashable, Hashable] = {}
+
+        def group(member: Hashable) -> Hashable:
+            while member in groups:
+                member = groups[member]
+            return member
+
+        edges = {(frozenset(own), node) for child, own in enumerate(self.parents) if own for node in (*own, child)}
+        for a, b in (map(group, edge) for edge in edges):
+            if a == b:
+                return True
+            groups[b] = a
+        return False
+
     def ancestry(self, nodes: Iterable[int]) -> set[int]:
         """Return the nodes and all their ancestors."""
         found = set(nodes)

@@ -55,7 +55,7 @@ class Program:
         for message in _in_order(answers):
             layout.compute(message)
         for output, answer, columns in zip(outputs, answers, self.columns, strict=True):
-            layout.read(answer, columns.start, normalised=output.kind in ("posterior", "forward"))
+            layout.read(answer, columns.start, normalised=output.kind in ("posterior", "forward", "cavity"))
         self._steps = np.array(layout.steps, dtype=np.int64).reshape(-1, kernel.STEP_FIELDS)
         self._indices = np.concatenate([[], *layout.indices]).astype(np.int32)
         self._constants = np.concatenate([[], *layout.constants])
@@ -94,6 +94,17 @@ class Program:
             self.run(self.blank(1), None, unconditional)
             np.copyto(out, unconditional, where=np.isnan(out))
         return impossible
+
+
+def cost(network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...]) -> int:
+    """Count the additions that one row needs, without laying the program out."""
+    messages = _in_order(schedule(network, ports, outputs))
+    return sum(
+        network.size(m.over) * (1 + len(m.inputs))
+        if isinstance(m, SumProduct)
+        else network.size(m.scope) * (len(m.ports) if isinstance(m, Lookup) else 1)
+        for m in messages
+    )
 
 
 def _side_by_side(widths: list[int]) -> tuple[list[slice], int]:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from consilience.core.numerics import Floats, log_of
-from consilience.inference.clique_tree import Clique, Diverter, Terminal, build_tree
+from consilience.inference.clique_tree import Clique, Diverter, Terminal, blocks_of, build_tree
 from consilience.inference.network import Network, Scope
 
 
@@ -34,10 +34,11 @@ class Output(NamedTuple):
     posterior: the distribution of the node given all evidence.
     forward: its distribution given all evidence but its own.
     backward: the logarithm of the message that an observed leaf sends to its parents.
+    cavity: the product of all but the node's own table, as a distribution over its parents and itself.
     log_normaliser: the logarithm of the sum over all states; without tempering, the log-likelihood.
     """
 
-    kind: Literal["posterior", "forward", "backward", "log_normaliser"]
+    kind: Literal["posterior", "forward", "backward", "cavity", "log_normaliser"]
     node: int = -1
 
 
@@ -79,10 +80,10 @@ Message = SumProduct | Lookup | SoftEntry
 
 def schedule(network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...]) -> list[Message]:
     """Return the message that answers each output. What it depends on hangs from its `inputs`."""
-    targets = {output.node for output in outputs if output.kind in ("posterior", "forward")}
+    targets = {output.node for output in outputs if output.kind in ("posterior", "forward", "cavity")}
     sweeps = _Sweeps(network, ports, build_tree(network, targets | {port.node for port in ports}))
     sweeps.inward()
-    sweeps.outward({output.node for output in outputs if sweeps.needs_forward(output)}, targets)
+    sweeps.outward({block for output in outputs if (block := sweeps.read_at(output))})
     return [sweeps.answer(output) for output in outputs]
 
 
@@ -93,18 +94,23 @@ class _Sweeps:
         self.network, self.ports = network, ports
         self.port_of = {port.node: position for position, port in enumerate(ports)}
         self.root = root
-        self.blocks: list[Diverter | Clique | Terminal] = [root]
-        self.above: dict[Diverter | Clique | Terminal, Diverter | Clique] = {}
-        for block in self.blocks:
-            if not isinstance(block, Terminal):
-                self.blocks.extend(block.children)
-                self.above.update(dict.fromkeys(block.children, block))
+        self.blocks = blocks_of(root)
+        self.above: dict[Diverter | Clique | Terminal, Diverter | Clique] = {
+            child: block for block in self.blocks if not isinstance(block, Terminal) for child in block.children
+        }
         self.terminals = {block.node: block for block in self.blocks if isinstance(block, Terminal)}
+        self.homes = {node: block for block in self.blocks if isinstance(block, Clique) for node in block.tables}
         self.up: dict[Diverter | Clique | Terminal, Message | None] = {}
         self.down: dict[Diverter | Clique | Terminal, Message | None] = {root: None}
 
-    def needs_forward(self, output: Output) -> bool:
-        return output.kind == "forward" or (output.kind == "posterior" and output.node in self.network.leaves)
+    def read_at(self, output: Output) -> Diverter | Clique | Terminal | None:
+        """Return the block whose message from above an output needs."""
+        if output.kind in ("backward", "log_normaliser"):
+            return None
+        end = self.terminals[output.node]
+        if output.kind == "forward" or output.node in self.network.leaves:
+            return end
+        return self.homes[output.node] if output.kind == "cavity" else self.above[end]
 
     def inward(self) -> None:
         for block in reversed(self.blocks):
@@ -115,9 +121,7 @@ class _Sweeps:
             else:
                 self.up[block] = _through(block, self.above[block].scope, [self.up[c] for c in block.children])
 
-    def outward(self, forwards: set[int], targets: set[int]) -> None:
-        wanted: set[Diverter | Clique | Terminal] = {self.terminals[node] for node in forwards}
-        wanted |= {self.above[self.terminals[node]] for node in targets}
+    def outward(self, wanted: set[Diverter | Clique | Terminal]) -> None:
         for block in reversed(self.blocks[1:]):
             if block in wanted:
                 wanted.add(self.above[block])
@@ -152,6 +156,8 @@ class _Sweeps:
         end = self.terminals[node]
         if output.kind == "backward":
             message = self.up[end]
+        elif output.kind == "cavity":
+            message = self._cavity(node)
         elif node in self.network.leaves:
             message = SumProduct((node,), self.network.family(node), (node,), _given([self.down[end]]))
             if output.kind == "posterior":
@@ -162,6 +168,15 @@ class _Sweeps:
             message = _product((node,), [self.down[self.above[end]], self.up[self.above[end]]])
         assert message is not None
         return message
+
+    def _cavity(self, node: int) -> Message:
+        family = self.network.family(node)
+        if node in self.network.leaves:
+            inputs = [self.down[self.terminals[node]], self._evidence(node, through_table=False)]
+            return SumProduct(family, family, (), _given(inputs))
+        home = self.homes[node]
+        inputs = [self.down[home], *(self.up[child] for child in home.children)]
+        return SumProduct(family, home.scope, tuple(other for other in home.tables if other != node), _given(inputs))
 
     def _evidence(self, node: int, *, through_table: bool) -> Message | None:
         """A node's evidence, as a message on the node itself or, through its table and tempered, on its parents."""

@@ -11,16 +11,17 @@ from consilience.core.batch import Batch
 from consilience.core.exponents import MAX_EXPONENT
 from consilience.core.numerics import Array, Booleans, Floats
 from consilience.core.wording import require_known, show
-from consilience.inference.graph import distributions
 from consilience.inference.tempering import Normalisation
 from consilience.models.compiled import CompiledFusion
 from consilience.models.fusion import Fusion
 from consilience.models.queries import Evidence, Query
 from consilience.models.settings import by_source, class_mix
 from consilience.models.sources.base import Source
+from consilience.models.structure import structured
 from consilience.models.trust.experience import Experience
 from consilience.models.trust.learning import DEFAULT_ROBUSTNESS, Settings
 from consilience.models.trust.memory import Memory
+from consilience.models.trust.model import Trust
 from consilience.models.trust.sample import Replay
 
 if TYPE_CHECKING:
@@ -41,6 +42,11 @@ class BayesFusion(Fusion):
     ----------
     sources : mapping from name to source, optional
         By default the kinds are inferred from `X`; `summary` shows them.
+    structure : pgmpy DAG, list of edges or "tan", optional
+        Edges among `Category` and `Measurement` sources and latent causes. The class, "label", is a parent of every
+        source, unless the edges mention it themselves. "tan" has pgmpy search for a tree over those sources.
+    latent_states : int or mapping
+        The number of states of each latent node. A node is latent if the DAG's `latents` or this mapping names it.
     prior : "learn", "uniform" or mapping
         The mix of classes where the model is used. "learn" takes that of the training rows.
     nu : "learn", float or mapping
@@ -69,6 +75,8 @@ class BayesFusion(Fusion):
         self,
         sources: Mapping[str, Source] | None = None,
         *,
+        structure: Any = None,
+        latent_states: int | Mapping[str, int] = 2,
         prior: Any = "learn",
         nu: Any = "learn",
         fault_rate: Any = "learn",
@@ -77,6 +85,8 @@ class BayesFusion(Fusion):
         random_state: Any = 0,
     ) -> None:
         self.sources = sources
+        self.structure = structure
+        self.latent_states = latent_states
         self.prior = prior
         self.nu = nu
         self.fault_rate = fault_rate
@@ -128,8 +138,7 @@ class BayesFusion(Fusion):
         out = np.empty((1, forwards.width))
         forwards.run(forwards.blank(1), None, out)
         parts = [out[0, columns] for columns in forwards.columns]
-        nodes = [port.node for port in compiled.ports]
-        return distributions(self.graph_.network, nodes, parts).assign_coords(label=label)
+        return compiled.labelled(parts).assign_coords(label=label)
 
     def posterior(
         self,
@@ -159,6 +168,7 @@ class BayesFusion(Fusion):
         """
         from consilience.models import posterior
 
+        self._require_independent("posterior")
         new, experience = self._new_rows(X, y), self._experience
         sample = experience.sample(
             new.bounded(experience.settings.seed), counted=new.digests[0] in experience.memory.digests
@@ -174,13 +184,14 @@ class BayesFusion(Fusion):
         """
         from consilience.models import credible
 
-        self._require_fitted()
+        self._require_independent("intervals")
         return credible.intervals(self, posterior, X, level)
 
     def to_torch(self) -> "FusionModule":
         """Return this fusion as a differentiable `torch.nn.Module`. Needs torch."""
         from consilience.models.torch_module import FusionModule
 
+        self._require_independent("to_torch")
         return FusionModule(self)
 
     def to_pgmpy(self) -> Any:
@@ -204,14 +215,23 @@ class BayesFusion(Fusion):
     def _build(
         self, experience: Experience, sources: dict[str, Source], classes: Array, prior: Floats, rows: Memory
     ) -> None:
-        self._compiled = compiled = CompiledFusion(classes, prior, sources, experience.tables, experience.trust)
-        self.graph_, self.nu_, self.fault_rate_ = (
-            compiled.graph,
-            compiled.trust.nu_all.copy(),
-            compiled.trust.fault_rate.copy(),
-        )
+        tables, trust, inner = experience.tables, experience.trust, None
+        if self.structure is not None:
+            inner, tables, trust = structured(self.structure, self.latent_states, experience, sources, classes, rows)
+        self._compiled = CompiledFusion(classes, prior, sources, tables, trust, inner)
+        self.graph_, self.nu_, self.fault_rate_ = self._compiled.graph, trust.nu_all.copy(), trust.fault_rate.copy()
+
+    @property
+    def _trust(self) -> Trust:
+        return self._compiled.trust
+
+    def _require_independent(self, what: str) -> None:
+        self._require_fitted()
+        if self._compiled.joined:
+            raise ValueError(f"{what} needs sources that are independent given the class. Fit with structure=None.")
 
     def _replayed(self, replay: Replay, present: Booleans) -> Floats:
+        self._require_independent("predict_set")
         return np.exp(replay.log_posterior(present, self.prior_))
 
     def _query(self, X: Any, nu: Any, normalise: Normalisation | None) -> Query:

@@ -44,6 +44,6 @@ def cross_check(
         # Whatever there is to say about these rows, infer has said.
         warnings.simplefilter("ignore", UserWarning)
         imputed, given = model.impute(X, nu, normalise=normalise), model.evidence(X, nu, normalise=normalise)
-    forwards = {name: imputed[name].to_numpy() for name in given.evidence}
+    forwards = {leaf: imputed[name].to_numpy() for leaf, name in zip(given.evidence, model.sources_, strict=True)}
     posteriors = {CLASS_NODE: result["probability"].to_numpy()}
     return compare(model.graph_, given.evidence, given.nu, posteriors, forwards, result["log_likelihood"])

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import xarray as xr
 
 from consilience.core.batch import Batch
 from consilience.core.exponents import Exponents
 from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers, kernel
 from consilience.inference import exchange
-from consilience.inference.graph import Graph
+from consilience.inference.graph import Graph, distributions
 from consilience.inference.network import Network
 from consilience.inference.program import Observations, Program
 from consilience.inference.schedule import Output, Port, smoothed
@@ -24,19 +25,34 @@ class CompiledFusion:
     """The class node with one leaf for each source. Port i of every program belongs to source i."""
 
     def __init__(
-        self, classes: Array, prior: Floats, sources: Mapping[str, Source], tables: list[Floats], trust: Trust
+        self,
+        classes: Array,
+        prior: Floats,
+        sources: Mapping[str, Source],
+        tables: list[Floats],
+        trust: Trust,
+        inner: Network | None = None,
     ) -> None:
+        """`inner` holds the class and the nodes that extra edges join. A source among them has its leaf below that."""
         labels = tuple(classes.tolist())
+        inner = inner or Network((CLASS_NODE,), (labels,), ((),), (prior,))
         states = [labels if source.states_ is None else tuple(source.states_) for source in sources.values()]
-        star = Network((CLASS_NODE, *sources), (labels, *states), ((), *[(0,)] * len(sources)), (prior, *tables))
-        declared = exchange.to_pgmpy(star)
+        self.joined = [position for position, name in enumerate(sources) if name in inner.names]
+        leaves = [f"{name}_report" if name in inner.names else name for name in sources]
+        network = Network(
+            (*inner.names, *leaves),
+            (*inner.states, *states),
+            (*inner.parents, *((inner.numbers.get(name, 0),) for name in sources)),
+            (prior, *inner.tables[1:], *tables),
+        )
+        declared = exchange.to_pgmpy(network, set(inner.names[1:]).difference(sources))
         self.graph = Graph(exchange.from_pgmpy(declared), declared)
         numbers = self.graph.network.numbers
         self.sources, self.trust, self.root = sources, trust, numbers[CLASS_NODE]
         self.classes, self.prior = classes, prior
         self.ports = tuple(
             Port(numbers[name], soft=True) if s.states_ is None else Port(numbers[name], False, s.smoothing, discount)
-            for (name, s), discount in zip(sources.items(), trust.allowance, strict=True)
+            for name, s, discount in zip(leaves, sources.values(), trust.allowance, strict=True)
         )
         self._posterior = self.graph.program(self.ports, (Output("posterior", self.root),))
         self._plain_codes = np.array([len(own) * (p.discount > 0) for own, p in zip(states, self.ports, strict=True)])
@@ -52,8 +68,16 @@ class CompiledFusion:
         return self._program([Output("log_normaliser")], prior)
 
     def messages(self) -> Program:
-        """The logarithm of each source's message about the class, side by side."""
-        return self._program([Output("backward", port.node) for port in self.ports], None)
+        """The logarithm of the message of each source that is a child of the class alone, side by side."""
+        plain = [port for position, port in enumerate(self.ports) if position not in self.joined]
+        return self._program([Output("backward", port.node) for port in plain], None)
+
+    def labelled(self, parts: list[Floats], *leading: str) -> xr.Dataset:
+        """Label one distribution over the states of each source."""
+        nodes, names = [port.node for port in self.ports], list(self.graph.network.names)
+        for node, name in zip(nodes, self.sources, strict=True):
+            names[node] = name
+        return distributions(replace(self.graph.network, names=tuple(names)), nodes, parts, *leading)
 
     def forwards(self, prior: Floats | None = None) -> Program:
         """What the other sources predict for each source."""

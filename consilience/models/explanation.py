@@ -37,7 +37,8 @@ def explain(
 ) -> None:
     """Write `conflict` (rows,), and `support` and `fault` (rows, sources).
 
-    `messages` is (rows, sources, classes): log m, untempered. `present` and `nu` are (rows, sources). Over the n
+    `messages` is (rows, sources, classes): log m, untempered. `present` and `nu` are (rows, sources), and
+    `log_prior` is (rows, classes). Over the n
     sources that are present with nu > 0, with d the `best` class and r the `second`:
 
         support_i = nu_i * (log m_i[d] - log m_i[r])
@@ -79,7 +80,7 @@ def explain(
             message, weight, peak = messages[row, source], nu[row, source], peaks[source]
             for label in range(classes):
                 zero = message[label] == -np.inf
-                rest = log_prior[label] + total[label] - (0.0 if zero else weight * (message[label] - peak))
+                rest = log_prior[row, label] + total[label] - (0.0 if zero else weight * (message[label] - peak))
                 others[label] = -np.inf if vetoes[label] > (1.0 if zero and weight > 0 else 0.0) else rest
             top = largest(others)
             for label in range(classes):

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils import check_random_state
 
+from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
 from consilience.core.numerics import Array
 from consilience.core.wording import listing, show
@@ -24,7 +25,6 @@ from consilience.models.training import (
     read_classes,
     read_groups,
     read_labels,
-    read_weights,
 )
 
 # The dimensions of results, which a variable named after a source would clash with.

@@ -13,6 +13,7 @@ import xarray as xr
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 
+from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.wording import listing, show
@@ -29,12 +30,12 @@ from consilience.models.training import (
     mix_of,
     read_groups,
     read_labels,
-    read_weights,
 )
 from consilience.models.trust import conformal, diagnosis
 from consilience.models.trust.experience import Experience, Priors, remember
 from consilience.models.trust.learning import Settings
 from consilience.models.trust.memory import Memory, sample_size
+from consilience.models.trust.model import Trust
 from consilience.models.trust.sample import Replay, Sample
 
 _FLAWLESS = (
@@ -74,6 +75,11 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
     @abstractmethod
     def _replayed(self, replay: Replay, present: Booleans) -> Floats:
         """Return the fused probabilities of remembered rows, from the sources that are `present`."""
+
+    @property
+    def _trust(self) -> Trust:
+        """The trust that the engine applies."""
+        return self._experience.trust
 
     def _check(self, sources: int, classes: Array) -> None:
         """Refuse settings that cannot work at this size. This is called before any classifier is trained."""
@@ -177,9 +183,9 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             "kind": [type(source).__name__ for source in self.sources_.values()],
             "rows": experience.memory.rows_seen,
             **diagnosis.merits(experience.sample(), trust),
-            "nu": trust.nu_all,
-            "fault_rate": trust.fault_rate,
-            "allowance": trust.allowance,
+            "nu": self._trust.nu_all,
+            "fault_rate": self._trust.fault_rate,
+            "allowance": self._trust.allowance,
         }
         if X is not None:
             variables |= diagnosis.changes(experience.sample(), self._unlabelled(self._read(X)), trust)

@@ -93,7 +93,7 @@ class Corrector:
         if self.reliability is not None:
             return Opinions(probabilities, np.broadcast_to(self.reliability, nu.shape), present, replay, nu)
         trust, fault, unranked = replay.trust, np.empty_like(nu), np.zeros(len(nu), dtype=np.intp)
-        known = trust.fault_rate, trust.allowance, trust.mix, log_prior
+        known = trust.fault_rate, trust.allowance, trust.mix, np.broadcast_to(log_prior, (len(nu), len(log_prior)))
         explain(
             messages_of(replay, present),
             present,

@@ -12,10 +12,11 @@ from consilience.core.chunks import for_chunks
 from consilience.core.exponents import Exponents
 from consilience.core.numerics import Booleans, Floats, log_of
 from consilience.core.states import state_array
-from consilience.inference.graph import IMPOSSIBLE, distributions
+from consilience.inference.graph import IMPOSSIBLE
 from consilience.inference.program import Observations, Program
 from consilience.inference.tempering import Normalisation, require_normalisation
 from consilience.models.compiled import CompiledFusion
+from consilience.models.joined import explain_joined
 from consilience.models.result import Result, labels_variable
 
 
@@ -55,12 +56,26 @@ class Query:
 
         def explain(rows: slice, observed: Observations, nu: Floats) -> None:
             likelihood.run(observed, None, log_likelihood[rows])
-            sent = np.empty((rows.stop - rows.start, len(nu), len(log_prior)))
-            messages.run(observed, None, sent.reshape(len(sent), -1))
-            present = observed.codes.T >= 0
-            result.explain(rows, sent, present, nu.T, trust.fault_rate, trust.allowance, trust.mix, log_prior)
+            sent = np.empty((rows.stop - rows.start, messages.width))
+            messages.run(observed, None, sent)
+            sent, present, known = (
+                sent.reshape(len(sent), -1, len(log_prior)),
+                observed.codes.T >= 0,
+                (trust.fault_rate, trust.allowance, trust.mix),
+            )
+            if not compiled.joined:
+                return result.explain(rows, sent, present, nu.T, *known, log_prior)
+            joined = explain_joined(compiled, posterior, forwards, observed, nu, sent, result.probability[rows])
+            result.explain(rows, joined.messages, present, joined.nu, *known, joined.log_prior)
+            result.fault[rows, compiled.joined] = joined.fault
 
-        self._run(compiled.posterior(prior), result.probability, explain, messages.width)
+        posterior, forwards = compiled.posterior(prior), compiled.forwards(prior) if compiled.joined else messages
+        self._run(
+            posterior,
+            result.probability,
+            explain,
+            len(compiled.ports) * len(log_prior) + forwards.width * bool(compiled.joined),
+        )
         return result.dataset().assign(log_likelihood=("sample", log_likelihood[:, 0]))
 
     def impute(self) -> xr.Dataset:
@@ -71,16 +86,15 @@ class Query:
         for (name, source), part in zip(compiled.sources.items(), parts, strict=True):
             typical = compiled.classes if source.states_ is None else state_array(source.typical_readings())
             values[f"{name}_value"] = labels_variable("sample", typical[part.argmax(axis=1)])
-        imputed = distributions(compiled.graph.network, [port.node for port in compiled.ports], parts, "sample")
-        return imputed.assign(values).assign_coords(self._batch.coordinate())
+        return compiled.labelled(parts, "sample").assign(values).assign_coords(self._batch.coordinate())
 
     def evidence(self) -> Evidence:
         compiled, batch = self._compiled, self._batch
         observed, nu = compiled.observe(batch, slice(0, batch.rows), self._exponents, self._normalise)
         batch.ledger.warn()
         given = Evidence({}, {})
-        for position, (name, port) in enumerate(zip(compiled.sources, compiled.ports, strict=True)):
-            states = compiled.graph.network.states[port.node]
+        for position, port in enumerate(compiled.ports):
+            name, states = compiled.graph.network.names[port.node], compiled.graph.network.states[port.node]
             if port.soft or port.smoothing or port.discount:
                 vectors = compiled.vectors(observed, position)
                 given.evidence[name] = pd.DataFrame(vectors, batch.index, pd.Index(state_array(states)))

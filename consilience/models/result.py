@@ -20,7 +20,7 @@ class Result:
         self._decision = np.empty(rows, dtype=classes.dtype)
         self._entropy, self._conflict = np.empty(rows), np.empty(rows)
         self._present = np.empty((rows, len(sources)), dtype=bool)
-        self._support, self._fault = np.empty((rows, len(sources))), np.empty((rows, len(sources)))
+        self._support, self.fault = np.empty((rows, len(sources))), np.empty((rows, len(sources)))
 
     def explain(
         self,
@@ -43,8 +43,8 @@ class Result:
         if ranked is not None:
             best[:], second[:] = ranked[:, :2].T
         self._decision[rows], self._present[rows] = self._classes[best], present
-        nu = np.broadcast_to(nu, present.shape)
-        outputs = self._conflict[rows], self._support[rows], self._fault[rows]
+        nu, log_prior = np.broadcast_to(nu, present.shape), np.broadcast_to(log_prior, (len(best), len(mix)))
+        outputs = self._conflict[rows], self._support[rows], self.fault[rows]
         explain(messages, self._present[rows], nu, fault_rate, allowance, mix, log_prior, best, second, *outputs)
 
     def dataset(self) -> xr.Dataset:
@@ -55,7 +55,7 @@ class Result:
             "conflict": ("sample", self._conflict),
             "present": (("sample", "source"), self._present),
             "support": (("sample", "source"), self._support),
-            "fault": (("sample", "source"), self._fault),
+            "fault": (("sample", "source"), self.fault),
         }
         coordinates = {"source": self._sources, "label": self._classes}
         return xr.Dataset(variables, coordinates).assign_coords(self._batch.coordinate())

@@ -63,7 +63,6 @@ class FusionModule(nn.Module):
 
     def __init__(self, fusion: "BayesFusion") -> None:
         super().__init__()
-        fusion._require_fitted()
         self._read, compiled = fusion._read, fusion._compiled
         self._sources, trust, self.names = compiled.sources, compiled.trust, list(compiled.sources)
         count, classes = len(self.names), len(trust.mix)

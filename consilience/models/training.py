@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.validation import column_or_1d
 
-from consilience.core.batch import Batch, as_array, column_of
+from consilience.core.arguments import per_row
+from consilience.core.batch import Batch, as_array
 from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers
 from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import listing
@@ -89,17 +89,6 @@ def mix_of(counts: Floats, *, steady: bool) -> Floats:
     return shares
 
 
-def per_row(values: Any, name: str, batch: Batch, *, complete: bool = True) -> Readings:
-    """Line up an argument of `fit` that has one value a row."""
-    column = batch.match(column_of(values, name), name, complete=complete)
-    values = column.read(slice(0, batch.rows))
-    if values.ndim > 1:
-        if values.shape[1] != 1:
-            raise ValueError(f"{name} has {values.shape[1]} columns, but y should be a 1d array. Give one value a row.")
-        values = column_or_1d(values, warn=True)
-    return Readings(name, values, None, Ledger("Argument", batch.ledger.index))
-
-
 def read_labels(y: Any, batch: Batch) -> Readings:
     """Line up the labels, in which None or NaN marks a row that has none."""
     if batch.rows == 0:
@@ -109,17 +98,6 @@ def read_labels(y: Any, batch: Batch) -> Readings:
 
 def given_classes(classes: Any) -> Readings:
     return Readings("classes", as_array(list(classes), "classes"), None, Ledger("Argument", None))
-
-
-def read_weights(sample_weight: Any, batch: Batch) -> Floats:
-    if sample_weight is None:
-        return np.ones(batch.rows)
-    readings = per_row(sample_weight, "sample_weight", batch)
-    weights = readings.numbers()[:, 0]
-    readings.reject(~(np.isfinite(weights) & (weights >= 0)), "A weight must be finite and not negative.")
-    if not weights.any():
-        readings.refuse("is zero in every row. Give at least one non-zero weight.")
-    return weights
 
 
 def read_groups(groups: Any, batch: Batch) -> Integers | None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 from networks import declare, enumerate_joint, random_evidence, random_tables
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import jensenshannon
@@ -98,6 +99,23 @@ def test_a_batch_equals_its_rows(most_states, small_chunks):
         single = graph.infer(one, nu={name: value[row] if np.ndim(value) else value for name, value in nu.items()})
         for name in single:
             assert_allclose(batch[name][row], single[name][0], atol=1e-13)
+
+
+@pytest.mark.filterwarnings("ignore:The evidence has probability zero")
+@pytest.mark.parametrize("seed", range(30))
+def test_cutting_out_nodes_that_are_always_observed_changes_nothing(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    tables = random_tables(rng, nodes=8, most_parents=3, zeros=0.1 * (seed % 3 == 0))
+    evidence, nu = random_evidence(rng, tables, rows=5)
+    evidence |= {node: rng.integers(tables[node][1].shape[-1], size=5) for node in rng.choice(list(tables), 4).tolist()}
+    graph, query = (
+        cs.compile(declare(tables)),
+        (evidence, rng.choice(list(tables), 2).tolist(), nu if seed % 2 else None),
+    )
+    expected = graph.infer(*query), graph.forward(*query)
+    monkeypatch.setattr("consilience.inference.graph._WORTH_SLICING", 0)
+    xr.testing.assert_allclose(graph.infer(*query), expected[0], rtol=0, atol=1e-12)
+    xr.testing.assert_allclose(graph.forward(*query), expected[1], rtol=0, atol=1e-12)
 
 
 def test_two_thousand_sources_neither_underflow_nor_saturate():

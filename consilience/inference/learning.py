@@ -1,0 +1,163 @@
+"""Learn the tables of a network locally: each block sees only the messages that reach it.
+
+In each row, a block with the table T sees the forward message f at its input and the backward message b at its output.
+A rule adds up U over the rows, and the rows of U, normalised, become T (Palmieri 2016; Di Gennaro et al. 2021):
+
+    ml   U[l, m] = T[l, m] * sum f[l] b[m] / (f @ T @ b)
+    kl   U[l, m] = T[l, m] * sum f[l] b[m] / (f @ T)[m]
+    vit  U[l, m] = sum (onehot(argmax f)[l] + delta) * (onehot(argmax b)[m] + delta)
+    var  U[l, m] = delta + sum f[l] b[m]
+
+The product f[l] b[m] is the block's cavity. With loops the cavity is no such product, but "ml" needs only the cavity,
+and is then EM.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from consilience.core.chunks import for_chunks
+from consilience.core.numerics import Booleans, Floats
+from consilience.core.wording import require_choice, show
+from consilience.inference.network import Network
+from consilience.inference.program import Observations, Program
+from consilience.inference.schedule import Output, Port
+
+LearningRule = Literal["ml", "kl", "vit", "var"]
+# Tables that cannot tell a latent node's states apart are multiplied by noise of this size.
+_SHAKE = 0.3
+
+
+@dataclass(frozen=True)
+class Options:
+    rule: LearningRule = "ml"
+    inner_cycles: int = 1
+    max_epochs: int = 100
+    tolerance: float = 1e-8
+    delta: float = 1e-6
+
+    def check(self, network: Network, pseudo_count: float) -> None:
+        require_choice(self.rule, get_args(LearningRule), "rule")
+        for name, count in {"inner_cycles": self.inner_cycles, "max_epochs": self.max_epochs}.items():
+            if not (isinstance(count, Integral) and count >= 1):
+                raise ValueError(f"{name} is {show(count)}. Give a whole number, at least 1.")
+        for name, value in {"tolerance": self.tolerance, "delta": self.delta, "pseudo_count": pseudo_count}.items():
+            if not 0 <= value < np.inf:
+                raise ValueError(f"{name} is {show(value)}. Give a finite number, at least 0.")
+        if network.has_loops and (self.rule != "ml" or self.inner_cycles > 1):
+            raise ValueError("This network has loops, so it can learn by EM only. Use rule='ml' and inner_cycles=1.")
+
+
+class Learned(NamedTuple):
+    """`impossible` marks the rows that the starting tables rule out. If there are any, nothing was learned."""
+
+    network: Network
+    log_likelihoods: Floats
+    converged: bool
+    impossible: Booleans
+
+
+def starting_point(network: Network, start: str, seen: set[int], rng: np.random.Generator) -> Network:
+    require_choice(start, ("current", "uniform", "random"), "start")
+    tables = list(network.tables)
+    if start != "current":
+        tables = [np.ones(t.shape) if start == "uniform" else rng.exponential(size=t.shape) for t in tables]
+    for latent in sorted(set(range(len(tables))) - seen):
+        children = {node: own.index(latent) for node, own in enumerate(network.parents) if latent in own}
+        if len(network.states[latent]) > 1 and all(
+            np.ptp(tables[node], axis=axis).max() < 1e-12 for node, axis in children.items()
+        ):
+            for node in children:
+                tables[node] = tables[node] * rng.lognormal(0, _SHAKE, tables[node].shape)
+    return replace(network, tables=tuple(table / table.sum(axis=-1, keepdims=True) for table in tables))
+
+
+def learn(
+    network: Network,
+    ports: tuple[Port, ...],
+    observed: Observations,
+    weights: Floats,
+    pseudo_counts: Sequence[Floats | float],
+    options: Options,
+) -> Learned:
+    """Run epochs until the tables settle. `pseudo_counts` has a number, or an array like its table, for each node."""
+    nodes = range(len(network.names))
+    outputs = (*(Output("cavity", node) for node in nodes), Output("log_normaliser"))
+    informed = _informed(network, ports, observed, leaves_only=options.rule == "ml")
+    log_likelihoods, history, converged = np.empty(len(weights)), [], False
+    for epoch in range(options.max_epochs + 1):
+        program, tables = Program(network, ports, outputs), list(network.tables)
+        for _ in range(options.inner_cycles if options.rule in ("ml", "kl") else 1):
+            sums = _sum_over_rows(program, observed, weights, informed, tables, options, log_likelihoods)
+            tables = [_normalised(u + extra, old) for u, extra, old in zip(sums, pseudo_counts, tables, strict=True)]
+        impossible = (log_likelihoods == -np.inf) & (weights > 0) & (epoch == 0)
+        history.append(weights[weights > 0] @ log_likelihoods[weights > 0])
+        if converged or epoch == options.max_epochs or impossible.any():
+            break
+        converged = (
+            max(np.abs(new - old).max() for new, old in zip(tables, network.tables, strict=True)) <= options.tolerance
+        )
+        network = replace(network, tables=tuple(tables))
+    return Learned(network, np.array(history), bool(converged), impossible)
+
+
+def _informed(network: Network, ports: tuple[Port, ...], observed: Observations, *, leaves_only: bool) -> Booleans:
+    """Mark the (nodes, rows) with evidence at or below the node. Any other block sees a flat b, and skips the row."""
+    informed = np.zeros((len(network.names), observed.codes.shape[1]), dtype=bool)
+    informed[[port.node for port in ports]] = observed.codes >= 0
+    for node in reversed(range(len(informed))):
+        informed[list(network.parents[node])] |= True if leaves_only else informed[node]
+    return informed
+
+
+def _sum_over_rows(
+    program: Program,
+    observed: Observations,
+    weights: Floats,
+    informed: Booleans,
+    tables: list[Floats],
+    options: Options,
+    log_likelihoods: Floats,
+) -> list[Floats]:
+    """Return U for each block, from the messages of `program` and the current `tables`."""
+    sums = [np.full(table.shape, options.delta * (options.rule == "var"), dtype=float) for table in tables]
+
+    def work(rows: slice) -> None:
+        out = np.empty((rows.stop - rows.start, program.width))
+        program.run(Observations(observed.codes[:, rows].copy(), observed.likelihoods[rows]), None, out)
+        log_likelihoods[rows] = out[:, -1]
+        for node, table in enumerate(tables):
+            cavity, own = out[:, program.columns[node]], weights[rows] * informed[node, rows]
+            sums[node] += _update(cavity, own, table.reshape(-1, table.shape[-1]), options).reshape(table.shape)
+
+    # One thread adds the chunks in one order, so the same data always gives the same tables.
+    for_chunks(work, len(weights), program.row_cost, threaded=False)
+    return sums
+
+
+def _update(cavity: Floats, weights: Floats, table: Floats, options: Options) -> Floats:
+    if options.rule == "ml":
+        return table * (_ratio(weights, cavity @ table.ravel()) @ cavity).reshape(table.shape)
+    pairs = cavity.reshape(len(cavity), *table.shape)
+    forward, backward = pairs.sum(axis=2), pairs.sum(axis=1)
+    if options.rule == "kl":
+        return table * ((forward.T * weights) @ _ratio(backward, forward @ table))
+    if options.rule == "vit":
+        # Rounding keeps an exact tie from being decided by the last bit.
+        forward, backward = (
+            np.eye(m.shape[1])[m.round(12).argmax(axis=1)] + options.delta for m in (forward, backward)
+        )
+    return (forward.T * weights) @ backward
+
+
+def _ratio(above: Floats, below: Floats) -> Floats:
+    return np.divide(above, below, out=np.zeros(below.shape), where=below > 0)
+
+
+def _normalised(sums: Floats, old: Floats) -> Floats:
+    """A row with no counts keeps its old value."""
+    totals = sums.sum(axis=-1, keepdims=True)
+    return np.divide(sums, totals, out=old.copy(), where=totals > 0)

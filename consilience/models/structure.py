@@ -1,0 +1,181 @@
+"""Extra edges among the sources of a fusion, and latent causes that they share."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from consilience.core.numerics import Array, Floats, Integers
+from consilience.core.wording import listing, require_known, show
+from consilience.inference.clique_tree import build_tree
+from consilience.inference.graph import MAX_STATES
+from consilience.inference.learning import Options, learn, starting_point
+from consilience.inference.network import Network
+from consilience.inference.program import Observations
+from consilience.inference.schedule import Port
+from consilience.models.compiled import CLASS_NODE
+from consilience.models.sources.base import Source
+from consilience.models.trust.experience import Experience
+from consilience.models.trust.learning import USUAL_FAULT_RATE
+from consilience.models.trust.memory import Memory
+from consilience.models.trust.model import Trust
+from consilience.models.trust.tables import frequencies, with_faults
+
+_EM = Options(max_epochs=200, tolerance=1e-4)
+# EM may stop at a poor optimum, so with latent nodes the best of this many starts is kept.
+_STARTS = 3
+
+
+def structured(
+    structure: Any,
+    latent_states: Any,
+    experience: Experience,
+    sources: Mapping[str, Source],
+    classes: Array,
+    rows: Memory,
+) -> tuple[Network, list[Floats], Trust]:
+    """Learn the class and the nodes that edges join. Return them, and the leaves' tables and the trust to go with them.
+
+    The edges account for a joined source's dependence, so its exponent is 1 unless one is given.
+    """
+    names, settings = list(sources), experience.settings
+    codes = {name: own for name, own in zip(names, rows.reports, strict=True) if own.ndim == 1}
+    edges, latents = _read(structure, latent_states, codes, rows.labels)
+    parents = _parents(edges, latents, names, codes)
+    states = {CLASS_NODE: tuple(classes.tolist())} | {name: tuple(range(count)) for name, count in latents.items()}
+    states |= {name: tuple(sources[name].states_ or ()) for name in parents if name in sources}
+    order = list(parents)
+    numbered = tuple(tuple(map(order.index, parents[name])) for name in order)
+    inner = Network(tuple(order), tuple(states[name] for name in order), numbered, ())
+    _require_small(inner)
+
+    alone = {}
+    for name in set(order).intersection(names):
+        counts, pseudo_counts = rows.counts[names.index(name)], experience.pseudo_counts[names.index(name)]
+        assert counts is not None
+        assert pseudo_counts is not None
+        alone[name] = frequencies(counts, pseudo_counts)
+    inner = _learn(
+        inner, alone, experience, sources, {CLASS_NODE: rows.labels} | {n: codes[n] for n in alone}, rows.shares
+    )
+
+    joined, tables, trust = np.isin(names, order), list(experience.tables), experience.trust
+    # The joined tables already hold whatever faults the training rows had. This is for faults still to come.
+    rates = np.nan_to_num(settings.fault_rate, nan=USUAL_FAULT_RATE)
+    for source in np.flatnonzero(joined).tolist():
+        table = alone[names[source]]
+        tables[source] = with_faults(np.eye(table.shape[1]), rates[source], experience.mix @ table)
+    applied = dict.fromkeys(("nu_all", "nu_few", "nu_alone"), np.nan_to_num(settings.nu, nan=1.0))
+    applied |= {"fault_rate": rates, "allowance": np.zeros(len(names))}
+    changes: dict[str, Any] = {name: np.where(joined, value, getattr(trust, name)) for name, value in applied.items()}
+    return inner, tables, replace(trust, **changes)
+
+
+def _read(
+    structure: Any, latent_states: Any, codes: Mapping[str, Integers], labels: Integers
+) -> tuple[list[Any], dict[str, int]]:
+    if isinstance(structure, str) and structure == "tan":
+        return _search_tree(codes, labels), {}
+    edges = list(structure.edges() if hasattr(structure, "edges") else structure)
+    if not all(isinstance(edge, tuple | list) and len(edge) == 2 for edge in edges):
+        raise ValueError(f"structure is {structure!r}. Give a pgmpy DAG, a list of (parent, child) pairs, or 'tan'.")
+    by_name = isinstance(latent_states, Mapping)
+    latents = dict.fromkeys(sorted(getattr(structure, "latents", ())), 2 if by_name else latent_states)
+    latents |= latent_states if by_name else {}
+    for name, count in latents.items():
+        if not (isinstance(count, Integral) and int(count) >= 2):
+            raise ValueError(f"Latent node {show(name)} has {show(count)} states. Give a whole number, at least 2.")
+    return edges, latents
+
+
+def _search_tree(codes: Mapping[str, Integers], labels: Integers) -> list[Any]:
+    """Have pgmpy find the tree of greatest mutual information given the class (Friedman et al. 1997)."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        from pgmpy.estimators import TreeSearch
+
+        if len(codes) < 2 or not (labels >= 0).any():
+            raise ValueError("structure='tan' needs labels, and at least two Category or Measurement sources.")
+        data, rng = pd.DataFrame({CLASS_NODE: labels, **codes})[labels >= 0], np.random.default_rng(0)
+
+        def filled(column: pd.Series) -> Any:
+            """The search takes no gaps. Another row's value from the same class invents no dependence."""
+            known = column[column >= 0]
+            return np.where(column >= 0, column, rng.choice(known, len(column)) if len(known) else 0)
+
+        data = data.groupby(CLASS_NODE).transform(filled).assign(**{CLASS_NODE: data[CLASS_NODE]})
+        search = TreeSearch(data, root_node=next(iter(codes)), n_jobs=1)
+        tree = search.estimate(estimator_type="tan", class_node=CLASS_NODE, show_progress=False)
+    return [edge for edge in tree.edges() if CLASS_NODE not in edge]
+
+
+def _parents(
+    edges: list[Any], latents: Mapping[str, int], names: list[str], codes: Mapping[str, Integers]
+) -> dict[str, list[str]]:
+    """Return the parents of the class and of each joined node, parents first."""
+    where = "structure (which calls the class 'label', and needs its latent nodes declared)"
+    require_known((node for edge in edges for node in edge), [*names, *latents, CLASS_NODE], noun="source", where=where)
+    for name in {*latents, *(f"{name}_report" for name in names)}.intersection([*names, CLASS_NODE]):
+        raise ValueError(f"The structure needs the name {show(name)} for a node of its own. Rename one of the two.")
+    extra = [edge for edge in edges if edge[0] != CLASS_NODE or edge[1] in latents]
+    joined = [node for node in dict.fromkeys(node for edge in extra for node in edge) if node != CLASS_NODE]
+    if classifiers := [name for name in joined if name in names and name not in codes]:
+        raise ValueError(f"Edges may join only Category and Measurement sources, not {listing(classifiers)}.")
+    if any(child == CLASS_NODE for _, child in edges):
+        raise ValueError("The class, 'label', can have no parent. Turn that edge round.")
+    implied = not any(CLASS_NODE in edge for edge in edges)
+    parents: dict[str, list[str]] = {CLASS_NODE: []}
+    for node in joined:
+        given = [parent for parent, child in edges if child == node]
+        parents[node] = list(dict.fromkeys([CLASS_NODE] * (implied and node in names) + given))
+    try:
+        return {node: parents[node] for node in [CLASS_NODE, *TopologicalSorter(parents).static_order()]}
+    except CycleError as error:
+        raise ValueError(f"The structure has a cycle through {listing(error.args[1])}. Remove an edge.") from None
+
+
+def _require_small(inner: Network) -> None:
+    for node, name in enumerate(inner.names):
+        if inner.size(inner.family(node)) > MAX_STATES:
+            size = inner.size(inner.family(node))
+            raise ValueError(f"The table of {show(name)} would have {size:,} entries. Give it fewer parents or states.")
+    build_tree(inner, range(len(inner.names)), MAX_STATES)
+
+
+def _learn(
+    inner: Network,
+    alone: Mapping[str, Floats],
+    experience: Experience,
+    sources: Mapping[str, Source],
+    codes: Mapping[str, Integers],
+    weights: Floats,
+) -> Network:
+    """Start each source from its table given the class `alone`, and draw sparse rows back towards that."""
+    tables, pseudo_counts = [experience.mix], list[Any]([1.0])
+    for node, name in enumerate(map(str, inner.names[1:]), start=1):
+        shape, own = inner.shape(inner.family(node)), inner.parents[node]
+        if name not in alone:
+            base = np.full(shape[-1], 1 / shape[-1])
+        elif 0 in own:
+            base = alone[name].reshape([shape[axis] if parent == 0 else 1 for axis, parent in enumerate(own)] + [-1])
+        else:
+            base = experience.mix @ alone[name]
+        given = sources[name].pseudo_count if name in alone else 1.0
+        tables.append(np.broadcast_to(base, shape))
+        pseudo_counts.append(given if given is not None else base * shape[-1] if experience.settings.calibrate else 1.0)
+    ports = tuple(Port(inner.numbers[name]) for name in sorted(codes))
+    observed = Observations(
+        np.array([codes[name] for name in sorted(codes)], dtype=np.int32), np.empty((len(weights), 0))
+    )
+    seen, rng = {port.node for port in ports}, np.random.default_rng(experience.settings.seed)
+    starts = [
+        starting_point(replace(inner, tables=tuple(tables)), "current", seen, rng)
+        for _ in range(_STARTS if len(seen) < len(tables) else 1)
+    ]
+    results = [learn(start, ports, observed, weights, pseudo_counts, _EM) for start in starts]
+    return max(results, key=lambda result: result.log_likelihoods[-1]).network
