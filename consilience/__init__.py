@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from consilience.models.sources.features import Features
     from consilience.models.sources.measurement import Measurement
     from consilience.models.sources.scores import Scores
+    from consilience.models.storage.file import load, save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "cross_check",
     "decide",
     "fuse",
+    "load",
+    "save",
     "table",
 ]
 
@@ -48,6 +51,8 @@ _MODULES = {
     "cross_check": "models.check",
     "decide": "models.decision",
     "fuse": "models.fuse",
+    "load": "models.storage.file",
+    "save": "models.storage.file",
     "table": "models.inputs",
 }
 

@@ -19,6 +19,7 @@ class StateCoder:
     """Finds the position of each value among fixed states. 1 and 1.0 are the same state; 1 and "1" are not."""
 
     def __init__(self, states: Sequence[Any]) -> None:
+        self.states = list(states)
         self._positions = {state: position for position, state in enumerate(states)}
         self._direct: Integers | None = None
         if all(_is_small_whole(state) for state in states):

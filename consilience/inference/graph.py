@@ -55,11 +55,15 @@ class Graph:
         After `fit`: whether the tables settled within the epochs allowed.
     """
 
-    def __init__(self, network: Network, declared: Any, max_states: int = MAX_STATES) -> None:
+    def __init__(
+        self, network: Network, declared: Any, max_states: int = MAX_STATES, latents: Iterable[Hashable] = ()
+    ) -> None:
+        """`declared` is the pgmpy network. A graph that was loaded has none, and knows its `latents` by itself."""
         # A network that is too wide is refused now, and not at its first query.
         blocks = blocks_of(build_tree(network, range(len(network.names)), max_states))
         self._clique_states = [network.size(block.scope) for block in blocks if isinstance(block, Clique)]
-        self.network = network
+        self.network, self.max_states = network, max_states
+        self.latents = set(latents if declared is None else declared.latents)
         self._declared = declared
         self._coders = {name: StateCoder(states) for name, states in zip(network.names, network.states, strict=True)}
         self._programs: dict[tuple[tuple[Port, ...], tuple[Output, ...]], Program] = {}
@@ -131,14 +135,13 @@ class Graph:
                 f"Row {batch.ledger.row(int(learned.impossible.argmax()))} has probability zero under the starting "
                 "tables, so nothing can be learned from it. Use start='uniform', or smoothing=1e-5."
             )
-        self._declared = exchange.to_pgmpy(learned.network, self._declared.latents)
-        self.network, self._programs = learned.network, {}
+        self.network, self._declared, self._programs = learned.network, None, {}
         self.log_likelihoods_, self.converged_ = learned.log_likelihoods, learned.converged
         return self
 
     def to_pgmpy(self) -> Any:
         """Return a copy of the network as it was declared or, after `fit`, as it was learned."""
-        return deepcopy(self._declared)
+        return exchange.to_pgmpy(self.network, self.latents) if self._declared is None else deepcopy(self._declared)
 
     def infer(
         self,

@@ -53,16 +53,20 @@ def observe(
     """Read one chunk of the evidence, for a program whose ports are the batch's columns."""
     observed = program.blank(rows.stop - rows.start)
     for port, name in enumerate(batch.columns):
-        readings, states = batch.readings(name, rows), network.states[network.numbers[name]]
-        if readings.values.ndim == 2:
-            likelihoods = _likelihoods(readings, states)
+        column, states = batch.columns[name], network.states[network.numbers[name]]
+        if column.values.ndim == 2:
+            likelihoods = _likelihoods(batch.readings(name, rows), states)
             observed.likelihoods[:, program.spans[port]] = likelihoods
             observed.codes[port] = np.where(np.isnan(likelihoods[:, 0]), MISSING, 0)
         else:
-            observed.codes[port], unknown = coders[name].encode(readings.values)
+            # pandas finds the distinct values of its own array types far faster than those of objects.
+            native = isinstance(column.values, pd.Series) and column.order is None
+            observed.codes[port], unknown = coders[name].encode(
+                column.values.array[rows] if native else column.read(rows)
+            )
             if unknown:
                 mend = f"Its states are {listing(states)}. Use one of those, or None if it is missing."
-                readings.reject(observed.codes[port] == UNKNOWN, mend)
+                batch.readings(name, rows).reject(observed.codes[port] == UNKNOWN, mend)
     return observed
 
 

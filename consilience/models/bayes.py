@@ -12,7 +12,7 @@ from consilience.core.exponents import MAX_EXPONENT
 from consilience.core.numerics import Array, Booleans, Floats
 from consilience.core.wording import require_known, show
 from consilience.inference.tempering import Normalisation
-from consilience.models.compiled import CompiledFusion
+from consilience.models.compiled import CompiledFusion, declare
 from consilience.models.fusion import Fusion
 from consilience.models.queries import Evidence, Query
 from consilience.models.settings import by_source, class_mix
@@ -218,7 +218,7 @@ class BayesFusion(Fusion):
         tables, trust, inner = experience.tables, experience.trust, None
         if self.structure is not None:
             inner, tables, trust = structured(self.structure, self.latent_states, experience, sources, classes, rows)
-        self._compiled = CompiledFusion(classes, prior, sources, tables, trust, inner)
+        self._compiled = CompiledFusion(declare(classes, prior, sources, tables, inner), classes, prior, sources, trust)
         self.graph_, self.nu_, self.fault_rate_ = self._compiled.graph, trust.nu_all.copy(), trust.fault_rate.copy()
 
     @property

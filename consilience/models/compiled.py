@@ -21,33 +21,35 @@ from consilience.models.trust.model import Trust, are_alone
 CLASS_NODE = "label"
 
 
+def declare(
+    classes: Array, prior: Floats, sources: Mapping[str, Source], tables: list[Floats], inner: Network | None = None
+) -> Graph:
+    """Declare the class with one leaf for each source in pgmpy, and compile that.
+
+    `inner` holds the class and the nodes that extra edges join. A source among them has its leaf below its node.
+    """
+    labels = tuple(classes.tolist())
+    inner = inner or Network((CLASS_NODE,), (labels,), ((),), (prior,))
+    network = Network(
+        (*inner.names, *(f"{name}_report" if name in inner.names else name for name in sources)),
+        (*inner.states, *(labels if source.states_ is None else tuple(source.states_) for source in sources.values())),
+        (*inner.parents, *((inner.numbers.get(name, 0),) for name in sources)),
+        (prior, *inner.tables[1:], *tables),
+    )
+    declared = exchange.to_pgmpy(network, set(inner.names[1:]).difference(sources))
+    return Graph(exchange.from_pgmpy(declared), declared)
+
+
 class CompiledFusion:
-    """The class node with one leaf for each source. Port i of every program belongs to source i."""
+    """The graph from `declare`, with its sources. Port i of every program belongs to source i."""
 
     def __init__(
-        self,
-        classes: Array,
-        prior: Floats,
-        sources: Mapping[str, Source],
-        tables: list[Floats],
-        trust: Trust,
-        inner: Network | None = None,
+        self, graph: Graph, classes: Array, prior: Floats, sources: Mapping[str, Source], trust: Trust
     ) -> None:
-        """`inner` holds the class and the nodes that extra edges join. A source among them has its leaf below that."""
-        labels = tuple(classes.tolist())
-        inner = inner or Network((CLASS_NODE,), (labels,), ((),), (prior,))
-        states = [labels if source.states_ is None else tuple(source.states_) for source in sources.values()]
-        self.joined = [position for position, name in enumerate(sources) if name in inner.names]
-        leaves = [f"{name}_report" if name in inner.names else name for name in sources]
-        network = Network(
-            (*inner.names, *leaves),
-            (*inner.states, *states),
-            (*inner.parents, *((inner.numbers.get(name, 0),) for name in sources)),
-            (prior, *inner.tables[1:], *tables),
-        )
-        declared = exchange.to_pgmpy(network, set(inner.names[1:]).difference(sources))
-        self.graph = Graph(exchange.from_pgmpy(declared), declared)
-        numbers = self.graph.network.numbers
+        self.graph, network = graph, graph.network
+        self.joined = [at for at, name in enumerate(sources) if network.numbers[name] not in network.leaves]
+        leaves = [f"{name}_report" if at in self.joined else name for at, name in enumerate(sources)]
+        numbers = network.numbers
         self.sources, self.trust, self.root = sources, trust, numbers[CLASS_NODE]
         self.classes, self.prior = classes, prior
         self.ports = tuple(
@@ -55,7 +57,7 @@ class CompiledFusion:
             for name, s, discount in zip(leaves, sources.values(), trust.allowance, strict=True)
         )
         self._posterior = self.graph.program(self.ports, (Output("posterior", self.root),))
-        self._plain_codes = np.array([len(own) * (p.discount > 0) for own, p in zip(states, self.ports, strict=True)])
+        self._plain_codes = np.array([len(network.states[port.node]) * (port.discount > 0) for port in self.ports])
         self._calibrated = [i for i, port in enumerate(self.ports) if port.soft and trust.changes_scores(i)]
         self._adapts = bool(self._calibrated or trust.allowance.any() or (trust.nu_all != trust.nu_alone).any())
         self._fixed_nu = trust.nu_alone[:, None].copy()
@@ -103,7 +105,7 @@ class CompiledFusion:
                     reports = MISSING * np.isnan(reports[:, 0])
                 observed.codes[port] = reports
             elif source.states_ is None:
-                observed.likelihoods[:, spans[port].start] = np.nan
+                observed.likelihoods[:, spans[port]] = np.nan
         names, nu = list(self.sources), self._fixed_nu
         nu = nu if exponents is None else exponents.over(nu, names, rows)
         if self._adapts:

@@ -17,6 +17,7 @@ from consilience.models.classes import agreed_labels, find_classes, scored_count
 from consilience.models.inputs import all_readings, read_sources
 from consilience.models.sources.base import Source
 from consilience.models.sources.kinds import infer_kind
+from consilience.models.sources.scores import Scores
 from consilience.models.training import (
     Training,
     encode_labels,
@@ -31,6 +32,25 @@ from consilience.models.training import (
 _RESERVED = ("label", "sample")
 
 
+MAX_CLASSES = MAX_SOURCES = 5000
+# Each source has a table of classes by states, which for a classifier are the classes again.
+MAX_TABLE_ENTRIES = 200_000_000
+
+
+def require_within_limits(sources: int, classes: int, states: int = 0) -> None:
+    if sources > MAX_SOURCES:
+        raise ValueError(
+            f"There are {sources:,} sources; the limit is {MAX_SOURCES:,}. Group related ones as Features."
+        )
+    if classes > MAX_CLASSES:
+        raise ValueError(f"There are {classes:,} classes; the limit is {MAX_CLASSES:,}. Is the target an identifier?")
+    if classes * states > MAX_TABLE_ENTRIES:
+        raise ValueError(
+            f"The sources' tables would hold {classes * states:,} entries; the limit is {MAX_TABLE_ENTRIES:,}. "
+            "Use fewer classes, sources or states."
+        )
+
+
 def fit_sources(
     fusion: Any, X: Any, y: Any, groups: Any, sample_weight: Any, *, classes: Any = None, steady: bool
 ) -> tuple[Batch, Training, dict[str, Source], dict[str, Array]]:
@@ -40,10 +60,14 @@ def fit_sources(
     names = list(map(str, batch.columns) if declared is None else declared)
     for name in set(names).intersection(_RESERVED):
         raise ValueError(f"No source can be called {show(name)}. If it is the target, drop it from X; else rename it.")
+    require_within_limits(len(names), 0)
     labels, readings = read_labels(y, batch), all_readings(batch, names)
     shown = read_classes(labels) if classes is None else read_classes(given_classes(classes))
+    require_within_limits(len(names), len(shown))
     sources = {name: clone(declared[name]) if declared else infer_kind(readings[name], shown) for name in names}
     classes = find_classes(shown, labels, sources, readings, complete=classes is not None)
+    classifiers = sum(isinstance(source, Scores) or source.needs_labels for source in sources.values())
+    require_within_limits(len(names), len(classes), classifiers * len(classes))
     fusion._check(len(names), classes)
     seed = int(check_random_state(fusion.random_state).randint(2**31 - 1))
     codes, weights = encode_labels(labels, classes), read_weights(sample_weight, batch)
@@ -56,6 +80,7 @@ def fit_sources(
     if taught:
         guessed = replace(training, labels=agreed_labels(sources, reports, training))
         reports |= {name: sources[name].fit_report(readings[name], guessed) for name in taught}
+    require_within_limits(len(names), len(classes), sum(len(source.states_ or classes) for source in sources.values()))
     batch.ledger.warn()
     if unheard := [name for name in names if not readings[name].present().any()]:
         warnings.warn(f"Nothing can be learned of {listing(unheard)}: missing in every training row.", stacklevel=4)

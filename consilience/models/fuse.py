@@ -10,7 +10,8 @@ import xarray as xr
 from consilience.core.numerics import MISSING
 from consilience.core.readings import Readings
 from consilience.models.classes import find_classes
-from consilience.models.compiled import CompiledFusion
+from consilience.models.compiled import CompiledFusion, declare
+from consilience.models.fitting import require_within_limits
 from consilience.models.inputs import all_readings, read_sources
 from consilience.models.queries import Query
 from consilience.models.settings import by_source, class_mix
@@ -60,6 +61,7 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
     if not scored and len(shown) < 2:
         raise ValueError("The votes name fewer than two classes. List the classes, as in prior={'car': 1, 'bus': 1}.")
     classes = find_classes(shown, read_labels(None, batch), kinds, readings, complete=bool(len(shown)))
+    require_within_limits(len(names), len(classes))
     mix = class_mix(prior, classes.tolist(), "prior")
     if not mix.all():
         raise ValueError("prior has a share of 0, but the scores are divided by it. Give every class a positive share.")
@@ -67,7 +69,9 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
     sources = {n: (Scores() if n in scored else Category(classes.tolist())).fit(readings[n], training) for n in names}
     fault_rate = 1 - np.nan_to_num(by_source(reliability, names, "reliability", most=1), nan=DEFAULT_RELIABILITY)
     tables = [with_faults(np.eye(len(classes)), rate, mix) for rate in fault_rate]
-    compiled = CompiledFusion(classes, mix, sources, tables, plain_trust(mix, np.ones(len(names)), fault_rate))
+    compiled = CompiledFusion(
+        declare(classes, mix, sources, tables), classes, mix, sources, plain_trust(mix, np.ones(len(names)), fault_rate)
+    )
     return Query(compiled, batch).infer()
 
 

@@ -56,6 +56,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
     prior: Any
     calibrate: bool
     random_state: Any
+    #: How the command line read the training table, if it made this model.
+    table_: dict[str, Any]
     _experience: Experience
 
     @abstractmethod
@@ -83,6 +85,10 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
     def _check(self, sources: int, classes: Array) -> None:
         """Refuse settings that cannot work at this size. This is called before any classifier is trained."""
+
+    @abstractmethod
+    def infer(self, X: Any) -> xr.Dataset:
+        """Fuse each row, and explain the answer."""
 
     def _ranked(self, batch: Batch, n: int) -> tuple[Floats, Integers]:
         """Return the probabilities, and the positions of each row's `n` best classes."""

@@ -39,8 +39,8 @@ def table(X: Any) -> pd.DataFrame:
 def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the fusion") -> Batch:
     """Split `X` into sources, and align them. If their `names` are known, any other name is an error."""
     if isinstance(X, pd.DataFrame) and not X.columns.identical(pd.RangeIndex(X.shape[1])):
-        require_unique(X.index, f"X, with the sources {listing(_group(X.columns, names))},")
-        columns = {name: _from_frame(X, name, fields) for name, fields in _group(X.columns, names).items()}
+        require_unique(X.index, f"X, with the sources {listing(group_headers(X.columns, names))},")
+        columns = {name: _from_frame(X, name, fields) for name, fields in group_headers(X.columns, names).items()}
     elif isinstance(X, Mapping) and not issparse(X):
         columns = {str(name): column_of(X[name], f"Source {show(name)}") for name in X if X[name] is not None}
     else:
@@ -56,7 +56,7 @@ def all_readings(batch: Batch, names: Sequence[str]) -> dict[str, Readings]:
     return {n: batch.readings(n) if n in batch.columns else Readings(n, absent, None, batch.ledger) for n in names}
 
 
-def _group(headers: pd.Index, names: Sequence[str] | None) -> dict[str, dict[Any, int]]:
+def group_headers(headers: pd.Index, names: Sequence[str] | None) -> dict[str, dict[Any, int]]:
     """Find the position of each field of each source. The field of a bare `name` is None."""
     known = set(names or ())
     groups: dict[str, dict[Any, int]] = {}

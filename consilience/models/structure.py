@@ -81,6 +81,11 @@ def _read(
 ) -> tuple[list[Any], dict[str, int]]:
     if isinstance(structure, str) and structure == "tan":
         return _search_tree(codes, labels), {}
+    return edges_and_latents(structure, latent_states)
+
+
+def edges_and_latents(structure: Any, latent_states: Any) -> tuple[list[Any], dict[str, int]]:
+    """Read a DAG or a list of edges, and the number of states of each latent node."""
     edges = list(structure.edges() if hasattr(structure, "edges") else structure)
     if not all(isinstance(edge, tuple | list) and len(edge) == 2 for edge in edges):
         raise ValueError(f"structure is {structure!r}. Give a pgmpy DAG, a list of (parent, child) pairs, or 'tan'.")

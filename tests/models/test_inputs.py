@@ -115,7 +115,6 @@ def changed(name, value, row=7):
         (changed("camera", [np.inf, 0, 0]), "'camera' has inf in row 7.*Clip"),
         (changed("camera", [20, 30, 50]), "'camera' has 20.0 in row 7.*percentages"),
         (changed("camera", [0, 0, 0]), "'camera'.*row 7.*rules out every class"),
-        (changed("camera", [0.5, 0.5, np.nan]), "'camera'.*row 7.*whole row NaN"),
         (changed("height", np.inf), "'height' has inf in row 7.*Write NaN"),
         (changed("height", "tall"), "'height' has 'tall' in row 7.*number"),
         (changed("margin", [0, -np.inf, 0]), "'margin' has -inf in row 7"),
@@ -137,6 +136,12 @@ def test_bad_input_is_named_in_fit_and_after(fusion, bad, message):
         fusion.predict_proba(bad)
     with pytest.raises(ValueError, match=message):
         cs.BayesFusion(four_kinds()).fit(bad, y)
+
+
+def test_scores_with_a_gap_are_missing_with_a_warning(fusion):
+    with pytest.warns(UserWarning, match=r"'camera' lacks some of its scores in 1 row \(first: 7\)"):
+        answer = fusion.predict_proba(changed("camera", [0.5, 0.5, np.nan]))
+    assert_allclose(answer, fusion.predict_proba(changed("camera", np.nan)))
 
 
 def test_columns_may_not_change_after_fit(fusion):

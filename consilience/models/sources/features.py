@@ -42,11 +42,15 @@ class Features(Source):
     """
 
     needs_labels = True
-    _final: "_Trained"
+    _final: "Trained"
     _seen: Array
 
     def __init__(self, estimator: Any = None) -> None:
         self.estimator = estimator
+
+    @property
+    def estimator_(self) -> Any:
+        return self._final.classifier
 
     def fit(self, readings: Readings, training: Training) -> Self:
         self._fit(readings, training)
@@ -98,7 +102,6 @@ class Features(Source):
         values, present = self._read(readings), readings.present()
         self._seen = np.empty(0, np.uint64)
         self._final = self._train(values, training, np.flatnonzero(present & training.labelled), readings)
-        self.estimator_ = self._final.classifier
         return values, present
 
     def _read(self, readings: Readings) -> Floats:
@@ -117,10 +120,10 @@ class Features(Source):
             readings.refuse(f"has {values.shape[1]} columns, but had {self._width} in fit. Give the same columns.")
         return values
 
-    def _train(self, values: Floats, training: Training, rows: Integers, readings: Readings) -> "_Trained":
+    def _train(self, values: Floats, training: Training, rows: Integers, readings: Readings) -> "Trained":
         counts = np.bincount(training.labels[rows], minlength=self._class_count).astype(float)
         if np.count_nonzero(counts) < 2:
-            return _Trained(None, None, training.classes, counts)
+            return Trained(None, None, training.classes, counts)
         medians = None if self._takes_gaps else pd.DataFrame(values[rows]).median().fillna(0).to_numpy()
         classifier, weights, options = clone(self._template), training.weights[rows], {}
         if np.ptp(training.weights) > 0:
@@ -135,11 +138,11 @@ class Features(Source):
             classifier.fit(_filled(values[rows], medians), training.classes[training.labels[rows]], **options)
         except ValueError as error:
             raise ValueError(f"The classifier of source {show(readings.name)} could not be fitted: {error}") from error
-        return _Trained(classifier, medians, training.classes, counts)
+        return Trained(classifier, medians, training.classes, counts)
 
 
 @dataclass(frozen=True)
-class _Trained:
+class Trained:
     """A fitted classifier, with the weight of each class among the rows that it saw."""
 
     classifier: Any

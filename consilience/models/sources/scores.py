@@ -21,7 +21,7 @@ class Scores(Source):
     """Class scores from a model trained elsewhere. Give `fit` scores on rows that the model has not seen.
 
     Columns are matched to classes by name; a plain array is in the order of `classes_`. A class that has no column is
-    one that the source says nothing about. A row of NaN is missing.
+    one that the source says nothing about. A row of NaN is missing; so is one with some NaN, with a warning.
 
     Parameters
     ----------
@@ -136,8 +136,7 @@ class Scores(Source):
 
     def _check(self, readings: Readings, values: Floats) -> None:
         self._check_range(readings, values)
-        mend = "Only some of its scores are NaN. Fill them in, or make the whole row NaN if it is missing."
-        readings.reject(readings.incomplete(), mend)
+        readings.note(readings.incomplete(), "lacks some of its scores in {rows}. Those reports count as missing.")
         nothing = -np.inf if self.kind == "logit" else 0
         readings.reject(
             (values == nothing).all(axis=1), "That rules out every class. Make the row NaN if it is missing."

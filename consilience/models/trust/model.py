@@ -6,6 +6,9 @@ import numpy as np
 
 from consilience.core.numerics import Booleans, Floats, Integers, exp, kernel, largest, log, total_of
 
+# BLAS does a product of up to this many terms on the calling thread. Its own threads would fight with ours.
+_BLAS_WORK = 250_000
+
 
 @dataclass(frozen=True)
 class Overlap:
@@ -139,48 +142,36 @@ def _calibrate(
     confusion_alone: Floats,
     confusion: Floats,
 ) -> None:
-    classes = len(mix)
-    p, r, shift, inverse = np.empty(classes), np.empty(classes), np.empty(classes), 1 / mix
-    for row in range(len(likelihoods)):
-        own = likelihoods[row, column:]
-        if np.isnan(own[0]):
-            continue
-        for label in range(classes):
-            p[label] = own[label] * mix[label]
-        scale, power = 1 / total_of(p), sharpness_alone if alone[row] else sharpness
-        for label in range(classes):
-            p[label] *= scale
-            r[label] = power * log(p[label] + floor) + bias[label]
-        peak = largest(r)
-        for label in range(classes):
-            r[label] = exp(r[label] - peak) * inverse[label]
-        if not alone[row]:
-            level = allowance * total_of(r) / classes
+    classes, inverse = len(mix), 1 / mix
+    block = max(1, _BLAS_WORK // classes**2)
+    centred, r, terms = np.empty((min(block, len(alone)), classes)), np.empty(classes), np.empty(classes)
+    for first in range(0, len(alone), block):
+        rows = min(block, len(alone) - first)
+        for row in range(rows):
+            own, lone = likelihoods[first + row, column:], alone[first + row]
             for label in range(classes):
-                r[label] = (1 - allowance) * r[label] + level
-        matrix = confusion_alone if alone[row] else confusion
-        if len(matrix):
-            _shift(p, mix, matrix, shift)
+                terms[label] = own[label] * mix[label]
+            scale, power = 1 / total_of(terms), sharpness_alone if lone else sharpness
+            if np.isnan(scale):
+                centred[row] = 0.0
+                continue
             for label in range(classes):
-                r[label] *= exp(shift[label])
-        for label in range(classes):
-            p[label] = r[label] * mix[label]
-        scale = 1 / total_of(p)
-        for label in range(classes):
-            own[label] = r[label] * scale
-
-
-@kernel
-def _shift(p: Floats, mix: Floats, confusion: Floats, out: Floats) -> None:
-    """Write (p - mix) @ confusion. BLAS would start threads of its own inside ours."""
-    classes = len(p)
-    out[:] = 0.0
-    for group in range(classes // 4):
-        i, j, k, m = 4 * group, 4 * group + 1, 4 * group + 2, 4 * group + 3
-        a, b, c, d = p[i] - mix[i], p[j] - mix[j], p[k] - mix[k], p[m] - mix[m]
-        for to in range(classes):
-            out[to] += a * confusion[i, to] + b * confusion[j, to] + c * confusion[k, to] + d * confusion[m, to]
-    for rest in range(classes // 4 * 4, classes):
-        a = p[rest] - mix[rest]
-        for to in range(classes):
-            out[to] += a * confusion[rest, to]
+                centred[row, label] = terms[label] * scale - mix[label]
+                r[label] = power * log(terms[label] * scale + floor) + bias[label]
+            peak, doubt = largest(r), 0.0 if lone else allowance
+            for label in range(classes):
+                r[label] = exp(r[label] - peak) * inverse[label]
+            level = doubt * total_of(r) / classes
+            for label in range(classes):
+                own[label] = (1 - doubt) * r[label] + level
+        shifts = centred[:rows] @ confusion if len(confusion) else centred[:0]
+        lone_shifts = centred[:rows] @ confusion_alone if len(confusion_alone) else centred[:0]
+        for row in range(rows):
+            own, chosen = likelihoods[first + row, column:], lone_shifts if alone[first + row] else shifts
+            for label in range(classes if len(chosen) else 0):
+                own[label] *= exp(chosen[row, label])
+            for label in range(classes):
+                terms[label] = own[label] * mix[label]
+            scale = 1 / total_of(terms)
+            for label in range(classes):
+                own[label] *= scale

@@ -1,0 +1,136 @@
+"""Save and load."""
+
+import json
+import os
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+import xarray as xr
+from sklearn.exceptions import InconsistentVersionWarning
+
+from consilience import __version__
+from consilience.core.files import replacing
+from consilience.inference.graph import Graph
+from consilience.models.fusion import Fusion
+from consilience.models.storage import results
+from consilience.models.storage.codec import Decoder, Encoder
+from consilience.models.storage.records import RECORDS
+
+FORMAT_VERSION = 1
+_GROUP = "consilience"
+_CHUNK_VALUES = 2**16
+
+PathLike = str | os.PathLike[str]
+
+
+def save(obj: Fusion | Graph | xr.Dataset | xr.DataArray, path: PathLike) -> None:
+    """Write a fitted fusion, a compiled graph or a result as one netCDF4 file. A failure leaves any old file whole."""
+    with replacing(path) as partial:
+        _write(obj, partial)
+
+
+def save_rows(parts: Iterable[xr.Dataset], path: PathLike) -> None:
+    """Save a result that comes a run of samples at a time, and may not fit in memory."""
+    parts = iter(parts)
+    with replacing(path) as partial:
+        _write(next(parts), partial, growing=True)
+        results.append(partial, parts)
+
+
+def _write(obj: Any, path: Path, *, growing: bool = False) -> None:
+    stored: Any = obj
+    if isinstance(obj, xr.Dataset | xr.DataArray):
+        face, stored = results.flatten(obj if isinstance(obj, xr.Dataset) else obj.to_dataset(name="values"))
+        stored["name"] = getattr(obj, "name", None) if isinstance(obj, xr.DataArray) else None
+    elif type(obj) is Graph:
+        face = xr.Dataset(coords={"node": list(map(str, obj.network.names))})
+    elif isinstance(obj, Fusion) and type(obj).__name__ in RECORDS:
+        obj._require_fitted()
+        variables = {"nu": ("source", obj._trust.nu_all), "fault_rate": ("source", obj._trust.fault_rate)}
+        coordinates = {"source": list(obj.sources_), "label": list(map(str, obj.classes_))}
+        face = xr.Dataset(variables | {"prior": ("label", obj.prior_)}, coordinates)
+    else:
+        raise TypeError(f"save takes a fitted fusion, a compiled graph or a result, not a {type(obj).__name__}.")
+    encoder = Encoder(RECORDS)
+    manifest = json.dumps(encoder.encode(stored)).encode()
+    pools = encoder.pools() | {"manifest": np.frombuffer(manifest, np.uint8)}
+    face.attrs |= {"consilience_format": FORMAT_VERSION, "consilience_kind": type(obj).__name__}
+    face.attrs |= {"consilience_version": __version__, "scikit_learn_version": version("scikit-learn")}
+    inside = xr.Dataset({name: (f"{name}_position", pool) for name, pool in pools.items()})
+    for dataset, group in [(face, None), (inside, _GROUP)]:
+        encoding: dict[Any, Any] = {}
+        for name, variable in dataset.variables.items():
+            if variable.ndim and variable.size and variable.dtype.kind in "fiub":
+                rows = max(1, min(variable.shape[0], _CHUNK_VALUES * variable.shape[0] // variable.size))
+                encoding[name] = {"fletcher32": True, "zlib": bool(group), "chunksizes": (rows, *variable.shape[1:])}
+        unlimited = ["sample"] if growing and not group else None
+        dataset.to_netcdf(
+            path, "a" if group else "w", group=group, engine="h5netcdf", encoding=encoding, unlimited_dims=unlimited
+        )
+
+
+def load(path: PathLike, *, trusted: Collection[str] = ()) -> Any:
+    """Read what `save` wrote. No code from the file is run.
+
+    A classifier, source or rule of a type that is not known to be safe is refused, unless its full name, as the error
+    gives it, is among those `trusted`. Loading such a type imports its module.
+    """
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    with _blaming(f"{path} is not a whole netCDF4 file: it is cut short, damaged, or no consilience file"):
+        face = xr.load_dataset(path, engine="h5netcdf", phony_dims="sort", decode_timedelta=True)
+    written = face.attrs.get("consilience_format")
+    if not isinstance(written, int | np.integer):
+        raise ValueError(f"{path} is a netCDF file, but not one that consilience saved.")
+    if written > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {written}, from a newer consilience ({face.attrs.get('consilience_version')}). "
+            f"This one, {__version__}, reads up to version {FORMAT_VERSION}: upgrade it."
+        )
+    with _blaming(f"{path} is damaged"):
+        pools = {str(k): v.to_numpy() for k, v in xr.load_dataset(path, group=_GROUP, engine="h5netcdf").items()}
+        manifest = json.loads(pools["manifest"].tobytes())
+        decoder = Decoder(RECORDS, pools, [trusted] if isinstance(trusted, str) else trusted)
+        untrusted = sorted(decoder.untrusted(manifest))
+    if untrusted:
+        raise ValueError(
+            f"{path} holds types that are not known to be safe. If you trust its maker, load it with "
+            f"trusted={untrusted}, or on the command line with --trust {','.join(untrusted)}."
+        )
+    saved_with, installed = face.attrs.get("scikit_learn_version"), version("scikit-learn")
+    mend = "" if saved_with == installed else f". Install scikit-learn {saved_with}, which saved it, or fit it again"
+    with _blaming(f"{path} cannot be restored", mend), warnings.catch_warnings():
+        # Each classifier is tested as it is restored, which says more than its version does.
+        warnings.simplefilter("ignore", InconsistentVersionWarning)
+        stored, kind = decoder.decode(manifest), face.attrs["consilience_kind"]
+        if kind not in ("Dataset", "DataArray"):
+            return stored
+        result = results.restore(face, stored)
+        return result if kind == "Dataset" else result["values"].rename(stored["name"])
+
+
+@contextmanager
+def _blaming(problem: str, mend: str = "") -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise
+    except (
+        AttributeError,
+        BadZipFile,
+        ImportError,
+        LookupError,
+        OSError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise ValueError(
+            f"{problem} ({str(error).splitlines()[0] if str(error) else type(error).__name__}){mend}."
+        ) from error

@@ -1,0 +1,161 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from networks import declare
+from numpy.testing import assert_allclose, assert_array_equal
+from pgmpy.base import DAG
+from samples import forest, four_kinds
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression
+
+import consilience as cs
+from consilience import evidence as ev
+
+STORED = Path(__file__).parents[1] / "stored"
+(X, y), (X_new, y_new) = forest(120, missing=0.1), forest(30, seed=1, missing=0.3)
+
+
+def again(obj, folder, **options):
+    cs.save(obj, folder / "saved.nc")
+    return cs.load(folder / "saved.nc", **options)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        cs.BayesFusion(),
+        cs.BayesFusion.naive(four_kinds(), prior=pd.Series({"ash": 1, "elm": 2, "oak": 3}), nu={"height": 0.5}),
+        cs.BayesFusion(four_kinds(), structure=DAG([("soil", "ranger"), ("soil", "height")], latents={"soil"})),
+        cs.BayesFusion(
+            four_kinds() | {"margin": cs.Features(LogisticRegression())}, random_state=np.random.RandomState(1)
+        ),
+        cs.BeliefFusion(),
+        cs.BeliefFusion.published(four_kinds()),
+        cs.BeliefFusion(correction="contextual", rule="florea", lam=0.5),
+    ],
+)
+def test_a_fusion_comes_back_exactly_and_can_go_on_learning(model, tmp_path):
+    loaded = again(model.fit(cs.table(X), y), tmp_path)
+    xr.testing.assert_identical(loaded.infer(X_new), model.infer(X_new))
+    xr.testing.assert_identical(loaded.summary(), model.summary())
+    assert_allclose(loaded.partial_fit(X_new, y_new).predict_proba(X), model.partial_fit(X_new, y_new).predict_proba(X))
+    assert loaded.fit(X, y).score(X, y) > 0.7
+    assert xr.load_dataset(tmp_path / "saved.nc")["source"].values.tolist() == list(X)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [[0, 1], np.array([7, 3], np.uint8), [True, False], [2.0, 1.0], ["NA", "007"], np.array(["é", ""], object)],
+)
+def test_labels_keep_their_type_and_order(labels, tmp_path):
+    truth = np.tile(labels, 10)
+    fusion = cs.BayesFusion().fit({"a/b": truth}, truth)
+    assert_array_equal(again(fusion, tmp_path).classes_, fusion.classes_, strict=True)
+    for result in (fusion.infer({"a/b": truth}), fusion.impute({"a/b": truth})):
+        loaded = again(result, tmp_path)
+        xr.testing.assert_identical(loaded, result)
+        assert {name: loaded[name].dtype for name in loaded.variables} == {n: result[n].dtype for n in result.variables}
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.date_range("2026-01-01", periods=30),
+        pd.MultiIndex.from_product([["a", "b"], range(15)]),
+        pd.Index([f"{row:03}" for row in range(30)]),
+    ],
+)
+def test_every_kind_of_result_comes_back(index, tmp_path):
+    fusion, table = cs.BeliefFusion().fit(X, y), cs.table(X_new).set_axis(index)
+    result = fusion.infer(table)
+    for answer in (
+        result,
+        cs.decide(result, abstain=0.3),
+        fusion.predict_set(table),
+        fusion.summary(),
+        result.isel(sample=0),
+    ):
+        xr.testing.assert_identical(again(answer, tmp_path), answer)
+
+
+def test_a_graph_comes_back_with_its_history(tmp_path):
+    tables = {1: ([], [0.3, 0.7]), "road": ([1], [[0.9, 0.1], [0.2, 0.8]])}
+    graph = cs.compile(declare(tables, {"road": ["wet", "dry"]})).fit({"road": ["wet", "wet", "dry"]}, max_epochs=2)
+    loaded = again(graph, tmp_path)
+    xr.testing.assert_identical(again(loaded.infer({"road": ["dry"]}), tmp_path), graph.infer({"road": ["dry"]}))
+    assert_array_equal(loaded.log_likelihoods_, graph.log_likelihoods_)
+    assert cs.cross_check(loaded, {"road": ["dry"]})["max_error"] < 1e-12
+
+
+def test_files_of_format_1_still_give_their_answers():
+    expected = json.loads((STORED / "expected.json").read_text())
+    for name in ("bayes", "belief"):
+        assert_allclose(cs.load(STORED / f"{name}-1.nc").predict_proba(expected["X"]), expected[name], atol=1e-9)
+    assert cs.load(STORED / "graph-1.nc").infer({"road": "wet"})["rain"][0, 0] == pytest.approx(0.18 / 0.42)
+    assert_allclose(cs.load(STORED / "result-1.nc")["probability"], expected["bayes"])
+
+
+def test_predicting_from_a_file_does_not_import_pgmpy():
+    script = f"import sys, consilience as cs; cs.load({str(STORED / 'bayes-1.nc')!r}).infer(dict(height=[20]))"
+    run = subprocess.run(
+        [sys.executable, "-c", f"{script}; print('pgmpy' in sys.modules)"], capture_output=True, check=True
+    )
+    assert run.stdout.strip() == b"False"
+
+
+def test_a_type_that_is_not_known_to_be_safe_needs_consent(tmp_path):
+    fusion = cs.BeliefFusion(rule=ev.combine).fit(X, y)
+    with pytest.raises(ValueError, match=r"not known to be safe.*trusted=\['consilience.evidence.rules.combine'\]"):
+        again(fusion, tmp_path)
+    loaded = again(fusion, tmp_path, trusted=["consilience.evidence.rules.combine"])
+    assert_array_equal(loaded.predict_proba(X_new), fusion.predict_proba(X_new))
+
+
+def test_a_forest_is_stored_and_refused_if_it_answers_differently(tmp_path, monkeypatch):
+    fusion = cs.BayesFusion({"margin": cs.Features(RandomForestClassifier(5))}).fit({"margin": X["margin"]}, y)
+    trusted, rows = ["sklearn.tree._tree.Tree"], {"margin": X_new["margin"]}
+    assert_array_equal(again(fusion, tmp_path, trusted=trusted).predict_proba(rows), fusion.predict_proba(rows))
+    with h5py.File(tmp_path / "saved.nc", "a") as file:
+        file.attrs["scikit_learn_version"] = "0.9"
+    monkeypatch.setattr(RandomForestClassifier, "predict_proba", lambda self, X: np.full((len(X), 3), 1 / 3))
+    with pytest.raises(ValueError, match=r"RandomForestClassifier no longer gives.*Install scikit-learn 0\.9"):
+        cs.load(tmp_path / "saved.nc", trusted=trusted)
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "model.nc"
+    path.write_text("old")
+    with pytest.raises(ValueError, match="cannot be saved"):
+        cs.save(cs.BeliefFusion(rule=lambda masses: masses[0]).fit(X, y), path)
+    with pytest.raises(NotFittedError):
+        cs.save(cs.BayesFusion(), path)
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+
+
+def test_a_truncated_damaged_foreign_or_newer_file_is_refused(tmp_path):
+    path, whole = tmp_path / "model.nc", (STORED / "bayes-1.nc").read_bytes()
+    with h5py.File(STORED / "bayes-1.nc") as file:
+        inside = file["consilience/floats"].id.get_chunk_info(0).byte_offset + 50
+    for content, message in [
+        (whole[: len(whole) // 2], "cut short"),
+        (b"id,height\n", "no consilience file"),
+        (whole[:inside] + bytes(8) + whole[inside + 8 :], "damaged"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            cs.load(path)
+    for attrs, message in [
+        ({}, "not one that consilience saved"),
+        ({"consilience_format": 99}, r"version 99.*upgrade"),
+    ]:
+        xr.Dataset({"a": ("b", [1])}, attrs=attrs).to_netcdf(path, engine="h5netcdf")
+        with pytest.raises(ValueError, match=message):
+            cs.load(path)
