@@ -1,0 +1,1 @@
+"""Users' table files: reading them as sources, and writing answers back."""

@@ -1,0 +1,49 @@
+"""Answers as a table that a spreadsheet can open safely."""
+
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import xarray as xr
+from pyarrow import csv
+
+from consilience.core.numerics import Array
+
+
+def with_ranks(result: xr.Dataset, top: xr.Dataset | None, ids: pd.Series | None, first_row: int) -> xr.Dataset:
+    """Index a result by the ids, or else by row from 0, and add the best few labels."""
+    if top is not None:
+        result = result.assign(top_label=top["label"].variable, top_probability=top["probability"].variable)
+        result = result.assign_coords(rank=top["rank"])
+    samples = first_row + np.arange(result.sizes["sample"]) if ids is None else ids.to_numpy(object)
+    return result.assign_coords(sample=samples).assign_attrs({} if ids is None else {"id": str(ids.name)})
+
+
+def write_csv(parts: Iterable[xr.Dataset], file: BinaryIO) -> None:
+    for number, result in enumerate(parts):
+        fault, sources = result["fault"].to_numpy(), np.array([*result.indexes["source"], None])
+        columns: dict[str, Any] = {
+            "decision": _inert(result["decision"].to_numpy()),
+            "probability": result["probability"].to_numpy().max(axis=1).round(6),
+            "conflict": result["conflict"].to_numpy().round(6),
+            "sources": result["present"].to_numpy().sum(axis=1),
+            "suspect": _inert(sources[np.where(fault.max(axis=1) > 0.5, fault.argmax(axis=1), -1)]),
+        }
+        for rank in result.indexes.get("rank", ()):
+            columns[f"label_{rank}"] = _inert(result["top_label"].sel(rank=rank).to_numpy())
+            columns[f"probability_{rank}"] = result["top_probability"].sel(rank=rank).to_numpy().round(6)
+        if "id" in result.attrs:
+            header = "id" if result.attrs["id"] in columns else _inert(np.array([result.attrs["id"]]))[0].as_py()
+            columns = {header: _inert(result["sample"].to_numpy())} | columns
+        csv.write_csv(pa.table(columns), file, csv.WriteOptions(include_header=number == 0))
+
+
+def _inert(values: Array) -> Any:
+    """Put an apostrophe before text that a spreadsheet would take for a formula. A plain number needs none."""
+    if values.dtype.kind in "fiu":
+        return pa.array(values)
+    text = pd.Series(values).astype("string[pyarrow]")
+    formula = (text.str.match(r"\s*[=+\-@]|[\t\r]") & ~text.str.fullmatch(r"[+-]?\d+(?:\.\d+)?")).fillna(False)
+    return pa.array(text.mask(formula, "'" + text))
