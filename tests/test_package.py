@@ -1,10 +1,12 @@
 """The product as a new user meets it."""
 
+import doctest
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 import consilience as cs
@@ -39,6 +41,16 @@ def test_the_demo_shows_a_fusion_that_beats_every_camera():
 def test_training_through_the_fusion_lowers_its_loss():
     before, after = re.findall(r"log loss (\S+)", python(ROOT / "examples" / "train_through_fusion.py").stdout)
     assert float(after) < float(before)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
+def test_the_examples_in_the_docs_print_what_they_show(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text(encoding="utf-8").replace("```", "")
+    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(examples).failed == 0
 
 
 def test_the_leaves_example(shared_data):
