@@ -33,6 +33,19 @@ Decimal = Annotated[str | None, Option(metavar="MARK", help="'.' or ',', where t
 Encoding = Annotated[str | None, Option(metavar="NAME", help="For text in other than UTF-8, UTF-16 or Windows-1252.")]
 Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook that has several tables.")]
 Trust = Annotated[str, Option(metavar="TYPE,...", help="Types in the model that you consent to load.")]
+Kind = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME=KIND",
+        help="Read a source as category, measurement, features, scores, logits or likelihoods; "
+        "scores:CLASS for a detector's single score. May be repeated.",
+    ),
+]
+Declared = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Fit a fusion that is declared in Python.")]
+Group = Annotated[
+    str | None, Option(metavar="COLUMN", help="A batch, site or subject, whose rows are held out together.")
+]
+Keep = Annotated[str, Option(metavar="WORD,...", help="Words such as None that are values, and not missing.")]
 
 
 def _consoles() -> tuple[Console, Console]:
@@ -92,11 +105,16 @@ def main(
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Also write a report there.")] = None,
+) -> None:
     """Fuse four partial views of handwritten digits. Needs no download."""
-    from consilience.demo import run
+    with _plain_messages():
+        from consilience.demo import run, write_report
 
-    run(Console(highlight=False))
+        run(Console(highlight=False))
+        if output is not None:
+            write_report(output, Console(highlight=False))
 
 
 @app.command()
@@ -108,24 +126,13 @@ def fit(
     ] = None,
     identifier: Id = None,
     engine: Annotated[Literal["bayes", "belief"] | None, Option(help="By default, bayes.")] = None,
-    kind: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=KIND",
-            help="Read a source as category, measurement, features, scores, logits or likelihoods; "
-            "scores:CLASS for a detector's single score. May be repeated.",
-        ),
-    ] = None,
-    model: Annotated[
-        str | None, Option(metavar="FILE.py:NAME", help="Fit a fusion that is declared in Python.")
-    ] = None,
-    group: Annotated[
-        str | None, Option(metavar="COLUMN", help="A batch, site or subject, whose rows are held out together.")
-    ] = None,
+    kind: Kind = None,
+    model: Declared = None,
+    group: Group = None,
     long: Long = "",
     ignore: Ignore = "",
     missing: Missing = "",
-    keep: Annotated[str, Option(metavar="WORD,...", help="Words such as None that are values, and not missing.")] = "",
+    keep: Keep = "",
     decimal: Decimal = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
@@ -178,6 +185,45 @@ def predict(
 
         request = _request(tables, identifier, long, ignore, missing, decimal=decimal, encoding=encoding, sheet=sheet)
         commands.predict(model, request, output, top, _split(trust), _consoles()[1])
+
+
+@app.command()
+def evaluate(
+    tables: Tables,
+    target: Annotated[str, Option(metavar="COLUMN", help="The true class.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write results.nc and report.html.")],
+    identifier: Id = None,
+    group: Group = None,
+    folds: Annotated[int, Option(min=2, help="The number of folds, or of groups if those are fewer.")] = 5,
+    kind: Kind = None,
+    model: Declared = None,
+    long: Long = "",
+    ignore: Ignore = "",
+    missing: Missing = "",
+    keep: Keep = "",
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+) -> None:
+    """Find which fusion suits a table, how it fails, and which source can be dropped.
+
+    Example: consilience evaluate trees.csv --target species -o report
+    """
+    with _plain_messages():
+        from consilience import commands
+
+        request = _request(
+            tables,
+            identifier,
+            long,
+            ignore,
+            missing,
+            keep=_split(keep),
+            decimal=decimal,
+            encoding=encoding,
+            sheet=sheet,
+        )
+        commands.evaluate(request, output, target, group, kind or [], model, folds, _consoles())
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""What the commands `fit`, `predict` and `show` do."""
+"""What the commands `fit`, `predict`, `evaluate` and `show` do."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from consilience.models.sources.base import Source
 from consilience.models.sources.kinds import infer_kind
 from consilience.models.storage.file import save_rows
 from consilience.models.training import read_classes, read_labels
-from consilience.tables.reading import Request, read_new, read_training
+from consilience.tables.reading import Request, TrainingTable, read_new, read_training
 from consilience.tables.writing import with_ranks, write_csv
 
 _KINDS = "category", "measurement", "features", "scores", "logits", "likelihoods"
@@ -46,15 +46,12 @@ def fit(
     with progress.status("Reading") as status:
         table = read_training(request, target, group, declared, only_declared=bool(fusion.sources))
         status.update(f"Fitting {len(table.X)} sources")
-        batch = read_sources(table.X)
-        classes, readings = read_classes(read_labels(table.y, batch)), all_readings(batch, list(table.X))
-        sources = {name: declared.get(name) or infer_kind(readings[name], classes) for name in table.X}
-        fusion.set_params(sources=sources).fit(table.X, table.y, groups=table.groups)
+        fusion.set_params(sources=_kinds(table, declared)).fit(table.X, table.y, groups=table.groups)
         fusion.table_ = table.notes | {"target": target}
         cs.save(fusion, output)
     labelled = 0 if table.y is None else table.y.count()
     out.print(
-        f"Read {batch.rows:,} rows, {labelled:,} with a label."
+        f"Read {len(next(iter(table.X.values()))):,} rows, {labelled:,} with a label."
         + f" Not sources: {listing(table.left_out)}." * bool(table.left_out)
     )
     _describe(fusion, out)
@@ -91,6 +88,42 @@ def predict(
         with replacing(output) as partial, partial.open("wb") as file:
             write_csv(parts(), file)
     return progress.print(f"Wrote {done:,} rows to {output}.")
+
+
+def evaluate(
+    request: Request,
+    folder: Path,
+    target: str,
+    group: str | None,
+    kinds: Sequence[str],
+    model: str | None,
+    folds: int,
+    consoles: tuple[Console, Console],
+) -> None:
+    from consilience.experiments import report
+    from consilience.experiments.validation import default_models
+
+    out, progress = consoles
+    own = _declared(model) if model else None
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in report.OUTPUTS:
+        _protect(request.paths, folder / name)
+    declared = dict(getattr(own, "sources", None) or {}) | dict(map(_kind, kinds))
+    with progress.status("Reading") as status:
+        table = read_training(request, target, group, declared, only_declared=bool(getattr(own, "sources", None)))
+        sources = _kinds(table, declared)
+        models = None if own is None else {"your model": own.set_params(sources=sources)} | default_models()
+        folds = folds if table.groups is None else min(folds, table.groups.nunique())
+        options: dict[str, Any] = {"models": models, "sources": sources, "groups": table.groups, "folds": folds}
+        result = report.evaluate(table.X, table.y, folder, progress=status.update, **options)
+    out.print("Sources: " + ", ".join(f"{name} ({type(source).__name__})" for name, source in sources.items()))
+    out.print(*result.attrs["findings"], f"The report is {folder / report.OUTPUTS[1]}.", sep="\n")
+
+
+def _kinds(table: TrainingTable, declared: dict[str, Source]) -> dict[str, Source]:
+    batch = read_sources(table.X)
+    classes, readings = read_classes(read_labels(table.y, batch)), all_readings(batch, list(table.X))
+    return {name: declared.get(name) or infer_kind(readings[name], classes) for name in table.X}
 
 
 def show(path: Path, trusted: Sequence[str], out: Console) -> None:

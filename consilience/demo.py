@@ -1,5 +1,7 @@
 """A demonstration that needs no download: four cameras, each of which sees part of a handwritten digit."""
 
+from pathlib import Path
+
 import numpy as np
 import xarray as xr
 from rich.console import Console
@@ -52,6 +54,15 @@ def run(console: Console) -> None:
     said = [fusion.predict({name: view[[row]]})[0] for name, view in wrong.items()]
     _explain(console, result.isel(sample=row), said)
     console.print(f"\nLargest difference from pgmpy's exact inference on {CHECKED_ROWS} rows: {error:.1e}")
+
+
+def write_report(folder: Path, console: Console) -> None:
+    from consilience.experiments import report
+
+    digits = load_digits()
+    with console.status("Cross-validating") as status:
+        report.evaluate(_views(digits.images), digits.target, folder, progress=status.update)
+    console.print(f"The report is {folder / report.OUTPUTS[1]}.", markup=False)
 
 
 def _views(images: Floats) -> Views:

@@ -37,12 +37,16 @@ def read_view(folder: Path, view: str) -> pd.DataFrame:
     raise ValueError(f"{folder} holds neither {published.name} nor {view}.csv. See --help for where to get the data.")
 
 
-def main(folder: Path) -> None:
+def read_leaves(folder: Path) -> tuple[pd.DataFrame, pd.Series]:
     views = {view: read_view(folder, view) for view in VIEWS}
     labels = [table.pop("label") for table in views.values()]
     # Rows are joined by id, and a leaf that one view lacks is missing there.
     X = cs.table(views)
-    y = pd.concat(labels).groupby(level=0).first().reindex(X.index)
+    return X, pd.concat(labels).groupby(level=0).first().reindex(X.index)
+
+
+def main(folder: Path) -> None:
+    X, y = read_leaves(folder)
     X_train, X_test, y_train, y_test = train_test_split(X, y, test_size=0.25, stratify=y, random_state=0)
 
     fusion = cs.BayesFusion({view: cs.Features() for view in VIEWS}).fit(X_train, y_train)

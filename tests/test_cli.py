@@ -131,6 +131,14 @@ def test_crowd_labels_come_in_the_long_form_and_need_no_truth():
     )
 
 
+def test_evaluate_says_what_to_use_and_writes_a_report():
+    TABLE.assign(site=np.arange(90) % 3).to_csv("sites.csv", index=False)
+    assert "\nUse " in run("evaluate", "sites.csv", "--target", "species", "--group", "site", "-o", "out")
+    result = cs.load("out/results.nc")
+    assert (result.attrs["grouped"], result.sizes["fold"], list(result.indexes["source"])) == (True, 3, list(X))
+    assert "Which fusion to use" in Path("out/report.html").read_text(encoding="utf-8")
+
+
 def test_kinds_can_be_overridden_or_declared_in_python():
     assert "camera Features" in " ".join(
         run("fit", "clean.csv", "--target", "species", "--kind", "Camera=features", "-o", "m.nc").split()

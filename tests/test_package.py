@@ -53,6 +53,12 @@ def test_the_examples_in_the_docs_print_what_they_show(page, tmp_path, monkeypat
     assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(examples).failed == 0
 
 
+def test_the_study_of_buonanno_runs(tmp_path):
+    output = python(ROOT / "examples" / "buonanno_study.py", tmp_path).stdout
+    assert float(re.search(r"\nall +(\S+)", output)[1]) > 0.8
+    assert len(list(tmp_path.glob("*.png"))) == 5
+
+
 def test_the_leaves_example(shared_data):
     output = python(ROOT / "examples" / "leaves.py", shared_data("leaves100")).stdout
     assert float(re.search(r"fused +(\S+)%", output)[1]) > 97

@@ -33,6 +33,10 @@ _FOLDS = {"conjunctive": bitsets.DEMPSTER, "yager": bitsets.CONJUNCTIVE, "florea
 CustomRule = Callable[[list[Mass]], Mass]
 
 
+class OverBudgetError(ValueError):
+    """A rule would need more work for each row than was allowed."""
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """Probabilities -> masses -> discount -> at most `k` sets each -> rule. Make one with `plan`."""
@@ -198,7 +202,7 @@ def plan(
         return scaling[0]
     digits = len(str(wanted.work(min(sources, 500))))
     size = f"{wanted.work(sources):,}" if digits <= 12 else f"more than 10^{digits - 1}"
-    raise ValueError(
+    raise OverBudgetError(
         f"The rule {rule!r} on {sources} sources may need {size} combinations of sets a row; the budget is {budget:,}. "
         f"Lower k, raise the budget, or use the rule {' or '.join(repr(other.rule_name) for other in scaling)}."
     )

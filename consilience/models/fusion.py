@@ -171,6 +171,14 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         }
         return xr.Dataset(variables, {"rank": 1 + np.arange(order.shape[1])}).assign_coords(batch.coordinate())
 
+    def source_probabilities(self, X: Any) -> xr.DataArray:
+        """Return what each source says by itself, before any calibration, over `sample`, `source` and `label`."""
+        batch = self._read(X)
+        sample = self._reported(batch)
+        values = np.where(sample.present[..., None], sample.probabilities, np.nan).swapaxes(0, 1)
+        coordinates = {"source": list(self.sources_), "label": self.classes_}
+        return xr.DataArray(values, coordinates, ("sample", "source", "label")).assign_coords(batch.coordinate())
+
     def summary(self, X: Any = None) -> xr.Dataset:
         """Describe each source. With new rows `X`, which need no labels, also say which has begun to fail.
 
@@ -278,13 +286,14 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
     def _unlabelled(self, batch: Batch) -> Sample:
         """Have the sources report on rows without labels, or on a random sample of a long batch."""
-        experience = self._experience
         rows = np.random.default_rng(0).permutation(batch.rows)[: sample_size(len(self.sources_), len(self.classes_))]
-        batch = batch.take(np.sort(rows))
+        return self._reported(batch.take(np.sort(rows)))
+
+    def _reported(self, batch: Batch) -> Sample:
         readings = all_readings(batch, list(self.sources_))
         reports = [source.report(readings[name]) for name, source in self.sources_.items()]
         batch.ledger.warn()
-        return experience.sample_of(reports, batch.rows)
+        return self._experience.sample_of(reports, batch.rows)
 
     def _learn(
         self,

@@ -74,8 +74,8 @@ class Measurement(Source):
             self.edges_ = quantile_edges(values, weights, self.levels)
         self.states_ = _intervals(self.edges_)
         cuts = [0, *np.searchsorted(values, self.edges_, side="right"), len(values)]
-        # An empty level is stood for by its upper edge, or the last by its lower.
-        edges = [*self.edges_, self.edges_[-1] if len(self.edges_) else np.nan]
+        # An empty level is stood for by its upper edge, or the last by the next number above its lower.
+        edges = [*self.edges_, np.nextafter(self.edges_[-1], np.inf) if len(self.edges_) else np.nan]
         self._medians: list[float] = [
             float(percentiles(values[start:stop], weights[start:stop], 0.5) if stop > start else edge)
             for (start, stop), edge in zip(pairwise(cuts), edges, strict=True)

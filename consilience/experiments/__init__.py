@@ -1,0 +1,24 @@
+"""Which fusion to use on some data, how it fails, and which source can be dropped."""
+
+from consilience.experiments.grid import run_grid
+from consilience.experiments.lazy import infer_lazily
+from consilience.experiments.metrics import measure, paired_differences, spread
+from consilience.experiments.protocols import buonanno, compare_approximations, compare_rules, coquin
+from consilience.experiments.report import evaluate
+from consilience.experiments.sweeps import sweep
+from consilience.experiments.validation import cross_validate
+
+__all__ = [
+    "buonanno",
+    "compare_approximations",
+    "compare_rules",
+    "coquin",
+    "cross_validate",
+    "evaluate",
+    "infer_lazily",
+    "measure",
+    "paired_differences",
+    "run_grid",
+    "spread",
+    "sweep",
+]

@@ -1,0 +1,44 @@
+"""The plain ways to combine sources, against which every model is shown."""
+
+import numpy as np
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression
+
+from consilience.core.numerics import Floats
+from consilience.experiments.folds import Answer, Fold, Inputs
+from consilience.models.bayes import BayesFusion
+
+COMBINED = ["mean", "product", "stacking"]
+# The product mixes this much of a flat distribution into each report, so that one zero is no veto.
+_FLOOR = 0.01
+
+
+def alone(source: str) -> str:
+    return f"{source} alone"
+
+
+class Baselines:
+    """Each source alone, and their mean, product and stacking, all on uncalibrated reports."""
+
+    def __init__(self, fold: Fold) -> None:
+        self._fusion, self.test = fold.fit(BayesFusion.naive())
+        held_out = self._fusion._experience.sample()
+        self._prior, self._stacker = held_out.mix, None
+        if len(np.unique(held_out.labels)) > 1:
+            self._stacker = LogisticRegression(C=10, max_iter=500)
+            self._stacker.fit(np.hstack(held_out.probabilities), held_out.labels)
+
+    def answers(self, X: Inputs) -> dict[str, Answer]:
+        reported = self._fusion.source_probabilities(X).transpose("source", ...).to_numpy()
+        present, prior = ~np.isnan(reported[..., :1]), self._prior
+        own: Floats = np.where(present, reported, prior)
+        heard = present.sum(axis=0)
+        ratios = np.log(((1 - _FLOOR) * own + _FLOOR / len(prior)) / prior) * present
+        stacked = np.tile(prior, (own.shape[1], 1))
+        if self._stacker is not None:
+            stacked[:] = 0
+            stacked[:, self._stacker.classes_] = self._stacker.predict_proba(np.hstack(list(own)))
+        mean = np.where(heard > 0, (own * present).sum(axis=0) / np.maximum(heard, 1), prior)
+        combined = [mean, softmax(np.log(prior) + ratios.sum(axis=0), axis=1), stacked]
+        names = [*COMBINED, *map(alone, self._fusion.sources_)]
+        return {name: Answer.of(probability) for name, probability in zip(names, [*combined, *own], strict=True)}

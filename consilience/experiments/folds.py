@@ -1,0 +1,175 @@
+"""Split labelled data into folds, in each of which a base classifier is fitted once for all models."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, NamedTuple, Self
+
+import joblib
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
+
+from consilience import __version__
+from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.core.wording import listing
+from consilience.models.bayes import BayesFusion
+from consilience.models.fusion import Fusion
+from consilience.models.inputs import all_readings, read_sources, table
+from consilience.models.sources.base import Source
+from consilience.models.sources.kinds import infer_kind
+from consilience.models.sources.scores import Scores
+from consilience.models.training import Training, encode_labels, mix_of, read_classes, read_groups, read_labels
+
+Inputs = dict[str, Any]
+
+
+class Answer(NamedTuple):
+    """`order` has the positions of each row's classes, the best first."""
+
+    probability: Floats
+    order: Integers
+    log_likelihood: Any = np.nan
+
+    @classmethod
+    def of(cls, probability: Floats) -> Self:
+        return cls(probability, np.argsort(-probability, axis=1, kind="stable"))
+
+
+@dataclass(frozen=True)
+class Study:
+    """The labelled rows of some data, by position. `truth` gives each row's place in `classes`."""
+
+    X: Inputs
+    truth: Integers
+    groups: Integers | None
+    classes: Array
+    sources: Mapping[str, Source]
+
+    @classmethod
+    def of(cls, X: Any, y: Any, groups: Any, sources: Mapping[str, Source] | None) -> Self:
+        batch = read_sources(X, None if sources is None else list(sources))
+        labels = read_labels(y, batch)
+        classes, known = read_classes(labels), labels.present()
+        if len(classes) < 2:
+            raise ValueError("An experiment needs labels of at least two classes.")
+        if not known.all():
+            warnings.warn(f"{(~known).sum()} rows have no label, and are left out.", stacklevel=3)
+        readings = all_readings(batch, list(sources or map(str, batch.columns)))
+        sources = sources or {name: infer_kind(own, classes) for name, own in readings.items()}
+        named = {label for name, own in readings.items() for label in sources[name].classes_named(own, classes)}
+        classes = np.array(sorted([*classes.tolist(), *named]), dtype=object if classes.dtype == object else None)
+        inputs = {
+            name: pd.DataFrame(own.values[known], columns=own.fields) if own.fields else own.values[known]
+            for name, own in readings.items()
+        }
+        codes = read_groups(groups, batch)
+        return cls(
+            inputs, encode_labels(labels, classes)[known], None if codes is None else codes[known], classes, sources
+        )
+
+    def rows(self, rows: Integers) -> Inputs:
+        return take(self.X, rows)
+
+    def folds(self, count: int, seed: int) -> Iterator["Fold"]:
+        """Stratify by class as far as the classes' sizes allow, and keep each group whole."""
+        units = len(self.truth) if self.groups is None else len(np.unique(self.groups))
+        if not 2 <= count <= units:
+            noun = "rows" if self.groups is None else "groups"
+            raise ValueError(f"Cannot make {count} folds of {units} {noun}. Ask for 2 to {units}.")
+        plain, stratified = (KFold, StratifiedKFold) if self.groups is None else (GroupKFold, StratifiedGroupKFold)
+        splitter = stratified if np.bincount(self.truth).max() >= count else plain
+        with warnings.catch_warnings():
+            # `notes` reports the classes that have fewer rows than there are folds.
+            warnings.filterwarnings("ignore", "The least populated class")
+            splits = list(splitter(count, shuffle=True, random_state=seed).split(self.truth, self.truth, self.groups))
+        if not all(len(test) for _, test in splits):
+            splits = list(plain(count, shuffle=True, random_state=seed).split(self.truth, self.truth, self.groups))
+        return (Fold(self, train, test, seed) for train, test in splits)
+
+    def notes(self, folds: int, seed: int, **settings: Any) -> dict[str, Any]:
+        """Return the attributes that say how a result was made, and warn of classes too small for every fold."""
+        rare = self.classes[np.bincount(self.truth, minlength=len(self.classes)) < folds].tolist()
+        if rare:
+            warnings.warn(f"These classes have fewer rows than the {folds} folds: {listing(rare)}.", stacklevel=3)
+        versions = {name: version(name) for name in ("numpy", "numba", "pgmpy", "scikit-learn", "scipy")}
+        return {
+            "seed": seed,
+            "folds": folds,
+            "rows": len(self.truth),
+            "grouped": self.groups is not None,
+            "rare_classes": rare,
+            "sources": {name: repr(source) for name, source in self.sources.items()},
+            "versions": {"consilience": __version__, **versions},
+            **settings,
+        }
+
+
+def take(X: Inputs, rows: Integers) -> Inputs:
+    return {n: v.iloc[rows].reset_index(drop=True) if isinstance(v, pd.DataFrame) else v[rows] for n, v in X.items()}
+
+
+def replaced(X: Inputs, failed: Mapping[str, Booleans], others: Mapping[str, Any] | None) -> Inputs:
+    """Put the `others`' values, or else NaN, in the rows that are marked for each source."""
+    spoilt = dict(X)
+    for name in failed.keys() & X.keys():
+        own, other = np.asarray(X[name]), np.asarray(np.nan if others is None else others[name])
+        if own.dtype.kind not in "fiu" or other.dtype.kind not in "fiu":
+            own, other = own.astype(object), other.astype(object)
+        values = np.where(failed[name].reshape(-1, *[1] * (own.ndim - 1)), other, own)
+        spoilt[name] = pd.DataFrame(values, columns=X[name].columns) if isinstance(X[name], pd.DataFrame) else values
+    return spoilt
+
+
+class Fold:
+    """One split of a study."""
+
+    def __init__(self, study: Study, train: Integers, test: Integers, seed: int) -> None:
+        self.study, self.train, self.test, self.seed, self.truth = study, train, test, seed, study.truth[test]
+        groups = None if study.groups is None else study.groups[train]
+        self._groups = groups if groups is not None and len(np.unique(groups)) > 1 else None
+        self._reports: dict[tuple[str, str], tuple[Array, Array]] = {}
+
+    def fit(self, model: Any) -> tuple[Any, Inputs]:
+        """Fit a copy of a model, and return it with the test rows in the form that it takes them."""
+        study, model = self.study, clone(model)
+        train, test, y = study.rows(self.train), study.rows(self.test), study.classes[study.truth[self.train]]
+        if not isinstance(model, Fusion):
+            return model.fit(table(train), y), test
+        sources = dict(model.sources or study.sources)
+        shared = [name for name, source in sources.items() if source.needs_labels and source.states_ is None]
+        for name in shared:
+            train[name], test[name] = self._scores(name, sources[name])
+        model.set_params(sources=sources | dict.fromkeys(shared, Scores("likelihood")))
+        with warnings.catch_warnings():
+            for name in shared:
+                # These scores are held out, however good they are.
+                warnings.filterwarnings("ignore", f"Source {re.escape(repr(name))} is right on every")
+            # Naming the classes lets a fold do without one that has few rows.
+            model.partial_fit({name: train[name] for name in sources}, y, study.classes, groups=self._groups)
+        return model, {name: test[name] for name in sources}
+
+    def answer(self, model: Any, X: Inputs, *, likelihood: bool = False) -> Answer:
+        classes = pd.Index(self.study.classes)
+        if not isinstance(model, Fusion):
+            probability = np.zeros((len(self.test), len(classes)))
+            probability[:, classes.get_indexer(model.classes_)] = model.predict_proba(table(X))
+            return Answer.of(probability)
+        probability, order = model._ranked(model._read(X), len(classes))
+        with_likelihood = likelihood and isinstance(model, BayesFusion)
+        return Answer(probability, order, model.infer(X)["log_likelihood"].to_numpy() if with_likelihood else np.nan)
+
+    def _scores(self, name: str, source: Source) -> tuple[Array, Array]:
+        """Return a classifier's held-out likelihoods on the training rows, and its likelihoods on the test rows."""
+        key, study = (name, joblib.hash(source)), self.study
+        if key not in self._reports:
+            labels, source = study.truth[self.train], clone(source)
+            mix = mix_of(np.bincount(labels, minlength=len(study.classes)).astype(float), steady=True)
+            training = Training(study.classes, labels, np.ones(len(labels)), self._groups, self.seed, mix)
+            train, test = (read_sources(take({name: study.X[name]}, rows)) for rows in (self.train, self.test))
+            self._reports[key] = source.fit_report(train.readings(name), training), source.report(test.readings(name))
+            train.ledger.warn()
+        return self._reports[key]

@@ -1,0 +1,165 @@
+"""Run a grid of data sets, models and seeds, keeping each cell as it finishes."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+import xarray as xr
+from rich.console import Console
+from rich.progress import track
+from threadpoolctl import threadpool_limits
+
+import consilience
+from consilience.experiments.folds import Study
+from consilience.experiments.validation import cross_validate
+from consilience.models.storage.file import load, save
+
+Cell = tuple[str, str, int]
+Outcome = tuple[Cell, xr.Dataset | str]
+
+
+def run_grid(
+    datasets: Mapping[str, tuple[Any, ...]],
+    models: Mapping[str, Any],
+    folder: str | os.PathLike[str],
+    *,
+    seeds: Sequence[int] = (0,),
+    folds: int = 5,
+    client: Any = None,
+    n_jobs: int = -1,
+    progress: bool = True,
+) -> xr.Dataset:
+    """Cross-validate each model on each data set, `(X, y)` or `(X, y, groups)`, with each seed.
+
+    Each cell is saved in `folder` under a fingerprint of its data, model and settings, and of the code that ran it. So
+    a run that was killed goes on where it stopped, and anything that has changed is run afresh. Cells run on `n_jobs`
+    local processes, or on the Dask cluster of a `client`.
+
+    Returns
+    -------
+    Dataset
+        `score` over `dataset`, `model` (with the baselines), `seed`, `fold`, `condition` and `metric`. `error` has the
+        message of each cell that failed; such a cell is warned of, and tried again by the next run.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    code = [path.read_bytes() for path in sorted(Path(consilience.__file__).parent.rglob("*.py"))]
+    common = joblib.hash([code, folds, *map(version, ("numpy", "scipy", "scikit-learn"))])
+    data_keys = {name: _fingerprint(data) for name, data in datasets.items()}
+    paths = {
+        (data, model, seed): folder
+        / f"{joblib.hash([common, data_keys[data], _described(models[model]), model, seed])}.nc"
+        for data, model, seed in product(datasets, models, seeds)
+    }
+    done: dict[Cell, xr.Dataset | str] = {}
+    for cell, path in paths.items():
+        with suppress(FileNotFoundError, ValueError):
+            done[cell] = load(path)
+    pending = [cell for cell in paths if cell not in done]
+    outcomes = _run(pending, datasets, models, folds, client, n_jobs)
+    for cell, outcome in track(outcomes, "Cells", len(pending), console=Console(stderr=True), disable=not progress):
+        done[cell] = outcome
+        if not isinstance(outcome, str):
+            save(outcome, paths[cell])
+    return _gathered({cell: done[cell] for cell in paths}, list(datasets), list(models), list(seeds))
+
+
+def _fingerprint(data: tuple[Any, ...]) -> str:
+    """Hash the rows as they are read, which does not depend on how pandas happens to hold them."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            study = Study.of(data[0], data[1], data[2] if len(data) > 2 else None, None)
+    except (TypeError, ValueError):
+        return joblib.hash(data)
+    values = [(name, list(getattr(own, "columns", ())), np.ascontiguousarray(own)) for name, own in study.X.items()]
+    plain = [(name, fields, repr(array.tolist()) if array.dtype == object else array) for name, fields, array in values]
+    return joblib.hash([plain, study.truth, study.groups, repr(study.classes.tolist())])
+
+
+def _described(value: Any) -> Any:
+    """Spell a model out, with the source code of its classes and functions, so that editing those changes it too."""
+    if isinstance(value, Mapping):
+        return [(repr(key), _described(part)) for key, part in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    if inspect.isfunction(value):
+        held = [cell.cell_contents for cell in value.__closure__ or () if not callable(cell.cell_contents)]
+        used = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
+        return _source(value), _described(
+            [value.__defaults__, held, [v for v in used if isinstance(v, int | float | str)]]
+        )
+    if hasattr(value, "get_params") and not isinstance(value, type):
+        return list(map(_source, type(value).__mro__[:-1])), _described(value.get_params(deep=False))
+    return joblib.hash(value)
+
+
+def _source(definition: Any) -> str:
+    if definition.__module__.partition(".")[0] in ("abc", "consilience", "sklearn"):
+        return definition.__qualname__
+    try:
+        return inspect.getsource(definition)
+    except (OSError, TypeError):
+        # What cannot be read cannot be shown to be unchanged.
+        return os.urandom(16).hex()
+
+
+def _cell(cell: Cell, data: tuple[Any, ...], model: Any, folds: int) -> Outcome:
+    try:
+        # One thread gives the same rounding, and so the same numbers, wherever the cell runs.
+        with threadpool_limits(1):
+            groups = data[2] if len(data) > 2 else None
+            return cell, cross_validate(data[0], data[1], {cell[1]: model}, groups=groups, folds=folds, seed=cell[2])
+    except Exception as error:  # noqa: BLE001 - whatever a user's model raises must not lose the other cells.
+        return cell, f"{type(error).__name__}: {error}"
+
+
+def _run(
+    cells: list[Cell], datasets: Mapping[str, Any], models: Mapping[str, Any], folds: int, client: Any, n_jobs: int
+) -> Iterable[Outcome]:
+    calls = {cell: partial(_cell, cell, datasets[cell[0]], models[cell[1]], folds) for cell in cells}
+    if client is None:
+        return joblib.Parallel(n_jobs, return_as="generator_unordered")(
+            joblib.delayed(call)() for call in calls.values()
+        )
+    return _on_cluster(calls, client)
+
+
+def _on_cluster(calls: Mapping[Cell, Any], client: Any) -> Iterator[Outcome]:
+    from distributed import as_completed
+
+    futures = {client.submit(call, key=f"cell-{os.urandom(8).hex()}"): cell for cell, call in calls.items()}
+    for future in as_completed(futures):
+        yield future.result() if future.status != "error" else (futures[future], repr(future.exception()))
+
+
+def _gathered(
+    done: Mapping[Cell, xr.Dataset | str], datasets: list[str], models: list[str], seeds: list[int]
+) -> xr.Dataset:
+    failed = {cell: outcome for cell, outcome in done.items() if isinstance(outcome, str)}
+    for (data, model, seed), message in failed.items():
+        warnings.warn(f"The cell {data!r}, {model!r}, seed {seed} failed with {message}", stacklevel=3)
+    results = {cell: outcome for cell, outcome in done.items() if not isinstance(outcome, str)}
+    if not results:
+        raise ValueError(f"No cell of the grid succeeded. {next(iter(failed.values()), 'It is empty.')}")
+    first = next(iter(results.values()))
+    names = list(dict.fromkeys([*models, *(name for result in results.values() for name in result.indexes["model"])]))
+    shape = first["score"].isel(model=0, repeat=0, drop=True)
+    score = xr.full_like(shape, np.nan).expand_dims(dataset=datasets, model=names, seed=seeds).copy()
+    error = xr.DataArray(
+        np.full(score.shape[:3], "", dtype=object), {k: score[k] for k in score.dims[:3]}, score.dims[:3]
+    )
+    # The baselines come from the first model's cells, which are written last.
+    for (data, _, seed), result in reversed(results.items()):
+        score.loc[data, result.indexes["model"], seed] = result["score"].isel(repeat=0).to_numpy()
+    for cell, message in failed.items():
+        error.loc[cell] = message
+    return xr.Dataset({"score": score, "error": error}, attrs={key: first.attrs[key] for key in ("folds", "versions")})

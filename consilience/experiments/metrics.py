@@ -1,0 +1,92 @@
+"""Measures of a fusion's answers, and of how they vary from fold to fold."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.spatial.distance import jensenshannon
+from scipy.stats import entropy
+from sklearn.metrics import log_loss, precision_recall_fscore_support
+
+from consilience.core.numerics import Floats, Integers
+
+# A row is wholly uncertain if its probabilities are this close to each other.
+_UNCERTAIN = 1e-6
+BINS = 15
+METRICS = [
+    "accuracy",
+    "precision",
+    "recall",
+    "f1_macro",
+    "f1_of_means",
+    "log_loss",
+    "calibration_error",
+    "entropy",
+    "jensen_shannon",
+    "uncertain",
+    "log_likelihood",
+]
+
+
+def measure(
+    truth: Integers, probability: Floats, decision: Integers | None = None, log_likelihood: Any = np.nan
+) -> xr.DataArray:
+    """Score (rows, classes) probabilities against the positions of the true classes, over `metric`.
+
+    `precision` and `recall` are means over the classes. `f1_macro` is the mean of each class's F1, and `f1_of_means` is
+    the F1 of those two means, as in Buonanno et al. (2021). `jensen_shannon` is the divergence from the one-hot truth.
+    `uncertain` counts the rows in which every class is equally likely.
+
+    >>> round(measure([1], np.full((1, 4), 0.25)).sel(metric="jensen_shannon").item(), 6)
+    0.380396
+    """
+    truth, classes = np.asarray(truth), np.arange(probability.shape[1])
+    decision = probability.argmax(axis=1) if decision is None else decision
+    precision, recall, f1, _ = precision_recall_fscore_support(truth, decision, average="macro", zero_division=0)
+    _, confidence, right = calibration(truth, probability, decision)
+    values = {
+        "accuracy": np.mean(decision == truth),
+        "precision": precision,
+        "recall": recall,
+        "f1_macro": f1,
+        "f1_of_means": 2 * precision * recall / (precision + recall or 1),
+        "log_loss": log_loss(truth, np.clip(probability, 0, 1), labels=classes),
+        "calibration_error": np.abs(confidence - right).sum() / len(truth),
+        "entropy": entropy(probability, axis=1).mean(),
+        "jensen_shannon": _divergence(probability[np.arange(len(truth)), truth]).mean(),
+        "uncertain": np.sum(np.ptp(probability, axis=1) <= _UNCERTAIN),
+        "log_likelihood": np.mean(log_likelihood),
+    }
+    return xr.DataArray([float(values[name]) for name in METRICS], {"metric": METRICS}, "metric")
+
+
+def _divergence(right: Floats) -> Floats:
+    """From a one-hot truth, only the probability of the true class matters."""
+    # Rounding can make the square of a tiny distance negative.
+    with np.errstate(invalid="ignore"):
+        return np.nan_to_num(jensenshannon(np.column_stack([right, np.maximum(1 - right, 0)]), [[1, 0]], axis=1) ** 2)
+
+
+def calibration(truth: Integers, probability: Floats, decision: Integers) -> Floats:
+    """For each of BINS equal bins of confidence, return its rows, their summed confidence, and how many are right."""
+    confidence = probability.max(axis=1)
+    bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
+    return np.array([np.bincount(bins, weights, BINS) for weights in (None, confidence, decision == truth)])
+
+
+def spread(scores: xr.DataArray) -> xr.Dataset:
+    """Return the `mean` and the standard deviation `std` over folds, repeats and seeds."""
+    over = [name for name in ("seed", "repeat", "fold") if name in scores.dims]
+    with np.errstate(invalid="ignore"):
+        return xr.Dataset({"mean": scores.mean(over, skipna=False), "std": scores.std(over, ddof=1, skipna=False)})
+
+
+def paired_differences(scores: xr.DataArray, reference: str) -> xr.Dataset:
+    """Return each model's mean `difference` from the `reference` on the same folds, and its standard `error`.
+
+    Training sets overlap, so the error is widened as Nadeau and Bengio (2003) propose.
+    """
+    differences = spread(scores - scores.sel(model=reference, drop=True))
+    runs = scores.size / differences["mean"].size
+    error = differences["std"] * np.sqrt(1 / runs + 1 / (scores.sizes["fold"] - 1))
+    return xr.Dataset({"difference": differences["mean"], "error": error})

@@ -1,0 +1,234 @@
+"""A Matplotlib figure for each kind of result. Names are drawn as they are, never as mathematics."""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, ParamSpec
+
+import matplotlib as mpl
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from consilience.experiments.metrics import spread
+from consilience.models.bayes import BayesFusion
+
+_P = ParamSpec("_P")
+_STYLE: Any = {"text.parse_math": False, "font.size": 10, "axes.spines.top": False, "axes.spines.right": False}
+# Beyond these sizes a plot shows only what matters most.
+_MATRIX_CLASSES, _PAIRS, _SHOWN_SOURCES, _SHOWN_STATES = 15, 15, 8, 6
+
+
+def _styled(draw: Callable[_P, Figure]) -> Callable[_P, Figure]:
+    @wraps(draw)
+    def styled(*args: _P.args, **kwargs: _P.kwargs) -> Figure:
+        with mpl.rc_context(_STYLE):
+            return draw(*args, **kwargs)
+
+    return styled
+
+
+def _figure(height: float, rows: int = 1, columns: int = 1, **options: Any) -> tuple[Figure, Any]:
+    figure = Figure((9, height), layout="constrained")
+    return figure, figure.subplots(rows, columns, **options)
+
+
+def _names(values: Iterable[Any], width: int = 28) -> list[str]:
+    return [text if len(text) <= width else text[: width - 1] + "…" for text in map(str, values)]
+
+
+def _list_down(ax: Any, names: Iterable[Any], width: int = 28) -> None:
+    labels = _names(names, width)
+    ax.set_yticks(range(len(labels)), labels)
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+
+
+def _legend(figure: Figure, ax: Any) -> None:
+    figure.legend(ax.lines, _names(line.get_gid() for line in ax.lines), loc="outside right upper", frameon=False)
+
+
+def leading(result: xr.Dataset, sources: int) -> xr.Dataset:
+    """Keep the models and the baselines, and only the best few single sources."""
+    accuracy = result["score"].sel(metric="accuracy", condition="sound").mean(["repeat", "fold"]).to_numpy()
+    single = np.flatnonzero(result["role"] == "source")
+    return result.isel(
+        model=[*np.flatnonzero(result["role"] != "source"), *single[np.argsort(-accuracy[single])[:sources]]]
+    )
+
+
+@_styled
+def scores(result: xr.Dataset, metric: str = "accuracy") -> Figure:
+    """Show one metric of `cross_validate`, with its standard deviation over the folds, in each condition."""
+    result = leading(result, _SHOWN_SOURCES)
+    found = spread(result["score"].sel(metric=metric))
+    figure, axes = _figure(1.2 + 0.28 * result.sizes["model"], 1, 3, sharex=True, sharey=True)
+    for ax, condition in zip(axes, result.indexes["condition"], strict=True):
+        own = found.sel(condition=condition)
+        for role, colour in {"model": "C0", "baseline": "C1", "source": "0.5"}.items():
+            at = np.flatnonzero(result["role"] == role)
+            ax.errorbar(own["mean"][at], at, xerr=own["std"][at], fmt="o", color=colour)
+        ax.set(title=condition, xlabel=metric)
+        ax.grid(alpha=0.3)
+    _list_down(axes[0], result.indexes["model"])
+    return figure
+
+
+@_styled
+def top_n(result: xr.Dataset) -> Figure:
+    """Show the top-N curves of `cross_validate`, or those of `coquin` with one panel for each correction."""
+    curves = spread((leading(result, 3) if "role" in result.coords else result)["top_n"])
+    panels = {name: curves.sel(correction=name) for name in curves.indexes.get("correction", ())} or {"": curves}
+    figure, axes = _figure(3.6, 1, len(panels), sharey=True, squeeze=False)
+    for ax, (title, own) in zip(axes[0], panels.items(), strict=True):
+        for name, mean, std in zip(own.indexes["model"], own["mean"].to_numpy(), own["std"].to_numpy(), strict=True):
+            (line,) = ax.plot(own["n"], mean, ".-", gid=name)
+            ax.fill_between(own["n"], mean - std, np.minimum(mean + std, 1), color=line.get_color(), alpha=0.12)
+        ax.set(title=title and f"correction: {title}", xlabel="classes listed")
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes[0, 0].set(ylabel="rows whose class is listed")
+    axes[0, 0].yaxis.set_major_formatter(PercentFormatter(1))
+    _legend(figure, axes[0, 0])
+    return figure
+
+
+@_styled
+def confusion(counts: xr.DataArray) -> Figure:
+    """Show a (truth, decision) matrix or, for many classes, its commonest mistakes."""
+    values, classes = counts.transpose("truth", "decision").to_numpy(), _names(counts.indexes["truth"])
+    if len(classes) > _MATRIX_CLASSES:
+        mistakes = values * (1 - np.eye(len(classes), dtype=int))
+        pairs = [
+            divmod(int(at), len(classes))
+            for at in np.argsort(-mistakes, axis=None)[: min(_PAIRS, np.count_nonzero(mistakes))]
+        ]
+        figure, ax = _figure(1.2 + 0.26 * len(pairs))
+        ax.barh(range(len(pairs)), [mistakes[pair] for pair in pairs])
+        _list_down(ax, [f"{classes[a]} → {classes[b]}" for a, b in pairs] or ["no mistakes"], 60)
+        ax.set(xlabel="rows", title="The commonest mistakes: truth → decision")
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        return figure
+    figure, ax = _figure(2.4 + 0.3 * len(classes))
+    shares = values / np.maximum(values.sum(axis=1, keepdims=True), 1)
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for row, column in np.argwhere(values):
+        ax.text(
+            column, row, values[row, column], ha="center", va="center", color="w" if shares[row, column] > 0.5 else "k"
+        )
+    ax.set_xticks(range(len(classes)), classes, rotation=30, ha="right")
+    _list_down(ax, classes)
+    ax.set(xlabel="decision", ylabel="truth")
+    return figure
+
+
+@_styled
+def calibration(result: xr.Dataset) -> Figure:
+    """Show how often each model of `cross_validate` is right at each level of confidence."""
+    figure, ax = _figure(3.8)
+    totals = leading(result, 0)["calibration"]
+    for name, (rows, confidence, right) in zip(totals.indexes["model"], totals.to_numpy(), strict=True):
+        enough = rows >= min(10, rows.max())
+        ax.plot(confidence[enough] / rows[enough], right[enough] / rows[enough], ".-", gid=name)
+    _legend(figure, ax)
+    ax.axline((0, 0), slope=1, color="0.6", linestyle=":")
+    ax.set(xlim=(0, 1.02), ylim=(0, 1.02), xlabel="probability given to the decision", ylabel="share that is right")
+    return figure
+
+
+@_styled
+def sources(result: xr.Dataset) -> Figure:
+    """Show each source's accuracy alone, and what the first fusion of `cross_validate` loses without it."""
+    lost = spread(accuracy_lost(result))
+    accuracy = result["score"].sel(metric="accuracy", condition="sound").mean(["repeat", "fold"])
+    order = np.argsort(-lost["mean"].to_numpy())
+    figure, (left, right) = _figure(1.2 + 0.24 * len(order), 1, 2, sharey=True)
+    left.barh(range(len(order)), accuracy[result["role"] == "source"][order], color="0.6")
+    right.barh(range(len(order)), 100 * lost["mean"][order], xerr=100 * lost["std"][order])
+    left.set(xlabel="accuracy alone")
+    left.xaxis.set_major_formatter(PercentFormatter(1))
+    right.set(xlabel="points that the fusion loses without it")
+    right.axvline(0, color="k", linewidth=0.8)
+    _list_down(left, result.indexes["source"][order])
+    return figure
+
+
+def accuracy_lost(result: xr.Dataset) -> xr.DataArray:
+    full = result["score"].sel(metric="accuracy", condition="sound", model=result.attrs["first_fusion"], drop=True)
+    return full - result["accuracy_without"]
+
+
+@_styled
+def sweep(result: xr.Dataset, metric: str = "accuracy") -> Figure:
+    """Show one metric of `sweep` as more sources fail."""
+    figure, ax = _figure(3.8)
+    own = result.sel(metric=metric)
+    ax.plot(own["k"], own["missing"], "o-", color="0.5", gid="naive Bayes, missing")
+    ax.plot(own["k"], own["wrong"], "o-", color="C3", gid="naive Bayes, wrong")
+    for at, nu in enumerate(own.indexes["nu"]):
+        for normalised, style in {False: "--", True: ":"}.items():
+            name = f"told, ν={nu:g}" + ", normalised" * normalised
+            ax.plot(
+                own["k"],
+                own["told"].sel(nu=nu, normalised=normalised),
+                style,
+                color=f"C{(1, 2, 4, 5)[at % 4]}",
+                gid=name,
+            )
+    ax.plot(own["k"], own["learned"], "o-", color="C0", linewidth=2.5, gid="BayesFusion, not told")
+    ax.set(xlabel="sources that fail", ylabel=metric)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _legend(figure, ax)
+    return figure
+
+
+@_styled
+def accuracy_and_time(result: xr.Dataset) -> Figure:
+    """Show the accuracy and the time of the models of `compare_rules` or `compare_approximations`."""
+    own = result.isel(model=result["role"] == "model")
+    accuracy, at = spread(own["score"].sel(metric="accuracy", condition="sound")), range(own.sizes["model"])
+    figure, (left, right) = _figure(1.2 + 0.26 * len(at), 1, 2, sharey=True)
+    left.errorbar(accuracy["mean"], at, xerr=accuracy["std"], fmt="o")
+    right.barh(at, 1e6 * own["seconds"].sum("fold").mean("repeat") / result.attrs["rows"])
+    left.set(xlabel="accuracy")
+    right.set(xlabel="microseconds a row")
+    _list_down(left, own.indexes["model"])
+    return figure
+
+
+@_styled
+def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
+    """Show one decision: what each source reported, beside its forward message, which the others predict."""
+    result, forward, given = fusion.infer(X).isel(sample=row), fusion.impute(X).isel(sample=row), fusion.evidence(X)
+    posteriors, fault = fusion.source_probabilities(X).isel(sample=row), result["fault"].to_numpy()
+    shown, names = np.argsort(-fault, kind="stable")[:_SHOWN_SOURCES], list(fusion.sources_)
+    figure, axes = _figure(0.6 + 1.9 * ((len(shown) + 3) // 3), (len(shown) + 3) // 3, 3, squeeze=False)
+
+    def bars(ax: Any, states: Any, series: dict[str, Any]) -> None:
+        kept = np.sort(np.argsort(-np.max(list(series.values()), axis=0), kind="stable")[:_SHOWN_STATES])
+        for at, (colour, values) in enumerate(series.items()):
+            ax.barh(
+                np.arange(len(kept)) + 0.4 * at - 0.2 * (len(series) - 1), np.asarray(values)[kept], 0.4, color=colour
+            )
+        _list_down(ax, np.asarray(states)[kept], 18)
+        ax.set_xlim(0, 1)
+        ax.tick_params(labelsize=8)
+
+    bars(axes.flat[0], result["label"], {"C2": result["probability"].to_numpy()})
+    axes.flat[0].set_title(f"fused: {_names([result['decision'].item()], 18)[0]}", fontsize=10)
+    for ax, source in zip(axes.flat[1:], shown, strict=False):
+        name, evidence = names[source], list(given.evidence.values())[source].to_numpy()[row]
+        states = forward[name][forward[name].dims[0]].to_numpy()
+        if fusion.sources_[name].states_ is None:
+            reported = posteriors.sel(source=name).fillna(0).to_numpy()
+        else:
+            reported = (evidence == np.max(evidence) if np.ndim(evidence) else states == evidence).astype(float)
+        bars(ax, states, {"C0": reported, "C1": forward[name].to_numpy()})
+        suspect = source == shown[0] and fault[source] > 0.5
+        note = f"fault {fault[source]:.2f}" if result["present"][source] else "missing"
+        ax.set_title(
+            f"{_names([name], 14)[0]}: {'suspect, ' * bool(suspect)}{note}", fontsize=10, color="C3" if suspect else "k"
+        )
+    for ax in axes.flat[len(shown) + 1 :]:
+        ax.set_axis_off()
+    labels = ["reported", "predicted by the other sources"]
+    figure.legend(axes.flat[1].containers, labels, loc="outside lower center", ncols=2, frameon=False)
+    return figure

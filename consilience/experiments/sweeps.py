@@ -1,0 +1,100 @@
+"""Make more and more sources fail, as in Buonanno et al. (2021)."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from math import comb
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from consilience.core.numerics import Array, Floats
+from consilience.core.states import state_array
+from consilience.experiments.folds import Fold, Inputs, Study, replaced, take
+from consilience.experiments.metrics import METRICS, measure
+from consilience.models.bayes import BayesFusion
+from consilience.models.inputs import read_sources
+from consilience.models.sources.base import Source
+
+_MOST_SIZES = 11
+
+
+def sweep(
+    X: Any,
+    y: Any,
+    *,
+    sources: Mapping[str, Source] | None = None,
+    groups: Any = None,
+    nu: Sequence[float] = (1e-7, 0.1, 0.5),
+    max_subsets: int = 20,
+    draws: int = 5,
+    may_hit: bool = True,
+    prior: Any = "learn",
+    seed: int = 0,
+) -> xr.Dataset:
+    """Fit on four fifths of the rows, and spoil each subset of k sources in the others.
+
+    A wrong source that has states reports one at random, which is never its real one unless `may_hit`. A wrong
+    classifier gives another row's report. Where there are more than `max_subsets` subsets of one size, a sample is
+    taken; and of many sizes, eleven. The same draws serve every model.
+
+    Returns
+    -------
+    Dataset over `k` and `metric`
+        For naive Bayes: the sources `missing`; `wrong`; and wrong but `told`, which gives them each exponent `nu`,
+        with the others' left at 1 or `normalised`. For the default `BayesFusion`, which is not told: `learned`.
+    """
+    study = Study.of(X, y, groups, sources)
+    parts = 5 if study.groups is None else min(5, len(np.unique(study.groups)))
+    settings: dict[str, Any] = {"max_subsets": max_subsets, "draws": draws, "may_hit": may_hit, "prior": prior}
+    return sweep_fold(next(study.folds(parts, seed)), nu, **settings).assign_attrs(study.notes(parts, seed, **settings))
+
+
+def sweep_fold(
+    fold: Fold, nu: Sequence[float], *, max_subsets: int, draws: int, may_hit: bool = True, prior: Any = "learn"
+) -> xr.Dataset:
+    if max_subsets < 1 or draws < 1:
+        raise ValueError(f"max_subsets is {max_subsets} and draws is {draws}. Each must be at least 1.")
+    (naive, test), (learned, _) = fold.fit(BayesFusion.naive(prior=prior)), fold.fit(BayesFusion(prior=prior))
+    names, rng, rows = list(test), np.random.default_rng(fold.seed), len(fold.truth)
+    sizes = np.unique(np.linspace(0, len(names), _MOST_SIZES).round().astype(int))
+    found: dict[str, list[Any]] = {"missing": [], "wrong": [], "told": [], "learned": []}
+    for k in sizes.tolist():
+        subsets = _subsets(len(names), k, max_subsets, rng)
+        # All subsets and draws of one size make one long batch.
+        failed = dict(zip(names, np.repeat(subsets, draws * rows, axis=0).T, strict=True))
+        repeated = np.tile(np.arange(rows), len(subsets) * draws)
+        sound, truth = take(test, repeated), fold.truth[repeated]
+        wrong = replaced(sound, failed, {name: _errors(naive, name, sound, may_hit, rng) for name in names})
+
+        def score(model: BayesFusion, X: Inputs, truth: Any = truth, **options: Any) -> Floats:
+            result = model.infer(X, **options)
+            scores = measure(truth, result["probability"].to_numpy(), None, result["log_likelihood"].to_numpy())
+            return scores.to_numpy() / np.where(scores["metric"] == "uncertain", len(truth) / rows, 1)
+
+        doubts = [{name: np.where(bad, value, 1.0) for name, bad in failed.items()} for value in nu]
+        found["missing"].append(score(naive, replaced(sound, failed, None)))
+        found["wrong"].append(score(naive, wrong))
+        found["told"].append([[score(naive, wrong, nu=d, normalise=how) for how in (None, "rest")] for d in doubts])
+        found["learned"].append(score(learned, wrong))
+    variables = {name: (("k", *("nu", "normalised") * (name == "told"), "metric"), v) for name, v in found.items()}
+    return xr.Dataset(variables, {"k": sizes, "nu": list(nu), "normalised": [False, True], "metric": METRICS})
+
+
+def _subsets(sources: int, k: int, most: int, rng: np.random.Generator) -> Array:
+    """Mark the members of every subset of size k, or of `most` different ones."""
+    chosen = set(combinations(range(sources), k)) if comb(sources, k) <= most else set()
+    while len(chosen) < min(most, comb(sources, k)):
+        chosen.add(tuple(sorted(rng.choice(sources, k, replace=False).tolist())))
+    return np.array([np.isin(np.arange(sources), subset) for subset in sorted(chosen)])
+
+
+def _errors(fusion: BayesFusion, name: str, X: Inputs, may_hit: bool, rng: np.random.Generator) -> Any:
+    source, rows = fusion.sources_[name], len(X[name])
+    if source.states_ is None:
+        return np.asarray(X[name])[rng.permutation(rows)]
+    real, count = source.report(read_sources({name: X[name]}).readings(name)), len(source.states_)
+    drawn = rng.integers(count, size=rows)
+    if not may_hit and count > 1:
+        drawn = np.where(real >= 0, (real + rng.integers(1, count, rows)) % count, drawn)
+    return state_array(source.typical_readings())[drawn].reshape(np.shape(X[name]))

@@ -1,0 +1,170 @@
+"""Cross-validate any models beside the baselines, with all sources sound, one missing and one wrong."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from sklearn.metrics import confusion_matrix
+
+from consilience.core.numerics import Floats, Integers
+from consilience.core.wording import listing
+from consilience.experiments.baselines import COMBINED, Baselines, alone
+from consilience.experiments.folds import Answer, Fold, Inputs, Study, replaced, take
+from consilience.experiments.metrics import METRICS, calibration, measure
+from consilience.models.bayes import BayesFusion
+from consilience.models.belief import BeliefFusion
+from consilience.models.fusion import Fusion
+from consilience.models.inputs import read_sources
+from consilience.models.sources.base import Source
+
+CONDITIONS = ["sound", "one missing", "one wrong"]
+MOST_RANKS = 10
+
+
+def default_models() -> dict[str, Fusion]:
+    return {"BayesFusion": BayesFusion(), "BeliefFusion": BeliefFusion()}
+
+
+def cross_validate(
+    X: Any,
+    y: Any,
+    models: Mapping[str, Any] | None = None,
+    *,
+    sources: Mapping[str, Source] | None = None,
+    groups: Any = None,
+    folds: int = 5,
+    repeats: int = 1,
+    seed: int = 0,
+    progress: Callable[[str], None] | None = None,
+) -> xr.Dataset:
+    """Cross-validate `models` beside each source alone, the mean, the product and stacking.
+
+    Parameters
+    ----------
+    models : mapping from name to classifier, optional
+        By default, both fusions. A classifier that is no fusion is given `cs.table(X)`, and only sound rows.
+    sources : mapping, optional
+        The kinds, for the baselines and for any fusion that declares none. By default, those of the first fusion that
+        declares them all, or else inferred.
+    groups : optional
+        Rows of one group stay in one fold.
+
+    Returns
+    -------
+    Dataset
+        `score` (model, repeat, fold, condition, metric). In the conditions "one missing" and "one wrong", one random
+        source in each test row is dropped, or gives another row's report. On sound rows: `top_n` accuracy, `seconds`
+        to predict, and `accuracy_without` each source for the first fusion. Summed over all folds: `confusion`, and
+        the `calibration` curve.
+    """
+    return validate(X, y, models, sources, groups, folds, repeats, seed, progress)[0]
+
+
+def validate(
+    X: Any,
+    y: Any,
+    models: Mapping[str, Any] | None,
+    sources: Mapping[str, Source] | None,
+    groups: Any,
+    folds: int,
+    repeats: int,
+    seed: int,
+    progress: Callable[[str], None] | None,
+) -> tuple[xr.Dataset, Fold]:
+    """Do `cross_validate`, and also return the last fold, whose base classifiers are fitted."""
+    models = default_models() if models is None else models
+    study = Study.of(X, y, groups, sources or declared_sources(models, X))
+    baselines = [*COMBINED, *map(alone, study.sources)]
+    if taken := [name for name in models if name in baselines]:
+        raise ValueError(f"The baselines are called {listing(taken)} too. Give the models other names.")
+    if repeats < 1:
+        raise ValueError(f"repeats is {repeats}. Give at least 1.")
+    runs: list[dict[str, Any]] = []
+    for repeat in range(repeats):
+        for fold in study.folds(folds, seed + repeat):
+            if progress:
+                progress(f"Fold {len(runs) + 1} of {folds * repeats}")
+            runs.append(_run(fold, models, np.random.default_rng([seed, len(runs)])))
+
+    def each(name: str, *dimensions: str) -> tuple[tuple[str, ...], Floats]:
+        values = np.array([run[name] for run in runs])
+        return ("repeat", "fold", *dimensions), values.reshape(repeats, folds, *values.shape[1:])
+
+    variables = {
+        "score": each("score", "model", "condition", "metric"),
+        "top_n": each("top_n", "model", "n"),
+        "seconds": each("seconds", "model"),
+        "accuracy_without": each("without", "source"),
+        "confusion": (("model", "truth", "decision"), sum(run["confusion"] for run in runs)),
+        "calibration": (("model", "total", "bin"), sum(run["calibration"] for run in runs)),
+    }
+    coordinates = {
+        "model": [*models, *baselines],
+        "role": ("model", ["model"] * len(models) + ["baseline"] * len(COMBINED) + ["source"] * len(study.sources)),
+        "condition": CONDITIONS,
+        "metric": METRICS,
+        "n": 1 + np.arange(min(MOST_RANKS, len(study.classes))),
+        "source": list(study.sources),
+        "truth": study.classes,
+        "decision": study.classes,
+        "total": ["rows", "confidence", "right"],
+    }
+    notes = study.notes(folds, seed, repeats=repeats, models={name: repr(model) for name, model in models.items()})
+    if fusions := [name for name, model in models.items() if isinstance(model, Fusion)]:
+        notes["first_fusion"] = fusions[0]
+    return xr.Dataset(variables, coordinates, notes).transpose("model", ...), fold
+
+
+def declared_sources(models: Mapping[str, Any], X: Any) -> Mapping[str, Source] | None:
+    """Return the first declaration that covers all of X."""
+    for model in models.values():
+        if isinstance(model, Fusion) and model.sources:
+            try:
+                read_sources(X, list(model.sources))
+            except ValueError:
+                continue
+            return model.sources
+    return None
+
+
+def top_n(truth: Integers, answer: Answer) -> Floats:
+    """Return the share of rows whose class is among the best 1, 2, ... of the answer."""
+    return (answer.order[:, :MOST_RANKS] == truth[:, None]).cumsum(axis=1).mean(axis=0)
+
+
+def _run(fold: Fold, models: Mapping[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    names, truth, classes = list(fold.study.sources), fold.truth, len(fold.study.classes)
+    unlucky, donors = rng.integers(len(names), size=len(truth)), rng.permutation(len(truth))
+    failed = {name: unlucky == position for position, name in enumerate(names)}
+
+    def conditions(X: Inputs) -> list[Inputs]:
+        return [X, replaced(X, failed, None), replaced(X, failed, take(X, donors))]
+
+    answers: list[list[Answer]] = []
+    seconds, without = [], np.full(len(names), np.nan)
+    for model in models.values():
+        fitted, test = fold.fit(model)
+        is_fusion = isinstance(fitted, Fusion)
+        answers.append([fold.answer(fitted, X, likelihood=True) for X in conditions(test)[: 3 if is_fusion else 1]])
+        start = time.perf_counter()
+        fold.answer(fitted, test)
+        seconds.append(time.perf_counter() - start)
+        if is_fusion and np.isnan(without).all():
+            dropped = [replaced(test, {name: np.ones(len(truth), dtype=bool)}, None) for name in names]
+            without = np.array([np.mean(fold.answer(fitted, X).order[:, 0] == truth) for X in dropped])
+    baselines = Baselines(fold)
+    answers += map(list, zip(*(baselines.answers(X).values() for X in conditions(baselines.test)), strict=True))
+    scores = np.full((len(answers), len(CONDITIONS), len(METRICS)), np.nan)
+    for position, own in enumerate(answers):
+        scores[position, : len(own)] = [measure(truth, a.probability, a.order[:, 0], a.log_likelihood) for a in own]
+    sound = [own[0] for own in answers]
+    return {
+        "score": scores,
+        "top_n": [top_n(truth, answer) for answer in sound],
+        "seconds": seconds + [np.nan] * (len(answers) - len(models)),
+        "without": without,
+        "confusion": np.array([confusion_matrix(truth, a.order[:, 0], labels=np.arange(classes)) for a in sound]),
+        "calibration": np.array([calibration(truth, answer.probability, answer.order[:, 0]) for answer in sound]),
+    }
