@@ -104,7 +104,7 @@ def confusion(counts: xr.DataArray) -> Figure:
         figure, ax = _figure(1.2 + 0.26 * len(pairs))
         ax.barh(range(len(pairs)), [mistakes[pair] for pair in pairs])
         _list_down(ax, [f"{classes[a]} → {classes[b]}" for a, b in pairs] or ["no mistakes"], 60)
-        ax.set(xlabel="rows", title="The commonest mistakes: truth → decision")
+        ax.set(xlabel="rows", title=f"The commonest of {mistakes.sum():,} mistakes: truth → decision")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         return figure
     figure, ax = _figure(2.4 + 0.3 * len(classes))

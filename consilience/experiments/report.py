@@ -84,9 +84,10 @@ def _findings(result: xr.Dataset) -> tuple[str, list[str]]:
     """Name the model that is best on sound rows and on failing ones together, and say what that choice rests on."""
     accuracy = result["score"].sel(metric="accuracy", drop=True)
     mean: Any = accuracy.mean(["repeat", "fold"]).to_pandas()
-    worth = mean["sound"] + mean.mean(axis=1, skipna=False).fillna(0)
-    # Of models that are as good as makes no difference, the earlier is preferred.
-    best = str(worth.index[worth >= worth.max() - _NEGLIGIBLE][0])
+    worth = accuracy.sel(condition="sound", drop=True) + accuracy.mean("condition", skipna=False).fillna(0)
+    gaps = paired_differences(worth, worth.mean(["repeat", "fold"]).idxmax("model").item())
+    # Of the models that chance cannot tell from the winner, the earliest is preferred.
+    best = str(result.indexes["model"][gaps["difference"] >= -np.maximum(gaps["error"], _NEGLIGIBLE)][0])
     single = str(mean["sound"][result["role"].to_numpy() == "source"].idxmax())
     sound, missing, wrong = mean.loc[best]
     findings = [
@@ -111,7 +112,7 @@ def _findings(result: xr.Dataset) -> tuple[str, list[str]]:
             f"{result.attrs['first_fusion']} depends most on {lost.index[-1]!r}: dropping it changes the accuracy by "
             f"{-100 * lost.iloc[-1]:+.1f} points. "
             + (
-                f"Any one of {listing(spare)} can be dropped for less than half a point."
+                f"{'Any one of ' * (len(spare) > 1)}{listing(spare)} can be dropped for less than half a point."
                 if len(spare)
                 else "No source can be dropped for less than half a point."
             )

@@ -71,6 +71,9 @@ def fit_sources(
     fusion._check(len(names), classes)
     seed = int(check_random_state(fusion.random_state).randint(2**31 - 1))
     codes, weights = encode_labels(labels, classes), read_weights(sample_weight, batch)
+    if steady:
+        # Weights are counts of rows, so ones that were scaled to sum to 1 would leave everything to the priors.
+        weights = weights / min(weights[weights > 0].mean(), 1)
     counts = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes)).astype(float)
     if (codes < 0).any():
         counts += scored_counts(sources, readings, classes, weights * (codes < 0))

@@ -58,7 +58,7 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
         width = max((readings[name].values.shape[1] for name in scored), default=0)
         shown = read_classes(given_classes(range(width) if set(votes) <= set(range(width)) else votes))
     kinds: dict[str, Source] = {name: Scores() if name in scored else Category() for name in names}
-    if not scored and len(shown) < 2:
+    if len(shown) < 2 and not any(readings[name].fields for name in scored):
         raise ValueError("The votes name fewer than two classes. List the classes, as in prior={'car': 1, 'bus': 1}.")
     classes = find_classes(shown, read_labels(None, batch), kinds, readings, complete=bool(len(shown)))
     require_within_limits(len(names), len(classes))

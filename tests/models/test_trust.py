@@ -107,6 +107,12 @@ def test_copies_share_one_exponent_and_noise_adds_nothing():
     assert (abs(summary["gain"].drop_sel(source="s1")) < 0.02).all()
 
 
+def test_weights_that_sum_to_one_lose_nothing():
+    X, y = forest()
+    weighted = cs.BayesFusion().fit(X, y, sample_weight=np.full(300, 1 / 300))
+    assert_allclose(weighted.predict_proba(X_new), cs.BayesFusion().fit(X, y).predict_proba(X_new), atol=1e-4)
+
+
 def test_given_values_are_kept_and_the_rest_learned():
     X, y = independent(500)
     fusion = cs.BayesFusion(nu={"s0": 0.3, "s1": 0}, fault_rate={"s2": 0.4}).fit(X, y)
