@@ -18,6 +18,8 @@ STEP_FIELDS = 8
 SPARE_SLOTS = 2
 # From this many entries on, a lookup vectorises along the table's row instead of across the lanes.
 _WIDE = 12
+# A narrow lookup adds this many ports in one pass.
+_FEW = 3
 
 
 @kernel
@@ -43,7 +45,7 @@ def run(
             if kind == SUM_PRODUCT:
                 _sum_product(work, count, slot, size, scratch, own, values, a, b)
             elif kind == LOOKUP and size < _WIDE:
-                _narrow_lookup(work, count, slot, size, scratch, own, values, a, b, codes, nu, first)
+                _narrow_lookup(work, count, slot, size, own, values, a, b, codes, nu, first)
             elif kind == LOOKUP:
                 _wide_lookup(work, count, slot, size, own, values, a, b, codes, nu, first)
             elif kind == SOFT_ENTRY:
@@ -124,7 +126,6 @@ def _narrow_lookup(
     count: int,
     slot: int,
     size: int,
-    scratch: int,
     layout: Integers,
     tables: Floats,
     ports: int,
@@ -134,17 +135,29 @@ def _narrow_lookup(
     first: int,
 ) -> None:
     """Add up one table row from each port. The indices are (port, start of its table) pairs."""
+    rows, weights = np.empty((_FEW, count), np.uintp), np.empty((_FEW, count))
     for entry in range(size):
         _fill(work, count, slot + entry, 0.0)
-    for member in range(ports):
-        port, start = layout[2 * member], layout[2 * member + 1]
-        states = codes[port, first:]
-        for lane in range(count):
-            weight = _exponent(nu, tempered, port, first + lane)
-            # A silenced port reads the row of zeros, since 0 * log 0 must be 0.
-            row = start + (states[lane] + 1) * size * (weight > 0.0)
-            for entry in range(size):
-                work[np.uintp(slot + entry), lane] += weight * tables[np.uintp(row + entry)]
+    for group in range(0, ports, _FEW):
+        for member in range(_FEW):
+            at = min(group + member, ports - 1)
+            port, start, used = layout[2 * at], layout[2 * at + 1], group + member < ports
+            states, given = codes[port, first:], nu[port, first if nu.shape[1] > 1 else 0 :]
+            constant = used * (given[0] if tempered else 1.0)
+            for lane in range(count):
+                weights[member, lane] = constant
+            for lane in range(count if used and tempered and nu.shape[1] > 1 else 0):
+                weights[member, lane] = given[lane]
+            for lane in range(count):
+                # A silenced port reads the row of zeros, since 0 * log 0 must be 0.
+                rows[member, lane] = start + (states[lane] + 1) * size if weights[member, lane] > 0.0 else start
+        for entry in range(size):
+            table = tables[entry:]
+            for lane in range(count):
+                total = work[slot + entry, lane]
+                for member in range(_FEW):
+                    total += weights[member, lane] * table[rows[member, lane]]
+                work[slot + entry, lane] = total
 
 
 @kernel
@@ -246,5 +259,6 @@ def _read_distribution(
 @kernel
 def _read(work: Floats, count: int, slot: int, size: int, out: Floats, column: int) -> None:
     for entry in range(size):
+        source, target = np.uintp(slot + entry), np.uintp(column + entry)
         for lane in range(count):
-            out[lane, column + entry] = work[slot + entry, lane]
+            out[lane, target] = work[source, lane]
