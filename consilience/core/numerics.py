@@ -55,9 +55,20 @@ _float = _bitcast(numba.int64, numba.float64)
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 # Adding this rounds a small float to an integer, and leaves that integer in the low bits.
 _ROUNDER = 1.5 * 2.0**52
-_EXP_SERIES = tuple(1 / math.factorial(n) for n in range(12, -1, -1))
-_ATANH_SERIES = tuple(2 / n for n in range(19, 0, -2))
+_EXP_SERIES = tuple(1 / math.factorial(n) for n in range(1, 13))
+_ATANH_SERIES = tuple(2 / n for n in range(3, 27, 2))
 _SMALLEST_NORMAL = 2.0**-1022
+
+
+@inline
+def _polynomial(c: tuple[float, ...], x: float) -> float:
+    """Sum twelve terms by Estrin's scheme, whose steps need not wait for each other as Horner's do."""
+    x2 = x * x
+    x4 = x2 * x2
+    low = (c[0] + c[1] * x) + (c[2] + c[3] * x) * x2
+    middle = (c[4] + c[5] * x) + (c[6] + c[7] * x) * x2
+    high = (c[8] + c[9] * x) + (c[10] + c[11] * x) * x2
+    return low + (middle + high * x4) * x4
 
 
 @inline
@@ -66,9 +77,7 @@ def exp(x: float) -> float:
     rounded = x * (1 / math.log(2)) + _ROUNDER
     twos = rounded - _ROUNDER
     rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
-    series = 0.0
-    for coefficient in _EXP_SERIES:
-        series = series * rest + coefficient
+    series = 1.0 + rest * _polynomial(_EXP_SERIES, rest)
     return 0.0 if x < -708.0 else series * _float((_bits(rounded) + 1023) << 52)
 
 
@@ -82,9 +91,7 @@ def log(x: float) -> float:
     twos = _float(((shifted >> 52) & 2047) + _bits(_ROUNDER)) - (_ROUNDER + (1077.0 if subnormal else 1023.0))
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     square = ratio * ratio
-    series = 0.0
-    for coefficient in _ATANH_SERIES:
-        series = series * square + coefficient
+    series = 2.0 + square * _polynomial(_ATANH_SERIES, square)
     return -np.inf if x == 0.0 else twos * _LN2_HIGH + (series * ratio + twos * _LN2_LOW)
 
 
