@@ -22,7 +22,7 @@ from consilience.models.sources.kinds import infer_kind
 from consilience.models.storage.file import save_rows
 from consilience.models.training import read_classes, read_labels
 from consilience.tables.reading import Request, TrainingTable, read_new, read_training
-from consilience.tables.writing import with_ranks, write_csv
+from consilience.tables.writing import answers, write_csv
 
 _KINDS = "category", "measurement", "features", "scores", "logits", "likelihoods"
 
@@ -73,7 +73,7 @@ def predict(
         nonlocal done
         with progress.status("Predicting") as status:
             for ids, X in read_new(request, fusion):
-                result = with_ranks(fusion.infer(X), None if top is None else fusion.top(X, top), ids, done)
+                result = answers(fusion, X, ids, done, top)
                 yield result
                 done += result.sizes["sample"]
                 status.update(f"Predicting: {done:,} rows done")

@@ -199,7 +199,8 @@ def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
     """Show one decision: what each source reported, beside its forward message, which the others predict."""
     result, forward, given = fusion.infer(X).isel(sample=row), fusion.impute(X).isel(sample=row), fusion.evidence(X)
     posteriors, fault = fusion.source_probabilities(X).isel(sample=row), result["fault"].to_numpy()
-    shown, names = np.argsort(-fault, kind="stable")[:_SHOWN_SOURCES], list(fusion.sources_)
+    names, blamed = list(fusion.sources_), fusion.suspect(result).item()
+    shown = np.lexsort((-fault, [name != blamed for name in names]))[:_SHOWN_SOURCES]
     figure, axes = _figure(0.6 + 1.9 * ((len(shown) + 3) // 3), (len(shown) + 3) // 3, 3, squeeze=False)
 
     def bars(ax: Any, states: Any, series: dict[str, Any]) -> None:
@@ -222,7 +223,7 @@ def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
         else:
             reported = (evidence == np.max(evidence) if np.ndim(evidence) else states == evidence).astype(float)
         bars(ax, states, {"C0": reported, "C1": forward[name].to_numpy()})
-        suspect = source == shown[0] and fault[source] > 0.5
+        suspect = name == blamed
         note = f"fault {fault[source]:.2f}" if result["present"][source] else "missing"
         ax.set_title(
             f"{_names([name], 14)[0]}: {'suspect, ' * bool(suspect)}{note}", fontsize=10, color="C3" if suspect else "k"

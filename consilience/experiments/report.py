@@ -87,7 +87,8 @@ def _findings(result: xr.Dataset) -> tuple[str, list[str]]:
     worth = accuracy.sel(condition="sound", drop=True) + accuracy.mean("condition", skipna=False).fillna(0)
     gaps = paired_differences(worth, worth.mean(["repeat", "fold"]).idxmax("model").item())
     # Of the models that chance cannot tell from the winner, the earliest is preferred.
-    best = str(result.indexes["model"][gaps["difference"] >= -np.maximum(gaps["error"], _NEGLIGIBLE)][0])
+    close = gaps["difference"].to_numpy() >= -np.maximum(gaps["error"].to_numpy(), _NEGLIGIBLE)
+    best = str(result.indexes["model"][close][0])
     single = str(mean["sound"][result["role"].to_numpy() == "source"].idxmax())
     sound, missing, wrong = mean.loc[best]
     findings = [

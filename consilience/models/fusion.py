@@ -171,6 +171,20 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         }
         return xr.Dataset(variables, {"rank": 1 + np.arange(order.shape[1])}).assign_coords(batch.coordinate())
 
+    def suspect(self, result: xr.Dataset) -> xr.DataArray:
+        """Name the source that the others contradict in each row of a `result`, or None.
+
+        A weak source has a high `fault` even when it agrees. So the suspect is the one whose `fault` has risen furthest
+        from its usual value towards 1, if it is more than halfway there.
+        """
+        self._require_fitted()
+        sound = (1 - self._trust.fault_rate) * (1 - self._trust.allowance)
+        fault = result["fault"].transpose(..., "source")
+        doubt = np.where(sound > 0, 1 - (1 - fault.to_numpy()) / np.where(sound > 0, sound, 1), 0)
+        names = np.array([*self.sources_, None])[np.where(doubt.max(axis=-1) > 0.5, doubt.argmax(axis=-1), -1), ...]
+        layout = fault.isel(source=0, drop=True)
+        return xr.Dataset({"suspect": labels_variable(tuple(map(str, layout.dims)), names)}, layout.coords)["suspect"]
+
     def source_probabilities(self, X: Any) -> xr.DataArray:
         """Return what each source says by itself, before any calibration, over `sample`, `source` and `label`."""
         batch = self._read(X)

@@ -10,11 +10,15 @@ import xarray as xr
 from pyarrow import csv
 
 from consilience.core.numerics import Array
+from consilience.models.fusion import Fusion
 
 
-def with_ranks(result: xr.Dataset, top: xr.Dataset | None, ids: pd.Series | None, first_row: int) -> xr.Dataset:
-    """Index a result by the ids, or else by row from 0, and add the best few labels."""
-    if top is not None:
+def answers(fusion: Fusion, X: Any, ids: pd.Series | None, first_row: int, ranks: int | None) -> xr.Dataset:
+    """Return the result by id, or else by row from 0, with the suspect source and the best few labels."""
+    result = fusion.infer(X)
+    result["suspect"] = "sample", np.array([name or "" for name in fusion.suspect(result).to_numpy()], dtype=str)
+    if ranks is not None:
+        top = fusion.top(X, ranks)
         result = result.assign(top_label=top["label"].variable, top_probability=top["probability"].variable)
         result = result.assign_coords(rank=top["rank"])
     samples = first_row + np.arange(result.sizes["sample"]) if ids is None else ids.to_numpy(object)
@@ -23,13 +27,12 @@ def with_ranks(result: xr.Dataset, top: xr.Dataset | None, ids: pd.Series | None
 
 def write_csv(parts: Iterable[xr.Dataset], file: BinaryIO) -> None:
     for number, result in enumerate(parts):
-        fault, sources = result["fault"].to_numpy(), np.array([*result.indexes["source"], None])
         columns: dict[str, Any] = {
             "decision": _inert(result["decision"].to_numpy()),
             "probability": result["probability"].to_numpy().max(axis=1).round(6),
             "conflict": result["conflict"].to_numpy().round(6),
             "sources": result["present"].to_numpy().sum(axis=1),
-            "suspect": _inert(sources[np.where(fault.max(axis=1) > 0.5, fault.argmax(axis=1), -1)]),
+            "suspect": _inert(result["suspect"].to_numpy()),
         }
         for rank in result.indexes.get("rank", ()):
             columns[f"label_{rank}"] = _inert(result["top_label"].sel(rank=rank).to_numpy())

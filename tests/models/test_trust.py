@@ -131,6 +131,16 @@ def test_sound_rows_cost_little_and_a_wrong_source_is_survived_and_named():
     assert (blamed[truth != truth[::-1]] == "s2").mean() > 0.9
 
 
+def test_a_weak_source_that_agrees_is_no_suspect():
+    X, y = independent(1000, strength=2.5)
+    fusion = cs.BayesFusion().fit(X | {"weak": votes(np.random.default_rng(0), y, 3, 0.4)}, y)
+    first, last = [0.98, 0.01, 0.01], [0.01, 0.01, 0.98]
+    result = fusion.infer({"s0": [first, first], "s1": [first, last], "s2": [first, first], "weak": [0, 0]})
+    assert (result["fault"].sel(source="weak") > 0.5).all()
+    assert fusion.suspect(result).values.tolist() == [None, "s1"]
+    assert fusion.suspect(result.isel(sample=1)).item() == "s1"
+
+
 def test_rare_classes_are_fused_nearly_as_well_as_possible():
     (X, y), (new, truth) = (independent(rows, prior=[0.85, 0.12, 0.03], seed=rows) for rows in (1500, 10000))
     losses = [
