@@ -7,7 +7,8 @@ from consilience.core.numerics import Floats
 
 def percentiles(values: Floats, weights: Floats, shares: Floats | float) -> Floats:
     """Interpolate linearly between sorted `values`, as NumPy does if each is repeated by its weight."""
-    ends = np.cumsum(weights / min(weights.mean(), 1))
+    # A sum that falls a rounding error short of a whole rank would pick the next value.
+    ends = np.cumsum(weights / min(weights.mean(), 1)).round(6)
     ranks = np.asarray(shares) * (ends[-1] - 1)
     below = np.floor(ranks)
     low, high = (values[np.searchsorted(ends[:-1], rank, side="right")] for rank in (below, below + 1))
