@@ -42,11 +42,10 @@ def fit(
     if model and engine:
         raise ValueError("--model already says which engine to use. Leave out --engine.")
     _protect([*request.paths, *([Path(model.rpartition(":")[0])] if model else [])], output)
-    declared = dict(fusion.sources or {}) | dict(map(_kind, kinds))
     with progress.status("Reading") as status:
-        table = read_training(request, target, group, declared, only_declared=bool(fusion.sources))
+        table, sources = _read(request, target, group, kinds, fusion)
         status.update(f"Fitting {len(table.X)} sources")
-        fusion.set_params(sources=_kinds(table, declared)).fit(table.X, table.y, groups=table.groups)
+        fusion.set_params(sources=sources).fit(table.X, table.y, groups=table.groups)
         fusion.table_ = table.notes | {"target": target}
         cs.save(fusion, output)
     labelled = 0 if table.y is None else table.y.count()
@@ -108,10 +107,8 @@ def evaluate(
     folder.mkdir(parents=True, exist_ok=True)
     for name in report.OUTPUTS:
         _protect(request.paths, folder / name)
-    declared = dict(getattr(own, "sources", None) or {}) | dict(map(_kind, kinds))
     with progress.status("Reading") as status:
-        table = read_training(request, target, group, declared, only_declared=bool(getattr(own, "sources", None)))
-        sources = _kinds(table, declared)
+        table, sources = _read(request, target, group, kinds, own)
         models = None if own is None else {"your model": own.set_params(sources=sources)} | default_models()
         folds = folds if table.groups is None else min(folds, table.groups.nunique())
         options: dict[str, Any] = {"models": models, "sources": sources, "groups": table.groups, "folds": folds}
@@ -120,10 +117,16 @@ def evaluate(
     out.print(*result.attrs["findings"], f"The report is {folder / report.OUTPUTS[1]}.", sep="\n")
 
 
-def _kinds(table: TrainingTable, declared: dict[str, Source]) -> dict[str, Source]:
+def _read(
+    request: Request, target: str | None, group: str | None, kinds: Sequence[str], fusion: Fusion | None
+) -> tuple[TrainingTable, dict[str, Source]]:
+    """Read a training table, and settle each source's kind: from --kind, the `fusion`, or its values."""
+    own = {} if fusion is None else dict(fusion.sources or {})
+    declared = own | dict(map(_kind, kinds))
+    table = read_training(request, target, group, declared, only_declared=bool(own))
     batch = read_sources(table.X)
     classes, readings = read_classes(read_labels(table.y, batch)), all_readings(batch, list(table.X))
-    return {name: declared.get(name) or infer_kind(readings[name], classes) for name in table.X}
+    return table, {name: declared.get(name) or infer_kind(readings[name], classes) for name in table.X}
 
 
 def show(path: Path, trusted: Sequence[str], out: Console) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,11 @@ def listing(values: Iterable[Any], most: int = 8) -> str:
 def require_choice(value: Any, choices: Iterable[Any], name: str) -> None:
     if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
         raise ValueError(f"{name} is {show(value)}. Give one of {listing(choices, most=20)}.")
+
+
+def require_count(value: Any, name: str) -> None:
+    if not (isinstance(value, Integral) and int(value) >= 1):
+        raise ValueError(f"{name} is {show(value)}. Give a whole number, at least 1.")
 
 
 def require_known(names: Iterable[Any], known: Iterable[Any], *, noun: str, where: str) -> None:

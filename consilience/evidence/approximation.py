@@ -2,18 +2,12 @@
 
 from itertools import combinations
 from math import fsum
-from numbers import Integral
 from operator import and_, or_
 from typing import Any
 
-from consilience.core.wording import show
+from consilience.core.wording import require_count
 from consilience.evidence import sets
 from consilience.evidence.mass import Mass, require_share
-
-
-def require_count(value: Any, name: str) -> None:
-    if not (isinstance(value, Integral) and int(value) >= 1):
-        raise ValueError(f"{name} is {show(value)}. Give a whole number, at least 1.")
 
 
 def summation(mass: Mass, k: int = 10) -> Mass:

@@ -11,7 +11,7 @@ from consilience.core.chunks import for_chunks
 from consilience.core.numerics import Booleans, Floats
 from consilience.core.readings import Ledger
 from consilience.core.states import state_array
-from consilience.core.wording import require_choice
+from consilience.core.wording import require_choice, require_count
 from consilience.evidence import approximation as approximations
 from consilience.evidence import bitsets
 from consilience.evidence.chains import KLX_LOSS, Approximation, chains_of
@@ -185,8 +185,8 @@ def plan(
     """Check the settings, choose the rule if it is "auto", and refuse one that needs more work than the `budget`."""
     require_choice(construction, get_args(Construction), "construction")
     require_choice(approximation, (*get_args(Approximation), None), "approximation")
-    approximations.require_count(k, "k")
-    approximations.require_count(budget, "budget")
+    require_count(k, "k")
+    require_count(budget, "budget")
 
     def pipeline(chosen: Rule | CustomRule) -> Pipeline:
         return Pipeline(

@@ -9,8 +9,7 @@ import xarray as xr
 
 from consilience.core.numerics import Floats
 from consilience.core.states import state_array
-from consilience.core.wording import listing, require_choice
-from consilience.evidence.approximation import require_count
+from consilience.core.wording import listing, require_choice, require_count
 from consilience.evidence.mass import Mass, require_share
 from consilience.evidence.sets import members, rounded
 

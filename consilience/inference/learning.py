@@ -14,14 +14,13 @@ and is then EM.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from consilience.core.chunks import for_chunks
 from consilience.core.numerics import Booleans, Floats
-from consilience.core.wording import require_choice, show
+from consilience.core.wording import require_choice, require_count, show
 from consilience.inference.network import Network
 from consilience.inference.program import Observations, Program
 from consilience.inference.schedule import Output, Port
@@ -41,9 +40,8 @@ class Options:
 
     def check(self, network: Network, pseudo_count: float) -> None:
         require_choice(self.rule, get_args(LearningRule), "rule")
-        for name, count in {"inner_cycles": self.inner_cycles, "max_epochs": self.max_epochs}.items():
-            if not (isinstance(count, Integral) and count >= 1):
-                raise ValueError(f"{name} is {show(count)}. Give a whole number, at least 1.")
+        require_count(self.inner_cycles, "inner_cycles")
+        require_count(self.max_epochs, "max_epochs")
         for name, value in {"tolerance": self.tolerance, "delta": self.delta, "pseudo_count": pseudo_count}.items():
             if not 0 <= value < np.inf:
                 raise ValueError(f"{name} is {show(value)}. Give a finite number, at least 0.")

@@ -206,17 +206,17 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             have become unrelated to the class since training; and whether that is enough to call it `failing`.
         """
         self._require_fitted()
-        experience, trust = self._experience, self._experience.trust
+        experience, sample = self._experience, self._experience.sample()
         variables = {
             "kind": [type(source).__name__ for source in self.sources_.values()],
             "rows": experience.memory.rows_seen,
-            **diagnosis.merits(experience.sample(), trust),
+            **diagnosis.merits(sample, experience.trust),
             "nu": self._trust.nu_all,
             "fault_rate": self._trust.fault_rate,
             "allowance": self._trust.allowance,
         }
         if X is not None:
-            variables |= diagnosis.changes(experience.sample(), self._unlabelled(self._read(X)), trust)
+            variables |= diagnosis.changes(sample, self._unlabelled(self._read(X)), experience.trust)
         return xr.Dataset({k: ("source", np.array(v)) for k, v in variables.items()}, {"source": list(self.sources_)})
 
     def predict_set(self, X: Any, coverage: float = 0.95) -> xr.DataArray:

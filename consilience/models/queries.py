@@ -49,7 +49,9 @@ class Query:
 
     def infer(self, prior: Floats | None = None) -> xr.Dataset:
         compiled, trust = self._compiled, self._compiled.trust
-        messages, likelihood = compiled.messages(), compiled.likelihood(prior)
+        posterior, messages, likelihood = compiled.posterior(prior), compiled.messages(), compiled.likelihood(prior)
+        forwards = compiled.forwards(prior) if compiled.joined else None
+        known = trust.fault_rate, trust.allowance, trust.mix
         log_prior = log_of(compiled.prior if prior is None else prior)
         result = Result(self._batch, list(compiled.sources), compiled.classes)
         log_likelihood = np.empty((self._batch.rows, 1))
@@ -58,24 +60,15 @@ class Query:
             likelihood.run(observed, None, log_likelihood[rows])
             sent = np.empty((rows.stop - rows.start, messages.width))
             messages.run(observed, None, sent)
-            sent, present, known = (
-                sent.reshape(len(sent), -1, len(log_prior)),
-                observed.codes.T >= 0,
-                (trust.fault_rate, trust.allowance, trust.mix),
-            )
-            if not compiled.joined:
+            sent, present = sent.reshape(len(sent), -1, len(log_prior)), observed.codes.T >= 0
+            if forwards is None:
                 return result.explain(rows, sent, present, nu.T, *known, log_prior)
             joined = explain_joined(compiled, posterior, forwards, observed, nu, sent, result.probability[rows])
             result.explain(rows, joined.messages, present, joined.nu, *known, joined.log_prior)
             result.fault[rows, compiled.joined] = joined.fault
 
-        posterior, forwards = compiled.posterior(prior), compiled.forwards(prior) if compiled.joined else messages
-        self._run(
-            posterior,
-            result.probability,
-            explain,
-            len(compiled.ports) * len(log_prior) + forwards.width * bool(compiled.joined),
-        )
+        extra_width = len(compiled.ports) * len(log_prior) + (forwards.width if forwards else 0)
+        self._run(posterior, result.probability, explain, extra_width)
         return result.dataset().assign(log_likelihood=("sample", log_likelihood[:, 0]))
 
     def impute(self) -> xr.Dataset:
