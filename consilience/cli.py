@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,7 +20,7 @@ Tables = Annotated[
     Argument(
         metavar="TABLE...",
         help="A CSV, TSV, Parquet, Excel or netCDF table with the columns NAME or NAME.FIELD for each source; "
-        "or one file for each source, to be joined by id.",
+        "or one file for each source, to be joined by id. For images: a manifest, a folder, or the files.",
     ),
 ]
 Model = Annotated[Path, Argument(help="A file that `consilience fit` or `save` wrote.")]
@@ -46,6 +47,13 @@ Group = Annotated[
     str | None, Option(metavar="COLUMN", help="A batch, site or subject, whose rows are held out together.")
 ]
 Keep = Annotated[str, Option(metavar="WORD,...", help="Words such as None that are values, and not missing.")]
+Read = Annotated[
+    str | None,
+    Option(metavar="documents|leaves", help="The table lists images. FILE.py:NAME names a reader of your own."),
+]
+Models = Annotated[Path | None, Option(metavar="DIR", help="The detectors' weights. By default, CONSILIENCE_MODELS.")]
+Pictures = Annotated[Path | None, Option(metavar="DIR", help="Draw what was detected over each image, there.")]
+Preset = Annotated[Literal["published"] | None, Option(help="With --read, use the model of the publication.")]
 
 
 def _consoles() -> tuple[Console, Console]:
@@ -71,7 +79,7 @@ def _plain_messages() -> Iterator[None]:
             yield
         except BrokenPipeError:
             raise
-        except (MemoryError, OSError, TypeError, ValueError) as error:
+        except (MemoryError, ModuleNotFoundError, OSError, TypeError, ValueError) as error:
             typer.echo(f"Error: {' '.join(str(error).split()) or type(error).__name__}", err=True)
             raise typer.Exit(1) from None
 
@@ -80,13 +88,28 @@ def _split(text: str) -> tuple[str, ...]:
     return tuple(part.strip() for part in text.split(",") if part.strip())
 
 
-def _request(tables: list[Path], identifier: str | None, long: str, ignore: str, missing: str, **dialect: Any) -> Any:
+def _gathered(cls: Any, given: dict[str, Any]) -> Any:
+    """Fill a dataclass from those of a command's arguments that have the names of its fields."""
+    return cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given})
+
+
+def _request(given: dict[str, Any]) -> Any:
     from consilience.tables.formats import Dialect
     from consilience.tables.reading import Request
 
-    if len(_split(long)) not in (0, 3):
-        raise ValueError(f"--long is {long!r}. Give three column names, such as item,worker,answer.")
-    return Request(tables, identifier, _split(long), _split(ignore), Dialect(missing=_split(missing), **dialect))
+    lists = {name: _split(given.get(name, "")) for name in ("long", "ignore", "missing", "keep")}
+    if len(lists["long"]) not in (0, 3):
+        raise ValueError(f"--long is {given['long']!r}. Give three column names, such as item,worker,answer.")
+    return Request(
+        given["tables"], given["identifier"], lists["long"], lists["ignore"], _gathered(Dialect, given | lists)
+    )
+
+
+def _training(given: dict[str, Any]) -> tuple[Any, Any, Any]:
+    from consilience.commands.images import ImageOptions
+    from consilience.commands.training import Plan
+
+    return _request(given), _gathered(Plan, given), _gathered(ImageOptions, given)
 
 
 def _print_version(wanted: bool) -> None:
@@ -110,7 +133,7 @@ def demo(
 ) -> None:
     """Fuse four partial views of handwritten digits. Needs no download."""
     with _plain_messages():
-        from consilience.demo import run, write_report
+        from consilience.commands.demo import run, write_report
 
         run(Console(highlight=False))
         if output is not None:
@@ -129,6 +152,10 @@ def fit(
     kind: Kind = None,
     model: Declared = None,
     group: Group = None,
+    read: Read = None,
+    preset: Preset = None,
+    models: Models = None,
+    pictures: Pictures = None,
     long: Long = "",
     ignore: Ignore = "",
     missing: Missing = "",
@@ -142,20 +169,9 @@ def fit(
     Example: consilience fit trees.csv --target species -o model.nc
     """
     with _plain_messages():
-        from consilience import commands
+        from consilience.commands import training
 
-        request = _request(
-            tables,
-            identifier,
-            long,
-            ignore,
-            missing,
-            keep=_split(keep),
-            decimal=decimal,
-            encoding=encoding,
-            sheet=sheet,
-        )
-        commands.fit(request, output, target, group, engine, kind or [], model, _consoles())
+        training.fit(*_training(locals()), output, *_consoles())
 
 
 @app.command()
@@ -168,6 +184,9 @@ def predict(
     ] = None,
     top: Annotated[int | None, Option(min=1, metavar="N", help="Also list the N most probable classes.")] = None,
     identifier: Id = None,
+    read: Read = None,
+    models: Models = None,
+    pictures: Pictures = None,
     long: Long = "",
     ignore: Ignore = "",
     missing: Missing = "",
@@ -181,22 +200,29 @@ def predict(
     Example: consilience predict model.nc new.csv -o answers.csv
     """
     with _plain_messages():
-        from consilience import commands
+        from consilience.commands import prediction
+        from consilience.commands.images import ImageOptions
 
-        request = _request(tables, identifier, long, ignore, missing, decimal=decimal, encoding=encoding, sheet=sheet)
-        commands.predict(model, request, output, top, _split(trust), _consoles()[1])
+        images = ImageOptions(read, models, pictures)
+        prediction.predict(model, _split(trust), _request(locals()), images, output, top, _consoles()[1])
 
 
 @app.command()
 def evaluate(
     tables: Tables,
-    target: Annotated[str, Option(metavar="COLUMN", help="The true class.")],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write results.nc and report.html.")],
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="The true class. A folder of images needs none.")
+    ] = None,
     identifier: Id = None,
     group: Group = None,
     folds: Annotated[int, Option(min=2, help="The number of folds, or of groups if those are fewer.")] = 5,
     kind: Kind = None,
     model: Declared = None,
+    read: Read = None,
+    preset: Preset = None,
+    models: Models = None,
+    pictures: Pictures = None,
     long: Long = "",
     ignore: Ignore = "",
     missing: Missing = "",
@@ -210,26 +236,15 @@ def evaluate(
     Example: consilience evaluate trees.csv --target species -o report
     """
     with _plain_messages():
-        from consilience import commands
+        from consilience.commands import training
 
-        request = _request(
-            tables,
-            identifier,
-            long,
-            ignore,
-            missing,
-            keep=_split(keep),
-            decimal=decimal,
-            encoding=encoding,
-            sheet=sheet,
-        )
-        commands.evaluate(request, output, target, group, kind or [], model, folds, _consoles())
+        training.evaluate(*_training(locals()), output, folds, *_consoles())
 
 
 @app.command()
 def show(model: Model, trust: Trust = "") -> None:
     """Describe a saved model, graph or result."""
     with _plain_messages():
-        from consilience import commands
+        from consilience.commands import showing
 
-        commands.show(model, _split(trust), _consoles()[0])
+        showing.show(model, _split(trust), _consoles()[0])

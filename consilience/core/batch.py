@@ -13,6 +13,9 @@ from consilience.core.numerics import Array, Integers
 from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import show
 
+#: The name of a RangeIndex that only counts the rows of a table made from unlabelled input, and so aligns nothing.
+POSITION = "position"
+
 
 @dataclass(slots=True)
 class Column:
@@ -79,7 +82,8 @@ class Batch:
 
         Its index may hold more rows than the batch. It may hold fewer unless `complete`, but never just other ones.
         """
-        if column.index is not None and self.ledger.index is not None:
+        counted = self.index.name == POSITION and self.index.equals(pd.RangeIndex(len(column.values)))
+        if column.index is not None and self.ledger.index is not None and not counted:
             require_unique(column.index, subject)
             if not column.index.equals(self.index):
                 column.order = column.index.get_indexer(self.index)

@@ -3,9 +3,17 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def protect(inputs: Iterable[Path], output: Path) -> None:
+    """Refuse, before any long work, an output that cannot be written or that is one of the inputs."""
+    if output.exists() and any(os.path.exists(path) and output.samefile(path) for path in inputs):
+        raise ValueError(f"The output {output} is also an input, and would be overwritten. Give it another name.")
+    if not output.resolve().parent.is_dir():
+        raise ValueError(f"Cannot write {output}: its folder does not exist.")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from consilience.core.extras import needing
 from consilience.models.fusion import Fusion
 
 
@@ -15,10 +16,8 @@ def infer_lazily(fusion: Fusion, X: Any) -> Any:
     A Dataset that is chunked along `sample` gives the usual result, in the same chunks. A Dask DataFrame gives another,
     with the columns `decision`, `entropy`, `conflict`, `probability.<label>` and `fault.<source>`.
     """
-    try:
+    with needing("dask"):
         import dask.array
-    except ImportError as error:
-        raise ImportError('This needs Dask. In the checkout of consilience, run: pip install ".[dask]"') from error
     if hasattr(X, "map_partitions"):
         return X.map_partitions(partial(_frame, fusion), meta=_frame(fusion, X._meta))
     if not isinstance(X, xr.Dataset) or "sample" not in X.chunksizes:

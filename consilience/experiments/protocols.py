@@ -50,7 +50,7 @@ def buonanno(
     """
     study = Study.of(X, y, None, sources)
     if sources is None:
-        published = Measurement(quantiser="uniform", pseudo_count=0, smoothing=1e-5)
+        published = Measurement.published()
         study = replace(
             study, sources={n: published if isinstance(s, Measurement) else s for n, s in study.sources.items()}
         )

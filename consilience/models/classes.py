@@ -86,6 +86,7 @@ def table_priors(sources: Mapping[str, Source], classes: Array, *, learned: bool
             np.array([positions.get(state, MISSING) for state in source.states_]),
             1.0 if source.pseudo_count is None and not learned else source.pseudo_count,
             source.smoothing,
+            source.ordered,
         )
         for source in sources.values()
     ]

@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -16,10 +16,11 @@ from sklearn.exceptions import NotFittedError
 from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
 from consilience.core.numerics import Array, Booleans, Floats, Integers
-from consilience.core.wording import listing, show
+from consilience.core.wording import listing, require_count, show
 from consilience.models.classes import table_priors
 from consilience.models.fitting import fit_sources
 from consilience.models.inputs import all_readings, read_sources
+from consilience.models.provenance import first_difference, recorded_reader
 from consilience.models.result import labels_variable
 from consilience.models.settings import class_mix
 from consilience.models.sources.base import Source
@@ -58,6 +59,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
     random_state: Any
     #: How the command line read the training table, if it made this model.
     table_: dict[str, Any]
+    #: The image reader whose table this model was fitted on, if any, with its settings and detectors.
+    reader_: dict[str, Any] | None = None
     _experience: Experience
 
     @abstractmethod
@@ -161,8 +164,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
     def top(self, X: Any, n: int = 5) -> xr.Dataset:
         """Return the `n` most probable classes: `label` and `probability`, over `sample` and `rank` (from 1)."""
-        if not (isinstance(n, Integral) and n >= 1):
-            raise ValueError(f"n is {show(n)}. Give the number of classes to list, at least 1.")
+        require_count(n, "n")
         batch = self._read(X)
         probability, order = self._ranked(batch, n)
         variables = {
@@ -238,6 +240,14 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         chosen = probability >= np.minimum(least, probability.max(axis=1))[:, None]
         return xr.DataArray(chosen, {"label": self.classes_}, ("sample", "label")).assign_coords(batch.coordinate())
 
+    def require_reader(self, identity: Mapping[str, Any] | None) -> None:
+        """Refuse the `identity` of another image reader than `reader_`, whose numbers would mean other things."""
+        if self.reader_ and identity and (difference := first_difference(self.reader_, identity)):
+            raise ValueError(
+                "This model was fitted with another image reader: {} was {!r}, and is now {!r}. Use the same "
+                "detectors and settings, or fit again.".format(*difference)
+            )
+
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """As in a Pipeline, a source is a parameter under its name, and its settings are `name__setting`."""
         params = super().get_params(deep=deep)
@@ -267,6 +277,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
     def _read(self, X: Any) -> Batch:
         self._require_fitted()
+        self.require_reader(recorded_reader(X))
         return read_sources(X, list(self.sources_), type(self).__name__)
 
     def _fit(self, X: Any, y: Any, groups: Any, sample_weight: Any, classes: Any) -> Self:
@@ -329,6 +340,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         """Become fitted. This comes last in `fit`, so that a fit that fails leaves the earlier model whole."""
         self.sources_, self.classes_ = sources, training.classes
         self.n_features_in_ = np.shape(X)[1] if isinstance(X, pd.DataFrame) else len(batch.columns)
+        self.reader_ = recorded_reader(X)
         self.__dict__.pop("feature_names_in_", None)
         if isinstance(X, pd.DataFrame) and all(isinstance(header, str) for header in X.columns):
             self.feature_names_in_ = X.columns.to_numpy(dtype=object)

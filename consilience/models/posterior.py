@@ -6,21 +6,20 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from consilience.core.extras import needing
 from consilience.core.numerics import Floats
 from consilience.core.states import state_array
 from consilience.core.wording import require_known, show
-from consilience.models.torch_module import NEEDS_EXTRA, boosts, calibrated, log_posterior, stacked
+from consilience.models.torch_module import boosts, calibrated, log_posterior, stacked
 from consilience.models.trust import tables
 from consilience.models.trust.experience import Experience
 from consilience.models.trust.sample import Sample
 
-try:
+with needing("pyro"):
     import pyro
     import torch
     from pyro import distributions, infer
     from pyro.ops import stats
-except ImportError as error:
-    raise ImportError(NEEDS_EXTRA) from error
 
 _SVI_STEPS = 600
 _WARMUP = 200

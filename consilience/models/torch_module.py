@@ -5,19 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from consilience.core.extras import needing
 from consilience.core.numerics import Floats
 from consilience.core.wording import require_known, show
 from consilience.inference.schedule import smoothed
 from consilience.models.inputs import all_readings
 from consilience.models.sources.scores import Scores
 
-NEEDS_EXTRA = 'This needs torch and Pyro. In the checkout of consilience, run: pip install ".[pyro]"'
-
-try:
+with needing("pyro"):
     import torch
     from torch import Tensor, nn
-except ImportError as error:
-    raise ImportError(NEEDS_EXTRA) from error
 
 if TYPE_CHECKING:
     from consilience.models.bayes import BayesFusion

@@ -22,9 +22,7 @@ from consilience.tables.cells import DOUBTFUL_WORDS, Cells, as_text, key_of
 from consilience.tables.formats import Dialect
 from consilience.tables.layouts import find, read_rows, require
 
-_ID_HEADER = re.compile(
-    r"(.*[ _-])?(id|uuid|guid)|id[ _-].*|identifier|index|row|column 1|unnamed: 0|__index_level_0__"
-)
+ID_HEADER = re.compile(r"(.*[ _-])?(id|uuid|guid)|id[ _-].*|identifier|index|row|column 1|unnamed: 0|__index_level_0__")
 # With fewer rows, a real source may well have no two values alike.
 _ENOUGH_TO_TELL = 20
 
@@ -52,7 +50,7 @@ class Request:
 class TrainingTable:
     """`notes` say how the table was read. They are kept with the model, so that later files are read alike."""
 
-    X: dict[str, Any]
+    X: Any
     y: pd.Series | None
     groups: pd.Series | None
     left_out: list[str]
@@ -90,7 +88,7 @@ def read_training(
     used = [header for own in layout.values() for header in own.values()]
     cells.survey(frame, used)
     spellings: dict[str, Any] = {}
-    y = None if target is None else _labels(frame, target, layout, cells, spellings)
+    y = None if target is None else read_target(frame, target, layout, cells, spellings)
     X = {}
     for name, own in layout.items():
         if len(own) == 1 and _holds_words(frame[next(iter(own.values()))], kinds.get(name), cells, spellings):
@@ -135,7 +133,7 @@ def read_new(request: Request, fusion: Fusion) -> Iterator[tuple[pd.Series | Non
                 for h in own.values()
                 if key_of(h) not in others
             ]
-            identifier = identifier or next((h for h in unknown if _ID_HEADER.fullmatch(key_of(h))), None)
+            identifier = identifier or next((h for h in unknown if ID_HEADER.fullmatch(key_of(h))), None)
             layout = {name: own for name, own in found.items() if name in fusion.sources_}
             _check_names([h for h in unknown if h != identifier and not h.startswith("column ")], layout, fusion, cells)
         cells.survey(frame, [header for own in layout.values() for header in own.values()])
@@ -196,7 +194,7 @@ def _layout(headers: pd.Index, declared: Mapping[str, str]) -> dict[str, dict[An
 
 def _is_identifier(column: pd.Series, cells: Cells) -> bool:
     """Tell an identifier by its name, or by values that no reading would have: all different words, or a counter."""
-    if _ID_HEADER.fullmatch(key_of(column.name)) or re.search(r"[a-z]I[Dd]$", str(column.name)):
+    if ID_HEADER.fullmatch(key_of(column.name)) or re.search(r"[a-z]I[Dd]$", str(column.name)):
         return True
     text = as_text(column)
     text = text[text != ""]
@@ -212,7 +210,7 @@ def _is_identifier(column: pd.Series, cells: Cells) -> bool:
     )
 
 
-def _labels(
+def read_target(
     frame: pd.DataFrame, target: str, layout: Mapping[str, dict[Any, str]], cells: Cells, spellings: dict[str, Any]
 ) -> pd.Series:
     labels = pd.Series(cells.words(frame[target], spellings, labels=True), frame.index, object)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import xarray as xr
-from pyarrow import csv
+from pyarrow import compute, csv
 
 from consilience.core.numerics import Array
 from consilience.models.fusion import Fusion
@@ -25,6 +25,13 @@ def answers(fusion: Fusion, X: Any, ids: pd.Series | None, first_row: int, ranks
     return result.assign_coords(sample=samples).assign_attrs({} if ids is None else {"id": str(ids.name)})
 
 
+def with_votes(result: xr.Dataset, fusion: Fusion, X: Any) -> xr.Dataset:
+    """Add the class that each source favours by itself, and the probability that it gives it."""
+    own = fusion.source_probabilities(X).to_numpy()
+    votes = np.where(np.isnan(own[..., 0]), "", fusion.classes_.astype(str)[own.argmax(axis=2)])
+    return result.assign(vote=(("sample", "source"), votes), vote_probability=(("sample", "source"), own.max(axis=2)))
+
+
 def write_csv(parts: Iterable[xr.Dataset], file: BinaryIO) -> None:
     for number, result in enumerate(parts):
         columns: dict[str, Any] = {
@@ -37,6 +44,16 @@ def write_csv(parts: Iterable[xr.Dataset], file: BinaryIO) -> None:
         for rank in result.indexes.get("rank", ()):
             columns[f"label_{rank}"] = _inert(result["top_label"].sel(rank=rank).to_numpy())
             columns[f"probability_{rank}"] = result["top_probability"].sel(rank=rank).to_numpy().round(6)
+        for source in result.indexes["source"] if "vote" in result else ():
+            header = _inert(np.array([f"{source}_says"]))[0].as_py()
+            columns[header] = _inert(result["vote"].sel(source=source).to_numpy())
+            columns[f"{header}_probability"] = result["vote_probability"].sel(source=source).to_numpy().round(6)
+        if "problem" in result:
+            # Without any image, the decision would be only the most common class.
+            unread = columns["sources"] == 0
+            for header in columns.keys() - {"sources"}:
+                columns[header] = compute.if_else(unread, None, pa.array(columns[header], from_pandas=True))
+            columns["problem"] = _inert(result["problem"].to_numpy())
         if "id" in result.attrs:
             header = "id" if result.attrs["id"] in columns else _inert(np.array([result.attrs["id"]]))[0].as_py()
             columns = {header: _inert(result["sample"].to_numpy())} | columns

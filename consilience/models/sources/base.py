@@ -28,6 +28,8 @@ class Source(BaseEstimator, ABC):
     needs_labels: ClassVar[bool] = False
     #: The names of the states, after `fit`, if the reports are states.
     states_: Sequence[Any] | None = None
+    #: Whether the states are levels of one quantity, in order.
+    ordered: ClassVar[bool] = False
     #: The count added to each cell of the table of states by class. None leaves it to the engine.
     pseudo_count: float | None = None
     #: The chance that a reported state is really any of the others.

@@ -37,7 +37,7 @@ class Measurement(Source):
         A value's level is the number of edges strictly below it.
     """
 
-    threadsafe = True
+    threadsafe = ordered = True
 
     def __init__(
         self,
@@ -53,6 +53,11 @@ class Measurement(Source):
         self.cap = cap
         self.pseudo_count = pseudo_count
         self.smoothing = smoothing
+
+    @classmethod
+    def published(cls, cap: float = 95.0) -> Self:
+        """Return the source of Buonanno et al. (2021): ten equal levels, smooth evidence and no pseudo-count."""
+        return cls(quantiser="uniform", cap=cap, pseudo_count=0, smoothing=1e-5)
 
     def fit(self, readings: Readings, training: Training) -> Self:
         if not (isinstance(self.levels, Integral) and 1 <= self.levels <= MAX_STATES):

@@ -28,7 +28,8 @@ from consilience.models.trust.model import Overlap, Trust
 from consilience.models.trust.tables import TablePrior
 
 _FUSION = (
-    "sources prior calibrate random_state sources_ classes_ prior_ n_features_in_ feature_names_in_ table_ _experience"
+    "sources prior calibrate random_state sources_ classes_ prior_ n_features_in_ feature_names_in_ table_ "
+    "reader_ _experience"
 )
 
 
@@ -118,7 +119,7 @@ RECORDS = {
     ),
     "Experience": _plain(Experience, "memory priors settings mix expected_faults trust"),
     "Memory": _plain(Memory, "class_counts counts rows_seen reports labels folds weights shares digests"),
-    "TablePrior": _plain(TablePrior, "votes pseudo_count smoothing"),
+    "TablePrior": _plain(TablePrior, "votes pseudo_count smoothing ordered"),
     "Settings": _plain(Settings, "nu fault_rate calibrate robustness order seed changed"),
     "Trust": _plain(
         Trust,

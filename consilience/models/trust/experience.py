@@ -74,10 +74,14 @@ class Experience:
 
     def _table(self, source: int, left_out: Floats | float = 0.0) -> Floats:
         """A source's table of states. A given fault rate goes on top; a learned one is already in the counts."""
-        counts, pseudo_counts = self.memory.counts[source], self.pseudo_counts[source]
+        counts, prior, pseudo_counts = self.memory.counts[source], self.priors[source], self.pseudo_counts[source]
         assert counts is not None
+        assert prior is not None
         assert pseudo_counts is not None
-        table = tables.frequencies(np.maximum(counts - left_out, 0), pseudo_counts)
+        counts = np.maximum(counts - left_out, 0)
+        # A bell follows the rows that it was fitted on, so it must not see those left out.
+        pseudo_counts = prior.pseudo_counts(counts) if prior.ordered else pseudo_counts
+        table = tables.frequencies(counts, pseudo_counts)
         return tables.with_faults(table, np.nan_to_num(self.settings.fault_rate[source]), self.mix)
 
     def _likelihoods(self, source: int, codes: Integers, left_out: Floats | float = 0.0) -> Floats:

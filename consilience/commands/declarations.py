@@ -1,0 +1,46 @@
+"""What the user declares on the command line: the kind of a source, or an object in a Python file."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import consilience as cs
+from consilience.core.wording import require_choice
+from consilience.models.sources.base import Source
+
+_KINDS = "category", "measurement", "features", "scores", "logits", "likelihoods"
+
+
+def source_kind(text: str) -> tuple[str, Source]:
+    """Read NAME=KIND."""
+    name, _, kind = text.rpartition("=") if ":" not in text.partition("=")[2] else text.partition("=")
+    kind, _, positive = kind.partition(":")
+    if not name:
+        raise ValueError(f"--kind is {text!r}. Give NAME=KIND, such as height=measurement.")
+    require_choice(kind.lower(), _KINDS, f"The kind of {name!r}")
+    scale: Any = {"scores": "probability", "logits": "logit", "likelihoods": "likelihood"}.get(kind.lower())
+    return name, cs.Scores(scale, positive=positive or None) if scale else getattr(cs, kind.title())()
+
+
+def file_of(reference: str) -> Path:
+    return Path(reference.rpartition(":")[0])
+
+
+def declared(reference: str, option: str, expected: type, noun: str) -> Any:
+    """Import file.py:name. It becomes a module of that name, so that its classes can be saved and found again."""
+    path = file_of(reference).resolve()
+    if path.suffix != ".py" or not path.is_file():
+        raise ValueError(f"{option} is {reference!r}. Give {noun} in an existing Python file, as in mine.py:name.")
+    sys.path.insert(0, str(path.parent))
+    try:
+        module = import_module(path.stem)
+        if Path(module.__file__ or "").resolve() != path:
+            raise ImportError(f"Python has another module called {path.stem}; rename the file")
+        found = getattr(module, reference.rpartition(":")[2])
+        found = found() if callable(found) else found
+    except Exception as error:
+        raise ValueError(f"{reference} failed with {type(error).__name__}: {error}") from error
+    if not isinstance(found, expected):
+        raise ValueError(f"{reference} is a {type(found).__name__}, but {noun} is needed.")
+    return found

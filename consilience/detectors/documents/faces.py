@@ -1,0 +1,119 @@
+"""Face detectors."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+import numpy as np
+from scipy.special import expit
+
+from consilience.core.numerics import Floats
+from consilience.detectors.documents.boxes import Boxes
+from consilience.detectors.documents.network import NetworkDetector
+from consilience.detectors.images import Pixels, resized
+from consilience.detectors.weights import Published
+
+# The width and height of each anchor in input pixels, from the coarsest grid to the finest.
+_ANCHORS = np.array(
+    [[(116, 90), (156, 198), (373, 326)], [(30, 61), (62, 45), (59, 119)], [(10, 13), (16, 30), (33, 23)]]
+)
+
+
+@dataclass(frozen=True)
+class YuNet(NetworkDetector):
+    """The face detector of Wu, Peng and Yu, as OpenCV Zoo publishes it.
+
+    Parameters
+    ----------
+    weights : path, optional
+        Another YuNet file than the published one.
+    models : path, optional
+        The folder of weights.
+    threshold, overlap : float
+        The least score of a face, and the most intersection over union that two faces may have.
+    """
+
+    published: ClassVar[Published] = Published(
+        "opencv/face_detection_yunet",
+        "face_detection_yunet_2023mar.onnx",
+        "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4",
+    )
+    _: KW_ONLY
+    threshold: float = 0.7
+    overlap: float = 0.3
+
+    def _detect(self, image: Pixels) -> Boxes:
+        size = self._fixed_size() or (640, 640)
+        padded, scale, _ = _letterboxed(image[..., ::-1], size, fill=0, centred=False)
+        outputs, rows = self._run(padded), []
+        for stride in (8, 16, 32):
+            scores = np.sqrt(outputs[f"cls_{stride}"].clip(0, 1) * outputs[f"obj_{stride}"].clip(0, 1)).ravel()
+            cells = np.flatnonzero(scores >= self.threshold)
+            offsets, places = outputs[f"bbox_{stride}"][0, cells], np.divmod(cells, size[0] // stride)[::-1]
+            centres = (np.transpose(places) + offsets[:, :2]) * stride
+            rows.append(np.column_stack([centres, np.exp(offsets[:, 2:]) * stride, scores[cells]]))
+        return _centred(np.concatenate(rows)).suppressed(self.overlap).moved(1 / scale)
+
+
+@dataclass(frozen=True)
+class YOLOv3(NetworkDetector):
+    """A YOLOv3 face detector, from your own ONNX file. Faces are its first class.
+
+    The file may end in the three raw heads, in decoded rows of pixels or fractions, or in the boxes, scores and
+    indices of a Keras export that does its own suppression.
+
+    Parameters
+    ----------
+    weights, models, threshold, overlap
+        As for `YuNet`, but `weights` must be given.
+    letterbox : bool
+        Pad the image with grey to the input's shape. If False, stretch it.
+    """
+
+    _: KW_ONLY
+    threshold: float = 0.5
+    overlap: float = 0.4
+    letterbox: bool = True
+
+    def _detect(self, image: Pixels) -> Boxes:
+        size = self._fixed_size() or (416, 416)
+        given, scale, shift = _letterboxed(image, size, fill=128, centred=True, stretch=not self.letterbox)
+        if others := [own.name for own in self._session.get_inputs() if own.name != self._input.name]:
+            bounds, scores, chosen = self._run(given / 255, **{others[0]: np.array([image.shape[:2]])}).values()
+            _, classes, boxes = chosen.reshape(-1, 3).astype(int).T
+            found = Boxes.upright(bounds[0, boxes][:, [1, 0, 3, 2]], scores[0, classes, boxes])
+            return found[(classes == 0) & (found.scores >= self.threshold)]
+        outputs = list(self._run(given / 255).values())
+        rows = outputs[0][0] if len(outputs) == 1 else self._decoded(outputs, size)
+        # Pixel coordinates of centres always reach far beyond this.
+        unit = np.tile(size, 2) if rows[:, :2].max() <= 2 else 1
+        rows = np.column_stack([rows[:, :4] * unit, rows[:, 4] * rows[:, 5]])
+        return _centred(rows[rows[:, 4] >= self.threshold]).suppressed(self.overlap).moved(1 / scale, -shift / scale)
+
+    def _decoded(self, heads: list[Floats], size: tuple[int, int]) -> Floats:
+        """Turn the raw heads into rows of centre, size, objectness and class scores."""
+        rows = []
+        for head, anchors, stride in zip(sorted(heads, key=np.size), _ANCHORS, (32, 16, 8), strict=True):
+            grid = size[1] // stride, size[0] // stride
+            cells = (head[0] if head.shape[1:3] == grid else head[0].transpose(1, 2, 0)).reshape(*grid, 3, -1)
+            places = np.indices(grid)[::-1].transpose(1, 2, 0)[:, :, None]
+            centres, sides = (expit(cells[..., :2]) + places) * stride, anchors * np.exp(cells[..., 2:4].clip(max=20))
+            rows.append(np.concatenate([centres, sides, expit(cells[..., 4:])], axis=-1).reshape(-1, cells.shape[-1]))
+        return np.concatenate(rows)
+
+
+def _centred(rows: Floats) -> Boxes:
+    """Make boxes from rows of centre x, centre y, width, height and score."""
+    return Boxes.upright(np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2]), rows[:, 4])
+
+
+def _letterboxed(
+    image: Pixels, size: tuple[int, int], *, fill: int, centred: bool, stretch: bool = False
+) -> tuple[Pixels, Floats, Floats]:
+    """Fit an image into a width and height. Also return the scale and the shift that this applies to x and y."""
+    scale = np.divide(size, image.shape[1::-1])
+    small = resized(image, scale if stretch else scale.min())
+    height, width = small.shape[:2]
+    left, top = shift = np.subtract(size, (width, height)) // 2 * centred
+    padded = np.full((*size[::-1], 3), fill, dtype=np.uint8)
+    padded[top : top + height, left : left + width] = small
+    return padded, np.divide((width, height), image.shape[1::-1]), shift

@@ -1,0 +1,96 @@
+"""What the detectors that run an ONNX file share."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as failures
+
+from consilience.core.numerics import Floats
+from consilience.detectors.documents.boxes import Boxes
+from consilience.detectors.images import Pixels, resized
+from consilience.detectors.weights import Folder, Published, digest, locate
+
+# Every one of these networks halves its input five times.
+_STRIDE = 32
+
+
+@lru_cache(maxsize=8)
+def _opened(path: Path, sha256: str) -> Any:
+    """Open a file once for as long as its hash stays the same."""
+    # Images run side by side, which is faster than sharing each among the cores.
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
+
+
+@dataclass(frozen=True)
+class NetworkDetector(ABC):
+    """A detector whose `weights` are an ONNX file, which is opened when it is first needed."""
+
+    published: ClassVar[Published | None] = None
+
+    weights: str | os.PathLike[str] | None = None
+    models: Folder = field(default=None, kw_only=True)
+
+    @abstractmethod
+    def _detect(self, image: Pixels) -> Boxes: ...
+
+    def detect(self, image: Pixels) -> Boxes:
+        with self._blaming(self._path):
+            return self._detect(image)
+
+    def identity(self) -> dict[str, Any]:
+        settings = {name: value for name, value in asdict(self).items() if name not in ("weights", "models")}
+        return {"name": type(self).__name__, "file": self._path.name, "sha256": digest(self._path), **settings}
+
+    @cached_property
+    def _path(self) -> Path:
+        if (weights := self.weights or self.published) is None:
+            raise ValueError(f"{type(self).__name__} has no published weights. Give the path of your ONNX file.")
+        return locate(weights, self.models)
+
+    @cached_property
+    def _session(self) -> Any:
+        return _opened(self._path, digest(self._path))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @contextmanager
+    def _blaming(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (failures.Fail, failures.InvalidArgument, failures.InvalidProtobuf, LookupError, ValueError) as error:
+            raise ValueError(f"{path} does not work as a {type(self).__name__} model: {error}") from error
+
+    @property
+    def _input(self) -> Any:
+        return max(self._session.get_inputs(), key=lambda own: len(own.shape))
+
+    def _fixed_size(self) -> tuple[int, int] | None:
+        """Return the width and height that the file demands, if it does."""
+        height, width = self._input.shape[1:3] if self._input.shape[3] == 3 else self._input.shape[2:]
+        return (width, height) if isinstance(width, int) and isinstance(height, int) else None
+
+    def _stretched(self, image: Pixels, side: int) -> tuple[Pixels, Floats]:
+        """Resize to the file's size, or else to about this longer `side`. Also return the factors that undo it."""
+        size = np.array(image.shape[1::-1])
+        steps = np.maximum((size * side / size.max() / _STRIDE).round(), 1).astype(int)
+        wanted = self._fixed_size() or (_STRIDE * steps).tolist()
+        return resized(image, wanted / size), size / wanted
+
+    def _run(self, pixels: Pixels, **others: Floats) -> dict[str, Floats]:
+        """Run on one (height, width, 3) image, with its channels first or last as the file wants them."""
+        batch = pixels[None] if self._input.shape[3] == 3 else pixels.transpose(2, 0, 1)[None]
+        given = {self._input.name: batch} | others
+        outputs = self._session.run(None, {name: np.ascontiguousarray(v, np.float32) for name, v in given.items()})
+        return {own.name: values for own, values in zip(self._session.get_outputs(), outputs, strict=True)}

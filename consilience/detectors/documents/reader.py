@@ -1,0 +1,147 @@
+"""The sources of an identity document."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from consilience.core.numerics import Floats
+from consilience.detectors.documents.barcodes import ScharrBarcodes
+from consilience.detectors.documents.boxes import Boxes, Detector
+from consilience.detectors.documents.faces import YuNet
+from consilience.detectors.documents.network import NetworkDetector
+from consilience.detectors.documents.orientation import turned, turns_by_face, turns_by_text, zone_lines
+from consilience.detectors.documents.page import cropped
+from consilience.detectors.documents.text import PPOCR
+from consilience.detectors.images import Pixels, read_image, with_long_side
+from consilience.detectors.reader import ImageReader
+from consilience.detectors.weights import Folder
+
+# A change to any measurement needs a new version, and stored models need the old one.
+_VERSION = 1
+_LARGEST_SIDE = 1280
+_GRID = 6, 4
+_COLOURS = {"text": (0, 114, 178), "face": (0, 158, 115), "barcode": (213, 94, 0)}
+
+
+class Page(NamedTuple):
+    """One side of a document, cropped and upright, and what is on it."""
+
+    image: Pixels
+    face: Boxes
+    text: Boxes
+    barcode: Boxes
+
+
+class DocumentReader(ImageReader):
+    """Measure the `front` and the `back` of a document. No text is read, and no barcode decoded.
+
+    The sources `face_front`, `text_front`, `barcode_front` and their like for the back are the shares of the page
+    that the largest face, the box round all text, and all barcodes cover. Nothing found is 0; no image is missing.
+
+    Parameters
+    ----------
+    face, text, barcode : Detector, optional
+        By default `YuNet`, `PPOCR` and `ScharrBarcodes`.
+    models : path, optional
+        The folder of weights. By default that in CONSILIENCE_MODELS; without either, they are downloaded.
+    ratios_only : bool
+        Give only those six ratios, as Buonanno et al. (2021) do. Otherwise there are also `mrz_front` and `mrz_back`,
+        the lines of a machine-readable zone; and of the front, the centre of the face, `face_x` and `face_y`, the
+        `aspect` ratio, and the vector `layout`, which says where the face and the text lie.
+    n_jobs, progress
+        As for `LeafReader`.
+    """
+
+    def __init__(
+        self,
+        *,
+        face: Detector | None = None,
+        text: Detector | None = None,
+        barcode: Detector | None = None,
+        models: Folder = None,
+        ratios_only: bool = False,
+        n_jobs: int | None = -1,
+        progress: bool = False,
+    ) -> None:
+        self.face = face
+        self.text = text
+        self.barcode = barcode
+        self.models = models
+        self.ratios_only = ratios_only
+        self.n_jobs = n_jobs
+        self.progress = progress
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return "front", "back"
+
+    def detect(self, image: Any) -> Page:
+        """Return one side as `image`, cropped and upright, with the `Boxes` of `face`, `text` and `barcode`."""
+        return self._page(read_image(image))
+
+    def _detectors(self) -> dict[str, Detector]:
+        given = {
+            "face": self.face or YuNet(),
+            "text": self.text or PPOCR(),
+            "barcode": self.barcode or ScharrBarcodes(),
+        }
+        for name, own in given.items():
+            if isinstance(own, type) or not isinstance(own, Detector):
+                raise TypeError(f"{name} is {own!r}. Give an object with the methods detect(image) and identity().")
+            if isinstance(own, NetworkDetector) and own.models is None:
+                given[name] = replace(own, models=self.models)
+        return given
+
+    def _settings(self) -> dict[str, Any]:
+        detectors = {name: detector.identity() for name, detector in self._detectors().items()}
+        return {"version": _VERSION, "ratios_only": bool(self.ratios_only), **detectors}
+
+    def _columns(self, part: str) -> list[str]:
+        names = [f"{name}_{part}" for name in ("face", "text", "barcode", "mrz")]
+        if part == "front":
+            names += ["face_x", "face_y", "aspect", *(f"layout.{field}" for field in range(1, 38))]
+        return names[:3] if self.ratios_only else names
+
+    def _page(self, image: Pixels) -> Page:
+        face, text, barcode = self._detectors().values()
+        image = cropped(image)
+        image = with_long_side(image, min(max(image.shape), _LARGEST_SIDE))
+        lines = None
+        if (turns := turns_by_face(image, face)) is None:
+            lines = text.detect(image)
+            turns = turns_by_text(lines, image.shape)
+        image = turned(image, turns)
+        lines = text.detect(image) if lines is None or turns else lines
+        return Page(image, face.detect(image), lines, barcode.detect(image))
+
+    def _measure(self, image: Pixels, part: str) -> Any:
+        page = self._page(image)
+        shape = page.image.shape
+        face, text = (boxes.moved(1 / np.array(shape[1::-1])) for boxes in (page.face.largest(), page.text))
+        ratios = [boxes.covered(shape) for boxes in (page.face.largest(), page.text.enclosing(), page.barcode)]
+        centre = face.centres[0] if len(face) else (np.nan, np.nan)
+        values = [*ratios, zone_lines(text), *centre, shape[1] / shape[0], *_layout(page, face, text)]
+        return values[: len(self._columns(part))]
+
+    def _draw(self, image: Pixels) -> Pixels:
+        page = self._page(image)
+        picture = page.image.copy()
+        for name, colour in _COLOURS.items():
+            corners = getattr(page, name).corners.round().astype(np.int32)
+            cv2.polylines(picture, list(corners), True, colour, 1 + max(picture.shape) // 500, cv2.LINE_AA)
+        return picture
+
+
+def _layout(page: Page, face: Boxes, text: Boxes) -> Floats:
+    """Describe the front as a whole. `face` and `text` are in shares of its width and height."""
+    height, width = page.image.shape[:2]
+    cells = cv2.resize(page.text.mask(page.image.shape).astype(np.float32), _GRID, interpolation=cv2.INTER_AREA)
+    # The distance of a face from the middle is the same whichever side it is on.
+    place = [*np.abs(face.centres[0] - (0.5, 0)), face.extents[0, 1]] if len(face) else [0, 0.5, 0]
+    sizes = np.quantile(text.extents, [0.5, 0.9], axis=0) if len(text) else np.zeros(4)
+    counts = [min(len(page.face), 2), bool(len(face)), zone_lines(text), np.log1p(len(text))]
+    return np.concatenate(
+        [cells.ravel(), place, np.sqrt(sizes).ravel(), counts, [np.log(width / height), cells.mean()]]
+    )

@@ -1,0 +1,60 @@
+"""The plain ground on which a leaf or a page lies."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from consilience.detectors.images import Pixels, with_long_side
+
+# The rim is this share of the shorter side, in a copy whose longer side has this many pixels.
+_RIM, _SIDE = 0.015, 200
+# In levels of 255: no ground is taken to be smoother than compression leaves it.
+_LEAST_NOISE = 1.0
+_OUTLIER = 3.5
+
+
+class Ground(NamedTuple):
+    """`colour` is the ground's over the whole image, and `covariance` that of its grain.
+
+    `share` is how much of the image's rim it explains.
+    """
+
+    colour: Pixels
+    covariance: Pixels
+    share: float
+
+    @property
+    def noise(self) -> float:
+        return float(np.sqrt(np.trace(self.covariance) / 3))
+
+    def distance(self, image: Pixels) -> Pixels:
+        """Return how far each pixel is from the ground, in standard deviations of its grain."""
+        return _lengths(image - self.colour, self.covariance)
+
+
+def find_ground(image: Pixels) -> Ground:
+    """Fit a colour that changes smoothly, as under uneven light, to the rim. The subject may cover some of the rim."""
+    small = with_long_side(image, _SIDE).astype(np.float32)
+    height, width = small.shape[:2]
+    rim, thick = np.ones((height, width), dtype=bool), max(1, round(_RIM * min(height, width)))
+    rim[thick:-thick, thick:-thick] = False
+    y, x = np.meshgrid(np.linspace(-1, 1, height), np.linspace(-1, 1, width), indexing="ij")
+    terms = np.stack([np.ones_like(x), x, y, x * y, x * x + y * y], axis=-1)
+    colours, own = small[rim], terms[rim]
+    offsets = np.linalg.norm(colours - np.median(colours, axis=0), axis=1)
+    fits = offsets <= np.median(offsets)
+    # The penalty keeps a fit to part of the rim from swinging wildly elsewhere.
+    penalty = np.diag([0, 1, 1, 1, 1]) * 0.002 * len(colours)
+    for _ in range(6):
+        weights = np.linalg.solve(own[fits].T @ own[fits] + penalty, own[fits].T @ colours[fits])
+        residuals = colours - own @ weights
+        covariance = residuals[fits].T @ residuals[fits] / fits.sum() + _LEAST_NOISE**2 * np.eye(3)
+        fits = _lengths(residuals[None], covariance)[0] < _OUTLIER
+    colour = cv2.resize((terms @ weights).clip(0, 255).astype(np.float32), image.shape[1::-1])
+    return Ground(colour, covariance, float(fits.mean()))
+
+
+def _lengths(offsets: Pixels, covariance: Pixels) -> Pixels:
+    whitened = cv2.transform(offsets.astype(np.float32), np.linalg.inv(np.linalg.cholesky(covariance)))
+    return np.sqrt(np.einsum("ijk,ijk->ij", whitened, whitened))

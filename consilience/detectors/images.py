@@ -1,0 +1,101 @@
+"""Any image file or array as upright 8-bit RGB."""
+
+import os
+from typing import Any, TypeAlias
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+#: An array of (height, width, 3) RGB values from 0 to 255, or of (height, width) for a mask or a grey image.
+Pixels: TypeAlias = NDArray[Any]
+
+MAX_PIXELS = 80_000_000
+# No detector looks at more, even when the subject fills only a third of the frame.
+_WORKING_SIDE = 2400
+_LEAST_SIDE = 8
+# Naming the formats keeps Pillow from handing a PostScript file to an interpreter.
+_FORMATS = "JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM"
+
+
+class ImageError(ValueError):
+    """One image cannot be used. A batch notes the reason, and goes on."""
+
+
+def read_image(image: Any) -> Pixels:
+    """Read a path, a Pillow image or an array that is grey, RGB or either with alpha."""
+    if isinstance(image, np.ndarray):
+        return _as_rgb(image)
+    if not isinstance(image, str | os.PathLike | Image.Image):
+        raise TypeError(f"An image is a path, an array or a Pillow image, not {type(image).__name__}.")
+    try:
+        if isinstance(image, Image.Image):
+            return _decoded(image)
+        with Image.open(image, formats=_FORMATS) as opened:
+            return _decoded(opened)
+    except ImageError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ImageError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
+    except UnidentifiedImageError:
+        raise ImageError("it is not a JPEG, PNG, TIFF, WebP, BMP, GIF or PNM image") from None
+    except (EOFError, OSError, SyntaxError, ValueError) as error:
+        raise ImageError(f"it cannot be read ({getattr(error, 'strerror', None) or error})") from error
+
+
+def resized(image: Pixels, scale: Any) -> Pixels:
+    """Scale by one factor, or by one for x and one for y."""
+    size = np.maximum(np.multiply(image.shape[1::-1], scale).round(), 1).astype(int).tolist()
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA if np.min(scale) < 1 else cv2.INTER_LINEAR)
+
+
+def with_long_side(image: Pixels, side: int) -> Pixels:
+    return resized(image, side / max(image.shape[:2]))
+
+
+def warped(image: Pixels, corners: Pixels) -> Pixels:
+    """Cut out a quadrilateral, and stretch it to an upright rectangle."""
+    offsets = corners - corners.mean(axis=0)
+    corners = corners[np.argsort(np.arctan2(offsets[:, 1], offsets[:, 0]))].astype(np.float32)
+    sides = np.linalg.norm(corners - np.roll(corners, -1, axis=0), axis=1)
+    width, height = (max(8, round((sides[at] + sides[at + 2]) / 2)) for at in (0, 1))
+    target = np.array([(0, 0), (width, 0), (width, height), (0, height)], np.float32)
+    transform = cv2.getPerspectiveTransform(corners - 0.5, target - 0.5)
+    return cv2.warpPerspective(image, transform, (width, height), borderMode=cv2.BORDER_REPLICATE)
+
+
+def _require_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise ImageError(f"it has {width} x {height} pixels, more than the limit of {MAX_PIXELS:,}")
+    if min(height, width) < _LEAST_SIDE:
+        raise ImageError(f"it has only {width} x {height} pixels")
+
+
+def _decoded(image: Image.Image) -> Pixels:
+    _require_size(image.height, image.width)
+    upright = ImageOps.exif_transpose(image)
+    deep = upright.mode.startswith(("I", "F"))
+    return _as_rgb(np.asarray(upright if deep else upright.convert("RGBA" if upright.has_transparency_data else "RGB")))
+
+
+def _as_rgb(values: Pixels) -> Pixels:
+    values = values[..., None] if values.ndim == 2 else values
+    if values.ndim != 3 or not 1 <= values.shape[2] <= 4 or values.dtype.kind not in "biuf":
+        raise ImageError(f"it is an array of {values.dtype} with the shape {values.shape}, and so no image")
+    _require_size(*values.shape[:2])
+    if values.dtype != np.uint8:
+        if not (np.isfinite(values).all() and values.min() >= 0):
+            raise ImageError("it has values that are negative or not finite")
+        # Cameras put 10, 12 or 14 bits in 16, and arrays of floats run to 1 or to 255.
+        brightest = float(values.max())
+        white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if brightest < 2**bits - 0.5), brightest)
+        values = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    if max(values.shape) > _WORKING_SIDE:
+        values = np.atleast_3d(with_long_side(values, _WORKING_SIDE))
+    if values.shape[2] in (2, 4):
+        colour, alpha = values[..., :-1], values[..., -1:] / np.float32(255)
+        # A white silhouette would vanish on a white ground.
+        ground = 0 if (alpha * colour).mean() > 230 * alpha.mean() else 255
+        values = (alpha * colour + (1 - alpha) * ground).round().astype(np.uint8)
+    return np.ascontiguousarray(np.broadcast_to(values, (*values.shape[:2], 3)))

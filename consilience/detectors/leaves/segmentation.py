@@ -1,0 +1,129 @@
+"""Tell a leaf from the plain ground that it lies on."""
+
+import cv2
+import numpy as np
+from scipy.spatial import KDTree
+
+from consilience.detectors.ground import Ground, find_ground
+from consilience.detectors.images import ImageError, Pixels, resized, warped, with_long_side
+
+#: The distance between the two furthest points of every leaf, in pixels, once it is cut out.
+SIZE = 640
+_PADDING = 24
+# The leaf is first looked for in a copy with this longer side.
+_ROUGH_SIDE = 400
+# A leaf differs from the ground by this many standard deviations of its grain, and this many levels of 255.
+_OFF_GROUND, _LEAST_CONTRAST = 4.0, 12.0
+# A shadow takes up to this share of the light, and leaves the hue alone. A leaf with this much hue can be told from it.
+_SHADOW, _COLOURED = 0.35, 10.0
+_HUE_WEIGHT = 4.0
+# Less than half the leaf's usual contrast, so that its pale parts count too.
+_EDGE = 0.42
+_LEAST_PIXELS = 32
+
+
+def segment(image: Pixels) -> tuple[Pixels, Pixels]:
+    """Return the image round the leaf, scaled to `SIZE`, and the mask of the leaf with its stalk."""
+    for _ in range(2):
+        small = with_long_side(image, _ROUGH_SIDE)
+        ground = find_ground(small)
+        coloured, contrast = _appearance(small, ground)
+        marked = _contrast(small, ground.colour, coloured) > _EDGE * contrast
+        outline = _outline(marked, ground)
+        scale = np.divide(image.shape[1::-1], small.shape[1::-1])
+        if (corners := _sheet(outline)) is None:
+            break
+        # The leaf may lie on a sheet of paper, on a table.
+        image = warped(image, (0.96 * corners + 0.04 * corners.mean(axis=0)) * scale)
+    else:
+        raise ImageError("it shows a rectangle, and no leaf")
+    if (size := 2 * cv2.minEnclosingCircle(outline)[1] * scale.max()) < _LEAST_PIXELS:
+        raise ImageError(f"no leaf was found in it: the largest thing is under {_LEAST_PIXELS} pixels long")
+    # A thin stalk may have been missed in the small copy, so there is room for it.
+    low, high = outline.min(axis=(0, 1)) * scale, (outline.max(axis=(0, 1)) + 1) * scale
+    (left, top), (right, bottom) = np.clip([low - size / 10, high + size / 10], 0, image.shape[1::-1]).astype(int)
+    close = resized(image[top:bottom, left:right], SIZE / size)
+    (x, y), (u, v) = np.divide([left, top], scale).astype(int), np.ceil(np.divide([right, bottom], scale)).astype(int)
+    colour = cv2.resize(ground.colour[y:v, x:u], close.shape[1::-1])
+    score = cv2.GaussianBlur(np.minimum(_contrast(close, colour, coloured), 2 * _EDGE * contrast), (0, 0), 0.8)
+    padding = [_PADDING] * 4
+    mask = cv2.copyMakeBorder((score > _EDGE * contrast).astype(np.uint8), *padding, cv2.BORDER_CONSTANT)
+    return cv2.copyMakeBorder(close, *padding, cv2.BORDER_REPLICATE), filled(_joined(mask))
+
+
+def outline_of(mask: Pixels) -> Pixels:
+    """Return the outer contour of the largest thing in a mask, as OpenCV gives it."""
+    return max(cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0], key=cv2.contourArea)
+
+
+def filled(mask: Pixels) -> Pixels:
+    """Keep the largest thing in a mask, without its holes."""
+    if not mask.any():
+        raise ImageError("no leaf was found in it")
+    return cv2.drawContours(np.zeros_like(mask), [outline_of(mask)], 0, [1], cv2.FILLED)
+
+
+def _split(image: Pixels, colour: Pixels) -> tuple[Pixels, Pixels, Pixels]:
+    """Return the ground's brightness, how much lighter each pixel is, and its difference in hue."""
+    brightness = np.sqrt(np.einsum("ijk,ijk->ij", colour, colour))
+    offset = image - colour
+    lighter = np.einsum("ijk,ijk->ij", offset, colour) / np.maximum(brightness, 1)
+    return brightness, lighter, np.sqrt(np.maximum(np.einsum("ijk,ijk->ij", offset, offset) - lighter**2, 0))
+
+
+def _contrast(image: Pixels, colour: Pixels, coloured: bool) -> Pixels:
+    brightness, lighter, hue = _split(image, colour)
+    if coloured:
+        return cv2.magnitude(np.maximum(np.maximum(lighter, -lighter - _SHADOW * brightness), 0), _HUE_WEIGHT * hue)
+    return cv2.magnitude(lighter, hue)
+
+
+def _appearance(image: Pixels, ground: Ground) -> tuple[bool, float]:
+    """Return whether what lies on the ground has a hue of its own, and its usual contrast."""
+    plain = _contrast(image, ground.colour, coloured=False)
+    off = (ground.distance(image) > _OFF_GROUND) & (plain > _LEAST_CONTRAST * np.sqrt(3))
+    off = cv2.medianBlur(off.astype(np.uint8), 3) > 0
+    if not off.any():
+        raise ImageError("no leaf was found in it: nothing stands out from a plain ground")
+    # The upper quartile belongs to the leaf even if a shadow is larger.
+    coloured = (
+        ground.colour.mean() > 3 * _COLOURED and np.quantile(_split(image, ground.colour)[2][off], 0.75) > _COLOURED
+    )
+    scores = _contrast(image, ground.colour, bool(coloured))[off]
+    return bool(coloured), float(np.median(scores[scores >= np.quantile(scores, 0.9) / 3]))
+
+
+def _outline(marked: Pixels, ground: Ground) -> Pixels:
+    leaf = filled(_joined(cv2.dilate(marked.astype(np.uint8), np.ones((3, 3), np.uint8))))
+    own = (marked & (leaf > 0)).sum()
+    if own < marked.sum() / 3 or own < leaf.sum() / 3 or ground.share < 0.4:
+        raise ImageError("no leaf was found in it: it does not show one solid thing on a plain ground")
+    return outline_of(leaf)
+
+
+def _sheet(outline: Pixels) -> Pixels | None:
+    """Return the corners of an outline that has four straight sides, and is too broad to be a strap-shaped leaf."""
+    hull = cv2.convexHull(outline).astype(np.float32)
+    corners = (cv2.approxPolyN(hull, 4) if len(hull) > 4 else hull).reshape(-1, 2)
+    sides = cv2.minAreaRect(hull)[1]
+    straight = len(corners) == 4 and cv2.contourArea(outline) > 0.975 * cv2.contourArea(corners)
+    return corners if straight and max(sides) < 3 * min(sides) else None
+
+
+def _joined(mask: Pixels) -> Pixels:
+    """Bridge small gaps to large pieces, such as the leaflets whose thin stalk was too faint to see."""
+    count, pieces, figures, _ = cv2.connectedComponentsWithStats(mask)
+    areas = figures[:, cv2.CC_STAT_AREA] * (np.arange(count) > 0)
+    large = areas > areas.max() / 50
+    if large.sum() < 2:
+        return mask
+    outlines = [
+        outline_of((pieces == piece).astype(np.uint8))[::2, 0] for piece in np.argsort(-areas)[: min(large.sum(), 30)]
+    ]
+    for at, own in enumerate(outlines):
+        tree = KDTree(own)
+        for other in outlines[:at]:
+            gaps, nearest = tree.query(other, distance_upper_bound=max(mask.shape) / 25)
+            if np.isfinite(gaps.min()):
+                cv2.line(mask, other[gaps.argmin()].tolist(), own[nearest[gaps.argmin()]].tolist(), [1], 2)
+    return mask

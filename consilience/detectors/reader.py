@@ -1,0 +1,165 @@
+"""From a batch of images to a table of sources."""
+
+import json
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+from PIL import Image
+from rich.console import Console
+from rich.progress import track
+from sklearn.base import BaseEstimator, TransformerMixin
+
+from consilience.core.batch import POSITION
+from consilience.core.wording import listing, show
+from consilience.detectors.images import ImageError, Pixels, read_image
+
+_MOST_NAMED = 20
+
+
+class Findings(NamedTuple):
+    """The `table` of sources, and for each of its rows the `problems` with its images, or an empty string."""
+
+    table: pd.DataFrame
+    problems: pd.Series
+
+
+class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    """A scikit-learn transformer from images to a table that a fusion takes. It learns nothing.
+
+    A sample has one image for each of the reader's `parts`, such as a front and a back. An image is a path, an RGB
+    or grey array, or a Pillow image; None or NaN means that there is none. `X` is a sequence of images of the first
+    part, a sequence of tuples, or a DataFrame or mapping with a column for each part.
+    """
+
+    n_jobs: int | None
+    progress: bool
+
+    @property
+    @abstractmethod
+    def parts(self) -> tuple[str, ...]:
+        """The names of a sample's images."""
+
+    @abstractmethod
+    def _columns(self, part: str) -> list[str]:
+        """Name the values that one image gives."""
+
+    @abstractmethod
+    def _measure(self, image: Pixels, part: str) -> Any:
+        """Return those values, or raise an `ImageError`."""
+
+    @abstractmethod
+    def _draw(self, image: Pixels) -> Pixels: ...
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """Check and return whatever changes the values, including a `version` of the method."""
+
+    def identity(self) -> dict[str, Any]:
+        """Return the reader's kind, settings and detectors. Its tables carry this, and a fusion records it."""
+        return json.loads(json.dumps({"name": type(self).__name__, **self._settings()}))
+
+    def fit(self, X: Any = None, y: Any = None) -> Self:
+        """Check the settings and the detectors' weights."""
+        self.identity()
+        return self
+
+    def transform(self, X: Any) -> pd.DataFrame:
+        """Return the table. An image that cannot be used is named in a warning, and its sources are missing."""
+        table, problems = self.read(X)
+        if len(failed := problems[problems != ""]):
+            rest = f"\nand {len(failed) - _MOST_NAMED} more; read(X) lists them all" * (len(failed) > _MOST_NAMED)
+            warnings.warn("These images count as missing:\n" + "\n".join(failed[:_MOST_NAMED]) + rest, stacklevel=2)
+        return table
+
+    def read(self, X: Any) -> Findings:
+        """Return the table and each row's problems, without a warning."""
+        identity, (samples, index) = self.identity(), self._samples(X)
+        jobs = (delayed(self._row)(sample, row) for sample, row in zip(samples, index, strict=True))
+        done = Parallel(self.n_jobs, prefer="threads", return_as="generator")(jobs)
+        console = Console(stderr=True)
+        rows = list(
+            track(done, "Reading images", len(index), console=console, transient=True, disable=not self.progress)
+        )
+        columns = self.get_feature_names_out()
+        table = pd.DataFrame(np.reshape([values for values, _ in rows], (-1, len(columns))), index, columns)
+        table.attrs["reader"] = identity
+        return Findings(table, pd.Series([problem for _, problem in rows], index, object, "problem"))
+
+    def draw(self, image: Any) -> Image.Image:
+        """Return a picture of what is detected, drawn over the image."""
+        self.identity()
+        try:
+            return Image.fromarray(self._draw(read_image(image)))
+        except ImageError as error:
+            raise ImageError(f"{_name(image) or 'The image'}: {error}") from error
+
+    def get_feature_names_out(self, input_features: Any = None) -> Any:
+        return np.array([column for part in self.parts for column in self._columns(part)], dtype=object)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        return tags
+
+    def _row(self, sample: tuple[Any, ...], row: Any) -> tuple[Any, str]:
+        values, problems = [], ["No image was given"] * all(image is None for image in sample)
+        for part, image in zip(self.parts, sample, strict=True):
+            values.append(np.full(len(self._columns(part)), np.nan))
+            try:
+                if image is not None:
+                    values[-1][:] = self._measure(read_image(image), part)
+            except ImageError as error:
+                problems.append(f"{_name(image) or f'The {part} in row {show(row)}'}: {error}")
+        return np.concatenate(values), "; ".join(problems)
+
+    def _samples(self, X: Any) -> tuple[list[tuple[Any, ...]], pd.Index]:
+        if isinstance(X, Mapping):
+            X = pd.DataFrame({name: own if isinstance(own, pd.Series) else _cells(own) for name, own in X.items()})
+            X.index.name = POSITION if X.index.equals(pd.RangeIndex(len(X))) else X.index.name
+        rows: Any = X
+        if isinstance(X, pd.DataFrame):
+            rows = zip(*(X[h] if h else [None] * len(X) for h in self.headers(X.columns)), strict=True)
+        elif _is_image(X):
+            rows = [X]
+        samples = []
+        for row in rows:
+            images = [row] if _is_image(row) or not np.iterable(row) else list(row)
+            if len(images) > len(self.parts):
+                raise ValueError(f"A sample has {len(images)} images, but its parts are only {listing(self.parts)}.")
+            images += [None] * (len(self.parts) - len(images))
+            samples.append(tuple(None if _is_absent(image) else image for image in images))
+        labelled = isinstance(X, pd.DataFrame | pd.Series)
+        return samples, X.index if labelled else pd.RangeIndex(len(samples), name=POSITION)
+
+    def headers(self, columns: Any) -> list[Any]:
+        """Return the column that holds each part, in any letter case, or None. The first may be called `file`."""
+        spelt = {str(column).strip().casefold(): column for column in columns}
+        found = [spelt.get(part.casefold()) for part in self.parts]
+        if not (first := found[0] or spelt.get("file")):
+            raise ValueError(f"The images need a column {self.parts[0]!r} or 'file', but have {listing(columns)}.")
+        return [first, *found[1:]]
+
+
+def _cells(images: Any) -> pd.Series:
+    return pd.Series(list(images), dtype=object)
+
+
+def _is_image(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf" and (value.ndim < 3 or (value.ndim == 3 and value.shape[2] <= 4))
+    return isinstance(value, str | os.PathLike | Image.Image)
+
+
+def _is_absent(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else pd.isna(value) is True
+
+
+def _name(image: Any) -> str | None:
+    return str(Path(image)) if isinstance(image, str | os.PathLike) else None

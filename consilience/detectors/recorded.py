@@ -1,0 +1,40 @@
+"""Rebuild the reader that a fusion has a record of."""
+
+from typing import Any
+
+from consilience.detectors.documents.barcodes import ScharrBarcodes
+from consilience.detectors.documents.faces import YOLOv3, YuNet
+from consilience.detectors.documents.network import NetworkDetector
+from consilience.detectors.documents.reader import DocumentReader
+from consilience.detectors.documents.text import EAST, PPOCR
+from consilience.detectors.leaves.reader import LeafReader
+from consilience.detectors.reader import ImageReader
+from consilience.detectors.weights import Folder
+
+_KNOWN: dict[str, Any] = {
+    own.__name__: own for own in (DocumentReader, LeafReader, YuNet, YOLOv3, PPOCR, EAST, ScharrBarcodes)
+}
+
+
+def reader_of(fusion: Any, *, models: Folder = None) -> ImageReader:
+    """Return a reader like the one whose table a fusion was fitted on, with its weights from the folder `models`."""
+    if not (record := getattr(fusion, "reader_", None)):
+        raise ValueError("This fusion was not fitted on a table from an image reader.")
+    reader = _built(record)
+    return reader.set_params(models=models) if isinstance(reader, DocumentReader) else reader
+
+
+def _built(record: dict[str, Any]) -> Any:
+    if (cls := _KNOWN.get(record["name"])) is None:
+        raise ValueError(
+            f"The model was fitted with {record['name']}, which is not part of consilience. Make the same reader "
+            "again in Python; on the command line, name it with --read FILE.py:NAME."
+        )
+    settings = {
+        name: _built(value) if isinstance(value, dict) else tuple(value) if isinstance(value, list) else value
+        for name, value in record.items()
+        if name not in ("name", "version", "file", "sha256")
+    }
+    if issubclass(cls, NetworkDetector) and not (cls.published and cls.published.sha256 == record["sha256"]):
+        settings["weights"] = record["file"]
+    return cls(**settings)

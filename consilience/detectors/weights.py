@@ -1,0 +1,77 @@
+"""Find the weights of a detector, and check that they are the expected ones."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+FOLDER_VARIABLE = "CONSILIENCE_MODELS"
+
+Folder = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Published:
+    """A file in its publisher's repository on huggingface.co."""
+
+    repository: str
+    path: str
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).name
+
+    @property
+    def address(self) -> str:
+        return f"https://huggingface.co/{self.repository}/resolve/main/{self.path}"
+
+
+def digest(path: Path) -> str:
+    status = path.stat()
+    return _digest(path.resolve(), status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=32)
+def _digest(path: Path, size: int, changed: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def locate(weights: Published | str | os.PathLike[str], models: Folder) -> Path:
+    """Look in the folder `models` or CONSILIENCE_MODELS. Only if neither is given is a published file downloaded."""
+    folder = models or os.environ.get(FOLDER_VARIABLE)
+    if not isinstance(weights, Published):
+        places = [Path(folder or ".").expanduser() / weights, Path(weights)]
+        if found := next(filter(Path.is_file, places), None):
+            return found
+        raise FileNotFoundError(
+            f"There is no file {places[0]}. Put the detector's weights there, or name their folder with --models, "
+            f"models= or {FOLDER_VARIABLE}."
+        )
+    path = Path(folder).expanduser() / weights.name if folder else _download(weights)
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Download {weights.address} and put it there.")
+    if (found_digest := digest(path)) != weights.sha256:
+        raise ValueError(
+            f"{path} is damaged or another model: its SHA-256 is {found_digest}, not {weights.sha256}. "
+            f"Replace it with {weights.address}."
+        )
+    return path
+
+
+def _download(weights: Published) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    # The hash says that a cached copy is right, so the hub need not be asked again.
+    if isinstance(cached := try_to_load_from_cache(weights.repository, weights.path), str):
+        return Path(cached)
+    try:
+        return Path(hf_hub_download(weights.repository, weights.path))
+    except Exception as error:  # The errors are those of whichever HTTP client this version of the hub's library uses.
+        raise FileNotFoundError(
+            f"{weights.name} could not be downloaded ({type(error).__name__}). Get {weights.address} "
+            f"(SHA-256 {weights.sha256}), put it in a folder under that name, and name the folder with --models, "
+            f"models= or {FOLDER_VARIABLE}."
+        ) from error

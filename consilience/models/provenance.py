@@ -1,0 +1,26 @@
+"""The record, in a table's attributes, of the image reader that made it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+
+def recorded_reader(X: Any) -> dict[str, Any] | None:
+    return X.attrs.get("reader") if isinstance(X, pd.DataFrame) else None
+
+
+def first_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+    """Return the name and both values of a setting that differs. A file of weights is known by its hash, not its name.
+
+    >>> first_difference({"face": {"file": "a", "threshold": 0.7}}, {"face": {"file": "b", "threshold": 0.5}})
+    ('face threshold', 0.7, 0.5)
+    """
+    for name in {**old, **new}:
+        was, now = old.get(name), new.get(name)
+        if isinstance(was, Mapping) and isinstance(now, Mapping):
+            if inner := first_difference(was, now):
+                return f"{name} {inner[0]}", *inner[1:]
+        elif was != now and not (name == "file" and "sha256" in old):
+            return name, was, now
+    return None

@@ -1,0 +1,56 @@
+"""An image reader and a fusion that suit each other: by default ours, or else those of the two publications."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sklearn.base import clone
+from sklearn.ensemble import RandomForestClassifier
+
+from consilience.detectors import DocumentReader, ImageReader, LeafReader
+from consilience.detectors.documents.orientation import MOST_LINES
+from consilience.models.bayes import BayesFusion
+from consilience.models.belief import BeliefFusion
+from consilience.models.fusion import Fusion
+from consilience.models.sources.base import Source
+from consilience.models.sources.category import Category
+from consilience.models.sources.features import Features
+from consilience.models.sources.measurement import Measurement
+
+__all__ = ["Preset", "documents", "leaves"]
+
+
+class Preset(NamedTuple):
+    """Neither is fitted. `sklearn.pipeline.make_pipeline(*preset)` joins them."""
+
+    reader: ImageReader
+    fusion: Fusion
+
+
+def documents(*, published: bool = False, **settings: Any) -> Preset:
+    """Return a `DocumentReader` with these `settings`, and a `BayesFusion`.
+
+    If `published`, they are those of Buonanno et al. (2021): six area ratios in ten equal levels, and naive Bayes.
+    """
+    return preset_for(DocumentReader(**settings), published)
+
+
+def leaves(organs: Sequence[str] = (), *, published: bool = False, **settings: Any) -> Preset:
+    """Return a `LeafReader` with these `organs` and `settings`, and a `BayesFusion`.
+
+    If `published`, the fusion is that of Coquin et al. (2020): a random forest for each source, and DPCR.
+    """
+    return preset_for(LeafReader(organs, **settings), published)
+
+
+def preset_for(reader: ImageReader, published: bool) -> Preset:
+    if published and isinstance(reader, DocumentReader):
+        reader = clone(reader).set_params(ratios_only=True)
+        caps = {name: 75 if name == "barcode_back" else 95 for name in reader.get_feature_names_out()}
+        return Preset(reader, BayesFusion.naive({n: Measurement.published(caps[n]) for n in caps}, prior="uniform"))
+    sources: dict[str, Source] = {}
+    for name, _, field in (column.partition(".") for column in reader.get_feature_names_out()):
+        if field:
+            sources[name] = Features(RandomForestClassifier() if published else None)
+        else:
+            sources[name] = Category(list(range(MOST_LINES + 1))) if name.startswith("mrz") else Measurement()
+    return Preset(reader, BeliefFusion.published(sources) if published else BayesFusion(sources))
