@@ -187,3 +187,18 @@ def test_a_new_kind_is_one_small_class():
     fusion = cs.BayesFusion({"s": Compass()}).fit({"s": [350, 10, 170, 190] * 10}, ["up", "up", "down", "down"] * 10)
     assert fusion.predict({"s": [359, 181]}).tolist() == ["up", "down"]
     assert cs.cross_check(fusion, {"s": [359, None]})["max_error"] < 1e-10
+
+
+def test_neighbouring_levels_share_their_counts_only_where_that_helps():
+    from consilience.models.trust.tables import TablePrior, frequencies
+
+    def error(truth, ordered):
+        rng, prior = np.random.default_rng(0), TablePrior(np.full(10, -1), None, 0.0, ordered)
+        counts = [rng.multinomial(30, truth).astype(float) for _ in range(40)]
+        return np.mean([np.abs(frequencies(own, prior.pseudo_counts(own)) - truth).sum() for own in counts])
+
+    bells = np.exp(-((np.arange(10) - np.array([[2], [4.5], [7]])) ** 2) / 8)
+    combs = np.array([np.arange(10) % 3 == shift for shift in range(3)]) + 0.02
+    bells, combs = (own / own.sum(axis=1, keepdims=True) for own in (bells, combs))
+    assert error(bells, True) < 0.8 * error(bells, False)
+    assert error(combs, True) < 1.05 * error(combs, False)

@@ -50,9 +50,9 @@ class ScharrBarcodes:
         gradient = x + 1j * y
         strength = np.abs(gradient) + 1e-3
         doubled = gradient**2 / strength
-        found = [self._linear(grey, *region) for region in self._regions(doubled, strength, 2, 0.55, *_STRIPES)] + [
-            _matrix(grey, *region) for region in self._regions(doubled**2 / strength, strength, 4, 0.22, *_GRID)
-        ]
+        stripes = self._regions(doubled, strength, 2, 0.55, *_STRIPES)
+        grids = self._regions(doubled**2 / strength * _dense(grey), strength, 4, 0.22, *_GRID)
+        found = [self._linear(grey, *region) for region in stripes] + [_matrix(grey, *region) for region in grids]
         corners = np.array([box for box in found if box is not None])
         boxes = Boxes(corners, np.ones(len(corners)))
         return boxes[np.argsort(-boxes.areas)].suppressed(0.1).moved(np.divide(image.shape[1::-1], grey.shape[::-1]))
@@ -92,6 +92,13 @@ class ScharrBarcodes:
         if across[:, columns].sum() < _STRAIGHT * (across + down)[:, columns].sum():
             return None
         return _corners(axes, np.column_stack([bounds[0, 0] - reach + columns[[0, -1]], bounds[:, 1]]))
+
+
+def _dense(grey: Pixels) -> Pixels:
+    """Mark where the print is as dense as a code's. This parts a code from the text round it."""
+    window = np.ones((_GRID[1],) * 2, np.uint8)
+    dark = grey < (cv2.erode(grey, window) + cv2.dilate(grey, window)) / 2
+    return cv2.blur(dark.astype(np.float32), window.shape) > _EVEN
 
 
 def _matrix(grey: Pixels, axes: Floats, bounds: Floats) -> Floats | None:

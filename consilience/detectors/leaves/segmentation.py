@@ -94,9 +94,10 @@ def _appearance(image: Pixels, ground: Ground) -> tuple[bool, float]:
 
 
 def _outline(marked: Pixels, ground: Ground) -> Pixels:
-    leaf = filled(_joined(cv2.dilate(marked.astype(np.uint8), np.ones((3, 3), np.uint8))))
+    grown = cv2.dilate(marked.astype(np.uint8), np.ones((3, 3), np.uint8))
+    piece, leaf = filled(grown), filled(_joined(grown))
     own = (marked & (leaf > 0)).sum()
-    if own < marked.sum() / 3 or own < leaf.sum() / 3 or ground.share < 0.4:
+    if own < max(marked.sum(), leaf.sum()) / 3 or piece.sum() < leaf.sum() / 4 or ground.share < 0.4:
         raise ImageError("no leaf was found in it: it does not show one solid thing on a plain ground")
     return outline_of(leaf)
 

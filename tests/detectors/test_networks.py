@@ -1,0 +1,170 @@
+"""The detectors that run ONNX files, and where their weights come from."""
+
+import cv2
+import huggingface_hub
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+from consilience.detectors import EAST, PPOCR, Boxes, DocumentReader, YOLOv3, YuNet
+from consilience.detectors.images import read_image
+from consilience.detectors.weights import Published, digest, locate
+
+
+def graph(path, inputs, outputs, *, gain=0.0):
+    """Write a network whose outputs are constants, plus `gain` times the first input's mean."""
+    nodes = [
+        helper.make_node("ReduceMean", [next(iter(inputs))], ["mean"], keepdims=0),
+        helper.make_node("Mul", ["mean", "gain"], ["shift"]),
+    ]
+    constants = [numpy_helper.from_array(np.float32(gain), "gain")]
+    for name, values in outputs.items():
+        constants.append(numpy_helper.from_array(np.float32(values), f"{name}_"))
+        nodes.append(helper.make_node("Add", [f"{name}_", "shift"], [name]))
+    ends = [
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in shapes.items()]
+        for shapes in (inputs, {name: np.shape(values) for name, values in outputs.items()})
+    ]
+    made = helper.make_graph(nodes, "test", *ends, constants)
+    onnx.save(helper.make_model(made, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), path)
+    return path
+
+
+def blank(height, width):
+    return np.zeros((height, width, 3), np.uint8)
+
+
+def bounds(boxes):
+    return np.hstack([boxes.corners.min(axis=1), boxes.corners.max(axis=1)])
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_yolo_decodes_raw_heads_in_any_order(tmp_path, channels_last):
+    heads = {f"head{size}": np.zeros((1, 18, size, size)) for size in (26, 13, 52)}
+    for head in heads.values():
+        head[0, 4::6] = -20
+    heads["head13"][0, 4:6, 6, 4] = 20
+    # A weaker box, one cell on and shifted back, which suppression must drop.
+    heads["head13"][0, [0, 4, 5], 6, 5] = -20, 2, 20
+    heads = {name: head.transpose(0, 2, 3, 1) if channels_last else head for name, head in heads.items()}
+    path = graph(tmp_path / "yolo.onnx", {"x": [1, 416, 416, 3] if channels_last else [1, 3, 416, 416]}, heads)
+    found = YOLOv3(path).detect(blank(416, 416))
+    np.testing.assert_allclose(bounds(found), [[86, 163, 202, 253]], atol=1e-3)
+    assert found.covered((416, 416)) == pytest.approx(0.06033, abs=1e-5)
+    # A page of 832 x 416 is halved, and sits 104 pixels down in the input.
+    np.testing.assert_allclose(bounds(YOLOv3(path).detect(blank(416, 832))), [[172, 118, 404, 298]], atol=1e-3)
+    stretched = YOLOv3(path, letterbox=False).detect(blank(416, 832))
+    np.testing.assert_allclose(bounds(stretched), [[172, 163, 404, 253]], atol=1e-3)
+
+
+@pytest.mark.parametrize("unit", [1, 416])
+def test_yolo_decodes_rows_of_pixels_or_fractions(tmp_path, unit):
+    rows = np.array([[144, 208, 116, 90, 0.9, 0.9], [300, 300, 50, 50, 0.6, 0.6]]) / [*[unit] * 4, 1, 1]
+    found = YOLOv3(graph(tmp_path / "y.onnx", {"x": [1, 3, 416, 416]}, {"rows": rows[None]})).detect(blank(416, 416))
+    np.testing.assert_allclose(bounds(found), [[86, 163, 202, 253]], atol=1e-3)
+
+
+def test_yolo_takes_a_graph_that_suppresses_by_itself(tmp_path):
+    outputs = {"boxes": [[[0, 0, 9, 9], [20, 10, 60, 40]]], "scores": [[[0.6, 0.9]]], "indices": [[0, 0, 1]]}
+    path = graph(tmp_path / "y.onnx", {"input_1": [1, 3, "h", "w"], "image_shape": [1, 2]}, outputs)
+    np.testing.assert_allclose(bounds(YOLOv3(path).detect(blank(100, 200))), [[10, 20, 40, 60]])
+
+
+def east(path, angle, channels_last=True, gain=0.0):
+    scores, geometry = np.zeros((1, 32, 32, 1)), np.zeros((1, 32, 32, 5))
+    scores[0, 10, 20:22, 0], geometry[0, 10, 20:22] = (0.99, 0.9), (5, 30, 7, 10, angle)
+    order = (0, 1, 2, 3) if channels_last else (0, 3, 1, 2)
+    outputs = {"geometry": geometry.transpose(order), "scores": scores.transpose(order)}
+    return graph(path, {"x": np.take([1, 128, 128, 3], order).tolist()}, outputs, gain=gain)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_east_decodes_level_and_turned_boxes(tmp_path, channels_last):
+    level = EAST(east(tmp_path / "a.onnx", 0, channels_last)).detect(blank(128, 256))
+    np.testing.assert_allclose(bounds(level), [[140, 35, 220, 47]], atol=1e-3)
+    turned = EAST(east(tmp_path / "b.onnx", np.pi / 6, channels_last)).detect(blank(128, 128))
+    np.testing.assert_allclose(
+        [turned.centres[0], turned.corners[0, 0]], [[89.160, 35.866], [68.840, 40.670]], atol=1e-3
+    )
+    np.testing.assert_allclose(turned.areas, [480], atol=1e-2)
+
+
+def test_east_subtracts_the_mean_only_if_told(tmp_path):
+    path = east(tmp_path / "east.onnx", 0, gain=0.01)
+    assert [len(EAST(path, subtract_mean=told).detect(blank(128, 128))) for told in (False, True)] == [1, 0]
+
+
+def test_yolo_and_east_fill_a_table(tmp_path):
+    rows = {"rows": [[[100, 100, 104, 52, 0.9, 0.9]]]}
+    graph(tmp_path / "yolo.onnx", {"x": [1, 3, 416, 416]}, rows), east(tmp_path / "east.onnx", 0)
+    reader = DocumentReader(face=YOLOv3("yolo.onnx"), text=EAST("east.onnx"), models=tmp_path, ratios_only=True)
+    np.testing.assert_allclose(reader.transform([blank(416, 416)]).iloc[0, :3], [1 / 32, 480 / 128**2, 0], atol=1e-3)
+
+
+def test_ppocr_grows_each_region(tmp_path):
+    probability = np.zeros((1, 1, 64, 128))
+    probability[0, 0, 20:31, 10:51], probability[0, 0, 50:60, 80:120] = 0.9, 0.4
+    found = PPOCR(graph(tmp_path / "t.onnx", {"x": [1, 3, 64, 128]}, {"map": probability})).detect(blank(64, 128))
+    # A region of 40 x 10 grows by 1.6 * 400 / 100 on every side.
+    np.testing.assert_allclose(bounds(found), [[4.1, 14.1, 56.9, 36.9]], atol=1e-3)
+
+
+def test_a_file_of_another_model_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"east\.onnx does not work as a YuNet"):
+        YuNet(east(tmp_path / "east.onnx", 0)).detect(blank(64, 64))
+    (tmp_path / "junk.onnx").write_text("junk")
+    with pytest.raises(ValueError, match=r"junk\.onnx does not work"):
+        EAST(tmp_path / "junk.onnx").detect(blank(64, 64))
+
+
+def test_boxes_agree_with_counting_pixels():
+    rng = np.random.default_rng(0)
+    shapes = [(rng.uniform(0, 200, 2), rng.uniform(20, 80, 2), rng.uniform(0, 90)) for _ in range(25)]
+    boxes = Boxes([cv2.boxPoints(shape) for shape in shapes], rng.random(25))
+    masks = [boxes[[at]].moved(1, 100).mask((400, 400)) for at in range(25)]
+    np.testing.assert_allclose(np.sum(masks, axis=(1, 2)), boxes.areas, rtol=0.02)
+    kept = []
+    for at in np.argsort(-boxes.scores):
+        if all((masks[at] & masks[other]).sum() <= 0.2 * (masks[at] | masks[other]).sum() for other in kept):
+            kept.append(at)
+    np.testing.assert_array_equal(boxes.suppressed(0.2).scores, boxes.scores[kept])
+    assert boxes.covered((200, 200)) == pytest.approx(np.any(masks, axis=0)[100:300, 100:300].mean())
+
+
+def test_yunet_agrees_with_opencv(shared_data):
+    detector, image = YuNet(models=shared_data("models")), blank(640, 640)
+    page = cv2.resize(read_image(shared_data("documents") / "passport_001_front.jpg"), (640, 448))
+    image[:448] = page
+    theirs = cv2.FaceDetectorYN.create(str(detector._path), "", (640, 640), 0.7).detect(image[..., ::-1].copy())[1]
+    np.testing.assert_allclose(
+        bounds(detector.detect(page))[0], np.append(theirs[0, :2], theirs[0, :2] + theirs[0, 2:4]), atol=1
+    )
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Stand in for the hub, with one file and an empty cache."""
+    (served := tmp_path / "served.onnx").write_bytes(b"weights")
+    monkeypatch.delenv("CONSILIENCE_MODELS", raising=False)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda repository, path: {"maker/model": served}[repository]
+    )
+    return served
+
+
+def test_a_download_is_checked_by_hash(hub):
+    assert locate(Published("maker/model", "m.onnx", digest(hub)), None) == hub
+    with pytest.raises(ValueError, match="damaged or another model"):
+        locate(Published("maker/model", "m.onnx", "0" * 64), None)
+
+
+def test_weights_that_cannot_be_had_are_named(hub, tmp_path, monkeypatch):
+    with pytest.raises(FileNotFoundError, match=r"face_detection_yunet_2023mar\.onnx.*CONSILIENCE_MODELS"):
+        DocumentReader().fit()
+    monkeypatch.setenv("CONSILIENCE_MODELS", str(tmp_path))
+    with pytest.raises(FileNotFoundError, match=r"There is no file .*m\.onnx"):
+        locate(Published("maker/model", "m.onnx", digest(hub)), None)
+    with pytest.raises(ValueError, match="no published weights"):
+        EAST().identity()
