@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
-from consilience.core.numerics import Booleans, Floats, log_of
+from consilience.core.numerics import Booleans, Floats, Integers, exp, kernel, largest, log_of, total_of
 from consilience.evidence.batch import Pipeline
 from consilience.evidence.estimation import Confusion, Kind, corrected_contours, least_squares
 from consilience.evidence.sets import rounded
@@ -79,11 +79,11 @@ class Corrector:
             present &= totals > 0
         else:
             # Discounting takes the place of the allowance here.
-            undoubted = messages_of(replay.without_allowance, present)
+            undoubted = replay.sent(present.T, allowance=False)[0]
             # The sources share the prior among them, so that it counts once.
             usual = nu.sum(axis=1)[:, None, None] / heard if self.relative else np.ones(1)
             powers = nu[..., None] * np.where(heard > 1, self.sharpness / np.maximum(usual, LEAST_MESSAGE), 1)
-            probabilities = softmax(powers * undoubted + log_prior / heard, axis=2)
+            probabilities = _tempered(undoubted, powers[..., 0], log_prior, heard.ravel())
         for source, confusion in enumerate(self.confusions):
             if confusion is not None:
                 probabilities[:, source] = confusion.correct(probabilities[:, source], beta=self.confusion_beta)
@@ -183,6 +183,23 @@ def _is_better(candidate: Corrector, current: Corrector, pipeline: Pipeline, rep
     new, old = (c.fused(pipeline, replay, sample.present).argmax(axis=1) == sample.labels for c in (candidate, current))
     gains = sample.weights * (new.astype(int) - old)
     return bool(gains.sum() > _CLEAR_GAIN * np.sqrt(gains @ gains))
+
+
+@kernel
+def _tempered(messages: Floats, powers: Floats, log_prior: Floats, heard: Integers) -> Floats:
+    """Return `softmax(power * message + log_prior / heard)` over (rows, sources), from messages by source."""
+    out = np.empty((*powers.shape, len(log_prior)))
+    for row, source in np.ndindex(powers.shape):
+        own, message, power, share = out[row, source], messages[source, row], powers[row, source], 1 / heard[row]
+        for label in range(len(own)):
+            own[label] = power * message[label] + share * log_prior[label]
+        peak = largest(own)
+        for label in range(len(own)):
+            own[label] = exp(own[label] - peak)
+        scale = 1 / total_of(own)
+        for label in range(len(own)):
+            own[label] *= scale
+    return out
 
 
 def _contours(probabilities: Floats) -> Floats:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from consilience.core.numerics import Booleans, Floats, Integers, exp, kernel, largest, log, total_of
+from consilience.core.numerics import Booleans, Floats, Integers, exp, inline, kernel, largest, log, total_of
 
 # BLAS does a product of up to this many terms on the calling thread. Its own threads would fight with ours.
 _BLAS_WORK = 250_000
@@ -71,8 +71,13 @@ class Trust:
     def changes_scores(self, source: int) -> bool:
         return bool(self.floor[source] or self.allowance[source])
 
-    def calibrate(self, source: int, likelihoods: Floats, column: int, alone: Booleans) -> None:
-        """Replace a classifier's likelihoods, from `column` on, by its evidence, scaled so that `mix @ e` is 1."""
+    def calibrate(
+        self, source: int, likelihoods: Floats, column: int, alone: Booleans, undoubted: Floats | None = None
+    ) -> None:
+        """Replace a classifier's likelihoods, from `column` on, by its evidence, scaled so that `mix @ e` is 1.
+
+        `undoubted` receives what the evidence would be without the allowance, which takes little more work.
+        """
         matrices = self.confusion_alone[source], self.confusion[source]
         lone, joint = (np.empty((0, len(self.mix))) if matrix is None else matrix for matrix in matrices)
         _calibrate(
@@ -87,6 +92,7 @@ class Trust:
             self.allowance[source],
             lone,
             joint,
+            np.empty((0, len(self.mix))) if undoubted is None else undoubted,
         )
 
 
@@ -141,6 +147,7 @@ def _calibrate(
     allowance: float,
     confusion_alone: Floats,
     confusion: Floats,
+    undoubted: Floats,
 ) -> None:
     classes, inverse = len(mix), 1 / mix
     block = max(1, _BLAS_WORK // classes**2)
@@ -164,14 +171,25 @@ def _calibrate(
             level = doubt * total_of(r) / classes
             for label in range(classes):
                 own[label] = (1 - doubt) * r[label] + level
+            for label in range(classes if len(undoubted) else 0):
+                undoubted[first + row, label] = r[label]
         shifts = centred[:rows] @ confusion if len(confusion) else centred[:0]
         lone_shifts = centred[:rows] @ confusion_alone if len(confusion_alone) else centred[:0]
         for row in range(rows):
             own, chosen = likelihoods[first + row, column:], lone_shifts if alone[first + row] else shifts
+            for label in range(classes):
+                r[label] = 1.0
             for label in range(classes if len(chosen) else 0):
-                own[label] *= exp(chosen[row, label])
-            for label in range(classes):
-                terms[label] = own[label] * mix[label]
-            scale = 1 / total_of(terms)
-            for label in range(classes):
-                own[label] *= scale
+                r[label] = exp(chosen[row, label])
+            _shift(own, r, mix, terms)
+            if len(undoubted):
+                _shift(undoubted[first + row], r, mix, terms)
+
+
+@inline
+def _shift(evidence: Floats, factors: Floats, mix: Floats, terms: Floats) -> None:
+    for label in range(len(mix)):
+        terms[label] = evidence[label] * factors[label] * mix[label]
+    scale = 1 / total_of(terms)
+    for label in range(len(mix)):
+        evidence[label] *= factors[label] * scale

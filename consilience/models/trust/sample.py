@@ -1,7 +1,7 @@
 """Held-out reports of every kind in one form, and the fusion's formula on them, for learning and for diagnosis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -74,24 +74,26 @@ class Replay:
 
     def __init__(self, sample: Sample, trust: Trust) -> None:
         self.sample, self.trust = sample, trust
+        self._together: Floats | None = None
 
     @cached_property
     def _alone(self) -> Floats:
-        return self._log_messages(self.sample, alone=True)
+        return self._log_messages(alone=True)[0]
 
     @cached_property
-    def _together(self) -> Floats:
-        return self._log_messages(self.sample, alone=False)
+    def _undoubted(self) -> Floats:
+        self._together, undoubted = self._log_messages(alone=False, versions=2)
+        return undoubted
 
-    @cached_property
-    def without_allowance(self) -> "Replay":
-        return Replay(self.sample, replace(self.trust, allowance=np.zeros_like(self.trust.allowance)))
-
-    def _log_messages(self, sample: Sample, *, alone: bool) -> Floats:
-        trust, messages = self.trust, np.divide(sample.probabilities, sample.mix, order="C")
-        for source, message in enumerate(messages):
-            trust.calibrate(source, message, 0, np.full(len(message), alone))
-            _faulty_logs(message.ravel(), trust.fault_rate[source] * sample.soft[source])
+    def _log_messages(self, *, alone: bool, versions: int = 1) -> Floats:
+        """Return the messages with the allowance and, if two `versions` are asked for, without it."""
+        sample, trust = self.sample, self.trust
+        messages = np.empty((versions, *sample.probabilities.shape))
+        np.multiply(sample.probabilities, 1 / sample.mix, out=messages[0])
+        for source, own in enumerate(messages.swapaxes(0, 1)):
+            trust.calibrate(source, own[0], 0, np.full(own.shape[1], alone), *own[1:])
+            for version in own:
+                _faulty_logs(version.ravel(), trust.fault_rate[source] * sample.soft[source])
         return messages
 
     def exponents(self, present: Booleans) -> tuple[Floats, Booleans]:
@@ -100,10 +102,13 @@ class Replay:
         alone = are_alone(heard)
         return self.trust.exponents(heard, alone) * heard, alone
 
-    def sent(self, present: Booleans) -> tuple[Floats, Floats]:
+    def sent(self, present: Booleans, *, allowance: bool = True) -> tuple[Floats, Floats]:
         """Return the (sources, rows, classes) log messages, and the exponents."""
         nu, alone = self.exponents(present)
-        return np.where(alone[:, None], self._alone, self._together) if alone.any() else self._together, nu
+        if allowance and self._together is None:
+            self._together = self._log_messages(alone=False)[0]
+        messages = self._together if allowance and self._together is not None else self._undoubted
+        return np.where(alone[:, None], self._alone, messages) if alone.any() else messages, nu
 
     def log_posterior(self, present: Booleans, prior: Floats) -> Floats:
         messages, nu = self.sent(present)

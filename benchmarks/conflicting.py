@@ -1,0 +1,44 @@
+"""The conflicting-views test of the multi-view papers, with default `Features` sources."""
+
+import numpy as np
+import pandas as pd
+from multiview import read_views, rows_of
+from sklearn.model_selection import train_test_split
+from sklearn.preprocessing import minmax_scale
+
+import consilience as cs
+
+SEEDS = 10
+# Duan et al., ICML 2025: clean and conflicting.
+FUML = {"mfeat": (99.20, 98.78), "leaves100": (99.78, 94.44)}
+
+
+def conflicting(views, y, rng):
+    """Give 40% of the rows one view of an example of the next class, and 10% noise in some but not all views."""
+    spoilt, names = {name: values.copy() for name, values in views.items()}, list(views)
+    for row in rng.choice(len(y), int(0.4 * len(y)), replace=False):
+        name, donors = rng.choice(names), np.flatnonzero(y == (y[row] + 1) % (y.max() + 1))
+        spoilt[name][row] = views[name][rng.choice(donors)]
+    for row in rng.choice(len(y), int(0.1 * len(y)), replace=False):
+        for name in rng.choice(names, rng.integers(1, len(names)), replace=False):
+            spoilt[name][row] += rng.normal(0, 0.5, views[name].shape[1])
+    return spoilt
+
+
+def trial(views, y, seed):
+    train, test = train_test_split(np.arange(len(y)), test_size=0.2, stratify=y, random_state=seed)
+    clean = rows_of(views, test)
+    spoilt = conflicting(clean, y[test], np.random.default_rng(seed))
+    fusion = cs.BayesFusion({name: cs.Features() for name in views}).fit(rows_of(views, train), y[train])
+    return [100 * fusion.score(given, y[test]) for given in (clean, spoilt)]
+
+
+def tables(data):
+    rows = {}
+    for name, published in FUML.items():
+        views, y = read_views(data / name)
+        views = {view: minmax_scale(values) for view, values in views.items()}
+        scores = np.array([trial(views, y, seed) for seed in range(SEEDS)])
+        rows[f"`{name}`", "`BayesFusion`"] = [f"{own.mean():.2f} ± {own.std():.2f}" for own in scores.T]
+        rows[f"`{name}`", "FUML, as published"] = [f"{own:.2f}" for own in published]
+    return {"conflicting": pd.DataFrame(rows, ["Clean", "Conflicting"]).T.rename_axis(["Top-1 %", ""])}
