@@ -1,17 +1,18 @@
 """Accuracy when sources are sound, missing or wrong, beside the plain rules. docs/benchmarks.md has the method."""
 
 import time
-import warnings
 from collections import defaultdict
 
 import numpy as np
 import pandas as pd
-from multiview import data_folder, read_views, rows_of, spoil
+from multiview import read_views, rows_of, spoil
+from reporting import table
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
 
 import consilience as cs
+from consilience.experiments import measure
 
 DRAWS = 3
 
@@ -43,25 +44,20 @@ def plain_rules(held_out, y):
 
     stacker = LogisticRegression(C=10, max_iter=500).fit(side_by_side(held_out), y)
     return {
-        "mean": mean_rule,
-        "product": lambda scores: np.nansum(np.log(0.99 * stacked(scores) + 0.01 / classes), axis=1),
-        "stacking": lambda scores: stacker.predict_proba(side_by_side(scores)),
+        "Mean": mean_rule,
+        "Product": lambda scores: np.nansum(np.log(0.99 * stacked(scores) + 0.01 / classes), axis=1),
+        "Stacking": lambda scores: stacker.predict_proba(side_by_side(scores)),
     }
 
 
 def failures(rng):
     return {
-        "missing": lambda p: p * np.nan,
-        "wrong": rng.permutation,
-        "stuck": lambda p: p[rng.integers(len(p))],
-        "one-hot": lambda p: np.eye(p.shape[1])[rng.integers(p.shape[1], size=len(p))],
-        "noisy": lambda p: rng.dirichlet(np.ones(p.shape[1]), len(p)),
+        "Missing": lambda p: p * np.nan,
+        "Another row's": rng.permutation,
+        "Stuck": lambda p: p[rng.integers(len(p))],
+        "Random one-hot": lambda p: np.eye(p.shape[1])[rng.integers(p.shape[1], size=len(p))],
+        "Noise": lambda p: rng.dirichlet(np.ones(p.shape[1]), len(p)),
     }
-
-
-def calibration_error(probability, y):
-    confidence, right = probability.max(axis=1), probability.argmax(axis=1) == y
-    return np.abs(np.bincount(np.minimum(confidence * 15, 14).astype(int), confidence - right)).sum() / len(y)
 
 
 def few_rows(held_out, y_train, scores, y_test, rng):
@@ -71,40 +67,37 @@ def few_rows(held_out, y_train, scores, y_test, rng):
 
 
 def robustness(folder, wrong):
+    """Return each method's accuracy under each failure, and further figures of the `BayesFusion`."""
     views, y = read_views(folder)
-    accuracy, other, clean = defaultdict(lambda: defaultdict(list)), defaultdict(list), np.empty((len(y), y.max() + 1))
-    beliefs, rng = np.empty_like(clean), np.random.default_rng(0)
+    accuracy, other = defaultdict(lambda: defaultdict(list)), defaultdict(list)
+    sound, rng = defaultdict(lambda: np.empty((len(y), y.max() + 1))), np.random.default_rng(0)
     for train, test in StratifiedKFold(5, shuffle=True, random_state=0).split(y, y):
         held_out, scores, forest_seconds = forest_scores(views, y, train, test)
         start = time.perf_counter()
-        fusion = cs.BayesFusion().fit(held_out, y[train])
-        other["fit time / forests' fit time"].append((time.perf_counter() - start) / forest_seconds)
-        clean[test], truth = fusion.predict_proba(scores), y[test]
-        cases = [("clean", scores, None)]
+        fusion, truth = cs.BayesFusion().fit(held_out, y[train]), y[test]
+        other["Time to fit, as a share of the forests'"].append((time.perf_counter() - start) / forest_seconds)
+        cases = [("Sound", scores, None)]
         for kind, failure in failures(rng).items():
-            cases += [(kind, *spoil(scores, 1 if kind == "missing" else wrong, rng, failure)) for _ in range(DRAWS)]
-        methods = plain_rules(held_out, y[train]) | {"BayesFusion": fusion.predict_proba}
-        methods["BeliefFusion"] = cs.BeliefFusion().fit(held_out, y[train]).predict_proba
-        beliefs[test] = methods["BeliefFusion"](scores)
+            cases += [(kind, *spoil(scores, 1 if kind == "Missing" else wrong, rng, failure)) for _ in range(DRAWS)]
+        methods = plain_rules(held_out, y[train])
+        for model in (fusion, cs.BeliefFusion().fit(held_out, y[train])):
+            name = f"`{type(model).__name__}`"
+            methods[name], sound[name][test] = model.predict_proba, model.predict_proba(scores)
         for kind, given, failed in cases:
             for method, predict in methods.items():
-                accuracy[kind][method].append(np.mean(predict(given).argmax(axis=1) == truth))
-            if kind in ("clean", "missing"):
+                accuracy[method][kind].append(np.mean(predict(given).argmax(axis=1) == truth))
+            if kind in ("Sound", "Missing"):
                 sets = fusion.predict_set(given).to_numpy()
-                other[f"95% sets, {kind}: coverage"].append(sets[np.arange(len(truth)), truth].mean())
-                other[f"95% sets, {kind}: size"].append(sets.sum(axis=1).mean())
-            if kind == "wrong":
+                other[f"Coverage of 95% sets: {kind.lower()}"].append(sets[np.arange(len(truth)), truth].mean())
+            if kind == "Another row's":
                 blamed = fusion.infer(given)["fault"].to_numpy().argmax(axis=1)
-                other["highest fault is a wrong source"].append(failed[np.arange(len(truth)), blamed].mean())
-        other["accuracy from 30 training rows"] += [
+                other["The highest `fault` is a wrong source"].append(failed[np.arange(len(truth)), blamed].mean())
+        other["Accuracy from 30 training rows"] += [
             few_rows(held_out, y[train], scores, truth, rng) for _ in range(DRAWS)
         ]
-    print(f"\n{folder.name}: top-1 %, with {wrong} of {len(views)} sources failing")
-    print((pd.DataFrame(accuracy).map(np.mean) * 100).round(2).to_string())
-    other["calibration error, clean"] = calibration_error(clean, y)
-    other["calibration error, clean, BeliefFusion"] = calibration_error(beliefs, y)
-    for name, values in other.items():
-        print(f"  {name}: {np.mean(values):.4f}")
+    for name, probability in sound.items():
+        other[f"Calibration error of {name}"] = measure(y, probability).sel(metric="calibration_error").item()
+    return accuracy, other
 
 
 def drift(folder):
@@ -117,23 +110,31 @@ def drift(folder):
         before = fusion.score(scores, truth)
         new = np.random.default_rng(draw).permutation(len(truth)) < 100
         updated.append(fusion.partial_fit(rows_of(scores, new), truth[new]).score(rows_of(scores, ~new), truth[~new]))
-    print(f"\n{folder.name}: mean {np.mean(mean_rule(scores).argmax(axis=1) == truth):.1%}, BayesFusion {before:.1%},")
-    print(
-        f"  after partial_fit on 100 later rows {np.mean(updated):.1%} (from {min(updated):.1%} to {max(updated):.1%})"
-    )
+    mean = f"Mean: {np.mean(mean_rule(scores).argmax(axis=1) == truth):.1%}"
+    return {
+        "`gas_drift`, fitted on batches 1 to 3 and tested on the rest": (mean, f"{before:.1%}"),
+        "The same, after `partial_fit` on 100 later rows, over five draws": ("", f"{np.mean(updated):.1%}"),
+    }
 
 
 def crowd(folder):
     views, y = read_views(folder)
     majority = np.mean((mean_rule(views)[:, 0] > 0.5) == y)
     accuracy = cs.BayesFusion().fit(views).score(views, y)
-    print(f"\n{folder.name}, no labels: majority {majority:.1%}, BayesFusion {accuracy:.1%}")
+    return {"`crowd_birds`, with no labels": (f"Majority: {majority:.1%}", f"{accuracy:.1%}")}
 
 
-if __name__ == "__main__":
-    data = data_folder(__doc__)
-    warnings.filterwarnings("ignore", category=FutureWarning)
-    crowd(data / "crowd_birds")
-    drift(data / "gas_drift")
+def tables(data):
+    rows, further = {}, defaultdict(dict)
     for name, wrong in [("leaves100", 1), ("mfeat", 3), ("landsat", 1)]:
-        robustness(data / name, wrong)
+        accuracy, other = robustness(data / name, wrong)
+        for method, own in accuracy.items():
+            rows[f"`{name}`", method] = {kind: f"{100 * np.mean(values):.1f}" for kind, values in own.items()}
+        for figure, values in other.items():
+            further[figure][f"`{name}`"] = f"{np.mean(values):.3f}"
+    cases = drift(data / "gas_drift") | crowd(data / "crowd_birds")
+    return {
+        "accuracy": table(rows, "Top-1 %", ""),
+        "trust": table(further, "`BayesFusion`, unless named"),
+        "drift": table({case: {"Plain rule": a, "`BayesFusion`": b} for case, (a, b) in cases.items()}, "Case"),
+    }

@@ -1,4 +1,4 @@
-"""DPCR beside the peers' rules, in one run: 72 classes, 3 consonant sources of 10 sets. Needs the `benchmark` extra.
+"""DPCR beside the peers' rules, in one run: 72 classes, 3 consonant sources of 10 sets.
 
 Our time includes building the masses from scores. The peers' does not.
 """
@@ -8,7 +8,8 @@ from functools import partial, reduce
 import evidencelib
 import numpy as np
 import pybelief
-from speed import score_rows, seconds
+from reporting import beside, seconds, table
+from speed import score_rows
 
 import consilience as cs
 from consilience import evidence as ev
@@ -38,22 +39,20 @@ def peer_rates(scores):
         np.testing.assert_allclose(
             ev.combine_scores(scores[: len(theirs)], rule=rule)["probability"], theirs, atol=1e-9
         )
-        rates[peer] = len(theirs) / seconds(call, repeats=3)
+        rates[peer] = len(theirs) / seconds(call)
     return rates
 
 
-if __name__ == "__main__":
+def tables(data):
     scores = stacked_scores(72, ROWS)
     rates, (X, y) = peer_rates(scores), score_rows(72, 3, ROWS, np.random.default_rng(1))
-    print("peers, rows/s:", ", ".join(f"{peer} {rate:,.0f}" for peer, rate in rates.items()))
     calls = {
-        "combine_scores": partial(ev.combine_scores, scores, rule="dpcr"),
-        "published predict_proba": partial(cs.BeliefFusion.published().fit(X, y).predict_proba, X),
-        "default predict_proba": partial(cs.BeliefFusion().fit(X, y).predict_proba, X),
+        "`combine_scores`": partial(ev.combine_scores, scores, rule="dpcr"),
+        "`BeliefFusion.published().predict_proba`": partial(cs.BeliefFusion.published().fit(X, y).predict_proba, X),
+        "`BeliefFusion().predict_proba`": partial(cs.BeliefFusion().fit(X, y).predict_proba, X),
     }
-    for label, call in calls.items():
-        rate = ROWS / seconds(call, repeats=3)
-        print(f"{label:<24}{rate:>9,.0f} rows/s  ", ", ".join(f"{rate / r:,.0f}x {peer}" for peer, r in rates.items()))
-    for classes in (250, 500, 1000, 2000):
+    rows = {label: beside(ROWS / seconds(call), rates) for label, call in calls.items()}
+    for classes in (500, 2000):
         time = seconds(partial(ev.combine_scores, stacked_scores(classes, 2000)), repeats=3)
-        print(f"{classes:>5} classes: {time / 2000 * 1e6:.0f} us a row")
+        rows[f"`combine_scores` on {classes:,} classes"] = beside(2000 / time, {})
+    return {"belief speed": table(rows, "Call")}

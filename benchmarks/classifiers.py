@@ -4,7 +4,8 @@ import pickle
 import time
 
 import numpy as np
-from multiview import data_folder, read_views, rows_of, spoil
+from multiview import read_views, rows_of, spoil
+from reporting import table
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.linear_model import LogisticRegression
@@ -16,10 +17,10 @@ from threadpoolctl import threadpool_limits
 import consilience as cs
 
 CANDIDATES = {
-    "default": None,
-    "logistic regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
-    "shrinkage LDA": make_pipeline(StandardScaler(), LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")),
-    "extra trees": ExtraTreesClassifier(),
+    "Default": None,
+    "Logistic regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
+    "Shrinkage LDA": make_pipeline(StandardScaler(), LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")),
+    "Extra trees": ExtraTreesClassifier(),
 }
 
 
@@ -31,16 +32,13 @@ def measure(classifier, views, y, train, test):
     return fusion.score(rows_of(views, test), y[test]), np.mean(wrong), seconds, len(pickle.dumps(fusion)) / 1e6
 
 
-if __name__ == "__main__":
-    data = data_folder(__doc__)
+def tables(data):
+    rows = {label: {} for label in CANDIDATES}
     with threadpool_limits(1):
         for name in ["leaves100", "mfeat", "landsat"]:
             views, y = read_views(data / name)
             splits = list(StratifiedShuffleSplit(2, test_size=0.25, random_state=1).split(y, y))
             for label, classifier in CANDIDATES.items():
-                clean, wrong, seconds, size = np.mean(
-                    [measure(classifier, views, y, *split) for split in splits], axis=0
-                )
-                print(
-                    f"{name:<10}{label:<20} clean {clean:.1%}  one wrong {wrong:.1%}  {seconds:4.1f} s  {size:4.0f} MB"
-                )
+                figures = np.mean([measure(classifier, views, y, *split) for split in splits], axis=0)
+                rows[label][f"`{name}`"] = "{:.1%}, {:.1%}, {:.0f} s, {:.0f} MB".format(*figures)
+    return {"classifiers": table(rows, "Classifier")}

@@ -1,16 +1,16 @@
 """The conflicting-views test of the multi-view papers, with default `Features` sources."""
 
 import numpy as np
-import pandas as pd
 from multiview import read_views, rows_of
+from reporting import table
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import minmax_scale
 
 import consilience as cs
 
 SEEDS = 10
-# Duan et al., ICML 2025: clean and conflicting.
-FUML = {"mfeat": (99.20, 98.78), "leaves100": (99.78, 94.44)}
+# Duan et al., ICML 2025.
+FUML = {"mfeat": {"Clean": "99.20", "Conflicting": "98.78"}, "leaves100": {"Clean": "99.78", "Conflicting": "94.44"}}
 
 
 def conflicting(views, y, rng):
@@ -39,6 +39,6 @@ def tables(data):
         views, y = read_views(data / name)
         views = {view: minmax_scale(values) for view, values in views.items()}
         scores = np.array([trial(views, y, seed) for seed in range(SEEDS)])
-        rows[f"`{name}`", "`BayesFusion`"] = [f"{own.mean():.2f} ± {own.std():.2f}" for own in scores.T]
-        rows[f"`{name}`", "FUML, as published"] = [f"{own:.2f}" for own in published]
-    return {"conflicting": pd.DataFrame(rows, ["Clean", "Conflicting"]).T.rename_axis(["Top-1 %", ""])}
+        ours = {c: f"{own.mean():.2f} ± {own.std():.2f}" for c, own in zip(published, scores.T, strict=True)}
+        rows[f"`{name}`", "`BayesFusion`"], rows[f"`{name}`", "FUML, as published"] = ours, published
+    return {"conflicting": table(rows, "Top-1 %", "")}

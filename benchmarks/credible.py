@@ -1,7 +1,8 @@
-"""How often the 90% credible intervals hold the truth, on simulated sources. Needs the `pyro` extra."""
+"""How often the 90% credible intervals hold the truth, on simulated sources."""
 
 import numpy as np
 import pandas as pd
+from reporting import table
 from scipy.special import softmax
 
 import consilience as cs
@@ -23,6 +24,7 @@ def trial(rng):
     return {name: float(((lower[name] <= t) & (t <= upper[name])).mean()) for name, t in truths.items()}
 
 
-if __name__ == "__main__":
-    held = pd.DataFrame([trial(np.random.default_rng(seed)) for seed in range(TRIALS)])
-    print(held.agg(["mean", "sem"]).round(3))
+def tables(data):
+    held = 100 * pd.DataFrame([trial(np.random.default_rng(seed)) for seed in range(TRIALS)])
+    cells = {f"`{name}`": f"{own.mean():.0f} ± {own.sem():.0f}" for name, own in held.items()}
+    return {"credible": table({"Intervals that hold the truth, %": cells}, "")}

@@ -1,16 +1,7 @@
 """Read a multi-view data set: a folder with one `<view>.csv.gz` a source, of the columns id, label and features."""
 
-import argparse
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
-
-
-def data_folder(description):
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder that holds one folder for each data set")
-    return parser.parse_args().data
 
 
 def read_views(folder):

@@ -1,4 +1,4 @@
-"""Inference and learning on standard networks, beside pyAgrum and pgmpy in one run. Needs the `benchmark` extra."""
+"""Inference and learning on standard networks, beside pyAgrum and pgmpy in one run."""
 
 import time
 from functools import partial
@@ -6,20 +6,19 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pyagrum as gum
-from multiview import data_folder
 from pgmpy.factors.discrete import TabularCPD
 from pgmpy.models import DiscreteBayesianNetwork
 from pgmpy.parameter_estimator import DiscreteEM
 from pgmpy.readwrite import BIFReader
-from scaling import working_megabytes
-from speed import VariableElimination, pyagrum_network, seconds
+from reporting import beside, seconds, table
+from speed import VariableElimination, pyagrum_network
 
 import consilience as cs
 
 EPOCHS = 5
 
 
-def inference(title, model, rows, targets, hidden):
+def inference(model, rows, targets, hidden):
     """Time the `targets` on rows drawn from the network, less the values that `hidden(shape)` marks."""
     names = sorted(model)
     data = model.simulate(2000, seed=0, show_progress=False)[names].sample(
@@ -56,14 +55,7 @@ def inference(title, model, rows, targets, hidden):
         "pyAgrum": 200 / seconds(partial(with_pyagrum, numbered), 3),
         "pgmpy": 20 / seconds(partial(with_pgmpy, slow[:20]), 2),
     }
-    print(f"\n{title}; peers, rows/s:", ", ".join(f"{peer} {rate:,.0f}" for peer, rate in peers.items()))
-    for form, given in {"strings": data, "categoricals": data.astype("category")}.items():
-        rate = rows / seconds(partial(graph.infer, given, targets), repeats=5)
-        print(
-            f"  {form:<13}{rate:>10,.0f} rows/s  ", ", ".join(f"{rate / r:,.0f}x {peer}" for peer, r in peers.items())
-        )
-    memory = [working_megabytes(partial(graph.infer, data[:size], targets)) for size in (rows // 4, rows)]
-    print(f"  working memory: {memory[0]:.0f} MB for {rows // 4:,} rows, {memory[1]:.0f} MB for {rows:,}")
+    return beside(rows / seconds(partial(graph.infer, data, targets), repeats=5), peers)
 
 
 def learning(rng):
@@ -85,19 +77,17 @@ def learning(rng):
         return cs.compile(model).fit(data, max_epochs=EPOCHS, tolerance=0)
 
     np.testing.assert_allclose(ours().to_pgmpy().get_cpds("s0").values, theirs.get_cpds("s0").values, atol=1e-9)
-    time_taken = seconds(ours)
-    print(f"\nEM on 2,000 rows: {time_taken:.3f} s, pgmpy {their_time:.1f} s ({their_time / time_taken:,.0f}x)")
+    return beside(len(data) / seconds(ours), {"pgmpy": len(data) / their_time})
 
 
-if __name__ == "__main__":
-    folder, rng = data_folder(__doc__) / "networks", np.random.default_rng(0)
-    alarm, hepar2 = (BIFReader(folder / f"{name}.bif").get_model() for name in ("alarm", "hepar2"))
+def tables(data):
+    rng = np.random.default_rng(0)
+    alarm, hepar2 = (BIFReader(data / "networks" / f"{name}.bif").get_model() for name in ("alarm", "hepar2"))
     unobserved = rng.permutation(len(alarm)) > len(alarm) // 2 - 1
-    target = sorted(alarm)[unobserved.argmax()]
-    inference(
-        f"D: alarm, {target}, a fixed half observed", alarm, 400_000, [target], partial(np.broadcast_to, unobserved)
-    )
+    target, hidden = sorted(alarm)[unobserved.argmax()], partial(np.broadcast_to, unobserved)
+    rows = {"alarm, one target, a fixed half observed": inference(alarm, 400_000, [target], hidden)}
     for name, model in {"alarm": alarm, "hepar2": hepar2}.items():
         title = f"{name}, all marginals, another half observed in each row"
-        inference(title, model, 40_000, sorted(model), lambda shape: rng.random(shape) < 0.5)
-    learning(rng)
+        rows[title] = inference(model, 40_000, sorted(model), lambda shape: rng.random(shape) < 0.5)
+    rows[f"EM: a latent node with 8 children, 2,000 rows, {EPOCHS} epochs"] = learning(rng)
+    return {"networks": table(rows, "Workload")}

@@ -1,14 +1,14 @@
-"""Rows a second beside the peers, in one run. Needs the `benchmark` extra.
+"""Rows a second beside the peers, in one run.
 
 Every engine gets the same model and the same rows, and must give the same probabilities before it is timed.
 """
 
-import time
 import warnings
 from functools import partial
 
 import numpy as np
 import pyagrum as gum
+from reporting import beside, seconds, table
 from sklearn.naive_bayes import CategoricalNB
 
 import consilience as cs
@@ -22,22 +22,11 @@ LEVELS = 10
 SLOW_ROWS = 200
 
 
-def seconds(call, repeats=7):
-    """The best of several runs, after one that warms up."""
-    call()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def categorical_rows(classes, sources, rows, rng):
     """Labels, and a float array of levels in which a fifth are NaN."""
-    tables = np.random.default_rng(0).dirichlet(np.ones(LEVELS), (sources, classes)).cumsum(axis=-1)
+    chances = np.random.default_rng(0).dirichlet(np.ones(LEVELS), (sources, classes)).cumsum(axis=-1)
     y = rng.integers(classes, size=rows)
-    X = np.column_stack([(rng.random((rows, 1)) > table[y, :-1]).sum(axis=1) for table in tables]).astype(float)
+    X = np.column_stack([(rng.random((rows, 1)) > own[y, :-1]).sum(axis=1) for own in chances]).astype(float)
     X[rng.random(X.shape) < 0.2] = np.nan
     return X, y
 
@@ -52,8 +41,8 @@ def as_categorical_nb(fusion, X, y):
     """scikit-learn has no missing values, so one more level, equally likely in every class, stands for them."""
     peer = CategoricalNB().fit(np.nan_to_num(X, nan=LEVELS).astype(int), y)
     network = fusion.to_pgmpy()
-    tables = [network.get_cpds(name).get_values().T for name in fusion.sources_]
-    peer.feature_log_prob_ = [np.log(np.column_stack([table, np.ones(len(table))])) for table in tables]
+    chances = [network.get_cpds(name).get_values().T for name in fusion.sources_]
+    peer.feature_log_prob_ = [np.log(np.column_stack([own, np.ones(len(own))])) for own in chances]
     return peer.predict_proba
 
 
@@ -104,7 +93,7 @@ def head(X, rows):
     return {name: values[:rows] for name, values in X.items()} if isinstance(X, dict) else X[:rows]
 
 
-def workload(name, make_rows, kind, classes, sources, rows):
+def workload(make_rows, kind, classes, sources, rows):
     rng = np.random.default_rng(1)
     training, (X, _) = make_rows(classes, sources, 20_000, rng), make_rows(classes, sources, rows, rng)
     declared = {f"x{i}": kind() for i in range(sources)}
@@ -119,22 +108,21 @@ def workload(name, make_rows, kind, classes, sources, rows):
         np.testing.assert_allclose(predict(given), expected[: len(given)], atol=1e-9)
         rates[peer] = len(given) / seconds(partial(predict, given), repeats=3)
 
-    print(f"\n{name}: {classes} classes, {sources} sources, {rows:,} rows")
-    print("  peers, rows/s:", ", ".join(f"{peer} {rate:,.0f}" for peer, rate in rates.items()))
-    calls = {"naive predict_proba": naive.predict_proba, "default predict_proba": default.predict_proba}
-    for label, call in (calls | {"default infer": default.infer}).items():
-        rate = rows / seconds(partial(call, X))
-        ratios = ", ".join(f"{rate / theirs:,.1f}x {peer}" for peer, theirs in rates.items())
-        print(f"  {label:<22}{rate:>12,.0f} rows/s   {ratios}")
+    calls = {"Naive `predict_proba`": naive.predict_proba, "Default `predict_proba`": default.predict_proba}
+    calls["Default `infer`"] = default.infer
+    cells = {label: beside(rows / seconds(partial(call, X)), rates) for label, call in calls.items()}
     if kind is cs.Category:
         predict, given = peers["CategoricalNB"]
-        ours, theirs = (
-            seconds(call, 500) for call in (partial(default.predict_proba, X[:1]), partial(predict, given[:1]))
-        )
-        print(f"  one row: {ours * 1e6:.0f} us, CategoricalNB {theirs * 1e6:.0f} us ({theirs / ours:.1f}x)")
+        ours, theirs = (seconds(partial(*own), 500) for own in [(default.predict_proba, X[:1]), (predict, given[:1])])
+        cells["Default `predict_proba`, one row at a time"] = beside(1 / ours, {"CategoricalNB": 1 / theirs})
+    return cells
 
 
-if __name__ == "__main__":
-    workload("A", categorical_rows, cs.Category, classes=4, sources=6, rows=1_000_000)
-    workload("B", categorical_rows, cs.Category, classes=100, sources=64, rows=100_000)
-    workload("C", score_rows, cs.Scores, classes=72, sources=3, rows=200_000)
+def tables(data):
+    workloads = {
+        "A: 4 classes, 6 sources of 10 levels, a fifth missing": (categorical_rows, cs.Category, 4, 6, 1_000_000),
+        "B: 100 classes, 64 such sources": (categorical_rows, cs.Category, 100, 64, 100_000),
+        "C: 72 classes, 3 sources of scores": (score_rows, cs.Scores, 72, 3, 200_000),
+    }
+    rows = {(name, call): cells for name, own in workloads.items() for call, cells in workload(*own).items()}
+    return {"speed": table(rows, "Workload", "Call")}

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from reporting import table
+
 WRITE = """
 import numpy as np, pandas as pd, pyarrow as pa, consilience as cs
 from pyarrow import csv, parquet
@@ -20,14 +22,20 @@ for millions in (1, 10):
     parquet.write_table(pa.concat_tables([part] * millions), f"{millions}.parquet")
 """
 
-if __name__ == "__main__":
+
+def tables(data):
+    rows = {}
     with TemporaryDirectory() as folder:
         # Another process writes the files, because a child's peak counts what its parent held.
         subprocess.run([sys.executable, "-c", WRITE], cwd=folder, check=True)
-        for source, output in [("csv", "out.csv"), ("parquet", "out.nc")]:
+        for label, source, output in [("CSV to CSV", "csv", "out.csv"), ("Parquet to netCDF", "parquet", "out.nc")]:
+            rows[label] = {}
             for millions in (1, 10):
                 command = [Path(sys.executable).with_name("consilience"), "predict", "model.nc", f"{millions}.{source}"]
                 start, child = time.perf_counter(), subprocess.Popen([*command, "-o", output], cwd=folder)
-                peak = os.wait4(child.pid, 0)[2].ru_maxrss / 1e3
-                seconds = time.perf_counter() - start
-                print(f"{millions:>2} million rows, {source} to {output}: {peak:.0f} MB, {seconds:.0f} s")
+                _, status, usage = os.wait4(child.pid, 0)
+                if status:
+                    raise subprocess.CalledProcessError(status, command)
+                cost = f"{time.perf_counter() - start:.0f} s, {usage.ru_maxrss / 1e3:.0f} MB"
+                rows[label][f"{millions * 10**6:,} rows"] = cost
+    return {"streaming": table(rows, "`consilience predict`")}

@@ -51,7 +51,7 @@ def card(*, face=True, zone=2):
 
 
 def blobs(mask):
-    count, _, figures, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
+    figures = cv2.connectedComponentsWithStats(mask.astype(np.uint8))[2]
     left, top, width, height, _ = figures[1:][figures[1:, 4] > 30].T
     return np.column_stack([left, top, left + width, top + height])
 

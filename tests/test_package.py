@@ -7,12 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from pictures import SPECIES, leaf
+from PIL import Image
+from samples import forest
 from typer.testing import CliRunner
 
 import consilience as cs
 from consilience.cli import app
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python(*arguments):
@@ -43,14 +47,31 @@ def test_training_through_the_fusion_lowers_its_loss():
     assert float(after) < float(before)
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_in_the_docs_print_what_they_show(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = page.read_text(encoding="utf-8").replace("```", "")
+    text = page.read_text(encoding="utf-8")
+    assert not re.search(r"```python\n(?!>>>)", text), "Every Python example must be run."
+    text = text.replace("```", "")
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(examples).failed == 0
+
+
+def test_the_commands_in_the_docs_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    X, y = forest(60)
+    cs.table(X).assign(species=y).to_csv("trees.csv", index=False)
+    cs.table(X).to_csv("new.csv", index=False)
+    for name, form in SPECIES.items():
+        Path("leaves", name).mkdir(parents=True)
+        for angle in range(0, 300, 100):
+            Image.fromarray(leaf(angle, 120, **form)[0]).save(f"leaves/{name}/{angle}.png")
+    Image.fromarray(leaf()[0]).save("new_leaf.png")
+    lines = [line for page in PAGES for line in re.findall(r"^consilience (\w+ .*-.*|show .*)", page.read_text("utf-8"), re.M)]
+    commands = [line for line in dict.fromkeys(lines) if "--models" not in line and not line.startswith("demo")]
+    assert len(commands) >= 7
+    for command in commands:
+        assert CliRunner().invoke(app, command.split(), catch_exceptions=False).exit_code == 0, command
 
 
 def test_the_study_of_buonanno_runs(tmp_path):

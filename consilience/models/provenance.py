@@ -13,8 +13,8 @@ def recorded_reader(X: Any) -> dict[str, Any] | None:
 def first_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
     """Return the name and both values of a setting that differs. A file of weights is known by its hash, not its name.
 
-    >>> first_difference({"face": {"file": "a", "threshold": 0.7}}, {"face": {"file": "b", "threshold": 0.5}})
-    ('face threshold', 0.7, 0.5)
+    >>> first_difference({"face": {"file": "a", "sha256": "01"}}, {"face": {"file": "b", "sha256": "02"}})
+    ('face sha256', '01', '02')
     """
     for name in {**old, **new}:
         was, now = old.get(name), new.get(name)

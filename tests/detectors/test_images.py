@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 from pictures import SPECIES, card, leaf
+from PIL import Image
 from typer.testing import CliRunner
 
 import consilience as cs

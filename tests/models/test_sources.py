@@ -11,7 +11,9 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.neighbors import KNeighborsClassifier
 
 import consilience as cs
+from consilience.models.sources.classifier import KernelDiscriminant
 from consilience.models.sources.quantisers import percentiles
+from consilience.models.trust.tables import TablePrior, frequencies
 
 
 def alone(source, values, y=None, **options):
@@ -190,8 +192,6 @@ def test_a_new_kind_is_one_small_class():
 
 
 def test_neighbouring_levels_share_their_counts_only_where_that_helps():
-    from consilience.models.trust.tables import TablePrior, frequencies
-
     def error(truth, ordered):
         rng, prior = np.random.default_rng(0), TablePrior(np.full(10, -1), None, 0.0, ordered)
         counts = [rng.multinomial(30, truth).astype(float) for _ in range(40)]
@@ -202,3 +202,18 @@ def test_neighbouring_levels_share_their_counts_only_where_that_helps():
     bells, combs = (own / own.sum(axis=1, keepdims=True) for own in (bells, combs))
     assert error(bells, True) < 0.8 * error(bells, False)
     assert error(combs, True) < 1.05 * error(combs, False)
+
+
+def test_the_default_classifier_is_unsure_far_from_its_training_rows():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=200)
+    classifier = KernelDiscriminant().fit(rng.normal(2.0 * y[:, None], size=(200, 5)), y)
+    near, far = classifier.predict_proba([[2.5] * 5, [300] * 5])[:, 1]
+    assert near > 0.99
+    assert 0.3 < far < 0.7
+
+
+def test_the_default_classifier_takes_the_root_of_long_tails_only():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.exponential(size=300), rng.uniform(size=300), rng.exponential(size=300) - 1, np.ones(300)])
+    assert KernelDiscriminant().fit(X, X[:, 1] > 0.5).rooted_.tolist() == [True, False, False, False]

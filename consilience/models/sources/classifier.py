@@ -9,10 +9,11 @@ from scipy.spatial.distance import cdist
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.covariance import ledoit_wolf_shrinkage
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from consilience.core.numerics import Array, Floats, Integers
+from consilience.core.numerics import Array, Booleans, Floats, Integers
 
 # Rows are scored this many at a time, which bounds the kernel matrix.
 _BLOCK = 2048
@@ -20,13 +21,18 @@ _BLOCK = 2048
 _WIDTH, _RIDGE = 0.5, 0.1
 # Keeps the covariance invertible when a class has one row, or features repeat each other.
 _LEAST_SHRINKAGE = 1e-3
+# A feature gets a square root if that takes this much off its skewness.
+_LESS_SKEW = 0.3
+# A row is an outlier if it is further from its nearest training row than this share of those are from theirs.
+_WITHIN_REACH = 0.99
 
 
 class KernelDiscriminant(ClassifierMixin, BaseEstimator):
     """Shrinkage linear discriminant analysis, plus ridge regression with a Laplacian kernel.
 
     The first needs few rows a class, and the second follows curved boundaries. Their scores are added, with the two
-    weights that give the best leave-one-out log loss, so the probabilities come out calibrated.
+    weights that give the best leave-one-out log loss, so the probabilities come out calibrated. Features with a long
+    tail get a square root first. The scores of a row that is unlike any training row fade towards the prior.
 
     Parameters
     ----------
@@ -46,6 +52,8 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         self.classes_, labels = np.unique(y, return_inverse=True)
         counts = np.bincount(labels, weights)
         self.log_prior_ = np.log(counts / counts.sum())
+        self.rooted_ = _tamed_by_a_root(X)
+        X = self._rooted(X)
         self.mean_, spread = X.mean(axis=0), X.std(axis=0)
         self.scale_ = np.where(spread > 1e-12 * np.abs(self.mean_), spread, 1)
         X = (X - self.mean_) / self.scale_
@@ -58,9 +66,8 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> Floats:
         check_is_fitted(self)
-        X = (validate_data(self, X, dtype=np.float64, reset=False) - self.mean_) / self.scale_
-        kernel = [self._kernel(X[start : start + _BLOCK]) @ self.dual_ for start in range(0, len(X), _BLOCK)]
-        scores = self.weights_[0] * (X @ self.coef_ + self.intercept_) + self.weights_[1] * np.concatenate(kernel)
+        X = (self._rooted(validate_data(self, X, dtype=np.float64, reset=False)) - self.mean_) / self.scale_
+        scores = np.concatenate([self._scores(X[start : start + _BLOCK]) for start in range(0, len(X), _BLOCK)])
         return softmax(scores + self.weights_[2] * self.log_prior_, axis=1)
 
     def predict(self, X: Any) -> Array:
@@ -100,14 +107,29 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         """Fit the ridge regression, and return its leave-one-out predictions."""
         distances = cdist(X, X, "cityblock")
         self.landmarks_, self.width_ = X, _WIDTH * float(distances.mean()) or 1.0
+        nearest = np.where(distances > 0, distances, distances.max()).min(axis=1)
+        self.reach_ = float(np.quantile(nearest, _WITHIN_REACH)) or np.inf
         gram = np.exp(-distances / self.width_) + _RIDGE * np.eye(len(X))
         inverse = cho_solve(cho_factor(gram, overwrite_a=True), np.eye(len(X)), overwrite_b=True)
         targets = np.eye(len(self.classes_))[labels]
         self.dual_ = inverse @ targets
         return targets - self.dual_ / np.diag(inverse)[:, None]
 
-    def _kernel(self, X: Floats) -> Floats:
-        return np.exp(cdist(X, self.landmarks_, "cityblock") / -self.width_)
+    def _rooted(self, X: Floats) -> Floats:
+        return np.where(self.rooted_, np.sign(X) * np.sqrt(np.abs(X)), X)
+
+    def _scores(self, X: Floats) -> Floats:
+        distances = cdist(X, self.landmarks_, "cityblock")
+        kernel = np.exp(distances / -self.width_) @ self.dual_
+        scores = self.weights_[0] * (X @ self.coef_ + self.intercept_) + self.weights_[1] * kernel
+        # A linear model grows surer with distance, just where the training rows say least.
+        return scores / np.maximum(distances.min(axis=1, keepdims=True) / self.reach_, 1) ** 2
+
+
+def _tamed_by_a_root(X: Floats) -> Booleans:
+    """Mark the features, such as counts, that are never negative and have a long tail that a square root shortens."""
+    plain, rooted = (np.abs((StandardScaler().fit_transform(own) ** 3).mean(axis=0)) for own in (X, np.sqrt(np.abs(X))))
+    return (X.min(axis=0) >= 0) & (rooted < plain - _LESS_SKEW)
 
 
 def _blend(scores: Floats, labels: Integers, weights: Floats, log_prior: Floats) -> Floats:

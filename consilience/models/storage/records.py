@@ -115,7 +115,7 @@ RECORDS = {
     "KernelDiscriminant": _plain(
         KernelDiscriminant,
         "landmarks random_state n_features_in_ classes_ log_prior_ mean_ scale_ coef_ intercept_ landmarks_ width_ "
-        "dual_ weights_",
+        "dual_ weights_ rooted_ reach_",
     ),
     "Experience": _plain(Experience, "memory priors settings mix expected_faults trust"),
     "Memory": _plain(Memory, "class_counts counts rows_seen reports labels folds weights shares digests"),

@@ -1,0 +1,105 @@
+"""Identity documents from their images, and the barcode detector's hits and false alarms."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pandas as pd
+from reporting import seconds, table
+from sklearn.base import clone
+from sklearn.model_selection import StratifiedGroupKFold
+
+import consilience as cs
+from consilience import presets
+from consilience.detectors import DocumentReader, ScharrBarcodes
+from consilience.detectors.images import read_image, with_long_side
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from pictures import CODES, with_code
+
+REPEATS = 5
+GROUNDS = [(255, 255, 255), (0, 0, 0), (128, 128, 128), (150, 105, 60)]
+# The sides that carry a code. This list is model-labelled, from contact sheets and from what zxing-cpp decodes.
+CODED = {
+    *(f"id_card_{number:03}_back" for number in (2, 3, 4, 7, 12, 21, 24, 26, 36, 39)),
+    *(f"passport_{number:03}_front" for number in (15, 16, 28)),
+    *("driving_licence_001_back", "other_001_front", "other_035_front"),
+}
+
+
+def with_margin(image, rng):
+    widths = (rng.uniform(0.06, 0.3, 4) * np.repeat(image.shape[:2], 2)).astype(int).tolist()
+    framed = cv2.copyMakeBorder(image, *widths, cv2.BORDER_CONSTANT, value=GROUNDS[rng.integers(len(GROUNDS))])
+    return cv2.imdecode(cv2.imencode(".jpg", framed, [cv2.IMWRITE_JPEG_QUALITY, 90])[1], cv2.IMREAD_COLOR)
+
+
+def accuracy(reader, documents, manifest):
+    rng = np.random.default_rng(0)
+    changes = {
+        "As given": lambda image: image,
+        "With a margin": lambda image: with_margin(image, rng),
+        "Turned": lambda image: np.rot90(image, rng.integers(1, 4)),
+    }
+    read = {
+        name: reader.transform([list(map(change, sides)) for sides in documents]) for name, change in changes.items()
+    }
+    default, published = presets.documents().fusion, presets.documents(published=True).fusion
+    models = {
+        ("All", "`BayesFusion`"): default,
+        ("All", "`BeliefFusion`"): cs.BeliefFusion(default.sources),
+        ("All", "Naive Bayes"): cs.BayesFusion.naive(default.sources),
+        ("Six ratios", "`BayesFusion`"): cs.BayesFusion({name: default.sources[name] for name in published.sources}),
+        ("Six ratios", "The published preset"): published,
+    }
+    y, groups, rows = manifest["label"].to_numpy(), manifest["group"].to_numpy(), {}
+    for label, model in models.items():
+        own = {name: X.loc[:, [h.partition(".")[0] in model.sources for h in X]] for name, X in read.items()}
+        right = np.zeros((len(own), REPEATS, len(y)))
+        for seed in range(REPEATS):
+            for train, test in StratifiedGroupKFold(5, shuffle=True, random_state=seed).split(y, y, groups):
+                fusion = clone(model).fit(own["As given"].iloc[train], y[train], groups=groups[train])
+                right[:, seed, test] = [fusion.predict(X.iloc[test]) == y[test] for X in own.values()]
+        rows[label] = {name: f"{100 * values.mean():.1f}" for name, values in zip(own, right, strict=True)}
+    return table(rows, "Sources", "Top-1 %")
+
+
+def barcodes(sides):
+    detector, rng = ScharrBarcodes(), np.random.default_rng(0)
+    fired = {name for name, image in sides.items() if len(detector.detect(image))}
+    plain = [image for name, image in sides.items() if name not in CODED]
+    counts = {"Found": f"{len(fired & CODED)} of {len(CODED)}", "False alarms": f"{len(fired - CODED)} of {len(plain)}"}
+    rows = {}
+    for kind in CODES:
+        rows[kind] = {}
+        for label, angle, blur in [
+            ("Level", 0, 0),
+            ("Blurred", 0, 1.5),
+            ("10°", 10, 0),
+            ("45°", 45, 0),
+            ("90°", 90, 0),
+        ]:
+            overlaps = []
+            for at in rng.choice(len(plain), 20):
+                page, truth = with_code(with_long_side(plain[at], 1000), kind, angle)
+                found = detector.detect(cv2.GaussianBlur(page, (0, 0), blur) if blur else page).mask(page.shape)
+                overlaps.append((found & truth).sum() / (found | truth).sum())
+            rows[kind][label] = f"{np.mean(overlaps):.2f}"
+    return {"real barcodes": table({"Sides": counts}, ""), "drawn barcodes": table(rows, "Overlap")}
+
+
+def tables(data):
+    warnings.filterwarnings("ignore", "Nothing can be learned")
+    cv2.setNumThreads(1)
+    folder, reader = data / "documents", DocumentReader(models=data / "models")
+    manifest = pd.read_csv(folder / "manifest.csv")
+    files = [[folder / name for name in row if pd.notna(name)] for row in manifest[["front", "back"]].to_numpy()]
+    sides = {path.stem: read_image(path) for row in files for path in row}
+    fronts = [row[0] for row in files[::5]]
+    time = seconds(lambda: clone(reader).set_params(n_jobs=1).transform(fronts), 1) / len(fronts)
+    return {
+        "documents": accuracy(reader, [[sides[path.stem] for path in row] for row in files], manifest),
+        "document time": table({"One side, on one core": {"Seconds": f"{time:.2f}"}}, ""),
+        **barcodes(sides),
+    }

@@ -1,0 +1,45 @@
+site_name: consilience
+strict: true
+theme:
+  name: material
+  font: false
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - Guides:
+      - existing-models.md
+      - trust.md
+      - no-labels.md
+      - networks.md
+      - belief.md
+      - uncertainty.md
+      - images.md
+      - experiments.md
+      - scaling.md
+  - Reference:
+      - fusing.md
+      - command-line.md
+      - api.md
+      - mathematics.md
+      - storage.md
+      - benchmarks.md
+      - architecture.md
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
