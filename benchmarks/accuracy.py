@@ -125,6 +125,8 @@ def crowd(folder):
 
 
 def tables(data):
+    # These come first, so that no fit that is timed has to compile a kernel.
+    cases = drift(data / "gas_drift") | crowd(data / "crowd_birds")
     rows, further = {}, defaultdict(dict)
     for name, wrong in [("leaves100", 1), ("mfeat", 3), ("landsat", 1)]:
         accuracy, other = robustness(data / name, wrong)
@@ -132,7 +134,6 @@ def tables(data):
             rows[f"`{name}`", method] = {kind: f"{100 * np.mean(values):.1f}" for kind, values in own.items()}
         for figure, values in other.items():
             further[figure][f"`{name}`"] = f"{np.mean(values):.3f}"
-    cases = drift(data / "gas_drift") | crowd(data / "crowd_birds")
     return {
         "accuracy": table(rows, "Top-1 %", ""),
         "trust": table(further, "`BayesFusion`, unless named"),

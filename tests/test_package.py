@@ -67,11 +67,28 @@ def test_the_commands_in_the_docs_run(tmp_path, monkeypatch):
         for angle in range(0, 300, 100):
             Image.fromarray(leaf(angle, 120, **form)[0]).save(f"leaves/{name}/{angle}.png")
     Image.fromarray(leaf()[0]).save("new_leaf.png")
-    lines = [line for page in PAGES for line in re.findall(r"^consilience (\w+ .*-.*|show .*)", page.read_text("utf-8"), re.M)]
+    lines = [
+        line
+        for page in PAGES
+        for line in re.findall(r"^consilience (\w+ .*-.*|show .*)", page.read_text("utf-8"), re.M)
+    ]
     commands = [line for line in dict.fromkeys(lines) if "--models" not in line and not line.startswith("demo")]
     assert len(commands) >= 7
     for command in commands:
         assert CliRunner().invoke(app, command.split(), catch_exceptions=False).exit_code == 0, command
+
+
+def test_the_picture_can_be_drawn_again(tmp_path):
+    assert python(ROOT / "examples" / "explain_a_decision.py", tmp_path / "decision.png").returncode == 0
+    assert (
+        Image.open(tmp_path / "decision.png").convert("RGB").size
+        == Image.open(ROOT / "docs/decision.png").convert("RGB").size
+    )
+
+
+def test_an_absent_extra_is_named():
+    run = python("-c", "import sys; sys.modules['cv2'] = None; import consilience.detectors")
+    assert 'pip install ".[vision]"' in run.stderr
 
 
 def test_the_study_of_buonanno_runs(tmp_path):

@@ -11,6 +11,8 @@ from sklearn.model_selection import train_test_split
 
 import consilience as cs
 from consilience.core.numerics import Floats
+from consilience.experiments import report
+from consilience.experiments.folds import replaced
 from consilience.models.fusion import Fusion
 
 # Which rows and columns of the 8 x 8 image each camera sees. Neighbours overlap, so they partly repeat each other.
@@ -37,8 +39,8 @@ def run(console: Console) -> None:
 
         rng = np.random.default_rng(0)
         clean, failed = _views(test), rng.integers(len(VIEWS), size=len(test))
-        missing = _replace(clean, failed, _views(np.full_like(test, np.nan)))
-        wrong = _replace(clean, failed, _views(rng.permutation(test)))
+        marked = {name: failed == position for position, name in enumerate(VIEWS)}
+        missing, wrong = (replaced(clean, marked, others) for others in (None, _views(rng.permutation(test))))
         accuracy = _table("", "clean", "one missing", "one wrong")
         for label, model in models.items():
             scores = [model.score(_seen_by(model, views), y_test) for views in (clean, missing, wrong)]
@@ -57,8 +59,6 @@ def run(console: Console) -> None:
 
 
 def write_report(folder: Path, console: Console) -> None:
-    from consilience.experiments import report
-
     digits = load_digits()
     with console.status("Cross-validating") as status:
         report.evaluate(_views(digits.images), digits.target, folder, progress=status.update)
@@ -71,10 +71,6 @@ def _views(images: Floats) -> Views:
 
 def _seen_by(model: Fusion, views: Views) -> Views:
     return {name: views[name] for name in model.sources or views}
-
-
-def _replace(views: Views, failed: np.ndarray, others: Views) -> Views:
-    return {name: np.where((failed == i)[:, None], others[name], views[name]) for i, name in enumerate(views)}
 
 
 def _table(first: str, *headers: str) -> Table:

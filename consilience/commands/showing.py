@@ -30,7 +30,7 @@ def describe(fusion: Fusion, out: Console) -> None:
         out.print(f"Images are read by {fusion.reader_['name']}" + f", with {', '.join(detectors)}" * bool(detectors))
     summary = fusion.summary().to_pandas()
     figures = (Column(name, justify="right") for name in summary.columns[1:])
-    table = Table(Column("source", overflow="fold"), "kind", *figures, box=None)
+    table = Table(Column("source", overflow="fold"), "kind", *figures, box=None, padding=(0, 1, 0, 0))
     for name, (kind, rows, *values) in summary.iterrows():
         table.add_row(str(name), kind, f"{rows:,}", *("" if np.isnan(value) else f"{value:.3f}" for value in values))
     out.print(table)

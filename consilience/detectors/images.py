@@ -33,6 +33,9 @@ def read_image(image: Any) -> Pixels:
         if isinstance(image, Image.Image):
             return _decoded(image)
         with Image.open(image, formats=_FORMATS) as opened:
+            _require_size(opened.height, opened.width)
+            # A large JPEG decodes several times faster at a fraction of its size.
+            opened.draft(None, (_WORKING_SIDE // 2,) * 2)
             return _decoded(opened)
     except ImageError:
         raise

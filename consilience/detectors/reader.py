@@ -125,7 +125,7 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
             X.index.name = POSITION if X.index.equals(pd.RangeIndex(len(X))) else X.index.name
         rows: Any = X
         if isinstance(X, pd.DataFrame):
-            rows = zip(*(X[h] if h else [None] * len(X) for h in self.headers(X.columns)), strict=True)
+            rows = zip(*([None] * len(X) if h is None else X[h] for h in self._headers(X)), strict=True)
         elif _is_image(X):
             rows = [X]
         samples = []
@@ -138,13 +138,17 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         labelled = isinstance(X, pd.DataFrame | pd.Series)
         return samples, X.index if labelled else pd.RangeIndex(len(samples), name=POSITION)
 
-    def headers(self, columns: Any) -> list[Any]:
+    def _headers(self, X: pd.DataFrame) -> list[Any]:
         """Return the column that holds each part, in any letter case, or None. The first may be called `file`."""
-        spelt = {str(column).strip().casefold(): column for column in columns}
+        spelt = {str(column).strip().casefold(): column for column in X.columns}
         found = [spelt.get(part.casefold()) for part in self.parts]
-        if not (first := found[0] or spelt.get("file")):
-            raise ValueError(f"The images need a column {self.parts[0]!r} or 'file', but have {listing(columns)}.")
-        return [first, *found[1:]]
+        found[0] = found[0] or spelt.get("file", X.columns[0] if X.shape[1] == 1 and not any(found) else None)
+        if found[0] is None:
+            raise ValueError(f"The images need a column {self.parts[0]!r} or 'file', but have {listing(X.columns)}.")
+        for column in X.columns.difference(found, sort=False) if None in found else ():
+            if any(os.path.isfile(own) if isinstance(own, str) else _is_image(own) for own in X[column].dropna()[:1]):
+                raise ValueError(f"The column {show(column)} holds images, but is none of {listing(self.parts)}.")
+        return found
 
 
 def _cells(images: Any) -> pd.Series:

@@ -4,7 +4,7 @@ from typing import Any
 
 from consilience.detectors.documents.barcodes import ScharrBarcodes
 from consilience.detectors.documents.faces import YOLOv3, YuNet
-from consilience.detectors.documents.network import NetworkDetector
+from consilience.detectors.documents.onnx_detector import OnnxDetector
 from consilience.detectors.documents.reader import DocumentReader
 from consilience.detectors.documents.text import EAST, PPOCR
 from consilience.detectors.leaves.reader import LeafReader
@@ -35,6 +35,6 @@ def _built(record: dict[str, Any]) -> Any:
         for name, value in record.items()
         if name not in ("name", "version", "file", "sha256")
     }
-    if issubclass(cls, NetworkDetector) and not (cls.published and cls.published.sha256 == record["sha256"]):
+    if issubclass(cls, OnnxDetector) and not (cls.published and cls.published.sha256 == record["sha256"]):
         settings["weights"] = record["file"]
     return cls(**settings)

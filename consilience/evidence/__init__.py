@@ -6,7 +6,6 @@ Mass({'elm': 0.4, ('oak', 'elm', 'ash'): 0.6}, frame=['oak', 'elm', 'ash'])
 """
 
 from consilience.evidence.approximation import inner, klx, outer, summation
-from consilience.evidence.batch import combine_scores
 from consilience.evidence.construction import from_probabilities
 from consilience.evidence.correction import (
     contextual_discount,
@@ -28,6 +27,7 @@ from consilience.evidence.decision import (
 )
 from consilience.evidence.estimation import Confusion, fit_contextual, fit_discount
 from consilience.evidence.mass import Mass, TotalConflictError
+from consilience.evidence.pipeline import combine_scores
 from consilience.evidence.rules import combine
 
 __all__ = [

@@ -201,7 +201,9 @@ def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
     posteriors, fault = fusion.source_probabilities(X).isel(sample=row), result["fault"].to_numpy()
     names, blamed = list(fusion.sources_), fusion.suspect(result).item()
     shown = np.lexsort((-fault, [name != blamed for name in names]))[:_SHOWN_SOURCES]
-    figure, axes = _figure(0.6 + 1.9 * ((len(shown) + 3) // 3), (len(shown) + 3) // 3, 3, squeeze=False)
+    columns = 4 if len(shown) in (3, 7) else 3
+    rows = len(shown) // columns + 1
+    figure, axes = _figure(0.6 + 1.9 * rows, rows, columns, squeeze=False)
 
     def bars(ax: Any, states: Any, series: dict[str, Any]) -> None:
         kept = np.sort(np.argsort(-np.max(list(series.values()), axis=0), kind="stable")[:_SHOWN_STATES])

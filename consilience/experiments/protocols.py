@@ -11,9 +11,9 @@ import xarray as xr
 from sklearn.metrics import confusion_matrix
 
 from consilience.core.numerics import Booleans, Integers
-from consilience.evidence.batch import OverBudgetError
 from consilience.evidence.chains import Approximation
 from consilience.evidence.options import RULES
+from consilience.evidence.pipeline import OverBudgetError
 from consilience.experiments.baselines import alone
 from consilience.experiments.folds import Fold, Study
 from consilience.experiments.metrics import METRICS, measure, spread

@@ -16,7 +16,7 @@ from consilience.experiments.metrics import METRICS, calibration, measure
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import read_sources
+from consilience.models.inputs import all_readings, read_sources
 from consilience.models.sources.base import Source
 
 CONDITIONS = ["sound", "one missing", "one wrong"]
@@ -55,9 +55,9 @@ def cross_validate(
     -------
     Dataset
         `score` (model, repeat, fold, condition, metric). In the conditions "one missing" and "one wrong", one random
-        source in each test row is dropped, or gives another row's report. On sound rows: `top_n` accuracy, `seconds`
-        to predict, and `accuracy_without` each source for the first fusion. Summed over all folds: `confusion`, and
-        the `calibration` curve.
+        source that reported in each test row is dropped, or gives another row's report. On sound rows: `top_n`
+        accuracy, `seconds` to predict, and `accuracy_without` each source for the first fusion. Summed over all folds:
+        `confusion`, and the `calibration` curve.
     """
     return validate(X, y, models, sources, groups, folds, repeats, seed, progress)[0]
 
@@ -137,6 +137,12 @@ def top_n(truth: Integers, answer: Answer) -> Floats:
 def _run(fold: Fold, models: Mapping[str, Any], rng: np.random.Generator) -> dict[str, Any]:
     names, truth, classes = list(fold.study.sources), fold.truth, len(fold.study.classes)
     unlucky, donors = rng.integers(len(names), size=len(truth)), rng.permutation(len(truth))
+    present = np.array(
+        [own.present() for own in all_readings(read_sources(fold.study.rows(fold.test)), names).values()]
+    )
+    # A source that is missing already cannot fail, so one that reported takes its place.
+    others = (rng.random(present.shape) * present).argmax(axis=0)
+    unlucky = np.where(present[unlucky, np.arange(len(truth))], unlucky, others)
     failed = {name: unlucky == position for position, name in enumerate(names)}
 
     def conditions(X: Inputs) -> list[Inputs]:

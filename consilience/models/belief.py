@@ -10,10 +10,10 @@ from consilience.core.batch import Batch
 from consilience.core.chunks import for_chunks
 from consilience.core.numerics import Array, Booleans, Floats, Integers, log_of
 from consilience.core.wording import require_choice
-from consilience.evidence.batch import DEFAULT_BUDGET, TOTAL_CONFLICT, CustomRule, Pipeline, plan
 from consilience.evidence.chains import Approximation
 from consilience.evidence.construction import Construction
 from consilience.evidence.decision import ranking
+from consilience.evidence.pipeline import DEFAULT_BUDGET, TOTAL_CONFLICT, CustomRule, Pipeline, plan
 from consilience.evidence.tuples import BELIEF, PIGNISTIC, PLAUSIBILITY
 from consilience.models.fusion import Fusion
 from consilience.models.opinions import Correction, Opinions, learn_corrector, messages_of

@@ -3,12 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 import xarray as xr
 
 from consilience.core.chunks import for_chunks
+from consilience.core.extras import needing
 from consilience.core.wording import listing, show
 from consilience.models.torch_module import boosts, calibrated, log_posterior, stacked
+
+with needing("pyro"):
+    import torch
 
 if TYPE_CHECKING:
     from consilience.models.bayes import BayesFusion

@@ -39,6 +39,8 @@ from consilience.models.trust.memory import Memory, sample_size
 from consilience.models.trust.model import Trust
 from consilience.models.trust.sample import Replay, Sample
 
+# A source that is related to the class in fewer of its reports than this says too little to be contradicted.
+_WORTH_DISPUTING = 0.05
 _FLAWLESS = (
     "is right on every training row. If its model was trained on these rows, it will be trusted too much: give "
     "held-out scores, such as those of cross_val_predict, or declare it as Features(classifier)."
@@ -182,7 +184,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         self._require_fitted()
         sound = (1 - self._trust.fault_rate) * (1 - self._trust.allowance)
         fault = result["fault"].transpose(..., "source")
-        doubt = np.where(sound > 0, 1 - (1 - fault.to_numpy()) / np.where(sound > 0, sound, 1), 0)
+        doubt = np.where(sound > _WORTH_DISPUTING, 1 - (1 - fault.to_numpy()) / np.where(sound > 0, sound, 1), 0)
         names = np.array([*self.sources_, None])[np.where(doubt.max(axis=-1) > 0.5, doubt.argmax(axis=-1), -1), ...]
         layout = fault.isel(source=0, drop=True)
         return xr.Dataset({"suspect": labels_variable(tuple(map(str, layout.dims)), names)}, layout.coords)["suspect"]

@@ -8,8 +8,8 @@ from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
 from consilience.core.numerics import Booleans, Floats, Integers, exp, kernel, largest, log_of, total_of
-from consilience.evidence.batch import Pipeline
 from consilience.evidence.estimation import Confusion, Kind, corrected_contours, least_squares
+from consilience.evidence.pipeline import Pipeline
 from consilience.evidence.sets import rounded
 from consilience.evidence.tuples import PIGNISTIC
 from consilience.models.explanation import explain

@@ -55,6 +55,8 @@ def read_manifest(
         raise ValueError(f"Name the column of true classes with --target. {first} has {listing(frame.columns)}.")
     target, group, identifier = (name and require(frame, name, first) for name in (target, group, request.identifier))
     frame = frame.drop(columns=list(filter(None, (find(frame, name) for name in request.ignore))))
+    if target and (as_text(frame[target]) == "").all():
+        raise ValueError(f"The column {target!r} of {first} is empty, but images can only be learned from with labels.")
     headers = {part: find(frame, part) for part in parts}
     headers[parts[0]] = headers[parts[0]] or find(frame, "file")
     if (main := headers[parts[0]]) is None:

@@ -25,6 +25,12 @@ def test_the_measurements_are_those_of_the_drawing():
     np.testing.assert_allclose(row(card())[list(expected)], list(expected.values()), atol=0.005)
 
 
+def test_a_misnamed_back_is_not_taken_for_a_missing_one():
+    with pytest.raises(ValueError, match="'reverse' holds images"):
+        READER.transform({"Front": [card()], "reverse": [card()]})
+    assert READER.transform({"scan": [card()]})["mrz_front"].tolist() == [2]
+
+
 def test_no_back_is_missing_and_nothing_found_is_zero():
     table = READER.transform([(card(), None), (card(face=False), np.full((400, 640), 200, np.uint8))])
     assert table.filter(like="_back").iloc[0].isna().all()

@@ -54,6 +54,12 @@ def test_a_leaf_on_a_sheet_on_a_table():
     np.testing.assert_allclose(proportions(image), (AREA, 40), rtol=0.06)
 
 
+def test_a_narrow_strip_of_paper_is_no_leaf():
+    strip = leaf(width=0.1)[0][:, 230:370]
+    image = cv2.copyMakeBorder(strip, 50, 50, 150, 150, cv2.BORDER_CONSTANT, value=(110, 70, 40))
+    assert proportions(image)[0] == pytest.approx(AREA / 3, rel=0.15)
+
+
 def test_a_leaf_without_a_stalk_is_oriented_by_its_form():
     assert proportions(leaf(100, stalk=0, teeth=30)[0])[1] == pytest.approx(100, abs=4)
 

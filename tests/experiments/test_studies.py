@@ -152,3 +152,11 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
     assert not any(text in page for text in ("<script", "<b>", "http://", "https://"))
     assert page.count('src="data:image/png') == 7
     xr.testing.assert_identical(cs.load(tmp_path / "out" / "results.nc"), result)
+
+
+def test_the_source_that_goes_missing_is_one_that_reported():
+    y = np.arange(60) % 2
+    with pytest.warns(UserWarning, match="Nothing can be learned"):
+        result = experiments.cross_validate({"a": y, "b": np.full(60, np.nan)}, y, {"naive": cs.BayesFusion.naive()})
+    accuracy = result["score"].sel(model="naive", metric="accuracy").mean(["repeat", "fold"])
+    assert accuracy.values.tolist()[:2] == [1, 0.5]

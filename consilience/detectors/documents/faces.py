@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from consilience.core.numerics import Floats
 from consilience.detectors.documents.boxes import Boxes
-from consilience.detectors.documents.network import NetworkDetector
+from consilience.detectors.documents.onnx_detector import OnnxDetector
 from consilience.detectors.images import Pixels, resized
 from consilience.detectors.weights import Published
 
@@ -19,7 +19,7 @@ _ANCHORS = np.array(
 
 
 @dataclass(frozen=True)
-class YuNet(NetworkDetector):
+class YuNet(OnnxDetector):
     """The face detector of Wu, Peng and Yu, as OpenCV Zoo publishes it.
 
     Parameters
@@ -55,7 +55,7 @@ class YuNet(NetworkDetector):
 
 
 @dataclass(frozen=True)
-class YOLOv3(NetworkDetector):
+class YOLOv3(OnnxDetector):
     """A YOLOv3 face detector, from your own ONNX file. Faces are its first class.
 
     The file may end in the three raw heads, in decoded rows of pixels or fractions, or in the boxes, scores and

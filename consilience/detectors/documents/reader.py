@@ -10,7 +10,7 @@ from consilience.core.numerics import Floats
 from consilience.detectors.documents.barcodes import ScharrBarcodes
 from consilience.detectors.documents.boxes import Boxes, Detector
 from consilience.detectors.documents.faces import YuNet
-from consilience.detectors.documents.network import NetworkDetector
+from consilience.detectors.documents.onnx_detector import OnnxDetector
 from consilience.detectors.documents.orientation import turned, turns_by_face, turns_by_text, zone_lines
 from consilience.detectors.documents.page import cropped
 from consilience.detectors.documents.text import PPOCR
@@ -90,7 +90,7 @@ class DocumentReader(ImageReader):
         for name, own in given.items():
             if isinstance(own, type) or not isinstance(own, Detector):
                 raise TypeError(f"{name} is {own!r}. Give an object with the methods detect(image) and identity().")
-            if isinstance(own, NetworkDetector) and own.models is None:
+            if isinstance(own, OnnxDetector) and own.models is None:
                 given[name] = replace(own, models=self.models)
         return given
 

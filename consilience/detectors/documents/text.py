@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from consilience.detectors.documents.boxes import Boxes
-from consilience.detectors.documents.network import NetworkDetector
+from consilience.detectors.documents.onnx_detector import OnnxDetector
 from consilience.detectors.images import Pixels
 from consilience.detectors.weights import Published
 
@@ -18,7 +18,7 @@ _IMAGENET_MEAN = np.array([123.68, 116.78, 103.94])
 
 
 @dataclass(frozen=True)
-class PPOCR(NetworkDetector):
+class PPOCR(OnnxDetector):
     """PaddleOCR's text detector: by default version 4, as RapidOCR publishes it in ONNX.
 
     Parameters
@@ -63,7 +63,7 @@ class PPOCR(NetworkDetector):
 
 
 @dataclass(frozen=True)
-class EAST(NetworkDetector):
+class EAST(OnnxDetector):
     """The EAST text detector of Zhou et al., from your own ONNX file, with its channels first or last.
 
     Parameters

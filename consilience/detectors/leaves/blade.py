@@ -16,6 +16,8 @@ POINTS = 2048
 _THIN, _THINNEST = 0.3, 0.04
 # How many directions are tried for the axis, and how many rays test its symmetry.
 _RAYS = 180
+# The apex is far from the stalk, but a step to one side counts this much against a step ahead.
+_OFF_AXIS = 0.15
 # No leaf is its own mirror image: this share of its area is left over even on the true axis.
 _USUAL_ASYMMETRY = 0.01
 # How the turn of the outline within so many points of an end speaks for its being the base: a base is cut off blunt,
@@ -124,7 +126,8 @@ def _ends(mask: Pixels, points: Pixels, centre: complex, joint: complex | None) 
     """Place the base and the apex on the outline. The base is at the stalk's `joint`, if there is one."""
     if joint is not None:
         base = int(np.abs(points - joint).argmin())
-        return base, _end_towards(points - centre, centre - points[base])
+        ahead = (points - centre) * np.exp(-1j * np.angle(centre - points[base]))
+        return base, _sharpest_near(points, int(np.argmax(ahead.real - _OFF_AXIS * np.abs(ahead.imag))))
     axis = _mirror_axis(mask, points - centre, centre)
     first, second = (_end_towards(points - centre, direction) for direction in (axis, -axis))
     return (first, second) if _is_base(points, first, second) else (second, first)
@@ -151,7 +154,10 @@ def _end_towards(points: Pixels, direction: complex) -> int:
     turned = points * np.exp(-1j * np.angle(direction))
     off = np.abs(np.angle(turned))
     crossings = np.flatnonzero((turned.real > 0) & (turned.imag * np.roll(turned.imag, 1) <= 0))
-    start = crossings[turned.real[crossings].argmax()] if len(crossings) else off.argmin()
+    return _sharpest_near(points, crossings[turned.real[crossings].argmax()] if len(crossings) else off.argmin())
+
+
+def _sharpest_near(points: Pixels, start: int) -> int:
     steps = np.arange(-POINTS // 12, POINTS // 12)
     near = (start + steps) % POINTS
     bend = np.abs(points - smoothed(points, POINTS / 50))[near]

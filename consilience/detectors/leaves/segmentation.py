@@ -48,7 +48,8 @@ def segment(image: Pixels) -> tuple[Pixels, Pixels]:
     score = cv2.GaussianBlur(np.minimum(_contrast(close, colour, coloured), 2 * _EDGE * contrast), (0, 0), 0.8)
     padding = [_PADDING] * 4
     mask = cv2.copyMakeBorder((score > _EDGE * contrast).astype(np.uint8), *padding, cv2.BORDER_CONSTANT)
-    return cv2.copyMakeBorder(close, *padding, cv2.BORDER_REPLICATE), filled(_joined(mask))
+    padded = cv2.copyMakeBorder(close, *padding, cv2.BORDER_CONSTANT, value=colour[0, 0].tolist())
+    return padded, filled(_joined(mask))
 
 
 def outline_of(mask: Pixels) -> Pixels:
@@ -103,12 +104,16 @@ def _outline(marked: Pixels, ground: Ground) -> Pixels:
 
 
 def _sheet(outline: Pixels) -> Pixels | None:
-    """Return the corners of an outline that has four straight sides, and is too broad to be a strap-shaped leaf."""
+    """Return the corners of an outline that has four straight sides. A narrow one must have right angles too."""
     hull = cv2.convexHull(outline).astype(np.float32)
     corners = (cv2.approxPolyN(hull, 4) if len(hull) > 4 else hull).reshape(-1, 2)
     sides = cv2.minAreaRect(hull)[1]
     straight = len(corners) == 4 and cv2.contourArea(outline) > 0.975 * cv2.contourArea(corners)
-    return corners if straight and max(sides) < 3 * min(sides) else None
+    return (
+        corners
+        if straight and (max(sides) < 3 * min(sides) or cv2.contourArea(outline) > 0.97 * np.prod(sides))
+        else None
+    )
 
 
 def _joined(mask: Pixels) -> Pixels:

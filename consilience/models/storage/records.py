@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from consilience.core.states import StateCoder
-from consilience.evidence.batch import Pipeline
 from consilience.evidence.estimation import Confusion
 from consilience.evidence.options import Rule
+from consilience.evidence.pipeline import Pipeline
 from consilience.inference.graph import Graph
 from consilience.inference.network import Network
 from consilience.models.bayes import BayesFusion

@@ -33,7 +33,7 @@ def _opened(path: Path, sha256: str) -> Any:
 
 
 @dataclass(frozen=True)
-class NetworkDetector(ABC):
+class OnnxDetector(ABC):
     """A detector whose `weights` are an ONNX file, which is opened when it is first needed."""
 
     published: ClassVar[Published | None] = None
