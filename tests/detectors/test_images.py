@@ -139,7 +139,7 @@ def test_documents_with_detectors_of_ones_own(monkeypatch):
     assert "Read 10 rows" in run("fit", "scans", "--read", "my_readers.py:a", "-o", "model.nc").stdout
     found = table_of(run("predict", "model.nc", "scans", "--read", "my_readers.py:a"))
     assert found["decision"].tolist() == ["licence"] * 5 + ["passport"] * 5
-    assert found["sources"].tolist()[:2] == [8, 12]
+    assert found["sources"].tolist()[:2] == [9, 13]
     assert "darkest was 60" in run("predict", "model.nc", "scans", "--read", "my_readers.py:b", fails=True).stderr
     assert "--read FILE.py:NAME" in run("predict", "model.nc", "scans", fails=True).stderr
     assert "100.0%" in run("evaluate", "scans", "--read", "my_readers.py:a", "--folds", 2, "-o", "report").stdout

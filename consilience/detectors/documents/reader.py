@@ -22,6 +22,7 @@ from consilience.detectors.weights import Folder
 _VERSION = 1
 _LARGEST_SIDE = 1280
 _GRID = 6, 4
+_VECTORS = {"text_map": 24, "layout": 13}
 _COLOURS = {"text": (0, 114, 178), "face": (0, 158, 115), "barcode": (213, 94, 0)}
 
 
@@ -49,7 +50,8 @@ class DocumentReader(ImageReader):
     ratios_only : bool
         Give only those six ratios, as Buonanno et al. (2021) do. Otherwise there are also `mrz_front` and `mrz_back`,
         the lines of a machine-readable zone; and of the front, the centre of the face, `face_x` and `face_y`, the
-        `aspect` ratio, and the vector `layout`, which says where the face and the text lie.
+        `aspect` ratio, and two vectors: `text_map`, the share of text in each of 6 x 4 cells, and `layout`, the places,
+        sizes and numbers of faces and lines.
     n_jobs, progress
         As for `LeafReader`.
     """
@@ -101,7 +103,8 @@ class DocumentReader(ImageReader):
     def _columns(self, part: str) -> list[str]:
         names = [f"{name}_{part}" for name in ("face", "text", "barcode", "mrz")]
         if part == "front":
-            names += ["face_x", "face_y", "aspect", *(f"layout.{field}" for field in range(1, 38))]
+            names += ["face_x", "face_y", "aspect"]
+            names += [f"{name}.{field + 1}" for name, size in _VECTORS.items() for field in range(size)]
         return names[:3] if self.ratios_only else names
 
     def _page(self, image: Pixels) -> Page:
@@ -135,7 +138,7 @@ class DocumentReader(ImageReader):
 
 
 def _layout(page: Page, face: Boxes, text: Boxes) -> Floats:
-    """Describe the front as a whole. `face` and `text` are in shares of its width and height."""
+    """Return the `text_map`, and then the `layout`. `face` and `text` are in shares of its width and height."""
     height, width = page.image.shape[:2]
     cells = cv2.resize(page.text.mask(page.image.shape).astype(np.float32), _GRID, interpolation=cv2.INTER_AREA)
     # The distance of a face from the middle is the same whichever side it is on.

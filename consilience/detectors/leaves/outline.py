@@ -10,7 +10,7 @@ from consilience.detectors.leaves.blade import POINTS, Blade, evenly, lean, on_s
 
 _QUANTILES = [0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98]
 # As shares of the diameter, the least length and depth of a tooth that count. A small image loses what is finer.
-_FINEST, _GRAIN = 0.004, 0.0004
+_FINEST, _GRAIN = 0.005, 0.0004
 
 
 def shape(blade: Blade) -> Floats:
