@@ -15,6 +15,7 @@ import consilience as cs
 from consilience import presets
 from consilience.detectors import DocumentReader, ScharrBarcodes
 from consilience.detectors.images import read_image, with_long_side
+from consilience.models.inputs import of_sources
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from pictures import CODES, with_code
@@ -55,7 +56,7 @@ def accuracy(reader, documents, manifest):
     }
     y, groups, rows = manifest["label"].to_numpy(), manifest["group"].to_numpy(), {}
     for label, model in models.items():
-        own = {name: X.loc[:, [h.partition(".")[0] in model.sources for h in X]] for name, X in read.items()}
+        own = {name: of_sources(X, model.sources) for name, X in read.items()}
         right = np.zeros((len(own), REPEATS, len(y)))
         for seed in range(REPEATS):
             for train, test in StratifiedGroupKFold(5, shuffle=True, random_state=seed).split(y, y, groups):

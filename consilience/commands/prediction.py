@@ -12,6 +12,7 @@ from consilience.commands.showing import load_trusting
 from consilience.core.files import protect, replacing
 from consilience.core.wording import require_choice
 from consilience.models.fusion import Fusion
+from consilience.models.inputs import of_sources
 from consilience.models.storage.file import save_rows
 from consilience.tables.manifests import read_manifest
 from consilience.tables.reading import Request, read_new
@@ -76,7 +77,7 @@ def _of_images(
     fusion.require_reader(reader.identity())
     manifest = read_manifest(request, reader.parts, usual_id=getattr(fusion, "table_", {}).get("id"))
     table, problems = read_images(reader, manifest.files.iloc[:, : len(reader.parts)], images.pictures, progress)
-    X = table[[header for header in table if header.partition(".")[0] in fusion.sources_]]
+    X = of_sources(table, fusion.sources_)
     leaves = isinstance(reader, LeafReader)
     result = answers(fusion, X, manifest.ids, 0, top or (_SPECIES_LISTED if leaves else None))
     yield (with_votes(result, fusion, X) if leaves else result).assign(problem=("sample", problems.to_numpy(str)))

@@ -15,7 +15,7 @@ from consilience.commands.showing import describe
 from consilience.core.files import protect
 from consilience.core.wording import listing, require_known
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import all_readings, read_sources
+from consilience.models.inputs import all_readings, of_sources, read_sources
 from consilience.models.sources.kinds import infer_kind
 from consilience.models.training import read_classes, read_labels
 from consilience.tables.manifests import read_manifest
@@ -88,8 +88,7 @@ def _read(
         fusion = preset if plan.preset else fusion
         known = dict(fusion.sources or preset.sources or {})
         require_known([*kinds, *known], preset.sources or (), noun="source", where="The declaration")
-        X = table.X[[header for header in table.X if header.partition(".")[0] in known]]
-        return replace(table, X=X), fusion.set_params(sources=known | kinds)
+        return replace(table, X=of_sources(table.X, known)), fusion.set_params(sources=known | kinds)
     images.require_none()
     if plan.preset:
         raise ValueError("--preset goes with images. Add --read documents or --read leaves.")

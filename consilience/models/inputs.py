@@ -1,6 +1,6 @@
 """Read every form of `X` as one batch of named sources."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,12 @@ def group_headers(headers: pd.Index, names: Sequence[str] | None) -> dict[str, d
             raise ValueError(f"X has more than one column for {show(header)}. Rename or drop one of them.")
         fields[field] = position
     return groups
+
+
+def of_sources(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    """Keep the columns of these sources."""
+    groups = group_headers(frame.columns, list(names))
+    return frame.iloc[:, [at for name, fields in groups.items() if name in names for at in fields.values()]]
 
 
 def _from_frame(frame: pd.DataFrame, name: str, fields: dict[Any, int]) -> Column:

@@ -13,7 +13,7 @@ from consilience.core.wording import listing
 from consilience.tables.cells import as_text, key_of
 from consilience.tables.formats import read_chunks
 from consilience.tables.layouts import find, require
-from consilience.tables.reading import ID_HEADER, Request, read_target
+from consilience.tables.reading import ID_HEADER, Request, read_group, read_target
 
 _IMAGE = re.compile(r"\.(jpe?g|jfif|png|tiff?|webp|bmp|gif|p[bgp]m|heic|heif|avif|pdf)$", re.IGNORECASE)
 # What file managers and photographers leave among images.
@@ -81,7 +81,7 @@ def read_manifest(
         pd.DataFrame(files, frame.index, dtype=object),
         as_text(frame[identifier]).rename(identifier),
         None if target is None else read_target(frame, target, {}, cells, {}),
-        None if group is None else pd.Series(cells.words(frame[group], {}, labels=True), frame.index, object),
+        read_group(frame, group, cells),
     )
 
 
@@ -109,8 +109,11 @@ def _from_files(request: Request, parts: Sequence[str], training: bool) -> Manif
     ids = pd.Series(
         [str(sample.get(parts[0]) or next(iter(sample.values()))) for sample in samples], index, name="file"
     )
-    y = read_target(pd.DataFrame({"folder": labels}, index), "folder", {}, request.cells(request.dialect), {})
-    return Manifest(pd.DataFrame(samples, index, list(parts), object), ids, y if training else None)
+    files = pd.DataFrame(samples, index, list(parts), object)
+    if not training:
+        return Manifest(files, ids)
+    folders = pd.DataFrame({"folder": labels}, index)
+    return Manifest(files, ids, read_target(folders, "folder", {}, request.cells(request.dialect), {}))
 
 
 def _images_in(folder: Path) -> list[Path]:

@@ -100,8 +100,7 @@ def read_training(
     left_out = [header for header in frame.columns if header not in (*used, target, group)]
     others = [name for name in (*left_out, target, group) if name]
     notes = {"id": identifier, "other_columns": others, "missing": list(request.dialect.missing)}
-    groups = None if group is None else pd.Series(cells.words(frame[group], {}, labels=True), frame.index, object)
-    return TrainingTable(X, y, groups, left_out, notes)
+    return TrainingTable(X, y, read_group(frame, group, cells), left_out, notes)
 
 
 def read_new(request: Request, fusion: Fusion) -> Iterator[tuple[pd.Series | None, dict[str, Any]]]:
@@ -208,6 +207,10 @@ def _is_identifier(column: pd.Series, cells: Cells) -> bool:
     return bool(numbers.max() - numbers.min() < 2 * len(numbers) and text.is_unique) or bool(
         numbers.is_monotonic_increasing and text.is_unique
     )
+
+
+def read_group(frame: pd.DataFrame, group: str | None, cells: Cells) -> pd.Series | None:
+    return None if group is None else pd.Series(cells.words(frame[group], {}, labels=True), frame.index, object)
 
 
 def read_target(

@@ -2,8 +2,6 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -45,8 +43,11 @@ class OnnxDetector(ABC):
     def _detect(self, image: Pixels) -> Boxes: ...
 
     def detect(self, image: Pixels) -> Boxes:
-        with self._blaming(self._path):
+        path = self._path
+        try:
             return self._detect(image)
+        except (failures.Fail, failures.InvalidArgument, failures.InvalidProtobuf, LookupError, ValueError) as error:
+            raise ValueError(f"{path} does not work as a {type(self).__name__} model: {error}") from error
 
     def identity(self) -> dict[str, Any]:
         settings = {name: value for name, value in asdict(self).items() if name not in ("weights", "models")}
@@ -64,13 +65,6 @@ class OnnxDetector(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return asdict(self)
-
-    @contextmanager
-    def _blaming(self, path: Path) -> Iterator[None]:
-        try:
-            yield
-        except (failures.Fail, failures.InvalidArgument, failures.InvalidProtobuf, LookupError, ValueError) as error:
-            raise ValueError(f"{path} does not work as a {type(self).__name__} model: {error}") from error
 
     @property
     def _input(self) -> Any:

@@ -122,11 +122,14 @@ class DocumentReader(ImageReader):
     def _measure(self, image: Pixels, part: str) -> Any:
         page = self._page(image)
         shape = page.image.shape
-        face, text = (boxes.moved(1 / np.array(shape[1::-1])) for boxes in (page.face.largest(), page.text))
         ratios = [boxes.covered(shape) for boxes in (page.face.largest(), page.text.enclosing(), page.barcode)]
+        if self.ratios_only:
+            return ratios
+        face, text = (boxes.moved(1 / np.array(shape[1::-1])) for boxes in (page.face.largest(), page.text))
+        if part == "back":
+            return [*ratios, zone_lines(text)]
         centre = face.centres[0] if len(face) else (np.nan, np.nan)
-        values = [*ratios, zone_lines(text), *centre, shape[1] / shape[0], *_layout(page, face, text)]
-        return values[: len(self._columns(part))]
+        return [*ratios, zone_lines(text), *centre, shape[1] / shape[0], *_layout(page, face, text)]
 
     def _draw(self, image: Pixels) -> Pixels:
         page = self._page(image)

@@ -31,7 +31,7 @@ def shape(blade: Blade) -> Floats:
     along = np.exp(1j * np.angle(np.roll(edges, -1) - edges))
     bays = np.abs(((points[:, None] - edges) / along).imag).min(axis=1)
     sinuses = np.sort(np.append(bays[find_peaks(bays, prominence=0.005)[0]], np.zeros(10)))[::-1][:10]
-    # The width of each slice across the axis, both as it stands and whichever end is taken for the base.
+    # The width of each slice across the axis. It is folded below, so that either end may be taken for the base.
     slices = np.linspace(points.real.min(), points.real.max(), 17)[:, None]
     widths = np.diff((np.minimum(points.real, slices) * np.gradient(points.imag)).sum(axis=1)) / area * 16
     return np.concatenate(

@@ -27,8 +27,9 @@ def segment(image: Pixels) -> tuple[Pixels, Pixels]:
     for _ in range(2):
         small = with_long_side(image, _ROUGH_SIDE)
         ground = find_ground(small)
-        coloured, contrast = _appearance(small, ground)
-        marked = _contrast(small, ground.colour, coloured) > _EDGE * contrast
+        split = _split(small, ground.colour)
+        coloured, contrast = _appearance(small, ground, split)
+        marked = _contrast(split, coloured) > _EDGE * contrast
         outline = _outline(marked, ground)
         scale = np.divide(image.shape[1::-1], small.shape[1::-1])
         if (corners := _sheet(outline)) is None:
@@ -45,7 +46,7 @@ def segment(image: Pixels) -> tuple[Pixels, Pixels]:
     close = resized(image[top:bottom, left:right], SIZE / size)
     (x, y), (u, v) = np.divide([left, top], scale).astype(int), np.ceil(np.divide([right, bottom], scale)).astype(int)
     colour = cv2.resize(ground.colour[y:v, x:u], close.shape[1::-1])
-    score = cv2.GaussianBlur(np.minimum(_contrast(close, colour, coloured), 2 * _EDGE * contrast), (0, 0), 0.8)
+    score = cv2.GaussianBlur(np.minimum(_contrast(_split(close, colour), coloured), 2 * _EDGE * contrast), (0, 0), 0.8)
     padding = [_PADDING] * 4
     mask = cv2.copyMakeBorder((score > _EDGE * contrast).astype(np.uint8), *padding, cv2.BORDER_CONSTANT)
     padded = cv2.copyMakeBorder(close, *padding, cv2.BORDER_CONSTANT, value=colour[0, 0].tolist())
@@ -72,25 +73,23 @@ def _split(image: Pixels, colour: Pixels) -> tuple[Pixels, Pixels, Pixels]:
     return brightness, lighter, np.sqrt(np.maximum(np.einsum("ijk,ijk->ij", offset, offset) - lighter**2, 0))
 
 
-def _contrast(image: Pixels, colour: Pixels, coloured: bool) -> Pixels:
-    brightness, lighter, hue = _split(image, colour)
+def _contrast(split: tuple[Pixels, ...], coloured: bool) -> Pixels:
+    brightness, lighter, hue = split
     if coloured:
         return cv2.magnitude(np.maximum(np.maximum(lighter, -lighter - _SHADOW * brightness), 0), _HUE_WEIGHT * hue)
     return cv2.magnitude(lighter, hue)
 
 
-def _appearance(image: Pixels, ground: Ground) -> tuple[bool, float]:
+def _appearance(image: Pixels, ground: Ground, split: tuple[Pixels, ...]) -> tuple[bool, float]:
     """Return whether what lies on the ground has a hue of its own, and its usual contrast."""
-    plain = _contrast(image, ground.colour, coloured=False)
+    plain = _contrast(split, coloured=False)
     off = (ground.distance(image) > _OFF_GROUND) & (plain > _LEAST_CONTRAST * np.sqrt(3))
     off = cv2.medianBlur(off.astype(np.uint8), 3) > 0
     if not off.any():
         raise ImageError("no leaf was found in it: nothing stands out from a plain ground")
     # The upper quartile belongs to the leaf even if a shadow is larger.
-    coloured = (
-        ground.colour.mean() > 3 * _COLOURED and np.quantile(_split(image, ground.colour)[2][off], 0.75) > _COLOURED
-    )
-    scores = _contrast(image, ground.colour, bool(coloured))[off]
+    coloured = ground.colour.mean() > 3 * _COLOURED and np.quantile(split[2][off], 0.75) > _COLOURED
+    scores = _contrast(split, bool(coloured))[off]
     return bool(coloured), float(np.median(scores[scores >= np.quantile(scores, 0.9) / 3]))
 
 

@@ -74,16 +74,11 @@ class Replay:
 
     def __init__(self, sample: Sample, trust: Trust) -> None:
         self.sample, self.trust = sample, trust
-        self._together: Floats | None = None
+        self._together: Sequence[Floats] = ()
 
     @cached_property
     def _alone(self) -> Floats:
         return self._log_messages(alone=True)[0]
-
-    @cached_property
-    def _undoubted(self) -> Floats:
-        self._together, undoubted = self._log_messages(alone=False, versions=2)
-        return undoubted
 
     def _log_messages(self, *, alone: bool, versions: int = 1) -> Floats:
         """Return the messages with the allowance and, if two `versions` are asked for, without it."""
@@ -105,9 +100,10 @@ class Replay:
     def sent(self, present: Booleans, *, allowance: bool = True) -> tuple[Floats, Floats]:
         """Return the (sources, rows, classes) log messages, and the exponents."""
         nu, alone = self.exponents(present)
-        if allowance and self._together is None:
-            self._together = self._log_messages(alone=False)[0]
-        messages = self._together if allowance and self._together is not None else self._undoubted
+        versions = 1 if allowance else 2
+        if len(self._together) < versions:
+            self._together = list(self._log_messages(alone=False, versions=versions))
+        messages = self._together[versions - 1]
         return np.where(alone[:, None], self._alone, messages) if alone.any() else messages, nu
 
     def log_posterior(self, present: Booleans, prior: Floats) -> Floats:
