@@ -14,7 +14,8 @@ from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import show
 
 #: The name of a RangeIndex that only counts the rows of a table made from unlabelled input, and so aligns nothing.
-POSITION = "position"
+#: No user's index is likely to have it.
+POSITION = "#position"
 
 
 @dataclass(slots=True)

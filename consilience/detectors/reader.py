@@ -121,8 +121,9 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
 
     def _samples(self, X: Any) -> tuple[list[tuple[Any, ...]], pd.Index]:
         if isinstance(X, Mapping):
+            indexed = any(isinstance(own, pd.Series) for own in X.values())
             X = pd.DataFrame({name: own if isinstance(own, pd.Series) else _cells(own) for name, own in X.items()})
-            X.index.name = POSITION if X.index.equals(pd.RangeIndex(len(X))) else X.index.name
+            X = X if indexed else X.rename_axis(POSITION)
         rows: Any = X
         if isinstance(X, pd.DataFrame):
             rows = zip(*([None] * len(X) if h is None else X[h] for h in self._headers(X)), strict=True)

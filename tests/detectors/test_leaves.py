@@ -119,3 +119,10 @@ def test_real_scans(shared_data):
     manifest = pd.read_csv(shared_data("swedish_leaf") / "manifest.csv").groupby("label").head(10)
     table = LeafReader().transform(manifest["file"].map(shared_data("swedish_leaf").joinpath))
     assert cross_val_score(cs.BayesFusion(), table, manifest["label"], cv=2).mean() > 0.9
+
+
+def test_labels_align_by_index_wherever_the_input_has_one():
+    images, y = herbarium(4, np.random.default_rng(0))
+    read = LeafReader().transform({"leaf": pd.Series(images)})
+    for table in (read, read.rename_axis("position")):
+        assert cs.BayesFusion().fit(table, pd.Series(y)[::-1]).predict(table).tolist() == y
