@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import h5py
@@ -18,6 +20,7 @@ from sklearn.linear_model import LogisticRegression
 
 import consilience as cs
 from consilience import evidence as ev
+from consilience.models.storage.file import save_rows
 
 STORED = Path(__file__).parents[1] / "stored"
 (X, y), (X_new, y_new) = forest(120, missing=0.1), forest(30, seed=1, missing=0.3)
@@ -159,3 +162,17 @@ def test_a_truncated_damaged_foreign_or_newer_file_is_refused(tmp_path):
         xr.Dataset({"a": ("b", [1])}, attrs=attrs).to_netcdf(path, engine="h5netcdf")
         with pytest.raises(ValueError, match=message):
             cs.load(path)
+
+
+def test_saving_survives_a_forked_child_that_keeps_the_file_open(tmp_path, monkeypatch):
+    opening, result = h5py.File.__init__, xr.Dataset({"entropy": ("sample", [0.5, 0.25])})
+
+    def open_and_share(file, *arguments, **options):
+        """Keep a copy of the descriptor, as a fork does."""
+        opening(file, *arguments, **options)
+        held.callback(os.close, os.dup(file.id.get_vfd_handle()))
+
+    with ExitStack() as held, monkeypatch.context() as patch:
+        patch.setattr(h5py.File, "__init__", open_and_share)
+        save_rows([result, result], tmp_path / "result.nc")
+    assert cs.load(tmp_path / "result.nc")["entropy"].values.tolist() == [0.5, 0.25] * 2

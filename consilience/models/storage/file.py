@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
+import h5netcdf
 import numpy as np
 import xarray as xr
 from sklearn.exceptions import InconsistentVersionWarning
+from xarray.backends import H5NetCDFStore
 
 from consilience import __version__
 from consilience.core.files import replacing
@@ -63,16 +65,20 @@ def _write(obj: Any, path: Path, *, growing: bool = False) -> None:
     face.attrs |= {"consilience_format": FORMAT_VERSION, "consilience_kind": type(obj).__name__}
     face.attrs |= {"consilience_version": __version__, "scikit_learn_version": version("scikit-learn")}
     inside = xr.Dataset({name: (f"{name}_position", pool) for name, pool in pools.items()})
-    for dataset, group in [(face, None), (inside, _GROUP)]:
-        encoding: dict[Any, Any] = {}
-        for name, variable in dataset.variables.items():
-            if variable.ndim and variable.size and variable.dtype.kind in "fiub":
-                rows = max(1, min(variable.shape[0], _CHUNK_VALUES * variable.shape[0] // variable.size))
-                encoding[name] = {"fletcher32": True, "zlib": bool(group), "chunksizes": (rows, *variable.shape[1:])}
-        unlimited = ["sample"] if growing and not group else None
-        dataset.to_netcdf(
-            path, "a" if group else "w", group=group, engine="h5netcdf", encoding=encoding, unlimited_dims=unlimited
-        )
+    # Nobody else knows this file. A child forked meanwhile would keep HDF5's lock on it, and fail the next opening.
+    with h5netcdf.File(path, "w", locking=False) as file:
+        for dataset, group in [(face, None), (inside, _GROUP)]:
+            store, unlimited = H5NetCDFStore(file, group, "w"), ["sample"] if growing and not group else None
+            dataset.dump_to_store(store, encoding=_encoding(dataset, compress=bool(group)), unlimited_dims=unlimited)
+
+
+def _encoding(dataset: xr.Dataset, *, compress: bool) -> dict[Any, Any]:
+    encoding = {}
+    for name, variable in dataset.variables.items():
+        if variable.ndim and variable.size and variable.dtype.kind in "fiub":
+            rows = max(1, min(variable.shape[0], _CHUNK_VALUES * variable.shape[0] // variable.size))
+            encoding[name] = {"fletcher32": True, "zlib": compress, "chunksizes": (rows, *variable.shape[1:])}
+    return encoding
 
 
 def load(path: PathLike, *, trusted: Collection[str] = ()) -> Any:

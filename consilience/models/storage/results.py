@@ -59,7 +59,7 @@ def restore(flat: xr.Dataset, notes: dict[str, Any]) -> xr.Dataset:
 
 def append(path: Path, parts: Iterable[xr.Dataset]) -> None:
     """Add rows to a file whose `sample` dimension is unlimited."""
-    with h5netcdf.File(path, "a") as file:
+    with h5netcdf.File(path, "a", locking=False) as file:
         for part in parts:
             start = file.dimensions["sample"].size
             file.resize_dimension("sample", start + part.sizes["sample"])
