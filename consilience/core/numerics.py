@@ -1,15 +1,8 @@
-"""Array types, the kernel decorator, and an exp and a log that the compiler can vectorise.
+"""The types of arrays, and the code of a missing state."""
 
-A call to the C library's exp or log keeps a loop scalar, and these two dominate the cost of message passing.
-"""
+from typing import Any
 
-import math
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import numba
 import numpy as np
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -19,103 +12,6 @@ Array = NDArray[Any]
 
 # The code of a state that was not observed.
 MISSING = -1
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-# Only fused multiply-add is allowed: the rest of fastmath assumes that there are no infinities, and log 0 is one.
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-
-
-def kernel(function: _F) -> _F:
-    """Compile a function on first use and cache it on disk. It releases the GIL while it runs."""
-    return numba.njit(**_OPTIONS)(function)
-
-
-def inline(function: _F) -> _F:
-    """Like `kernel`, for a small function that must melt into its caller's loop.
-
-    It may not allocate. In return it counts no references to its arrays, which would cost more than its work.
-    """
-    return numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function)
-
-
-def _bitcast(source: Any, target: Any) -> Any:
-    def typed(typing_context: Any, value: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.bitcast(arguments[0], context.get_value_type(target))
-
-        return target(source), generate
-
-    return intrinsic(typed)
-
-
-_bits = _bitcast(numba.float64, numba.int64)
-_float = _bitcast(numba.int64, numba.float64)
-
-# ln 2 in two parts, so that an integer times the first is exact.
-_LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
-# Adding this rounds a small float to an integer, and leaves that integer in the low bits.
-_ROUNDER = 1.5 * 2.0**52
-_EXP_SERIES = tuple(1 / math.factorial(n) for n in range(1, 13))
-_ATANH_SERIES = tuple(2 / n for n in range(3, 27, 2))
-_SMALLEST_NORMAL = 2.0**-1022
-
-
-@inline
-def _polynomial(c: tuple[float, ...], x: float) -> float:
-    """Sum twelve terms by Estrin's scheme, whose steps need not wait for each other as Horner's do."""
-    x2 = x * x
-    x4 = x2 * x2
-    low = (c[0] + c[1] * x) + (c[2] + c[3] * x) * x2
-    middle = (c[4] + c[5] * x) + (c[6] + c[7] * x) * x2
-    high = (c[8] + c[9] * x) + (c[10] + c[11] * x) * x2
-    return low + (middle + high * x4) * x4
-
-
-@inline
-def exp(x: float) -> float:
-    """Return e**x for x below 709, to a relative 1e-15. Results below 1e-307 are 0."""
-    rounded = x * (1 / math.log(2)) + _ROUNDER
-    twos = rounded - _ROUNDER
-    rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
-    series = 1.0 + rest * _polynomial(_EXP_SERIES, rest)
-    return 0.0 if x < -708.0 else series * _float((_bits(rounded) + 1023) << 52)
-
-
-@inline
-def log(x: float) -> float:
-    """Return the natural logarithm of a finite x >= 0, to a relative 1e-15. The logarithm of 0 is -inf."""
-    subnormal = x < _SMALLEST_NORMAL
-    # Split x into 2**twos * mantissa, with the mantissa between sqrt(1/2) and sqrt(2).
-    shifted = _bits(x * 2.0**54 if subnormal else x) + (_bits(1.0) - _bits(math.sqrt(0.5)))
-    mantissa = _float((shifted & (2**52 - 1)) + _bits(math.sqrt(0.5)))
-    twos = _float(((shifted >> 52) & 2047) + _bits(_ROUNDER)) - (_ROUNDER + (1077.0 if subnormal else 1023.0))
-    ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    square = ratio * ratio
-    series = 2.0 + square * _polynomial(_ATANH_SERIES, square)
-    return -np.inf if x == 0.0 else twos * _LN2_HIGH + (series * ratio + twos * _LN2_LOW)
-
-
-@inline
-def total_of(values: Floats) -> float:
-    """Sum in four strands, because a single running total must wait for each addition to finish."""
-    a = b = c = d = 0.0
-    whole = len(values) // 4
-    for group in range(whole):
-        a, b = a + values[4 * group], b + values[4 * group + 1]
-        c, d = c + values[4 * group + 2], d + values[4 * group + 3]
-    for rest in range(4 * whole, len(values)):
-        a += values[rest]
-    return (a + b) + (c + d)
-
-
-@inline
-def largest(values: Floats) -> float:
-    """Return the maximum, found in two strands. That of all -inf is a huge negative number, safe to subtract."""
-    a = b = values[len(values) - 1] if values[len(values) - 1] > -1e308 else -1e308
-    for pair in range(len(values) // 2):
-        a = values[2 * pair] if values[2 * pair] > a else a
-        b = values[2 * pair + 1] if values[2 * pair + 1] > b else b
-    return a if a > b else b
 
 
 def log_of(values: Floats) -> Floats:

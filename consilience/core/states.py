@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from consilience.core.numerics import MISSING, Array, Integers, kernel
+from consilience.core.kernels import kernel
+from consilience.core.numerics import MISSING, Array, Integers
 
 UNKNOWN = MISSING - 1
 # Whole-number states no larger than this are found in an array, which is some ten times faster than hashing.

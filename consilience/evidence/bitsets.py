@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from consilience.core.numerics import Array, Floats, Integers, inline, kernel
+from consilience.core.kernels import inline, kernel
+from consilience.core.numerics import Array, Floats, Integers
 from consilience.evidence.chains import Chains
 from consilience.evidence.sets import Focal
 from consilience.evidence.tuples import SPARE_ROWS, TupleRule, divide, share

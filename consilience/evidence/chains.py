@@ -5,7 +5,8 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from consilience.core.numerics import Booleans, Floats, Integers, kernel, total_of
+from consilience.core.kernels import kernel, total_of
+from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.evidence.construction import Construction
 from consilience.evidence.sets import TIE_SCALE, rounded
 

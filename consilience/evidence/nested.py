@@ -8,7 +8,8 @@ class receives from all of them. The cost is that of the grid, plus one look-up 
 
 import numpy as np
 
-from consilience.core.numerics import Floats, Integers, inline, kernel
+from consilience.core.kernels import inline, kernel
+from consilience.core.numerics import Floats, Integers
 from consilience.evidence.chains import Chains
 from consilience.evidence.tuples import BELIEF, DROPPED, PIGNISTIC, PLAUSIBILITY, SPARE_ROWS, TupleRule, divide, share
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from consilience.core.numerics import Floats, Integers, inline
+from consilience.core.kernels import inline
+from consilience.core.numerics import Floats, Integers
 from consilience.evidence.options import Rule
 
 # The kernels fill up to three channels for each class.

@@ -10,7 +10,8 @@ says what its kind keeps in the two pools. Slots from `scratch` on belong to whi
 
 import numpy as np
 
-from consilience.core.numerics import Booleans, Floats, Integers, exp, inline, kernel, log
+from consilience.core.kernels import exp, inline, kernel, log
+from consilience.core.numerics import Booleans, Floats, Integers
 
 SUM_PRODUCT, LOOKUP, SOFT_ENTRY, READ_DISTRIBUTION, READ_LOGS = range(5)
 STEP_FIELDS = 8

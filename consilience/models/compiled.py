@@ -8,7 +8,8 @@ import xarray as xr
 
 from consilience.core.batch import Batch
 from consilience.core.exponents import Exponents
-from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers, kernel
+from consilience.core.kernels import kernel
+from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers
 from consilience.inference import exchange
 from consilience.inference.graph import Graph, distributions
 from consilience.inference.network import Network

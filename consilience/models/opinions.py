@@ -7,7 +7,8 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
-from consilience.core.numerics import Booleans, Floats, Integers, exp, kernel, largest, log_of, total_of
+from consilience.core.kernels import exp, kernel, largest, total_of
+from consilience.core.numerics import Booleans, Floats, Integers, log_of
 from consilience.evidence.estimation import Confusion, Kind, corrected_contours, least_squares
 from consilience.evidence.pipeline import Pipeline
 from consilience.evidence.sets import rounded

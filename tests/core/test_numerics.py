@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from consilience.core.numerics import exp, log, total_of
+from consilience.core.kernels import exp, log, total_of
 from consilience.core.states import StateCoder
 
 

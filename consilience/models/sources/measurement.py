@@ -7,7 +7,8 @@ from typing import Literal, Self
 
 import numpy as np
 
-from consilience.core.numerics import MISSING, Floats, Integers, kernel
+from consilience.core.kernels import kernel
+from consilience.core.numerics import MISSING, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import MAX_STATES

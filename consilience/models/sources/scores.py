@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from scipy.special import expit, softmax
 
-from consilience.core.numerics import Array, Floats, Integers, kernel, total_of
+from consilience.core.kernels import kernel, total_of
+from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import listing, require_known, show
 from consilience.models.settings import class_mix

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from consilience.core.numerics import Booleans, Floats, Integers, exp, inline, kernel, largest, log, total_of
+from consilience.core.kernels import exp, inline, kernel, largest, log, total_of
+from consilience.core.numerics import Booleans, Floats, Integers
 
 # BLAS does a product of up to this many terms on the calling thread. Its own threads would fight with ours.
 _BLAS_WORK = 250_000

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from consilience.core.numerics import Booleans, Floats, Integers, exp, kernel, largest, log, total_of
+from consilience.core.kernels import exp, kernel, largest, log, total_of
+from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.models.trust.sample import LEAST_MESSAGE, Sample
 from consilience.models.trust.scenarios import Scenarios
 

@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 from scipy.special import log_softmax
 
-from consilience.core.numerics import Array, Booleans, Floats, Integers, kernel, log, total_of
+from consilience.core.kernels import kernel, log, total_of
+from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.models.trust.model import Trust, are_alone
 
 # Learning needs finite logarithms, so a message that rules a class out is raised to this.
