@@ -2,7 +2,14 @@ from pathlib import Path
 
 import pytest
 
-from consilience.core import chunks
+from consilience.core import chunks, compiling
+
+
+@pytest.fixture(params=["numpy", "numba"])
+def both_paths(request, monkeypatch):
+    """Run a test once with every kernel, and once with every kernel's twin in NumPy."""
+    monkeypatch.setattr(compiling, "WORTH_COMPILING", 0 if request.param == "numba" else float("inf"))
+    return request.param
 
 
 @pytest.fixture

@@ -1,9 +1,10 @@
 """Work through a long batch in chunks, so that memory stays flat and every core is busy."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import numba
+from consilience.core.compiling import followed_by
 
 # These two bound the working memory: a thread holds a few arrays of CHUNK_VALUES numbers.
 CHUNK_VALUES = 2**19
@@ -18,10 +19,21 @@ def for_chunks(work: Callable[[slice], None], rows: int, width: int, *, threaded
     """
     size = max(1, CHUNK_VALUES // max(width, 1))
     chunks = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
-    threads = min(numba.config.NUMBA_NUM_THREADS, MAX_THREADS, len(chunks)) if threaded else 1
+    threads = min(thread_count(), len(chunks)) if threaded and len(chunks) > 1 else 1
+
+    def run(position: int) -> None:
+        with followed_by(len(chunks) - position - 1):
+            work(chunks[position])
+
     if threads <= 1:
-        for chunk in chunks:
-            work(chunk)
+        for position in range(len(chunks)):
+            run(position)
     else:
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(work, chunks))
+            list(pool.map(run, range(len(chunks))))
+
+
+def thread_count() -> int:
+    """Count the cores that this process may use. `NUMBA_NUM_THREADS` overrides that, as joblib's workers expect."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(int(os.environ.get("NUMBA_NUM_THREADS") or cores), MAX_THREADS)

@@ -1,26 +1,59 @@
-"""Decide when Numba is worth its cost. Every kernel has a twin in NumPy, which serves until then."""
+"""Decide when Numba is worth its cost. Every kernel has a twin in NumPy, which serves until then.
 
+Work is counted in values: one is about what NumPy needs to look a number up, scale it and add it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-#: Kernels are loaded once their twins have been given this many values, in one long batch or over many calls.
-WORTH_COMPILING = 2**22
+from consilience.core.kernel_cache import cache_folder
+
+#: Kernels are compiled once their twins have been given this many values, in one long batch or over many calls.
+#: That is about a second of work. Compiling takes several, but only once for each installation.
+WORTH_COMPILING: float = 2**26
+# Kernels that an earlier run has compiled need only be loaded, which this share of that work repays.
+_LOADING_SHARE = 1 / 16
 # NumPy's fixed costs make even the smallest call as slow as this many values.
-_CALL_VALUES = 2**11
+CALL_VALUES = 2**11
+
+_chunks_to_come = ContextVar("chunks_to_come", default=0)
+
+
+@contextmanager
+def followed_by(chunks: int) -> Iterator[None]:
+    """Say that the work in the block will be repeated for so many more `chunks`, so that the first need not wait."""
+    token = _chunks_to_come.set(chunks)
+    try:
+        yield
+    finally:
+        _chunks_to_come.reset(token)
 
 
 class Kernels:
     """A module of kernels. Neither it nor Numba is imported until enough work has been asked of it."""
 
     def __init__(self, module: str) -> None:
-        self._module, self._values = module, 0
-        self._loaded: Any = None
+        self._module = module
+        self._values = 0
+        self._most_foreseen = 0
 
     def for_work(self, values: int) -> Any:
         """Count a job of about so many `values`. Return the module if it is to do the job, or None if NumPy is."""
-        self._values += max(values, _CALL_VALUES)
-        if self._values < WORTH_COMPILING:
-            return None
-        if self._loaded is None:
-            self._loaded = import_module(self._module)
-        return self._loaded
+        self._values += max(values, CALL_VALUES)
+        work = self._most_foreseen = max(self._most_foreseen, self._values + values * _chunks_to_come.get())
+        if work >= WORTH_COMPILING or (work >= WORTH_COMPILING * _LOADING_SHARE and self._is_cached):
+            return self._loaded
+        return None
+
+    @cached_property
+    def _is_cached(self) -> bool:
+        folder = cache_folder(self._module)
+        return folder is not None and any(folder.rglob("*.nbc"))
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return import_module(self._module)

@@ -3,24 +3,27 @@
 A call to the C library's exp or log keeps a loop scalar, and these two dominate the cost of message passing.
 """
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.core import event
 from numba.extending import intrinsic
 
+from consilience.core.kernel_cache import cache_folder
 from consilience.core.numerics import Floats
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 # Only fused multiply-add is allowed: the rest of fastmath assumes that there are no infinities, and log 0 is one.
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 
 
 def kernel(function: _F) -> _F:
     """Compile a function on first use and cache it on disk. It releases the GIL while it runs."""
-    return numba.njit(**_OPTIONS)(function)
+    return _compiled(function)
 
 
 def inline(function: _F) -> _F:
@@ -28,7 +31,41 @@ def inline(function: _F) -> _F:
 
     It may not allocate. In return it counts no references to its arrays, which would cost more than its work.
     """
-    return numba.njit(forceinline=True, _nrt=False, **_OPTIONS)(function)
+    return _compiled(function, forceinline=True, _nrt=False)
+
+
+def _compiled(function: _F, **options: bool) -> _F:
+    folder = cache_folder(function.__module__)
+    # Numba reads this setting as it wraps a function. Other libraries' kernels must stay where they are.
+    theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
+        wrapped = numba.njit(cache=folder is not None, **_OPTIONS, **options)(function)
+    finally:
+        numba.config.CACHE_DIR = theirs
+    _NOTICE.kernels[wrapped] = folder is not None
+    return wrapped
+
+
+class _Notice(event.Listener):
+    """Explains the pause when the first of our kernels is really compiled, and not just loaded."""
+
+    def __init__(self) -> None:
+        self.kernels: dict[Any, bool] = {}
+        self._given = False
+
+    def on_start(self, started: Any) -> None:
+        is_kept = self.kernels.get(started.data["dispatcher"])
+        if is_kept is not None and not self._given:
+            self._given = True
+            later = "Later runs reuse them." if is_kept else "To keep them, set NUMBA_CACHE_DIR to a writable folder."
+            logging.getLogger("consilience").warning("Compiling kernels for this large job takes a moment. %s", later)
+
+    def on_end(self, ended: Any) -> None:
+        """Numba requires this method."""
+
+
+_NOTICE = _Notice()
+event.register("numba:compile", _NOTICE)
 
 
 def _bitcast(source: Any, target: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The types of arrays, and the code of a missing state."""
+"""The types of arrays, and the codes of missing and unknown states."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ Array = NDArray[Any]
 
 # The code of a state that was not observed.
 MISSING = -1
+# The code of a value that is no state.
+UNKNOWN = MISSING - 1
 
 
 def log_of(values: Floats) -> Floats:

@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from consilience.core.kernels import kernel
-from consilience.core.numerics import MISSING, Array, Integers
+from consilience.core.compiling import Kernels
+from consilience.core.numerics import MISSING, UNKNOWN, Array, Integers
 
-UNKNOWN = MISSING - 1
+__all__ = ["UNKNOWN", "StateCoder", "state_array"]
+
+_KERNELS = Kernels("consilience.core.states_kernel")
+# This kernel compiles so quickly that each value counts for several.
+_WORK_OF_A_VALUE = 8
 # Whole-number states no larger than this are found in an array, which is some ten times faster than hashing.
 _DIRECT_LIMIT = 4096
 _DIRECT_TYPES = frozenset(map(np.dtype, ["f8", "f4", "i8", "i4", "i2", "i1", "u1"]))
@@ -29,9 +33,10 @@ class StateCoder:
 
     def encode(self, values: Array) -> tuple[Integers, bool]:
         """Return the position of each value, or MISSING or UNKNOWN, and whether any was unknown."""
-        if self._direct is not None and values.dtype in _DIRECT_TYPES:
+        direct = self._direct is not None and values.dtype in _DIRECT_TYPES
+        if direct and (kernels := _KERNELS.for_work(_WORK_OF_A_VALUE * len(values))):
             codes = np.empty(len(values), dtype=np.int32)
-            return codes, _look_up(values, self._direct, codes)
+            return codes, kernels.look_up(values, self._direct, codes)
         found, distinct = pd.factorize(values)
         positions = [self._positions.get(value, UNKNOWN) for value in distinct]
         return np.array([*positions, MISSING], dtype=np.int32)[found], UNKNOWN in positions
@@ -39,21 +44,6 @@ class StateCoder:
 
 def _is_small_whole(state: Any) -> bool:
     return isinstance(state, Real) and 0 <= float(state) <= _DIRECT_LIMIT and float(state).is_integer()
-
-
-@kernel
-def _look_up(values: Array, positions: Integers, codes: Integers) -> bool:
-    unknown = False
-    last = len(positions) - 1.0
-    for row in range(len(values)):
-        value = np.float64(values[row])
-        # No branch depends on the value: missing readings come at random, and would be mispredicted.
-        clipped = value if value > 0.0 else 0.0
-        whole = np.int32(clipped if clipped < last else last)
-        code = (positions[np.uint32(whole)] - UNKNOWN) * (whole == value) + UNKNOWN + (value != value)
-        codes[row] = code
-        unknown |= code == UNKNOWN
-    return unknown
 
 
 def state_array(states: Sequence[Any]) -> Array:

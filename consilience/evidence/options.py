@@ -14,6 +14,7 @@ TUPLE_RULES = "dubois_prade", "mixed", "pcr5", "pcr6", "dpcr", "mdpcr"
 RULES = (
     "conjunctive",
     "dempster",
+    "dempster_contour",
     "yager",
     "disjunctive",
     "florea",

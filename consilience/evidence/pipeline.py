@@ -8,19 +8,19 @@ import numpy as np
 import xarray as xr
 
 from consilience.core.chunks import for_chunks
-from consilience.core.numerics import Booleans, Floats
+from consilience.core.compiling import Kernels
+from consilience.core.numerics import Booleans, Floats, log_of
 from consilience.core.readings import Ledger
 from consilience.core.states import state_array
 from consilience.core.wording import require_choice, require_count
 from consilience.evidence import approximation as approximations
-from consilience.evidence import bitsets
-from consilience.evidence.chains import KLX_LOSS, Approximation, chains_of
+from consilience.evidence import bitsets, folds, tuples
+from consilience.evidence.chains import KLX_LOSS, Approximation, chains_of, contours_of
 from consilience.evidence.construction import Construction, from_probabilities
 from consilience.evidence.correction import discount
 from consilience.evidence.mass import Mass, TotalConflictError, on_one_frame
-from consilience.evidence.nested import combine_nested
 from consilience.evidence.options import TUPLE_RULES, Rule, rule_named
-from consilience.evidence.tuples import BELIEF, PIGNISTIC, PLAUSIBILITY, in_numbers, share
+from consilience.evidence.tuples import BELIEF, PIGNISTIC, PLAUSIBILITY, in_numbers, shares
 
 DEFAULT_BUDGET = 100_000
 TOTAL_CONFLICT = "The sources are in total conflict in {rows}. Those rows are answered as if no source had reported."
@@ -28,7 +28,12 @@ TOTAL_CONFLICT = "The sources are in total conflict in {rows}. Those rows are an
 _LEAST_DOUBT = 1e-6
 # The grid of the nested kernel beats folding up to about this many cells.
 _SMALL_GRID = 3000
-_FOLDS = {"conjunctive": bitsets.DEMPSTER, "yager": bitsets.CONJUNCTIVE, "florea": bitsets.CONJUNCTIVE}
+_FOLDS = {"conjunctive": folds.DEMPSTER, "yager": folds.CONJUNCTIVE, "florea": folds.CONJUNCTIVE}
+_ALWAYS_AFFORDABLE = "dempster_contour", "average"
+_NESTED_KERNELS = Kernels("consilience.evidence.kernels.nested")
+_BITSET_KERNELS = Kernels("consilience.evidence.kernels.bitsets")
+# What NumPy spends on one combination of sets, as `Kernels` counts it.
+_WORK_OF_A_COMBINATION = 8
 
 CustomRule = Callable[[list[Mass]], Mass]
 
@@ -54,13 +59,13 @@ class Pipeline:
     @property
     def accumulates(self) -> bool:
         """Whether a source that is given twice counts twice. Under the other rules it counts little more than once."""
-        return self.rule_name in ("conjunctive", "dempster", "murphy")
+        return self.rule_name in ("conjunctive", "dempster", "dempster_contour", "murphy")
 
     def work(self, sources: int) -> int:
         """Return how many combinations of sets one row may need."""
         classes, name = len(self.frame), self.rule.name if isinstance(self.rule, Rule) else "average"
         k = min(self.k, classes + (self.construction == "bayesian"))
-        if name == "average":
+        if name in _ALWAYS_AFFORDABLE:
             return sources * k
         if name in TUPLE_RULES:
             return (k + 1) ** sources
@@ -88,8 +93,10 @@ class Pipeline:
             probabilities = np.where(present[..., None], probabilities, 1 / len(self.frame))
         if not isinstance(self.rule, Rule):
             self._run_custom(self.rule, probabilities, present, reliability, out)
+        elif self.rule.name == "dempster_contour":
+            self._run_contours(probabilities, present, reliability, out)
         elif present.any():
-            self._run_kernels(self.rule, probabilities, present, reliability, out)
+            self._run_named(self.rule, probabilities, present, reliability, out)
         else:
             out[:] = 0
         totals = out[:, PIGNISTIC].sum(axis=1)
@@ -99,45 +106,59 @@ class Pipeline:
         return np.clip(out, 0, 1, out=out), empty & present.any(axis=1)
 
     def _vacuous(self, channels: int) -> Floats:
-        return np.array([[share(channel, float(len(self.frame)))] for channel in range(channels)])
+        return shares(np.array([float(len(self.frame))]), channels)
 
-    def _run_kernels(
+    def _run_contours(self, probabilities: Floats, present: Booleans, reliability: Floats, out: Floats) -> None:
+        """Under Dempster's rule, the contour of the result is the product c of the sources' contours, rescaled.
+
+        The scale lies between 1 / sum(c) and 1 / max(c), which gives bounds that hold that rule's belief and
+        plausibility. No set is built, so nothing need be approximated.
+        """
+        logs = log_of(contours_of(probabilities, reliability * present, self.construction)).sum(axis=1)
+        upper = np.exp(logs - logs.max(axis=1, keepdims=True, initial=-1e308))
+        total = np.maximum(upper.sum(axis=1, keepdims=True), 1)
+        channels = [upper / total, upper, np.maximum(2 * upper - total, 0)]
+        out[:] = np.stack(channels[: out.shape[1]], axis=1)
+
+    def _run_named(
         self, rule: Rule, probabilities: Floats, present: Booleans, reliability: Floats, out: Floats
     ) -> None:
-        name, nested, sources = rule.name, self.construction != "bayesian", present.shape[1]
+        name, (rows, sources), classes = rule.name, present.shape, len(self.frame)
+        work = _WORK_OF_A_COMBINATION * rows * self.work(sources)
         # For the bold rule, the doubt goes to the empty set instead of the whole frame; see below.
         reliability = np.minimum(reliability, 1 - _LEAST_DOUBT) if name == "bold" else reliability
         discounts = np.ones_like(reliability) if name == "bold" else reliability
-        if nested:
+        if self.construction == "bayesian":
+            masses = [self._masses(*row) for row in zip(probabilities, present, discounts, strict=True)]
+            packed = bitsets.from_focals([[{} if m is None else m.bits for m in row] for row in masses], classes)
+            kernels = _BITSET_KERNELS.for_work(work)
+        else:
             chains = chains_of(probabilities, present, discounts, self.construction, self.approximation, self.k)
             grid = (chains.sizes.shape[-1] + 1) ** sources
-            if name in TUPLE_RULES or (
-                name in ("dempster", "conjunctive") and grid <= max(_SMALL_GRID, 2 ** len(self.frame))
-            ):
-                return combine_nested(chains, in_numbers(rule), out)
-            packed = bitsets.from_chains(chains)
-        else:
-            masses = [self._masses(*row) for row in zip(probabilities, present, discounts, strict=True)]
-            packed = bitsets.from_focals(
-                [[{} if m is None else m.bits for m in row] for row in masses], len(self.frame)
-            )
+            if name in TUPLE_RULES or (name in ("dempster", "conjunctive") and grid <= max(_SMALL_GRID, 2**classes)):
+                if nested := _NESTED_KERNELS.for_work(work):
+                    return nested.combine_nested(chains, in_numbers(rule), out)
+                return tuples.combine_tuples(bitsets.from_chains(chains), in_numbers(rule), out)
+            kernels = _BITSET_KERNELS.for_work(work)
+            packed = (kernels or bitsets).from_chains(chains)
+        if name in TUPLE_RULES:
+            return (kernels or tuples).combine_tuples(packed, in_numbers(rule), out)
         if name == "bold":
             packed = bitsets.with_doubt(packed, np.maximum(reliability, _LEAST_DOUBT), 0)
         elif name == "cautious":
-            packed = bitsets.with_doubt(packed, np.full_like(reliability, 1 - _LEAST_DOUBT), len(self.frame))
-        arrays = packed.sets, packed.masses, packed.counts
-        if name in TUPLE_RULES:
-            return bitsets.combine_tuples(*arrays, in_numbers(rule), out)
-        bitsets.combine_folded(*arrays, _FOLDS[name] if name in _FOLDS else getattr(bitsets, name.upper()), out)
+            packed = bitsets.with_doubt(packed, np.full_like(reliability, 1 - _LEAST_DOUBT), classes)
+        return self._fold(rule, (kernels or folds).combine_folded, packed, out)
+
+    def _fold(self, rule: Rule, fold: Callable[..., None], packed: bitsets.Bitsets, out: Floats) -> None:
+        fold(packed, _FOLDS[rule.name] if rule.name in _FOLDS else getattr(folds, rule.name.upper()), out)
         conflict = np.clip(1 - out[:, PIGNISTIC].sum(axis=1), 0, 1)[:, None, None]
-        if name == "yager":
+        if rule.name == "yager":
             out += conflict * self._vacuous(out.shape[1])
-        elif name == "florea":
+        elif rule.name == "florea":
             united = np.empty_like(out)
-            bitsets.combine_folded(*arrays, bitsets.DISJUNCTIVE, united)
+            fold(packed, folds.DISJUNCTIVE, united)
             weights = rule.florea_weights(conflict)
             out[:] = weights[0] * out + weights[1] * united
-        return None
 
     def _masses(self, probabilities: Floats, present: Booleans, reliability: Floats) -> list[Mass | None]:
         """Build the masses of one row, one set at a time."""
@@ -193,10 +214,10 @@ def plan(
             tuple(frame), construction, approximation or "summation", k if approximation else len(frame) + 1, chosen
         )
 
-    scaling = [pipeline(rule_named(name)) for name in ("dempster", "average")]
+    scaling = [pipeline(rule_named(name)) for name in ("dempster", "dempster_contour")]
     scaling = [other for other in scaling[:1] if other.work(sources) <= budget] + scaling[1:]
     wanted = pipeline(rule if callable(rule) else rule_named("dpcr" if rule == "auto" else rule, **options))
-    if wanted.work(sources) <= budget or wanted.rule_name == "average" or callable(rule):
+    if wanted.work(sources) <= budget or wanted.rule_name in _ALWAYS_AFFORDABLE or callable(rule):
         return wanted
     if rule == "auto":
         return scaling[0]

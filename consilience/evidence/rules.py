@@ -10,10 +10,13 @@ from typing import Literal
 
 import numpy as np
 
+from consilience.core.numerics import log_of
 from consilience.evidence import sets
 from consilience.evidence.mass import Mass, on_one_frame
 from consilience.evidence.options import TUPLE_RULES, Rule, rule_named
 from consilience.evidence.sets import Focal
+
+_ROUNDING = 1e-14
 
 
 def combine(
@@ -30,7 +33,8 @@ def combine(
     ----------
     rule : str
         "conjunctive", "dempster", "yager", "disjunctive", "dubois_prade", "florea", "mixed", "pcr5", "pcr6", "dpcr",
-        "mdpcr", "average", "murphy", "cautious" or "bold".
+        "mdpcr", "average", "murphy", "cautious" or "bold". "dempster_contour" gives the plausibility transform of
+        "dempster", as a mass on single classes, and is quick for any number of sources.
     alpha : for "dpcr" and "mdpcr"
         The share of a conflict that goes back to the conflicting sets, the rest going to their union. "pairwise"
         takes the share of the pairs of sets that overlap, and "per_source" also favours the sets that overlap most.
@@ -42,7 +46,7 @@ def combine(
     Raises
     ------
     TotalConflictError
-        Under "dempster", if no class suits all sources.
+        Under "dempster" and "dempster_contour", if no class suits all sources.
     """
     settled, masses = rule_named(rule, alpha, delta, lam), on_one_frame(masses)
     first, focals = masses[0], [mass.bits for mass in masses]
@@ -51,6 +55,10 @@ def combine(
         raise ValueError(
             f"Mass {position} is subnormal, but {rule!r} allows nothing on the empty set. Use normalised()."
         )
+    if rule == "dempster_contour":
+        logs = sum(log_of(mass.contour().to_numpy()) for mass in masses)
+        contour = np.exp(logs - np.max(logs, initial=-1e308))
+        return first.with_bits({1 << position: value for position, value in enumerate(contour.tolist())}).normalised()
     if len(masses) == 1 and rule not in ("dempster", "yager", "murphy"):
         return first
     if rule in TUPLE_RULES:
@@ -116,10 +124,12 @@ def _send(chosen: tuple[tuple[int, float], ...], rule: Rule) -> Iterator[tuple[i
 def _least_weights(masses: list[Mass], *, disjunctive: bool) -> Focal:
     """The cautious rule (Denœux 2008). The bold rule is the same on the complements."""
     whole, weights = masses[0].whole, [mass.weight_bits(disjunctive=disjunctive) for mass in masses]
-    fused = {whole: 1.0}
+    fused, magnitudes = {whole: 1.0}, {whole: 1.0}
     for bits in sorted(set().union(*weights)):
         least = min(own.get(bits, 1.0) for own in weights)
-        fused = sets.product(fused, {bits: 1 - least, whole: least}, and_)
+        if abs(1 - least) > _ROUNDING:
+            fused = sets.product(fused, {bits: 1 - least, whole: least}, and_)
+            magnitudes = sets.product(magnitudes, {bits: abs(1 - least), whole: least}, and_)
     # Weights above 1 make negative terms, which cancel only up to rounding.
-    fused = {bits: mass for bits, mass in fused.items() if mass > 1e-14 or (bits == whole and mass > 0)}
+    fused = {bits: mass for bits, mass in fused.items() if mass > _ROUNDING * magnitudes[bits]}
     return sets.complemented(fused, whole) if disjunctive else fused

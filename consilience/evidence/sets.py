@@ -47,7 +47,7 @@ def require_affordable(work: int, what: str) -> None:
     if work > MAX_WORK:
         raise ValueError(
             f"{what} would visit {work:,} combinations of focal sets; the limit is {MAX_WORK:,}. Approximate the "
-            "masses first, for example with summation, or use the rule 'average'."
+            "masses first, for example with summation, or use the rule 'dempster_contour'."
         )
 
 

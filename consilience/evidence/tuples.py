@@ -1,18 +1,26 @@
-"""What the batched kernels share: how a tuple of focal sets divides its mass, and what each class gets of a set."""
+"""Combine batches of masses by a rule that visits every tuple of one focal set from each source.
 
+The tuples of a row make a grid with one axis for each source. With the sets written as vectors of zeros and ones, the
+sizes of all intersections are one matrix product, and so is what the classes receive from them.
+"""
+
+from functools import reduce
+from itertools import combinations
 from typing import NamedTuple
 
-from consilience.core.kernels import inline
-from consilience.core.numerics import Floats, Integers
+import numpy as np
+
+from consilience.core.numerics import Array, Floats
+from consilience.evidence.bitsets import Bitsets, members_of
 from consilience.evidence.options import Rule
 
-# The kernels fill up to three channels for each class.
+# A result has up to three channels for each class.
 PIGNISTIC, PLAUSIBILITY, BELIEF = range(3)
 # What decides each set's claim on a conflict, or that conflict is dropped.
 BY_MASS, PAIRWISE, PER_SOURCE, BY_DISTINCT_SET, DROPPED = range(5)
-_NO_DELTA, _MIN, _JACCARD = range(3)
-# `divide` needs one row of scratch for each source, and this many more.
-SPARE_ROWS = 3
+NO_DELTA, MIN_DELTA, JACCARD_DELTA = range(3)
+# Rows are taken so many at a time that the largest array has about this many numbers.
+_BLOCK_VALUES = 2**17
 
 
 class TupleRule(NamedTuple):
@@ -31,98 +39,92 @@ def in_numbers(rule: Rule) -> TupleRule:
     return TupleRule(claims, float(rule.alpha), delta)
 
 
-@inline
-def share(channel: int, size: float) -> float:
-    """The part of a set's mass that counts for each of its classes."""
-    if channel == PIGNISTIC:
-        return 1.0 / (size if size > 1.0 else 1.0)
-    return 1.0 if channel == PLAUSIBILITY or size == 1 else 0.0
+def shares(sizes: Floats, channels: int) -> Floats:
+    """Return the part of a set's mass that counts for each of its classes, with the channels as the first axis."""
+    return np.array([1 / np.maximum(sizes, 1), np.ones_like(sizes), sizes == 1][:channels])
 
 
-@inline
-def divide(
-    rule: TupleRule,
-    lanes: int,
-    masses: Floats,
-    sizes: Floats,
-    chosen: Integers,
-    meets: Floats,
-    pairs: Integers,
-    cell: int,
-    unions: Floats,
-    scratch: Floats,
-    to_common: Floats,
-    to_union: Floats,
-    returned: Floats,
-) -> None:
-    """Divide the mass of one tuple in each of several rows, the lanes, which are the last axis of every float array.
+def combine_tuples(packed: Bitsets, rule: TupleRule, out: Floats) -> None:
+    """Write the unnormalised (rows, channels, classes) result. Rows with equally many sources share a grid."""
+    present, classes = packed.counts > 0, out.shape[2]
+    heard, counts = np.argsort(~present, axis=1, kind="stable"), present.sum(axis=1)
+    out[counts == 0] = 0
+    for count in np.unique(counts[counts > 0]).tolist():
+        alike, k = np.flatnonzero(counts == count), int(packed.counts[counts == count].max())
+        block = max(1, _BLOCK_VALUES // (k ** (count - 1) * max(k, classes)))
+        for start in range(0, len(alike), block):
+            rows = alike[start : start + block]
+            chosen = rows, heard[rows, :count].T, slice(k)
+            members = members_of(packed.sets[chosen], classes).astype(float)
+            out[rows] = _combine(members, packed.masses[chosen], rule, out.shape[1]).swapaxes(0, 1)
 
-    The tuple's sets are the `chosen` rows of `masses`, `sizes` and `returned`. Row `pairs[s, t]` of `meets` is the size
-    of the intersection of two of them, for t < s. Row `cell` of `meets` and of `unions` is the size of the intersection
-    and of the union of all, and that of `to_common` and `to_union` receives their masses.
-    """
-    count = len(chosen)
-    weight, total, alpha = count, count + 1, count + 2
-    for lane in range(lanes):
-        scratch[weight, lane], scratch[total, lane], scratch[alpha, lane] = 1.0, 0.0, rule.alpha
-    own_claim = 0.0 if rule.claims == PER_SOURCE else 1.0
-    for source in range(count):
-        own = chosen[source]
-        for lane in range(lanes):
-            scratch[weight, lane] *= masses[own, lane]
-            scratch[source, lane] = own_claim * masses[own, lane]
-    if rule.claims in (PAIRWISE, PER_SOURCE, BY_DISTINCT_SET):
-        _weigh_pairs(rule, lanes, masses, sizes, chosen, meets, pairs, scratch)
+
+def _combine(members: Floats, masses: Floats, rule: TupleRule, channels: int) -> Floats:
+    """From (sources, rows, sets, classes) `members` and their `masses`, make (channels, rows, classes)."""
+    sources, sizes = len(members), members.sum(axis=3)
+    on_axes = [_on_axes(masses[source], sources, source) for source in range(sources)]
+    product, common = reduce(np.multiply, on_axes), _Intersections(members)
+    to_common = product * (common.sizes > 0)
     if rule.claims == DROPPED:
-        for lane in range(lanes):
-            to_common[cell, lane] = scratch[weight, lane] if meets[cell, lane] > 0 else 0.0
-        return
-    for source in range(count):
-        for lane in range(lanes):
-            scratch[total, lane] += scratch[source, lane]
-    for lane in range(lanes):
-        mass, back = scratch[weight, lane], scratch[alpha, lane]
-        conflict = 0.0 if meets[cell, lane] > 0 else mass
-        to_common[cell, lane], to_union[cell, lane] = mass - conflict, conflict * (1 - back)
-        scratch[total, lane] = conflict * back / (scratch[total, lane] + 1e-300)
-    for source in range(count):
-        own = chosen[source]
-        for lane in range(lanes):
-            returned[own, lane] += scratch[total, lane] * scratch[source, lane]
-    for lane in range(lanes if rule.delta != _NO_DELTA else 0):
-        scale = unions[cell, lane]
-        for source in range(count if rule.delta == _MIN else 0):
-            scale = min(scale, sizes[chosen[source], lane])
-        moved = to_common[cell, lane] * (1 - meets[cell, lane] / max(scale, 1.0))
-        to_common[cell, lane] -= moved
-        to_union[cell, lane] += moved
+        return common.spread(to_common * shares(common.sizes, channels))
+
+    # A class is outside a union if it is in the intersection of the complements.
+    outside = _Intersections(1 - members)
+    unions, conflict = members.shape[3] - outside.sizes, product - to_common
+    alpha, claims = _claims(members, on_axes, rule)
+    to_union = conflict * (1 - alpha)
+    if rule.delta != NO_DELTA:
+        smallest = reduce(np.minimum, [_on_axes(sizes[source], sources, source) for source in range(sources)])
+        moved = to_common * (1 - common.sizes / np.maximum(smallest if rule.delta == MIN_DELTA else unions, 1))
+        to_common, to_union = to_common - moved, to_union + moved
+    fused = common.spread(to_common * shares(common.sizes, channels))
+    united = to_union * shares(unions, channels)
+    fused += np.maximum(united.reshape(*fused.shape[:2], -1).sum(axis=2)[..., None] - outside.spread(united), 0)
+
+    total = reduce(np.add, claims)
+    per_claim = conflict * alpha / np.where(total > 0, total, 1)
+    for source, claim in enumerate(claims):
+        returned = (per_claim * claim).sum(axis=tuple(1 + other for other in range(sources) if other != source))
+        fused += np.einsum("hrs,rsc->hrc", returned * shares(sizes[source], channels), members[source])
+    return fused
 
 
-@inline
-def _weigh_pairs(
-    rule: TupleRule,
-    lanes: int,
-    masses: Floats,
-    sizes: Floats,
-    chosen: Integers,
-    meets: Floats,
-    pairs: Integers,
-    scratch: Floats,
-) -> None:
-    """Adjust each set's claim, and alpha, for the sets that it overlaps or equals."""
-    count = len(chosen)
-    alpha, step = count + 2, 2.0 / max(count * (count - 1), 1)
-    for source in range(count):
-        for other in range(source):
-            pair, own, theirs = pairs[source, other], chosen[source], chosen[other]
-            if rule.claims == BY_DISTINCT_SET:
-                for lane in range(lanes):
-                    if sizes[own, lane] == meets[pair, lane] == sizes[theirs, lane]:
-                        scratch[other, lane] *= masses[own, lane]
-                        scratch[source, lane] = 0.0
-                continue
-            for lane in range(lanes):
-                scratch[alpha, lane] += step if meets[pair, lane] > 0 else 0.0
-            for lane in range(lanes if rule.claims == PER_SOURCE else 0):
-                scratch[source, lane] += masses[own, lane] if meets[pair, lane] > 0 else 0.0
-                scratch[other, lane] += masses[theirs, lane] if meets[pair, lane] > 0 else 0.0
+def _claims(members: Floats, masses: list[Floats], rule: TupleRule) -> tuple[Floats | float, list[Floats]]:
+    """Return the share of each tuple's conflict that goes back to its sets, and each set's claim on that."""
+    if rule.claims == BY_MASS:
+        return rule.alpha, masses
+    sources, sizes = len(members), members.sum(axis=3)
+    claims = [0 * mass for mass in masses] if rule.claims == PER_SOURCE else list(masses)
+    alpha: Floats | float = rule.alpha
+    for a, b in combinations(range(sources), 2):
+        meets = members[a] @ members[b].swapaxes(1, 2)
+        if rule.claims == BY_DISTINCT_SET:
+            equal = _on_axes((meets == sizes[a][:, :, None]) & (meets == sizes[b][:, None, :]), sources, a, b)
+            claims[a], claims[b] = claims[a] * np.where(equal, masses[b], 1), claims[b] * ~equal
+            continue
+        overlap = _on_axes(meets > 0, sources, a, b)
+        alpha = alpha + overlap * (2 / (sources * (sources - 1)))
+        if rule.claims == PER_SOURCE:
+            claims[a], claims[b] = claims[a] + overlap * masses[a], claims[b] + overlap * masses[b]
+    return alpha, claims
+
+
+def _on_axes(values: Array, sources: int, *axes: int) -> Array:
+    """Place (rows, sets, ...) values on some sources' axes of the grid."""
+    return values[(slice(None), *(slice(None) if source in axes else None for source in range(sources)))]
+
+
+class _Intersections:
+    """The intersection of each tuple, held as those of all sources but the last, and the last source's sets."""
+
+    def __init__(self, members: Floats) -> None:
+        sources, rows, sets, classes = members.shape
+        self._first, self._last = np.ones((rows, 1, classes)), members[-1]
+        for source in members[:-1]:
+            self._first = (self._first[:, :, None] * source[:, None]).reshape(rows, -1, classes)
+        self.sizes = (self._first @ self._last.swapaxes(1, 2)).reshape(rows, *[sets] * sources)
+
+    def spread(self, values: Floats) -> Floats:
+        """Give each class the sum of the (channels, rows, *grid) `values` of the intersections that hold it."""
+        values = values.reshape(len(values), *self._first.shape[:2], -1)
+        return np.einsum("hrtc,rtc->hrc", values @ self._last, self._first)

@@ -1,7 +1,9 @@
 """Run a grid of data sets, models and seeds, keeping each cell as it finishes."""
 
-import inspect
+import io
 import os
+import pickle
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +11,7 @@ from functools import partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import joblib
@@ -41,8 +44,9 @@ def run_grid(
     """Cross-validate each model on each data set, `(X, y)` or `(X, y, groups)`, with each seed.
 
     Each cell is saved in `folder` under a fingerprint of its data, model and settings, and of the code that ran it. So
-    a run that was killed goes on where it stopped, and anything that has changed is run afresh. Cells run on `n_jobs`
-    local processes, or on the Dask cluster of a `client`.
+    a run that was killed goes on where it stopped, and anything that has changed is run afresh. So is any model that
+    holds a class or function from outside an installed library, since nothing shows that such code is unchanged. Cells
+    run on `n_jobs` local processes, or on the Dask cluster of a `client`.
 
     Returns
     -------
@@ -55,22 +59,24 @@ def run_grid(
     code = [path.read_bytes() for path in sorted(Path(consilience.__file__).parent.rglob("*.py"))]
     common = joblib.hash([code, folds, *map(version, ("numpy", "scipy", "scikit-learn"))])
     data_keys = {name: _fingerprint(data) for name, data in datasets.items()}
+    model_keys = {name: _model_key(model) for name, model in models.items()}
+    cells = list(product(datasets, models, seeds))
     paths = {
-        (data, model, seed): folder
-        / f"{joblib.hash([common, data_keys[data], _described(models[model]), model, seed])}.nc"
-        for data, model, seed in product(datasets, models, seeds)
+        (data, model, seed): folder / f"{joblib.hash([common, data_keys[data], model_keys[model], model, seed])}.nc"
+        for data, model, seed in cells
+        if model_keys[model] is not None
     }
     done: dict[Cell, xr.Dataset | str] = {}
     for cell, path in paths.items():
         with suppress(FileNotFoundError, ValueError):
             done[cell] = load(path)
-    pending = [cell for cell in paths if cell not in done]
+    pending = [cell for cell in cells if cell not in done]
     outcomes = _run(pending, datasets, models, folds, client, n_jobs)
     for cell, outcome in track(outcomes, "Cells", len(pending), console=Console(stderr=True), disable=not progress):
         done[cell] = outcome
-        if not isinstance(outcome, str):
+        if cell in paths and not isinstance(outcome, str):
             save(outcome, paths[cell])
-    return _gathered({cell: done[cell] for cell in paths}, list(datasets), list(models), list(seeds))
+    return _gathered({cell: done[cell] for cell in cells}, list(datasets), list(models), list(seeds))
 
 
 def _fingerprint(data: tuple[Any, ...]) -> str:
@@ -85,36 +91,41 @@ def _fingerprint(data: tuple[Any, ...]) -> str:
     return joblib.hash([plain, study.truth, study.groups, repr(study.classes.tolist())])
 
 
-def _described(value: Any) -> Any:
-    """Spell a model out, with the source code of its classes and functions, so that editing those changes it too."""
-    if isinstance(value, Mapping):
-        return [(repr(key), _described(part)) for key, part in value.items()]
-    if isinstance(value, list | tuple):
-        return list(map(_described, value))
-    if inspect.isfunction(value):
-        held = [cell.cell_contents for cell in value.__closure__ or () if not callable(cell.cell_contents)]
-        used = [value.__globals__[name] for name in value.__code__.co_names if name in value.__globals__]
-        return _source(value), _described(
-            [value.__defaults__, held, [v for v in used if isinstance(v, int | float | str)]]
-        )
-    if hasattr(value, "get_params") and not isinstance(value, type):
-        return list(map(_source, type(value).__mro__[:-1])), _described(value.get_params(deep=False))
-    return joblib.hash(value)
-
-
-def _source(definition: Any) -> str:
-    if definition.__module__.partition(".")[0] in ("abc", "consilience", "sklearn"):
-        return definition.__qualname__
+def _model_key(model: Any) -> str | None:
+    """Hash a model with the versions of its libraries. One that holds other code has no key: that may have changed."""
+    finder = _PackageFinder()
     try:
-        return inspect.getsource(definition)
-    except (OSError, TypeError):
-        # What cannot be read cannot be shown to be unchanged.
-        return os.urandom(16).hex()
+        finder.dump(model)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return None
+    names = sorted(finder.packages - sys.stdlib_module_names - {"consilience"})
+    packages = [sys.modules.get(name) for name in names]
+    if not all(_is_installed_release(package) for package in packages):
+        return None
+    return joblib.hash([model, [str(vars(package)["__version__"]) for package in packages]])
+
+
+def _is_installed_release(package: Any) -> bool:
+    folders = Path(getattr(package, "__file__", None) or "").parts
+    return bool({"site-packages", "dist-packages"}.intersection(folders)) and "__version__" in vars(package)
+
+
+class _PackageFinder(pickle.Pickler):
+    """Lists the packages whose classes and functions an object holds."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.packages: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        code = value if isinstance(value, type | FunctionType) else type(value)
+        self.packages.add(code.__module__.partition(".")[0])
+        return NotImplemented
 
 
 def _cell(cell: Cell, data: tuple[Any, ...], model: Any, folds: int) -> Outcome:
     try:
-        # One thread gives the same rounding, and so the same numbers, wherever the cell runs.
+        # The cells already keep every core busy.
         with threadpool_limits(1):
             groups = data[2] if len(data) > 2 else None
             return cell, cross_validate(data[0], data[1], {cell[1]: model}, groups=groups, folds=folds, seed=cell[2])

@@ -50,6 +50,7 @@ def _frame(fusion: Fusion, part: pd.DataFrame) -> pd.DataFrame:
         columns |= {
             f"{name}.{key}": own for key, own in zip(result.indexes[across], result[name].to_numpy().T, strict=True)
         }
-    return pd.DataFrame(columns, part.index).astype(
-        {"decision": result["decision"].dtype if result["decision"].dtype.kind in "fiub" else object}
-    )
+    # The type comes from the classes, not from the rows at hand, so that every partition has the same.
+    classes = pd.Index(result.indexes["label"].tolist(), tupleize_cols=False)
+    dtype = "string" if classes.inferred_type == "string" else classes.dtype
+    return pd.DataFrame(columns, part.index).astype({"decision": dtype})

@@ -17,7 +17,7 @@ from consilience.inference.clique_tree import Clique, blocks_of, build_tree
 from consilience.inference.learning import LearningRule, Options, learn, starting_point
 from consilience.inference.network import Network
 from consilience.inference.observations import observe, ports_of, read_evidence
-from consilience.inference.program import Program, cost
+from consilience.inference.program import Program
 from consilience.inference.schedule import Output, Port
 from consilience.inference.slicing import SlicedProgram, sliceable
 from consilience.inference.tempering import Normalisation, normalised, require_normalisation
@@ -76,7 +76,7 @@ class Graph:
             f"<Graph: {len(nodes)} nodes, {sum(map(len, network.parents))} edges, "
             f"{'with' if network.has_loops else 'no'} loops, {entries:,} table entries; "
             f"{len(cliques)} cliques of {sum(cliques):,} states, at most {max(cliques, default=0):,} in one; "
-            f"all marginals cost about {cost(network, ports, outputs):,} operations a row>"
+            f"all marginals cost about {Program(network, ports, outputs).cost:,} operations a row>"
         )
 
     def draw(self, ax: Any = None) -> Any:

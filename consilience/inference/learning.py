@@ -125,7 +125,7 @@ def _sum_over_rows(
 
     def work(rows: slice) -> None:
         out = np.empty((rows.stop - rows.start, program.width))
-        program.run(Observations(observed.codes[:, rows].copy(), observed.likelihoods[rows]), None, out)
+        program.run(observed.take(rows), None, out)
         log_likelihoods[rows] = out[:, -1]
         for node, table in enumerate(tables):
             cavity, own = out[:, program.columns[node]], weights[rows] * informed[node, rows]

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from consilience.core.numerics import Floats, log_of
+from consilience.core.numerics import Floats, Integers, log_of
 from consilience.inference.clique_tree import Clique, Diverter, Terminal, blocks_of, build_tree
 from consilience.inference.network import Network, Scope
 
@@ -63,6 +63,12 @@ class Lookup:
     ports: tuple[int, ...]
     log_tables: tuple[Floats, ...]
     tempered: bool
+
+    def stacked(self) -> tuple[Floats, Integers]:
+        """Return all the tables in one, and the row at which each starts: one of zeros, for a missing state."""
+        zeros = np.zeros((1, self.log_tables[0].shape[1]))
+        starts = np.cumsum([0, *(len(table) + 1 for table in self.log_tables[:-1])])
+        return np.vstack([part for table in self.log_tables for part in (zeros, table)]), starts
 
 
 @dataclass(frozen=True, eq=False)

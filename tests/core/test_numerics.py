@@ -24,7 +24,7 @@ def test_total_takes_every_term(length):
 
 
 @pytest.mark.parametrize("dtype", [float, np.float32, object])
-def test_states_are_found_by_value_whatever_the_dtype(dtype):
+def test_states_are_found_by_value_whatever_the_dtype(dtype, both_paths):
     values = np.array([5, 0, 2, np.nan, 1, 2.5, -1, 6, 1e30, np.inf, -np.inf], dtype=dtype)
     codes, unknown = StateCoder([2, 0, 5]).encode(values)
     assert_array_equal(codes, [2, 1, 0, -1, *[-2] * 7])

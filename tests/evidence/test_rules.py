@@ -73,7 +73,7 @@ def check_batch(rng, classes, sources, rule, options, construction="inverse_pign
 @pytest.mark.filterwarnings("ignore:The sources are in total conflict")
 @pytest.mark.parametrize("construction", ["inverse_pignistic", "bayesian"])
 @pytest.mark.parametrize(("rule", "options"), VARIANTS)
-def test_every_kernel_matches_the_definition(rule, options, construction):
+def test_a_batch_matches_the_definition(rule, options, construction, both_paths):
     rng = np.random.default_rng(0)
     for classes, sources in [(2, 4), (5, 3), (4, 1), (5, 2)] + [(70, 3)] * (rule not in ("cautious", "bold")):
         check_batch(rng, classes, sources, rule, options, construction)
@@ -81,26 +81,26 @@ def test_every_kernel_matches_the_definition(rule, options, construction):
 
 @pytest.mark.parametrize("construction", ["inverse_pignistic", "ratio", "cumulative"])
 @pytest.mark.parametrize("approximation", ["summation", "klx", "inner", "outer"])
-def test_batched_masses_match_those_built_one_at_a_time(construction, approximation):
+def test_batched_masses_match_those_built_one_at_a_time(construction, approximation, both_paths):
     for k in (1, 2, 4, 20):
         check_batch(np.random.default_rng(k), 8, 2, "pcr6", {}, construction, approximation, k)
 
 
 @pytest.mark.filterwarnings("ignore:The sources are in total conflict")
-def test_dempster_folds_many_sources():
+def test_dempster_folds_many_sources(both_paths):
     check_batch(np.random.default_rng(0), 3, 8, "dempster", {})
     p = np.array([[[0.9, 0.1]] * 1000 + [[0.1, 0.9]] * 1001])
     assert_allclose(ev.combine_scores(p, rule="dempster")["probability"], [[1 / 6, 5 / 6]])
     assert_allclose(ev.combine(map(ev.from_probabilities, p[0]), "dempster").pignistic(), [1 / 6, 5 / 6])
 
 
-def test_a_thousand_classes_in_many_chunks(small_chunks):
+def test_a_thousand_classes_in_many_chunks(small_chunks, both_paths):
     p = np.random.default_rng(0).dirichlet(np.ones(1000) / 50, (5, 3))
     expected = ev.combine([ev.summation(ev.from_probabilities(own)) for own in p[4]]).pignistic()
     assert_allclose(ev.combine_scores(p)["probability"][4], expected, atol=1e-12)
 
 
-def test_total_conflict_is_an_error_alone_and_a_flag_in_a_batch():
+def test_total_conflict_is_an_error_alone_and_a_flag_in_a_batch(both_paths):
     with pytest.raises(ev.TotalConflictError, match="total conflict"):
         ev.combine([ev.Mass({"a": 1}, FRAME), ev.Mass({"b": 1}, FRAME)], "dempster")
     with pytest.warns(UserWarning, match=r"total conflict in 1 row \(first: 0\)"):
@@ -110,14 +110,41 @@ def test_total_conflict_is_an_error_alone_and_a_flag_in_a_batch():
 
 
 @pytest.mark.parametrize(
-    ("sources", "classes", "rule"), [(3, 72, "dpcr"), (16, 6, "dempster"), (39, 2, "dempster"), (16, 100, "average")]
+    ("sources", "classes", "rule"),
+    [(3, 72, "dpcr"), (16, 6, "dempster"), (39, 2, "dempster"), (16, 100, "dempster_contour")],
 )
 def test_auto_takes_the_best_rule_that_fits(sources, classes, rule):
     assert ev.combine_scores(np.full((1, sources, classes), 1 / classes)).attrs["rule"] == rule
 
 
 def test_too_much_work_is_refused_with_its_size_and_the_alternatives():
-    with pytest.raises(ValueError, match=r"1,771,561 combinations.*100,000.*'dempster' or 'average'"):
+    with pytest.raises(ValueError, match=r"1,771,561 combinations.*100,000.*'dempster' or 'dempster_contour'"):
         ev.combine_scores(np.full((1, 6, 10), 0.1), rule="dpcr")
     with pytest.raises(ValueError, match=r"100,000,000 combinations.*summation"):
         ev.combine([ev.from_probabilities(np.arange(1, 11) / 55)] * 8, "pcr6")
+
+
+@pytest.mark.filterwarnings("ignore:The sources are in total conflict")
+@pytest.mark.parametrize("construction", ["inverse_pignistic", "ratio", "cumulative", "bayesian"])
+def test_the_contour_rule_is_dempsters_plausibility_transform_within_bounds_that_hold(construction, both_paths):
+    rng = np.random.default_rng(0)
+    p, betas = rng.dirichlet(np.ones(5) / 2, (20, 4)), rng.choice([1, 0.9, 0.5], (20, 4))
+    p[rng.random((20, 4)) < 0.3], p[0], p[1], betas[1] = np.nan, np.nan, np.eye(5)[:4], 1
+    settings = {"reliability": betas, "construction": construction, "approximation": None}
+    quick, exact = (ev.combine_scores(p, rule=rule, **settings) for rule in ("dempster_contour", "dempster"))
+    assert_allclose(quick["probability"], exact["plausibility"] / exact["plausibility"].sum("label"), atol=1e-12)
+    assert (quick["belief"] <= exact["belief"] + 1e-12).all()
+    assert (quick["plausibility"] >= exact["plausibility"] - 1e-12).all()
+    assert quick["belief"].max() > 0.5
+    assert quick["total_conflict"].values.tolist() == [False, True] + [False] * 18
+
+
+def test_the_contour_rule_takes_any_number_of_sources_and_classes():
+    p = np.random.default_rng(0).dirichlet(np.ones(200), (1, 400))
+    logs = np.log(p[0]).sum(axis=0)
+    expected = np.exp(logs - np.logaddexp.reduce(logs))
+    assert_allclose(ev.combine_scores(p, construction="ratio")["probability"][0], expected, rtol=1e-8)
+    masses = [ev.from_probabilities(own[:3] / own[:3].sum()) for own in p[0, :5]]
+    assert_allclose(
+        ev.combine(masses, "dempster_contour").pignistic(), ev.combine(masses, "dempster").plausibility_transform()
+    )

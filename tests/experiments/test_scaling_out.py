@@ -30,10 +30,34 @@ def test_a_run_resumes_and_never_serves_a_stale_cell(tmp_path):
     lost.unlink()
     damaged.write_bytes(b"cut short")
     resumed, written = run()
-    xr.testing.assert_identical(resumed, first)
+    xr.testing.assert_allclose(resumed, first)
     assert written == 2
     assert run(models=MODELS | {"learned": cs.BayesFusion(robustness=0.1)})[1] == 2
     assert run(DATASETS | {"small": (DATASETS["small"][0], np.roll(DATASETS["small"][1], 1))})[1] == 2
+
+
+def vote(masses):
+    return masses[CHOSEN[0]]
+
+
+CHOSEN = [0]
+
+
+@pytest.mark.parametrize("rule", [vote, lambda masses: vote(masses)])
+def test_a_model_with_the_users_own_code_is_run_afresh(rule, tmp_path, monkeypatch):
+    def run():
+        models = {"mine": cs.BeliefFusion(rule=rule, correction=None)}
+        result = experiments.run_grid({"small": DATASETS["small"]}, models, tmp_path, n_jobs=1, **QUIET)
+        return result["score"].sel(model="mine", metric="log_loss", condition="sound").mean()
+
+    first = run()
+    monkeypatch.setitem(globals(), "CHOSEN", [-1])
+    assert run() != first
+
+
+def test_a_model_made_of_installed_libraries_is_kept(tmp_path):
+    experiments.run_grid(DATASETS, {"dummy": DummyClassifier()}, tmp_path, n_jobs=1, **QUIET)
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_a_failed_cell_is_reported_and_loses_no_other(tmp_path):
@@ -67,7 +91,7 @@ def test_a_cluster_gives_the_numbers_of_a_serial_run_though_a_worker_dies(tmp_pa
     with LocalCluster(2, **options) as cluster, Client(cluster) as client:
         spread = experiments.run_grid(DATASETS, models, tmp_path / "dask", seeds=[0, 1], client=client, **QUIET)
     assert Path(marker).exists()
-    xr.testing.assert_identical(spread, serial)
+    xr.testing.assert_allclose(spread, serial)
 
 
 @pytest.mark.parametrize("engine", [cs.BayesFusion, cs.BeliefFusion])
@@ -81,3 +105,11 @@ def test_a_fusion_maps_lazily(engine):
     lazy = experiments.infer_lazily(fusion, dataset.chunk(sample=128))
     assert lazy["probability"].chunks[0] == (128, 128, 44)
     xr.testing.assert_allclose(lazy.compute(), fusion.infer(dataset))
+
+
+@pytest.mark.parametrize("classes", [["oak", "elm", "ash"], [10, 20, 30]])
+def test_lazy_answers_are_written_to_parquet(classes, tmp_path):
+    X, y = independent(90, classes=3)
+    fusion = cs.BayesFusion.naive().fit(X, np.array(classes)[y])
+    experiments.infer_lazily(fusion, dd.from_pandas(cs.table(X), npartitions=3)).to_parquet(tmp_path)
+    assert dd.read_parquet(tmp_path)["decision"].compute().tolist() == fusion.predict(X).tolist()

@@ -10,6 +10,11 @@ from scipy.stats import entropy
 
 import consilience as cs
 from consilience.inference.clique_tree import Clique, Diverter, Terminal, build_tree
+from consilience.inference.network import Network
+from consilience.inference.program import Observations, Program
+from consilience.inference.schedule import Output, Port
+
+pytestmark = pytest.mark.usefixtures("both_paths")
 
 STAR = {
     "c": ([], [0.5, 0.5]),
@@ -175,3 +180,13 @@ def test_a_tree_compiles_to_its_reduced_normal_form(seed):
     assert sorted(block.scope for block in blocks if isinstance(block, Diverter)) == [(node,) for node in inner]
     assert sorted((c.tables, c.scope) for c in cliques) == [([node], network.family(node)) for node in inner]
     assert sum(isinstance(block, Terminal) for block in blocks) == 12
+
+
+def test_a_program_takes_leaf_tables_that_are_not_normalised():
+    prior, hard, soft = np.array([0.3, 0.7]), np.array([[2.0, 0.0, 0.4], [0.5, 3.0, 0.4]]), np.array([[1, 2.0], [4, 0]])
+    network = Network(("c", "h", "s"), ((0, 1), (0, 1, 2), (0, 1)), ((), (0,), (0,)), (prior, hard, soft))
+    program = Program(network, (Port(1), Port(2, soft=True)), (Output("posterior", 0), Output("log_normaliser")))
+    observed = Observations(np.array([[0, -1], [0, -1]], np.int32), np.array([[0.2, 0.8], [np.nan, np.nan]]))
+    program.run(observed, np.array([[0.5], [2.0]]), out := np.empty((2, 3)))
+    joint = prior * hard[:, 0] ** 0.5 * (soft @ [0.2, 0.8]) ** 2
+    assert_allclose(out, [[*joint / joint.sum(), np.log(joint.sum())], [*prior, 0]], atol=1e-14)

@@ -41,7 +41,7 @@ def test_with_hard_data_every_rule_counts_and_skips_gaps(rule):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_ml_with_one_inner_cycle_is_em_and_never_lowers_the_likelihood(seed):
+def test_ml_with_one_inner_cycle_is_em_and_never_lowers_the_likelihood(seed, both_paths):
     rng = np.random.default_rng(seed)
     tables = random_tables(rng, most_parents=1 + seed % 3)
     data, weights = random_evidence(rng, tables, rows=15)[0], rng.random(15)

@@ -10,7 +10,7 @@ from networks import declare
 from pgmpy.readwrite import BIFReader
 
 import consilience as cs
-from consilience.inference.program import cost
+from consilience.inference.program import Program
 from consilience.inference.schedule import Output, Port
 
 NAMES = "alarm asia cancer child earthquake hailfinder hepar2 insurance sachs survey win95pts"
@@ -47,7 +47,7 @@ def chain(length):
 
 
 def test_nodes_that_a_query_does_not_need_cost_nothing():
-    costs = [cost(chain(length).network, (Port(2),), (Output("posterior", 0),)) for length in (5, 50)]
+    costs = [Program(chain(length).network, (Port(2),), (Output("posterior", 0),)).cost for length in (5, 50)]
     assert costs[0] == costs[1]
 
 

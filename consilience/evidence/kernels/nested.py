@@ -11,7 +11,8 @@ import numpy as np
 from consilience.core.kernels import inline, kernel
 from consilience.core.numerics import Floats, Integers
 from consilience.evidence.chains import Chains
-from consilience.evidence.tuples import BELIEF, DROPPED, PIGNISTIC, PLAUSIBILITY, SPARE_ROWS, TupleRule, divide, share
+from consilience.evidence.kernels.tuples import SPARE_ROWS, divide, share
+from consilience.evidence.tuples import BELIEF, DROPPED, PIGNISTIC, PLAUSIBILITY, TupleRule
 
 # Rows are handled this many at a time, as the last axis of every grid, so that all inner loops are vectorised.
 _LANES = 32

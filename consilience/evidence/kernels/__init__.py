@@ -1,0 +1,1 @@
+"""The compiled twins of the batch code one folder up. Importing any of them imports Numba."""

@@ -1,0 +1,97 @@
+"""Run a plan in NumPy, on logarithms, so that no product underflows and a zero is just -inf.
+
+A message is an array with one axis for each node of its scope, and a last one for the rows, which has the length 1 if
+the message is the same in all.
+"""
+
+from functools import reduce
+
+import numpy as np
+
+from consilience.core.numerics import Booleans, Floats, log_of
+from consilience.inference.network import Scope
+from consilience.inference.plan import Observations, Plan
+from consilience.inference.schedule import Lookup, Message, SoftEntry, SumProduct
+
+# Rows are taken so many at a time that all messages together hold about this many numbers.
+_BLOCK_VALUES = 2**21
+
+
+class LogarithmRun:
+    """The twin of the kernel."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._entries = Entries(plan)
+
+    def run(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans) -> bool:
+        """Fill `out`, and return whether any row was `impossible`. An undefined distribution is left as NaN."""
+        block = max(1, _BLOCK_VALUES // max(self._plan.cost, 1))
+        for start in range(0, len(out), block):
+            rows = slice(start, start + block)
+            self._run_block(observed.take(rows), nu if nu.shape[1] == 1 else nu[:, rows], out[rows], impossible[rows])
+        return bool(impossible.any())
+
+    def _run_block(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans) -> None:
+        sent: dict[Message, Floats] = {}
+        for message in self._plan.messages:
+            if isinstance(message, SumProduct):
+                sent[message] = self._sum_product(message, sent)
+            else:
+                logs = self._entries.logs(message, observed, nu)
+                sent[message] = np.ascontiguousarray(logs.T).reshape(*self._plan.network.shape(message.scope), -1)
+        for answer in self._plan.answers:
+            values = sent[answer.message].reshape(-1, sent[answer.message].shape[-1])
+            if answer.normalised:
+                values, _ = _scaled(values)
+                total = values.sum(axis=0)
+                impossible |= total == 0
+                values /= np.where(total > 0, total, np.nan)
+            out[:, answer.columns] = values.T
+
+    def _sum_product(self, message: SumProduct, sent: dict[Message, Floats]) -> Floats:
+        network = self._plan.network
+        order = (*(node for node in message.over if node not in message.scope), *message.scope)
+        terms = [_spread(log_of(network.tables[n])[..., None], network.family(n), order) for n in message.tables]
+        terms += [_spread(sent[given], given.scope, order) for given in message.inputs]
+        product = reduce(np.add, terms) if terms else np.zeros(1)
+        product = np.broadcast_to(product, (*network.shape(order), product.shape[-1]))
+        if len(order) == len(message.scope):
+            return product
+        scaled, peak = _scaled(product.reshape(-1, *product.shape[-1 - len(message.scope) :]))
+        return peak + log_of(scaled.sum(axis=0))
+
+
+class Entries:
+    """The messages by which evidence enters a plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._spans = plan.spans
+        self._stacked = {message: message.stacked() for message in plan.messages if isinstance(message, Lookup)}
+
+    def logs(self, message: Lookup | SoftEntry, observed: Observations, nu: Floats) -> Floats:
+        """Return a message over (rows, entries). That of a missing or silenced port is 0, even where it has log 0."""
+        ports = list(message.ports) if isinstance(message, Lookup) else [message.port]
+        codes = observed.codes[ports]
+        weights = nu[ports] if message.tempered else np.ones((len(ports), 1))
+        if isinstance(message, SoftEntry):
+            heard = ((codes >= 0) & (weights > 0)).T
+            likelihoods = np.where(heard, observed.likelihoods[:, self._spans[message.port]], 1.0)
+            return weights.T * log_of(np.where(heard, likelihoods @ message.table.T, 1.0))
+        table, starts = self._stacked[message]
+        chosen = table.take(starts[:, None] + (codes + 1) * (weights > 0), axis=0)
+        return np.einsum("pr,pre->re", weights, chosen)
+
+
+def _spread(values: Floats, scope: Scope, order: Scope) -> Floats:
+    """Give a message one axis for each node of `order`."""
+    if scope == order:
+        return values
+    values = values.transpose(*(scope.index(node) for node in order if node in scope), -1)
+    return values[tuple(slice(None) if node in scope else None for node in order)]
+
+
+def _scaled(logs: Floats) -> tuple[Floats, Floats]:
+    """Return exp(logs - peak) and the peak along the first axis. It is finite even where every term is log 0."""
+    peak = logs.max(axis=0, initial=-1e308)
+    return np.exp(logs - peak), peak
