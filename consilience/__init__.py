@@ -4,10 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from consilience.core.readings import Readings
     from consilience.inference.graph import Graph, compile
     from consilience.models.bayes import BayesFusion
     from consilience.models.belief import BeliefFusion
     from consilience.models.check import cross_check
+    from consilience.models.data.training import Training
     from consilience.models.decision import decide
     from consilience.models.fuse import fuse
     from consilience.models.inputs import table
@@ -26,8 +28,10 @@ __all__ = [
     "Features",
     "Graph",
     "Measurement",
+    "Readings",
     "Scores",
     "Source",
+    "Training",
     "compile",
     "cross_check",
     "decide",
@@ -37,7 +41,7 @@ __all__ = [
     "table",
 ]
 
-# Each name is imported on first use: scikit-learn, xarray and Numba take seconds to load.
+# Each name is imported on first use: scikit-learn and xarray take seconds to load.
 _MODULES = {
     "BayesFusion": "models.bayes",
     "BeliefFusion": "models.belief",
@@ -45,8 +49,10 @@ _MODULES = {
     "Features": "models.sources.features",
     "Graph": "inference.graph",
     "Measurement": "models.sources.measurement",
+    "Readings": "core.readings",
     "Scores": "models.sources.scores",
     "Source": "models.sources.base",
+    "Training": "models.data.training",
     "compile": "inference.graph",
     "cross_check": "models.check",
     "decide": "models.decision",

@@ -15,9 +15,8 @@ from consilience.commands.showing import describe
 from consilience.core.files import protect
 from consilience.core.wording import listing, require_known
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import all_readings, of_sources, read_sources
-from consilience.models.sources.kinds import infer_kind
-from consilience.models.training import read_classes, read_labels
+from consilience.models.inputs import of_sources, read_sources
+from consilience.models.sources.problem import resolve
 from consilience.tables.manifests import read_manifest
 from consilience.tables.reading import Request, TrainingTable, read_training
 
@@ -95,9 +94,7 @@ def _read(
     known = dict(fusion.sources or {}) | kinds
     with progress.status("Reading"):
         table = read_training(request, plan.target, plan.group, known, only_declared=bool(fusion.sources))
-    batch = read_sources(table.X)
-    classes, readings = read_classes(read_labels(table.y, batch)), all_readings(batch, list(table.X))
-    return table, fusion.set_params(sources={n: known.get(n) or infer_kind(readings[n], classes) for n in table.X})
+    return table, fusion.set_params(sources=resolve(table.X, table.y, known, infer_rest=True).sources)
 
 
 def _from_images(

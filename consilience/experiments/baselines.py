@@ -22,8 +22,8 @@ class Baselines:
 
     def __init__(self, fold: Fold) -> None:
         self._fusion, self.test = fold.fit(BayesFusion.naive())
-        held_out = self._fusion._experience.sample()
-        self._prior, self._stacker = held_out.mix, None
+        held_out = self._fusion.training_.held_out()
+        self._prior, self._stacker = self._fusion.training_.class_shares, None
         if len(np.unique(held_out.labels)) > 1:
             self._stacker = LogisticRegression(C=10, max_iter=500)
             self._stacker.fit(np.hstack(held_out.probabilities), held_out.labels)

@@ -17,12 +17,12 @@ from consilience import __version__
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.wording import listing
 from consilience.models.bayes import BayesFusion
+from consilience.models.data.training import Training, shares_of
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import all_readings, read_sources, table
+from consilience.models.inputs import read_sources, table
 from consilience.models.sources.base import Source
-from consilience.models.sources.kinds import infer_kind
+from consilience.models.sources.problem import resolve
 from consilience.models.sources.scores import Scores
-from consilience.models.training import Training, encode_labels, mix_of, read_classes, read_groups, read_labels
 
 Inputs = dict[str, Any]
 
@@ -51,25 +51,20 @@ class Study:
 
     @classmethod
     def of(cls, X: Any, y: Any, groups: Any, sources: Mapping[str, Source] | None) -> Self:
-        batch = read_sources(X, None if sources is None else list(sources))
-        labels = read_labels(y, batch)
-        classes, known = read_classes(labels), labels.present()
-        if len(classes) < 2:
+        problem = resolve(X, y, sources, groups=groups)
+        training, known = problem.training, problem.training.labels >= 0
+        if len(np.unique(training.labels[known])) < 2:
             raise ValueError("An experiment needs labels of at least two classes.")
         if not known.all():
             warnings.warn(f"{(~known).sum()} rows have no label, and are left out.", stacklevel=3)
-        readings = all_readings(batch, list(sources or map(str, batch.columns)))
-        sources = sources or {name: infer_kind(own, classes) for name, own in readings.items()}
-        named = {label for name, own in readings.items() for label in sources[name].classes_named(own, classes)}
-        classes = np.array(sorted([*classes.tolist(), *named]), dtype=object if classes.dtype == object else None)
         inputs = {
-            name: pd.DataFrame(own.values[known], columns=own.fields) if own.fields else own.values[known]
-            for name, own in readings.items()
+            name: pd.DataFrame(readings.values[known], columns=readings.fields)
+            if readings.fields
+            else readings.values[known]
+            for name, readings in problem.readings.items()
         }
-        codes = read_groups(groups, batch)
-        return cls(
-            inputs, encode_labels(labels, classes)[known], None if codes is None else codes[known], classes, sources
-        )
+        groups = None if training.groups is None else training.groups[known]
+        return cls(inputs, training.labels[known], groups, training.classes, problem.sources)
 
     def rows(self, rows: Integers) -> Inputs:
         return take(self.X, rows)
@@ -158,7 +153,7 @@ class Fold:
             probability = np.zeros((len(self.test), len(classes)))
             probability[:, classes.get_indexer(model.classes_)] = model.predict_proba(table(X))
             return Answer.of(probability)
-        probability, order = model._ranked(model._read(X), len(classes))
+        probability, order = model._engine.ranked(model.model_.read(X), len(classes))
         with_likelihood = likelihood and isinstance(model, BayesFusion)
         return Answer(probability, order, model.infer(X)["log_likelihood"].to_numpy() if with_likelihood else np.nan)
 
@@ -167,8 +162,15 @@ class Fold:
         key, study = (name, joblib.hash(source)), self.study
         if key not in self._reports:
             labels, source = study.truth[self.train], clone(source)
-            mix = mix_of(np.bincount(labels, minlength=len(study.classes)).astype(float), steady=True)
-            training = Training(study.classes, labels, np.ones(len(labels)), self._groups, self.seed, mix)
+            shares = shares_of(np.bincount(labels, minlength=len(study.classes)).astype(float), steady=True)
+            training = Training(
+                classes=study.classes,
+                labels=labels,
+                weights=np.ones(len(labels)),
+                groups=self._groups,
+                seed=self.seed,
+                class_shares=shares,
+            )
             train, test = (read_sources(take({name: study.X[name]}, rows)) for rows in (self.train, self.test))
             self._reports[key] = source.fit_report(train.readings(name), training), source.report(test.readings(name))
             train.ledger.warn()

@@ -147,7 +147,7 @@ def _compare(settings: Mapping[str, dict[str, Any]], X: Any, y: Any, options: di
     for name, own in settings.items():
         model = BeliefFusion(calibrate=False, correction="accuracy", **own)
         with suppress(OverBudgetError):
-            model._check(len(study.sources), study.classes)
+            model.require_feasible(len(study.sources), study.classes)
             models[name] = model
     return cross_validate(X, y, models, **options).assign_attrs(
         skipped=[name for name in settings if name not in models]

@@ -7,32 +7,33 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 import xarray as xr
 
-from consilience.core.batch import Batch
 from consilience.core.exponents import MAX_EXPONENT
-from consilience.core.numerics import Array, Booleans, Floats
+from consilience.core.numerics import Array, Floats
 from consilience.core.wording import require_known, show
+from consilience.inference.graph import Graph
 from consilience.inference.tempering import Normalisation
-from consilience.models.compiled import CompiledFusion, declare
+from consilience.models.analysis.intervals import intervals
+from consilience.models.bridges.pgmpy_network import declared, graph_of
+from consilience.models.constants import CONSTANTS
+from consilience.models.data.settings import by_source, read_shares
+from consilience.models.engines.bayes import BayesEngine, Evidence, Tempering
 from consilience.models.fusion import Fusion
-from consilience.models.queries import Evidence, Query
-from consilience.models.settings import by_source, class_mix
+from consilience.models.learning.fitting import learn
+from consilience.models.learning.state import Settings, TrainingState
+from consilience.models.learning.structure import skeleton_of
+from consilience.models.learning.updating import new_rows
+from consilience.models.model import FittedModel
 from consilience.models.sources.base import Source
-from consilience.models.structure import structured
-from consilience.models.trust.experience import Experience
-from consilience.models.trust.learning import DEFAULT_ROBUSTNESS, Settings
-from consilience.models.trust.memory import Memory
-from consilience.models.trust.model import Trust
-from consilience.models.trust.sample import Replay
 
 if TYPE_CHECKING:
-    from consilience.models.torch_module import FusionModule
+    from consilience.models.bridges.torch_module import FusionModule
 
 
 class BayesFusion(Fusion):
     """Fuse sources by Bayes' rule, allowing for each to be weak, redundant or now and then wrong.
 
     Source i has a table T_i of its reports by class, and evidence e_i. With the fault rate eps_i, its report is
-    unrelated to the class, which makes its message `m_i = (1 - eps_i) T_i @ e_i + eps_i mix @ T_i @ e_i`. Then
+    unrelated to the class, which makes its message `m_i = (1 - eps_i) T_i @ e_i + eps_i shares @ T_i @ e_i`. Then
 
         posterior = normalise(prior * prod_i m_i ** nu_i)
 
@@ -69,7 +70,11 @@ class BayesFusion(Fusion):
     prior_, nu_, fault_rate_ : arrays
         By class, and by source. `nu_` holds with all sources present.
     graph_ : Graph
+        A copy of the compiled network. Fitting it leaves the fusion as it is.
     """
+
+    _engine_type = BayesEngine
+    _engine: BayesEngine
 
     def __init__(
         self,
@@ -81,7 +86,7 @@ class BayesFusion(Fusion):
         nu: Any = "learn",
         fault_rate: Any = "learn",
         calibrate: bool = True,
-        robustness: float = DEFAULT_ROBUSTNESS,
+        robustness: float = CONSTANTS.robustness,
         random_state: Any = 0,
     ) -> None:
         self.sources = sources
@@ -98,6 +103,18 @@ class BayesFusion(Fusion):
     def naive(cls, sources: Mapping[str, Source] | None = None, **settings: Any) -> Self:
         """Return plain naive Bayes: the product rule, with every source fully trusted."""
         return cls(sources, nu=1.0, fault_rate=0.0, calibrate=False, robustness=0.0).set_params(**settings)
+
+    @property
+    def nu_(self) -> Floats:
+        return self._fitted().trust.nu_all.copy()
+
+    @property
+    def fault_rate_(self) -> Floats:
+        return self._fitted().trust.fault_rate.copy()
+
+    @property
+    def graph_(self) -> Graph:
+        return graph_of(self._fitted())
 
     def infer(self, X: Any, nu: Any = None, *, prior: Any = None, normalise: Normalisation | None = None) -> xr.Dataset:
         """Fuse each row, and explain the answer.
@@ -118,8 +135,8 @@ class BayesFusion(Fusion):
             `probability`, `decision`, `entropy`, `conflict`, `present`, `support`, `fault` and `log_likelihood`.
             If fully trusted sources rule out every class, the row gets the prior, a conflict of 1 and a warning.
         """
-        query = self._query(X, nu, normalise)
-        return query.infer(None if prior is None else class_mix(prior, self.classes_.tolist(), "prior"))
+        batch, prior = self._read(X), None if prior is None else read_shares(prior, self.classes_.tolist(), "prior")
+        return self._engine.infer(batch, Tempering(nu, normalise), prior)
 
     def impute(self, X: Any, nu: Any = None, *, normalise: Normalisation | None = None) -> xr.Dataset:
         """Return what the other sources predict for each source, whether or not it reported: its forward message.
@@ -127,18 +144,14 @@ class BayesFusion(Fusion):
         For each source there is a distribution `<source>`, over `sample` and `<source>_state`, and the reading that
         goes with its most probable state, `<source>_value`. For a classifier, the states are the classes.
         """
-        return self._query(X, nu, normalise).impute()
+        batch = self._read(X)
+        return self._engine.impute(batch, Tempering(nu, normalise))
 
     def context(self, label: Any) -> xr.Dataset:
         """Return what each source is expected to report, given the class: one distribution over its states."""
-        self._require_fitted()
         require_known([label], self.classes_.tolist(), noun="class", where="context")
-        compiled = self._compiled
-        forwards = compiled.forwards(np.array([float(other == label) for other in self.classes_.tolist()]))
-        out = np.empty((1, forwards.width))
-        forwards.run(forwards.blank(1), None, out)
-        parts = [out[0, columns] for columns in forwards.columns]
-        return compiled.labelled(parts).assign_coords(label=label)
+        certain = np.array([float(other == label) for other in self.classes_.tolist()])
+        return self._engine.context(certain).assign_coords(label=label)
 
     def posterior(
         self,
@@ -150,7 +163,7 @@ class BayesFusion(Fusion):
         draws: int = 500,
         chains: int = 2,
     ) -> xr.Dataset:
-        """Draw from the joint posterior of the exponents and fault rates, given real rows only. Needs Pyro.
+        """Draw from the posterior of whatever trust and tables were learned, and not fixed. Needs Pyro.
 
         Parameters
         ----------
@@ -166,77 +179,52 @@ class BayesFusion(Fusion):
             `nu`, `fault_rate`, `reliability` and `sharpness` of each `source`, and `<source>_table` for each that has
             a table. The coordinates `r_hat` and `ess` give each source's worst diagnostic.
         """
-        from consilience.models import posterior
+        from consilience.models.bridges.posterior import draw
 
-        self._require_independent("posterior")
-        new, experience = self._new_rows(X, y), self._experience
-        sample = experience.sample(
-            new.bounded(experience.settings.seed), counted=new.digests[0] in experience.memory.digests
-        )
-        states = {name: source.states_ for name, source in self.sources_.items()}
-        return posterior.draw(experience, sample, states, self.classes_, method, priors or {}, (chains, draws))
+        model, state = self._fitted(), self.training_
+        new = new_rows(model, state, self._read(X), y)
+        reports = state.held_out(new.bounded(state.settings.seed), counted=new.digests[0] in state.rows.digests)
+        return draw(model, state, reports, method, priors or {}, (chains, draws))
 
     def intervals(self, posterior: xr.Dataset, X: Any = None, *, level: float = 0.9) -> xr.Dataset:
         """Return credible intervals from the draws of `posterior`, over `bound`: "lower", "median" and "upper".
 
         There is one for the `reliability`, `fault_rate` and `nu` of each source and, with `X`, for each fused
-        `probability`. Like the draws, these know only real faults, and make no allowance for more.
+        `probability`.
         """
-        from consilience.models import credible
-
-        self._require_independent("intervals")
-        return credible.intervals(self, posterior, X, level)
+        return intervals(self._fitted(), posterior, None if X is None else self._read(X), level)
 
     def to_torch(self) -> "FusionModule":
         """Return this fusion as a differentiable `torch.nn.Module`. Needs torch."""
-        from consilience.models.torch_module import FusionModule
+        from consilience.models.bridges.torch_module import FusionModule
 
-        self._require_independent("to_torch")
-        return FusionModule(self)
+        return FusionModule(self._fitted())
 
     def to_pgmpy(self) -> Any:
         """Return the fitted `DiscreteBayesianNetwork`. Its class node is called "label"."""
-        self._require_fitted()
         return self.graph_.to_pgmpy()
 
     def evidence(self, X: Any, nu: Any = None, *, normalise: Normalisation | None = None) -> Evidence:
         """Return the evidence and the exponents with which the network of `to_pgmpy` gives this fusion's answers."""
-        return self._query(X, nu, normalise).evidence()
+        batch = self._read(X)
+        return self._engine.evidence(batch, Tempering(nu, normalise))
 
     def _settings(self, names: list[str], seed: int) -> Settings:
         if not (isinstance(self.robustness, Real) and 0 <= self.robustness < 1):
             raise ValueError(f"robustness is {show(self.robustness)}. Give a share of rows from 0 to below 1.")
-        nu = by_source(self.nu, names, "nu", most=MAX_EXPONENT)
-        fault_rate = by_source(self.fault_rate, names, "fault_rate", most=1)
         return Settings(
-            nu, fault_rate, bool(self.calibrate), float(self.robustness), np.argsort(np.argsort(names)), seed
+            nu=by_source(self.nu, names, "nu", most=MAX_EXPONENT),
+            fault_rate=by_source(self.fault_rate, names, "fault_rate", most=1),
+            calibrate=bool(self.calibrate),
+            robustness=float(self.robustness),
+            order=np.argsort(np.argsort(names)),
+            seed=seed,
         )
 
-    def _build(
-        self, experience: Experience, sources: dict[str, Source], classes: Array, prior: Floats, rows: Memory
-    ) -> None:
-        tables, trust, inner = experience.tables, experience.trust, None
+    def _learned(
+        self, state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats
+    ) -> FittedModel:
+        skeleton = None
         if self.structure is not None:
-            inner, tables, trust = structured(self.structure, self.latent_states, experience, sources, classes, rows)
-        self._compiled = CompiledFusion(declare(classes, prior, sources, tables, inner), classes, prior, sources, trust)
-        self.graph_, self.nu_, self.fault_rate_ = self._compiled.graph, trust.nu_all.copy(), trust.fault_rate.copy()
-
-    @property
-    def _trust(self) -> Trust:
-        return self._compiled.trust
-
-    def _require_independent(self, what: str) -> None:
-        self._require_fitted()
-        if self._compiled.joined:
-            raise ValueError(f"{what} needs sources that are independent given the class. Fit with structure=None.")
-
-    def _replayed(self, replay: Replay, present: Booleans) -> Floats:
-        self._require_independent("predict_set")
-        return np.exp(replay.log_posterior(present, self.prior_))
-
-    def _query(self, X: Any, nu: Any, normalise: Normalisation | None) -> Query:
-        batch = self._read(X)
-        return Query(self._compiled, batch, nu, normalise)
-
-    def _probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
-        return Query(self._compiled, batch).probabilities(present)
+            skeleton = skeleton_of(self.structure, self.latent_states, sources, classes, state.rows)
+        return declared(learn(state, sources, classes, prior, skeleton))

@@ -1,28 +1,26 @@
-"""The belief-function engine."""
+"""The fusion of belief functions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self, get_args
 
 import numpy as np
 import xarray as xr
 
-from consilience.core.batch import Batch
-from consilience.core.chunks import for_chunks
-from consilience.core.numerics import Array, Booleans, Floats, Integers, log_of
+from consilience.core.numerics import Array, Floats
 from consilience.core.wording import require_choice
 from consilience.evidence.chains import Approximation
 from consilience.evidence.construction import Construction
-from consilience.evidence.decision import ranking
-from consilience.evidence.pipeline import DEFAULT_BUDGET, TOTAL_CONFLICT, CustomRule, Pipeline, plan
-from consilience.evidence.tuples import BELIEF, PIGNISTIC, PLAUSIBILITY
+from consilience.evidence.pipeline import DEFAULT_BUDGET, CustomRule, Pipeline, plan
+from consilience.models.constants import CONSTANTS
+from consilience.models.engines.belief import BeliefEngine
 from consilience.models.fusion import Fusion
-from consilience.models.opinions import Correction, Opinions, learn_corrector, messages_of
-from consilience.models.result import Result
+from consilience.models.learning.corrections import learn_belief_rule
+from consilience.models.learning.fitting import learn
+from consilience.models.learning.state import Settings, TrainingState
+from consilience.models.model import FittedModel
 from consilience.models.sources.base import Source
-from consilience.models.trust.experience import Experience
-from consilience.models.trust.learning import DEFAULT_ROBUSTNESS, Settings
-from consilience.models.trust.memory import Memory
-from consilience.models.trust.sample import Replay
+from consilience.models.trust.corrections import Correction
 
 
 class BeliefFusion(Fusion):
@@ -36,7 +34,7 @@ class BeliefFusion(Fusion):
     sources, prior, random_state
         As for `BayesFusion`.
     rule : "auto", the name of a rule, or a function from a list of `Mass` to a `Mass`
-        "auto" is "dpcr" if that fits the `budget`, else "dempster" if that does, else "average".
+        "auto" is "dpcr" if that fits the `budget`, else "dempster" if that does, else "dempster_contour".
     alpha, delta, lam
         The rule's options, as in `consilience.evidence.combine`.
     correction : str or None
@@ -62,6 +60,9 @@ class BeliefFusion(Fusion):
         The rule that runs.
     confusion_corrected_ : bool
     """
+
+    _engine_type = BeliefEngine
+    _engine: BeliefEngine
 
     def __init__(
         self,
@@ -102,6 +103,14 @@ class BeliefFusion(Fusion):
         """
         return cls(sources, rule="dpcr", correction="confusion", calibrate=False).set_params(**settings)
 
+    @property
+    def rule_(self) -> str:
+        return self._engine.rule.pipeline.rule_name
+
+    @property
+    def confusion_corrected_(self) -> bool:
+        return bool(self._engine.rule.confusions)
+
     def infer(self, X: Any) -> xr.Dataset:
         """Fuse each row, and explain the answer.
 
@@ -112,99 +121,34 @@ class BeliefFusion(Fusion):
             each label and the flag `total_conflict` in place of `log_likelihood`. The attribute `rule` says which ran.
         """
         batch = self._read(X)
-        trust, result = self._experience.trust, Result(batch, list(self.sources_), self.classes_)
-        belief, plausibility = np.empty((2, batch.rows, len(self.classes_)))
-        in_conflict = np.empty(batch.rows, dtype=bool)
+        return self._engine.infer(batch)
 
-        def keep(rows: slice, own: Opinions, fused: Floats, conflict: Booleans) -> None:
-            result.probability[rows], in_conflict[rows] = fused[:, PIGNISTIC], conflict
-            belief[rows], plausibility[rows] = fused[:, BELIEF], fused[:, PLAUSIBILITY]
-            known = trust.fault_rate, trust.allowance, trust.mix, log_of(self.prior_)
-            result.explain(
-                rows, messages_of(own.replay, own.present), own.present, own.nu, *known, _ranking(fused, own)
-            )
-
-        self._run(batch, 3, keep)
-        dimensions = "sample", "label"
-        added = {"belief": (dimensions, belief), "plausibility": (dimensions, plausibility)}
-        return (
-            result.dataset().assign(added).assign(total_conflict=("sample", in_conflict)).assign_attrs(rule=self.rule_)
-        )
-
-    def _check(self, sources: int, classes: Array) -> None:
+    def require_feasible(self, sources: int, classes: Array) -> None:
         require_choice(self.correction, (*get_args(Correction), None), "correction")
-        self._plan(sources, classes)
+        self._pipeline(sources, classes)
 
-    def _plan(self, sources: int, classes: Array) -> Pipeline:
+    def _pipeline(self, sources: int, classes: Array) -> Pipeline:
         options = {"alpha": self.alpha, "delta": self.delta, "lam": self.lam}
         shape: dict[str, Any] = {"construction": self.construction, "approximation": self.approximation, "k": self.k}
         return plan(classes.tolist(), sources, rule=self.rule, options=options, budget=self.budget, **shape)
 
     def _settings(self, names: list[str], seed: int) -> Settings:
         by_row, learned = self.correction in ("auto", "discount"), np.full(len(names), np.nan)
-        nu = learned if self.calibrate else np.ones(len(names))
-        fault_rate = learned if by_row or self.calibrate else np.zeros(len(names))
-        order = np.argsort(np.argsort(names))
-        return Settings(nu, fault_rate, bool(self.calibrate), DEFAULT_ROBUSTNESS * by_row, order, seed)
-
-    def _build(
-        self, experience: Experience, sources: dict[str, Source], classes: Array, prior: Floats, rows: Memory
-    ) -> None:
-        pipeline = self._plan(len(sources), classes)
-        # A single row can put a class in a confusion set, so those are counted from every row.
-        sample = experience.sample(rows if self.correction in ("confusion", "contextual_confusion") else None)
-        corrector = learn_corrector(
-            Replay(sample, experience.trust), pipeline, prior, self.correction, calibrate=self.calibrate
+        return Settings(
+            nu=learned if self.calibrate else np.ones(len(names)),
+            fault_rate=learned if by_row or self.calibrate else np.zeros(len(names)),
+            calibrate=bool(self.calibrate),
+            robustness=CONSTANTS.robustness * by_row,
+            order=np.argsort(np.argsort(names)),
+            seed=seed,
         )
-        self._pipeline, self._corrector = pipeline, corrector
-        self.rule_, self.confusion_corrected_ = pipeline.rule_name, bool(corrector.confusions)
 
-    def _probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
-        out = np.empty((batch.rows, len(self.classes_)))
-
-        def keep(rows: slice, own: Opinions, fused: Floats, conflict: Booleans) -> None:
-            out[rows] = fused[:, PIGNISTIC]
-            if present is not None:
-                present[:, rows] = own.present.T
-
-        self._run(batch, 1, keep)
-        return out
-
-    def _ranked(self, batch: Batch, n: int) -> tuple[Floats, Integers]:
-        classes = len(self.classes_)
-        out, best = np.empty((batch.rows, classes)), np.empty((batch.rows, min(n, classes)), dtype=np.intp)
-
-        def keep(rows: slice, own: Opinions, fused: Floats, conflict: Booleans) -> None:
-            out[rows], best[rows] = fused[:, PIGNISTIC], _ranking(fused, own)[:, :n]
-
-        self._run(batch, 1, keep)
-        return out, best
-
-    def _replayed(self, replay: Replay, present: Booleans) -> Floats:
-        return self._corrector.fused(self._pipeline, replay, present)
-
-    def _run(self, batch: Batch, channels: int, keep: Callable[[slice, Opinions, Floats, Booleans], None]) -> None:
-        """Fuse a chunk at a time, and hand each to `keep`."""
-        experience = self._experience
-
-        def work(rows: slice) -> None:
-            reports = [
-                source.report(batch.readings(name, rows)) if name in batch.columns else None
-                for name, source in self.sources_.items()
-            ]
-            sample = experience.sample_of(reports, rows.stop - rows.start)
-            own = self._corrector.opinions(Replay(sample, experience.trust), sample.present)
-            fused, conflict = self._pipeline.run(own.probabilities, own.present, own.reliability, channels)
-            fused[conflict | ~own.present.any(axis=1), PIGNISTIC] = self.prior_
-            batch.ledger.note(None, TOTAL_CONFLICT, conflict, rows.start)
-            keep(rows, own, fused, conflict)
-
-        threaded = not callable(self.rule) and all(self.sources_[str(name)].threadsafe for name in batch.columns)
-        for_chunks(work, batch.rows, 4 * len(self.sources_) * len(self.classes_), threaded=threaded)
-        batch.ledger.warn()
-
-
-def _ranking(fused: Floats, own: Opinions) -> Integers:
-    """Summation leaves many classes tied. Those go by the sources' mean probability."""
-    mean = (own.probabilities * own.present[..., None]).sum(axis=1) / np.maximum(own.present.sum(axis=1), 1)[:, None]
-    return ranking(fused[:, PIGNISTIC], mean)
+    def _learned(
+        self, state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats
+    ) -> FittedModel:
+        model, pipeline = learn(state, sources, classes, prior), self._pipeline(len(sources), classes)
+        # A single row can put a class in a confusion set, so those are counted from every row.
+        every_row = self.correction in ("confusion", "contextual_confusion")
+        reports = state.held_out(state.rows if every_row else state.rows.bounded(state.settings.seed))
+        rule = learn_belief_rule(model.numbers, reports, pipeline, self.correction, calibrate=self.calibrate)
+        return replace(model, belief=rule)

@@ -9,7 +9,7 @@ from consilience.inference.check import check_graph, compare
 from consilience.inference.graph import Graph
 from consilience.inference.tempering import Normalisation
 from consilience.models.bayes import BayesFusion
-from consilience.models.compiled import CLASS_NODE
+from consilience.models.model import CLASS_NODE
 
 
 def cross_check(

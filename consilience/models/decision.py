@@ -10,7 +10,7 @@ import xarray as xr
 
 from consilience.core.numerics import Floats
 from consilience.core.wording import require_known, show
-from consilience.models.result import labels_variable
+from consilience.models.engines.result import labels_variable
 
 
 def decide(result: xr.Dataset, cost: Any = None, abstain: float | None = None) -> xr.Dataset:

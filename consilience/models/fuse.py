@@ -1,26 +1,26 @@
 """Fuse scores and votes as they stand, with no labels and no fit."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from consilience.core.numerics import MISSING
 from consilience.core.readings import Readings
-from consilience.models.classes import find_classes
-from consilience.models.compiled import CompiledFusion, declare
-from consilience.models.fitting import require_within_limits
+from consilience.models.bridges.pgmpy_network import declared
+from consilience.models.data.labels import sorted_classes
+from consilience.models.data.settings import by_source, read_shares
+from consilience.models.engines.bayes import BayesEngine
 from consilience.models.inputs import all_readings, read_sources
-from consilience.models.queries import Query
-from consilience.models.settings import by_source, class_mix
+from consilience.models.learning.tables import with_faults
+from consilience.models.model import FittedModel, network_of
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category, distinct_values
+from consilience.models.sources.problem import resolve
 from consilience.models.sources.scores import Scores
-from consilience.models.training import Training, given_classes, read_classes, read_labels
-from consilience.models.trust.learning import plain_trust
-from consilience.models.trust.tables import with_faults
+from consilience.models.trust.numbers import Trust
 
 DEFAULT_RELIABILITY = 0.99
 
@@ -51,28 +51,31 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
     batch = read_sources(X)
     names = list(map(str, batch.columns))
     readings = all_readings(batch, names)
-    scored = {name for name, own in readings.items() if own.values.ndim == 2 and own.values.shape[1] > 1}
+    scored = {name for name in names if readings[name].values.ndim == 2 and readings[name].values.shape[1] > 1}
     votes = [vote for name in names if name not in scored for vote in _votes(readings[name])]
-    shown = read_classes(given_classes(prior.keys() if isinstance(prior, Mapping | pd.Series) else []))
-    if not len(shown) and not any(readings[name].fields for name in scored):
+    shown = sorted_classes(prior.keys() if isinstance(prior, Mapping | pd.Series) else [])
+    if not any(readings[name].fields for name in scored):
         width = max((readings[name].values.shape[1] for name in scored), default=0)
-        shown = read_classes(given_classes(range(width) if set(votes) <= set(range(width)) else votes))
+        shown = shown if len(shown) else sorted_classes(range(width) if set(votes) <= set(range(width)) else votes)
+        if len(shown) < 2:
+            raise ValueError(
+                "The votes name fewer than two classes. List the classes, as in prior={'car': 1, 'bus': 1}."
+            )
     kinds: dict[str, Source] = {name: Scores() if name in scored else Category() for name in names}
-    if len(shown) < 2 and not any(readings[name].fields for name in scored):
-        raise ValueError("The votes name fewer than two classes. List the classes, as in prior={'car': 1, 'bus': 1}.")
-    classes = find_classes(shown, read_labels(None, batch), kinds, readings, complete=bool(len(shown)))
-    require_within_limits(len(names), len(classes))
-    mix = class_mix(prior, classes.tolist(), "prior")
-    if not mix.all():
+    training = resolve(X, None, kinds, classes=shown if len(shown) else None).training
+    classes = training.classes
+    shares = read_shares(prior, classes.tolist(), "prior")
+    if not shares.all():
         raise ValueError("prior has a share of 0, but the scores are divided by it. Give every class a positive share.")
-    training = Training(classes, np.full(batch.rows, MISSING), np.ones(batch.rows), None, 0, mix)
+    training = replace(training, class_shares=shares)
     sources = {n: (Scores() if n in scored else Category(classes.tolist())).fit(readings[n], training) for n in names}
     fault_rate = 1 - np.nan_to_num(by_source(reliability, names, "reliability", most=1), nan=DEFAULT_RELIABILITY)
-    tables = [with_faults(np.eye(len(classes)), rate, mix) for rate in fault_rate]
-    compiled = CompiledFusion(
-        declare(classes, mix, sources, tables), classes, mix, sources, plain_trust(mix, np.ones(len(names)), fault_rate)
+    tables = [with_faults(np.eye(len(classes)), rate, shares) for rate in fault_rate]
+    trust = Trust.plain(shares, np.isin(names, list(scored)), np.ones(len(names)), fault_rate)
+    model = FittedModel(
+        sources=sources, classes=classes, network=network_of(classes, shares, sources, tables), trust=trust
     )
-    return Query(compiled, batch).infer()
+    return BayesEngine(declared(model)).infer(batch)
 
 
 def _votes(readings: Readings) -> list[Any]:

@@ -37,7 +37,7 @@ def test_fusion_agrees_with_pgmpy(fusion, nu, normalise):
 
 def test_a_corrupted_fusion_is_caught():
     fusion = cs.BayesFusion(four_kinds()).fit(*forest())
-    fusion.graph_.network.tables[2][0] = fusion.graph_.network.tables[2][1]
+    fusion.model_.network.tables[2][0] = fusion.model_.network.tables[2][1]
     assert cs.cross_check(fusion, X_new)["max_error"] > 0.01
 
 

@@ -9,7 +9,7 @@ from samples import forest, four_kinds, independent, votes
 import consilience as cs
 from consilience import evidence as ev
 from consilience.evidence.options import RULES
-from consilience.models.opinions import Correction
+from consilience.models.trust.corrections import Correction
 
 (X, y), (X_new, y_new) = forest(missing=0.1), forest(400, seed=1, missing=0.2)
 

@@ -93,7 +93,7 @@ def test_classifiers_and_quantisers_stay_as_they_are():
     fusion.partial_fit(*forest(seed=1))
     assert fusion.sources_["margin"].estimator_ is classifier
     assert_array_equal(fusion.sources_["height"].edges_, edges)
-    assert_allclose(fusion._experience.memory.class_counts.sum(), 600)
+    assert_allclose(fusion.training_.rows.class_counts.sum(), 600)
 
 
 def test_training_rows_that_come_again_are_still_held_out():

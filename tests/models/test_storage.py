@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -23,6 +22,7 @@ from consilience import evidence as ev
 from consilience.models.storage.file import save_rows
 
 STORED = Path(__file__).parents[1] / "stored"
+ANSWERS = json.loads((STORED / "answers-1.json").read_text())
 (X, y), (X_new, y_new) = forest(120, missing=0.1), forest(30, seed=1, missing=0.3)
 
 
@@ -72,6 +72,7 @@ def test_labels_keep_their_type_and_order(labels, tmp_path):
     "index",
     [
         pd.date_range("2026-01-01", periods=30),
+        pd.date_range("2026-03-20", periods=30, tz="Europe/Paris"),
         pd.MultiIndex.from_product([["a", "b"], range(15)]),
         pd.Index([f"{row:03}" for row in range(30)]),
     ],
@@ -106,10 +107,60 @@ def test_files_of_format_1_still_give_their_answers():
     assert_allclose(cs.load(STORED / "result-1.nc")["probability"], expected["bayes"])
 
 
-def test_predicting_from_a_file_does_not_import_pgmpy():
+@pytest.mark.parametrize("name", ANSWERS)
+def test_every_model_of_format_1_gives_its_answers_and_goes_on_learning(name, both_paths, tmp_path):
+    recorded = ANSWERS[name]
+    rows, fusion = pd.DataFrame(**recorded["X"]), cs.load(STORED / f"{name}-1.nc")
+    for model in (fusion, again(fusion, tmp_path)):
+        result = model.infer(rows)
+        for variable in ("probability", "support", "fault", "conflict"):
+            assert_allclose(result[variable], np.array(recorded[variable], float), atol=1e-9, rtol=0, err_msg=variable)
+    labels = [{str(label): label for label in fusion.classes_}[label] for label in recorded["y"]]
+    before = fusion.summary()["rows"]
+    assert (fusion.partial_fit(rows, labels).summary()["rows"] - before).max() > 0
+
+
+def test_loading_learns_nothing(tmp_path, monkeypatch):
+    fusion = cs.BeliefFusion().fit(X, y)
+    cs.save(fusion, tmp_path / "saved.nc")
+    old = cs.load(STORED / "belief-1.nc").predict_proba(X_new)
+    monkeypatch.setattr("consilience.models.learning.tables._STRENGTHS", np.array([1000.0]))
+    assert_array_equal(cs.load(tmp_path / "saved.nc").predict_proba(X_new), fusion.predict_proba(X_new))
+    assert_array_equal(cs.load(STORED / "belief-1.nc").predict_proba(X_new), old)
+
+
+def test_fitting_the_graph_of_a_fusion_changes_neither_it_nor_its_file(tmp_path):
+    fusion = cs.BayesFusion().fit(X, y)
+    expected = fusion.predict_proba(X_new)
+    fusion.graph_.fit({"label": y, "ranger": X["ranger"].to_numpy()[::-1]})
+    assert_array_equal(fusion.predict_proba(X_new), expected)
+    assert_array_equal(again(fusion, tmp_path).predict_proba(X_new), expected)
+
+
+@pytest.mark.parametrize("call", ["cs.save(cs.load(stored), path)", "save_rows([result] * 50, path)"])
+def test_a_full_disk_gives_one_error_and_leaves_nothing(call, tmp_path):
+    script = f"""
+import resource, signal, sys, numpy as np, xarray as xr, consilience as cs
+from consilience.models.storage.file import save_rows
+stored, path = sys.argv[1:]
+result = xr.Dataset(dict(entropy=("sample", np.arange(1000.0))))
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+try:
+    {call}
+except OSError as error:
+    print("refused")
+"""
+    run = subprocess.run([sys.executable, "-c", script, STORED / "bayes-1.nc", tmp_path / "a.nc"], capture_output=True)
+    assert (run.returncode, run.stdout, run.stderr, list(tmp_path.iterdir())) == (0, b"refused\n", b"", [])
+
+
+def test_predicting_from_a_file_imports_neither_pgmpy_nor_numba():
     script = f"import sys, consilience as cs; cs.load({str(STORED / 'bayes-1.nc')!r}).infer(dict(height=[20]))"
     run = subprocess.run(
-        [sys.executable, "-c", f"{script}; print('pgmpy' in sys.modules)"], capture_output=True, check=True
+        [sys.executable, "-c", f"{script}; print('pgmpy' in sys.modules or 'numba' in sys.modules)"],
+        capture_output=True,
+        check=True,
     )
     assert run.stdout.strip() == b"False"
 
@@ -164,15 +215,15 @@ def test_a_truncated_damaged_foreign_or_newer_file_is_refused(tmp_path):
             cs.load(path)
 
 
-def test_saving_survives_a_forked_child_that_keeps_the_file_open(tmp_path, monkeypatch):
-    opening, result = h5py.File.__init__, xr.Dataset({"entropy": ("sample", [0.5, 0.25])})
+def test_saving_survives_a_forked_child_that_keeps_the_file_open(tmp_path):
+    result = xr.Dataset({"entropy": ("sample", [0.5, 0.25])})
 
-    def open_and_share(file, *arguments, **options):
-        """Keep a copy of the descriptor, as a fork does."""
-        opening(file, *arguments, **options)
-        held.callback(os.close, os.dup(file.id.get_vfd_handle()))
+    def parts(held):
+        """Keep the file open between the parts, as a fork does."""
+        yield result
+        held.enter_context(next(tmp_path.iterdir()).open("rb"))
+        yield result
 
-    with ExitStack() as held, monkeypatch.context() as patch:
-        patch.setattr(h5py.File, "__init__", open_and_share)
-        save_rows([result, result], tmp_path / "result.nc")
-    assert cs.load(tmp_path / "result.nc")["entropy"].values.tolist() == [0.5, 0.25] * 2
+    with ExitStack() as held:
+        save_rows(parts(held), tmp_path / "result.nc")
+        assert cs.load(tmp_path / "result.nc")["entropy"].values.tolist() == [0.5, 0.25] * 2

@@ -75,8 +75,8 @@ def test_an_edge_lets_sources_say_together_what_neither_says_alone():
     a, b = np.random.default_rng(0).integers(2, size=(2, 400))
     fusion = cs.BayesFusion(structure=[("a", "b")]).fit({"a": a, "b": b}, a ^ b)
     assert fusion.partial_fit({"a": a, "b": b}, a ^ b).score({"a": a, "b": b}, a ^ b) == 1
-    with pytest.raises(ValueError, match="predict_set needs sources that are independent"):
-        fusion.predict_set({"a": a})
+    assert fusion.predict_set({"a": a}).all()
+    assert (fusion.predict_set({"a": a, "b": b}).sum("label") == 1).all()
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 import consilience as cs
-from consilience.models.trust.objective import Objective
-from consilience.models.trust.sample import Replay
-from consilience.models.trust.scenarios import real_rows, simulate
+from consilience.models.learning.objective import Objective
+from consilience.models.learning.scenarios import real_rows, simulate
+from consilience.models.trust.messages import Messages, log_posterior
 
 X_new = cs.table(forest(16, seed=1, missing=0.45)[0])
 
@@ -41,11 +41,11 @@ def test_the_order_of_sources_does_not_change_what_is_learned():
 
 @pytest.mark.parametrize("leniency", [0.0, 0.25])
 def test_the_gradient_matches_finite_differences(fusion, leniency):
-    rng, trust = np.random.default_rng(0), fusion._compiled.trust
-    sample = fusion._experience.sample().take(np.arange(25))
-    sample, scenarios = simulate(sample, 0.5, np.arange(4), rng)
-    objective = Objective(sample, trust.floor, scenarios, trust.overlap.of(scenarios.donors >= 0), leniency)
-    shapes = {"sharpness": 4, "bias": (4, 3), "allowance": 4, "fault_rate": 4, "nu": (2, 4), "confusion": (2, 3, 3)}
+    rng, trust = np.random.default_rng(0), fusion.model_.trust
+    reports = fusion.training_.held_out().take(np.arange(25))
+    scenarios = simulate(reports, trust.is_classifier, 0.5, np.arange(4), rng)
+    objective = Objective(reports.probabilities, trust, scenarios, leniency)
+    shapes = {"sharpness": 4, "bias": (4, 3), "allowance": 4, "fault_rate": 4, "nu": (2, 4), "class_shift": (2, 3, 3)}
     values = {name: rng.uniform(0.2, 0.8, shape) for name, shape in shapes.items()}
     for name, gradient in objective(values)[1].items():
         numeric = approx_fprime(
@@ -54,19 +54,21 @@ def test_the_gradient_matches_finite_differences(fusion, leniency):
         assert_allclose(gradient.ravel(), numeric, atol=1e-4, err_msg=name)
 
 
-def test_learning_diagnosis_and_inference_share_one_formula(fusion):
-    trust, experience = fusion._compiled.trust, fusion._experience
-    sample = fusion._unlabelled(fusion._read(X_new))
-    assert_allclose(np.exp(Replay(sample, trust).log_posterior(sample.present, trust.mix)), fusion.predict_proba(X_new))
+def test_the_graph_the_array_function_and_its_kernels_agree(fusion, both_paths):
+    model = fusion.model_
+    fused = np.exp(log_posterior(model.numbers, model.reports(model.read(X_new))))
+    assert_allclose(fusion.predict_proba(X_new), fused, atol=1e-12)
+    assert_allclose(fusion.to_torch()(fusion.to_torch().inputs(X_new)).exp(), fused, atol=1e-12)
 
-    sample = experience.sample()
-    sample = sample.take(sample.present.sum(axis=0) > 1)
+
+def test_the_objective_is_the_loss_of_the_array_function(fusion):
+    trust, reports = fusion.model_.trust, fusion.training_.held_out()
+    reports = reports.take(reports.present.sum(axis=0) > 1)
     values = {name: getattr(trust, name) for name in ("sharpness", "bias", "allowance")}
-    values |= {"fault_rate": trust.fault_rate * sample.soft, "nu": np.array([trust.nu_all, trust.nu_few])}
-    values["confusion"] = np.array([trust.confusion[i] * trust.nu_all[i] for i in (0, 3)])
-    loss, _ = Objective(sample, trust.floor, real_rows(sample), trust.overlap.of(sample.present))(values)
-    fused = np.exp(Replay(sample, trust).log_posterior(sample.present, trust.mix))
-    assert loss == pytest.approx(log_loss(sample.labels, fused, normalize=False))
+    values |= {"fault_rate": trust.fault_rate * trust.is_classifier, "nu": np.array([trust.nu_all, trust.nu_few])}
+    values["class_shift"] = (trust.class_shift * trust.nu_all[:, None, None])[trust.is_classifier]
+    loss, _ = Objective(reports.probabilities, trust, real_rows(reports))(values)
+    assert loss == pytest.approx(Messages(fusion.model_.numbers, reports).losses(reports.present).sum())
 
 
 def test_fault_rates_of_every_kind_are_recovered_from_real_rows_alone():
@@ -209,7 +211,7 @@ def test_what_is_kept_of_the_training_rows_is_bounded():
     y = rng.integers(3, size=30_000)
     X = pd.DataFrame({name: votes(rng, y, 3, 0.8) for name in "ab"})
     fusion = cs.BayesFusion().fit(X, y).partial_fit(X, y)
-    memory = fusion._experience.memory
-    assert len(memory.labels) == 10_000
-    assert memory.shares.sum() == pytest.approx(60_000, rel=0.03)
+    rows = fusion.training_.rows
+    assert len(rows.labels) == 10_000
+    assert rows.stands_for.sum() == pytest.approx(60_000, rel=0.03)
     assert fusion.summary()["rows"].values.tolist() == [60_000] * 2

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator
 
 from consilience.core.numerics import Array
 from consilience.core.readings import Readings
-from consilience.models.training import Training
+from consilience.models.data.training import Training
 
 
 class Source(BaseEstimator, ABC):

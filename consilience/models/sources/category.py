@@ -10,8 +10,8 @@ from consilience.core.numerics import MISSING, Array, Integers
 from consilience.core.readings import Readings
 from consilience.core.states import UNKNOWN, StateCoder
 from consilience.core.wording import listing
+from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
-from consilience.models.training import Training
 
 MAX_STATES = 10_000
 

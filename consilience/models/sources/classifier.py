@@ -98,9 +98,9 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
 
         self.coef_ = whiten(means).T
         self.intercept_ = -(means * self.coef_.T).sum(axis=1) / 2
-        scores, own = X @ self.coef_ + self.intercept_, X - means[labels]
+        scores, offsets = X @ self.coef_ + self.intercept_, X - means[labels]
         stretch = counts[labels] / np.maximum(counts[labels] - weights, weights)
-        scores[np.arange(len(X)), labels] -= (stretch**2 - 1) * (own * whiten(own)).sum(axis=1) / 2
+        scores[np.arange(len(X)), labels] -= (stretch**2 - 1) * (offsets * whiten(offsets)).sum(axis=1) / 2
         return scores
 
     def _fit_kernel(self, X: Floats, labels: Integers) -> Floats:
@@ -128,7 +128,7 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
 
 def _tamed_by_a_root(X: Floats) -> Booleans:
     """Mark the features, such as counts, that are never negative and have a long tail that a square root shortens."""
-    plain, rooted = (np.abs((StandardScaler().fit_transform(own) ** 3).mean(axis=0)) for own in (X, np.sqrt(np.abs(X))))
+    plain, rooted = (np.abs((StandardScaler().fit_transform(x) ** 3).mean(axis=0)) for x in (X, np.sqrt(np.abs(X))))
     return (X.min(axis=0) >= 0) & (rooted < plain - _LESS_SKEW)
 
 

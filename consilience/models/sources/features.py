@@ -13,9 +13,9 @@ from sklearn.utils.validation import has_fit_parameter
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import listing, show
+from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.classifier import KernelDiscriminant
-from consilience.models.training import Training
 
 # So many training rows, those with the smallest hashes, are recognised if they come again.
 REMEMBERED_ROWS = 10_000

@@ -7,13 +7,12 @@ from typing import Literal, Self
 
 import numpy as np
 
-from consilience.core.kernels import kernel
 from consilience.core.numerics import MISSING, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import MAX_STATES
 from consilience.models.sources.quantisers import percentiles, quantile_edges, uniform_edges
-from consilience.models.training import Training
 
 _INFINITE = "A measurement must be finite. Write NaN if it is missing."
 
@@ -90,10 +89,8 @@ class Measurement(Source):
 
     def report(self, readings: Readings) -> Integers:
         values = _numbers(readings)
-        codes = np.empty(len(values), dtype=np.int32)
-        if _quantise(values, self.edges_, codes):
-            readings.reject(np.isinf(values), _INFINITE)
-        return codes
+        readings.reject(np.isinf(values), _INFINITE)
+        return np.where(np.isnan(values), MISSING, np.searchsorted(self.edges_, values))
 
     def typical_readings(self) -> Sequence[float]:
         return self._medians
@@ -108,18 +105,3 @@ def _intervals(edges: Floats) -> list[str]:
     """Name each level by its interval, with enough digits to tell the edges apart."""
     digits = next(digits for digits in count(4) if len({f"{edge:.{digits}g}" for edge in edges}) == len(edges))
     return [f"({low:.{digits}g}, {high:.{digits}g}]" for low, high in pairwise([-np.inf, *edges, np.inf])]
-
-
-@kernel
-def _quantise(values: Floats, edges: Floats, codes: Integers) -> bool:
-    """Write the level of each value, and return whether any is infinite."""
-    packed = values.copy()
-    infinite = False
-    for row in range(len(packed)):
-        codes[row] = MISSING * np.isnan(packed[row])
-        infinite |= np.isinf(packed[row])
-    # With the usual few levels, vectorised comparisons with every edge beat a binary search and its branches.
-    for edge in edges:
-        for row in range(len(packed)):
-            codes[row] += packed[row] > edge
-    return infinite

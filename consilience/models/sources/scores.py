@@ -5,14 +5,13 @@ from typing import Any, Literal, Self
 import numpy as np
 from scipy.special import expit, softmax
 
-from consilience.core.kernels import kernel, total_of
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import listing, require_known, show
-from consilience.models.settings import class_mix
+from consilience.models.data.settings import read_shares
+from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.columns import class_named, class_positions, named_classes
-from consilience.models.training import Training
 
 # Probabilities computed in single precision may pass 1 by this much.
 _MAX_PROBABILITY = 1 + 1e-6
@@ -76,21 +75,20 @@ class Scores(Source):
         elif readings.present().any():
             known = np.sort(class_positions(readings, classes, known))
         self._known = known
-        mix = (
-            training.mix[known]
+        shares = (
+            training.class_shares[known]
             if self.prior is None
-            else class_mix(self.prior, list(classes[known]), f"{where}'s prior")
+            else read_shares(self.prior, list(classes[known]), f"{where}'s prior")
         )
-        if not mix.all():
+        if not shares.all():
             readings.refuse("has a prior with a share of 0. Give each class that it was trained on a positive share.")
-        self.prior_ = mix / mix.sum()
+        self.prior_ = shares / shares.sum()
         return self
 
     def report(self, readings: Readings) -> Floats:
         values = readings.numbers()
-        ratios = np.empty((len(values), len(self._classes)))
         if values.shape[1] == 1 and np.isnan(values).all():
-            return np.full_like(ratios, np.nan)
+            return np.full((len(values), len(self._classes)), np.nan)
         if self.positive is not None:
             return self._detect(readings)
         if readings.fields is None and values.shape[1] == len(self._classes) == len(self._known):
@@ -106,10 +104,19 @@ class Scores(Source):
         if self.kind == "logit":
             self._check(readings, values)
             scores = softmax(scores, axis=1)
-        posterior = self.kind != "likelihood"
-        if _divide(np.ascontiguousarray(scores), self._known, self.prior_, posterior, ratios):
+        totals, most = scores @ np.ones(scores.shape[1]), 1e300 if self.kind == "likelihood" else _MAX_PROBABILITY
+        if scores.size and not (totals.min() > 0 and scores.min() >= 0 and scores.max() <= most):
             self._check(readings, values)
-        return ratios
+        scale = np.where(np.isnan(totals), np.nan, 1) if self.kind == "likelihood" else 1 / totals
+        ratios = scores * scale[:, None]
+        if self.kind != "likelihood":
+            ratios *= 1 / self.prior_
+        if len(self._known) == len(self._classes):
+            return ratios
+        # A class that has no column gets the mean likelihood.
+        whole = np.repeat((ratios @ self.prior_)[:, None], len(self._classes), axis=1)
+        whole[:, self._known] = ratios
+        return whole
 
     def _detect(self, readings: Readings) -> Floats:
         values = readings.numbers()
@@ -142,31 +149,3 @@ class Scores(Source):
         readings.reject(
             (values == nothing).all(axis=1), "That rules out every class. Make the row NaN if it is missing."
         )
-
-
-@kernel
-def _divide(scores: Floats, known: Integers, mix: Floats, posterior: bool, ratios: Floats) -> bool:
-    """Write each class's likelihood, and return whether any row is neither valid nor wholly NaN.
-
-    A posterior is normalised and divided by the mix. A class that is not known gets the mean likelihood under the mix.
-    """
-    most = _MAX_PROBABILITY if posterior else np.finfo(np.float64).max
-    inverse = 1 / mix if posterior else np.ones_like(mix)
-    suspect = False
-    for row in range(len(scores)):
-        valid, gaps = 0, 0
-        for column in range(len(known)):
-            value = scores[row, column]
-            valid += (value >= 0) & (value <= most)
-            gaps += value != value
-        total = total_of(scores[row])
-        suspect |= gaps != len(known) and (valid != len(known) or total == 0)
-        scale = 1 / total if posterior else 1.0
-        if len(known) == ratios.shape[1]:
-            for column in range(len(known)):
-                ratios[row, column] = scores[row, column] * scale * inverse[column]
-        else:
-            own = scores[row] * scale * inverse
-            ratios[row] = (own * mix).sum()
-            ratios[row, known] = own
-    return suspect

@@ -1,11 +1,13 @@
 """Save and load."""
 
+import io
 import json
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -20,11 +22,11 @@ from consilience import __version__
 from consilience.core.files import replacing
 from consilience.inference.graph import Graph
 from consilience.models.fusion import Fusion
-from consilience.models.storage import results
+from consilience.models.storage import results, version1
 from consilience.models.storage.codec import Decoder, Encoder
-from consilience.models.storage.records import RECORDS
+from consilience.models.storage.schema import RECORDS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _GROUP = "consilience"
 _CHUNK_VALUES = 2**16
 
@@ -33,19 +35,49 @@ PathLike = str | os.PathLike[str]
 
 def save(obj: Fusion | Graph | xr.Dataset | xr.DataArray, path: PathLike) -> None:
     """Write a fitted fusion, a compiled graph or a result as one netCDF4 file. A failure leaves any old file whole."""
-    with replacing(path) as partial:
-        _write(obj, partial)
+    with replacing(path) as partial, _Patient(partial, "r+") as file:
+        _write(obj, file)
 
 
 def save_rows(parts: Iterable[xr.Dataset], path: PathLike) -> None:
     """Save a result that comes a run of samples at a time, and may not fit in memory."""
     parts = iter(parts)
-    with replacing(path) as partial:
-        _write(next(parts), partial, growing=True)
-        results.append(partial, parts)
+    with replacing(path) as partial, _Patient(partial, "r+") as file:
+        _write(next(parts), file, growing=True)
+        results.append(file, takewhile(lambda _: file.failure is None, parts))
 
 
-def _write(obj: Any, path: Path, *, growing: bool = False) -> None:
+class _Patient(io.FileIO):
+    """A file that raises a failure to write only once it is closed, because HDF5 crashes on one."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        with self._noting():
+            while rest:
+                rest = rest[super().write(rest) :]
+        return memoryview(data).nbytes
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._noting():
+            super().truncate(size)
+        return size or 0
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+        if self.failure:
+            raise self.failure
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or error
+
+
+def _write(obj: Any, target: io.FileIO, *, growing: bool = False) -> None:
     stored: Any = obj
     if isinstance(obj, xr.Dataset | xr.DataArray):
         face, stored = results.flatten(obj if isinstance(obj, xr.Dataset) else obj.to_dataset(name="values"))
@@ -53,9 +85,8 @@ def _write(obj: Any, path: Path, *, growing: bool = False) -> None:
     elif type(obj) is Graph:
         face = xr.Dataset(coords={"node": list(map(str, obj.network.names))})
     elif isinstance(obj, Fusion) and type(obj).__name__ in RECORDS:
-        obj._require_fitted()
-        variables = {"nu": ("source", obj._trust.nu_all), "fault_rate": ("source", obj._trust.fault_rate)}
-        coordinates = {"source": list(obj.sources_), "label": list(map(str, obj.classes_))}
+        coordinates, trust = {"source": list(obj.sources_), "label": list(map(str, obj.classes_))}, obj.model_.trust
+        variables = {"nu": ("source", trust.nu_all), "fault_rate": ("source", trust.fault_rate)}
         face = xr.Dataset(variables | {"prior": ("label", obj.prior_)}, coordinates)
     else:
         raise TypeError(f"save takes a fitted fusion, a compiled graph or a result, not a {type(obj).__name__}.")
@@ -65,8 +96,7 @@ def _write(obj: Any, path: Path, *, growing: bool = False) -> None:
     face.attrs |= {"consilience_format": FORMAT_VERSION, "consilience_kind": type(obj).__name__}
     face.attrs |= {"consilience_version": __version__, "scikit_learn_version": version("scikit-learn")}
     inside = xr.Dataset({name: (f"{name}_position", pool) for name, pool in pools.items()})
-    # Nobody else knows this file. A child forked meanwhile would keep HDF5's lock on it, and fail the next opening.
-    with h5netcdf.File(path, "w", locking=False) as file:
+    with h5netcdf.File(target, "w") as file:
         for dataset, group in [(face, None), (inside, _GROUP)]:
             store, unlimited = H5NetCDFStore(file, group, "w"), ["sample"] if growing and not group else None
             dataset.dump_to_store(store, encoding=_encoding(dataset, compress=bool(group)), unlimited_dims=unlimited)
@@ -102,7 +132,9 @@ def load(path: PathLike, *, trusted: Collection[str] = ()) -> Any:
     with _blaming(f"{path} is damaged"):
         pools = {str(k): v.to_numpy() for k, v in xr.load_dataset(path, group=_GROUP, engine="h5netcdf").items()}
         manifest = json.loads(pools["manifest"].tobytes())
-        decoder = Decoder(RECORDS, pools, [trusted] if isinstance(trusted, str) else trusted)
+        decoder = Decoder(
+            version1.RECORDS if written == 1 else RECORDS, pools, [trusted] if isinstance(trusted, str) else trusted
+        )
         untrusted = sorted(decoder.untrusted(manifest))
     if untrusted:
         raise ValueError(

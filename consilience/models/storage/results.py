@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from datetime import timedelta, timezone
+from typing import IO, Any
 
 import h5netcdf
 import numpy as np
@@ -25,6 +25,11 @@ def flatten(result: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
     variables, notes = {}, {}
     for name, variable in result.variables.items():
         values, note = variable.to_numpy(), dict[str, Any](attrs=variable.attrs)
+        if isinstance(variable.dtype, pd.DatetimeTZDtype):
+            # netCDF holds times in UTC.
+            values = pd.DatetimeIndex(values).tz_convert(None).to_numpy()
+            zone = variable.dtype.tz
+            note["zone"] = zone.utcoffset(None).total_seconds() if isinstance(zone, timezone) else str(zone)
         if values.dtype.kind in "OUSMm":
             note["dtype"] = values.dtype.str
         if values.dtype.kind in "OS" and not all(type(value) is str for value in values.flat):
@@ -52,14 +57,18 @@ def restore(flat: xr.Dataset, notes: dict[str, Any]) -> xr.Dataset:
         if "dtype" in note:
             # Rows that were appended may hold longer text than the first did.
             values = values.astype(str if note["dtype"].startswith("<U") and values.size else note["dtype"])
-        own = xr.Variable(tuple(names[dim] for dim in variable.dims), values, note["attrs"], fastpath=True)
-        (coordinates if legal in flat.coords else data)[names[legal]] = own
+        dimensions = tuple(names[dim] for dim in variable.dims)
+        restored = xr.Variable(dimensions, values, note["attrs"], fastpath=True)
+        if "zone" in note and dimensions:
+            zone = note["zone"] if isinstance(note["zone"], str) else timezone(timedelta(seconds=note["zone"]))
+            restored = xr.Variable(dimensions, pd.DatetimeIndex(values, tz="UTC").tz_convert(zone), note["attrs"])
+        (coordinates if legal in flat.coords else data)[names[legal]] = restored
     return xr.Dataset(data, coordinates, notes["attrs"])
 
 
-def append(path: Path, parts: Iterable[xr.Dataset]) -> None:
+def append(target: IO[bytes], parts: Iterable[xr.Dataset]) -> None:
     """Add rows to a file whose `sample` dimension is unlimited."""
-    with h5netcdf.File(path, "a", locking=False) as file:
+    with h5netcdf.File(target, "r+") as file:
         for part in parts:
             start = file.dimensions["sample"].size
             file.resize_dimension("sample", start + part.sizes["sample"])

@@ -1,1 +1,1 @@
-"""How far to trust each source: the model, and how it is learned, on plain arrays."""
+"""The fitted numbers, and the step from reports to messages. Nothing here learns."""

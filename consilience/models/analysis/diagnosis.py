@@ -1,0 +1,87 @@
+"""What each source is worth, and whether it has changed since training."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import nnls
+from scipy.special import softmax
+
+from consilience.core.numerics import Array, Booleans, Floats
+from consilience.models.constants import CONSTANTS
+from consilience.models.trust.messages import Messages
+from consilience.models.trust.numbers import Numbers
+from consilience.models.trust.reports import Reports
+
+# With fewer rows, a good source may well be right on all of them.
+_SUSPICIOUS_ROWS = 50
+# Where the rows cannot tell which of two sources failed, this ridge shares the blame.
+_RIDGE = 0.1
+# Watching sources costs the square of their number, so many sources get fewer rows.
+_WATCHED_CELLS, _FEWEST_WATCHED = 10**8, 100
+
+
+def _mean(values: Array, weights: Floats) -> Floats:
+    """Average over the last axis. With no weight, the answer is NaN."""
+    total = weights.sum(axis=-1)
+    return (values * weights).sum(axis=-1) / np.where(total > 0, total, np.nan)
+
+
+def _accuracies(reports: Reports) -> Floats:
+    return _mean(reports.probabilities.argmax(axis=2) == reports.labels, reports.present * reports.weights)
+
+
+def flawless(reports: Reports) -> Booleans:
+    """Mark the sources that are so accurate on labelled rows that they have probably seen them before."""
+    return (_accuracies(reports) >= 0.999) & (reports.present.sum(axis=1) >= _SUSPICIOUS_ROWS)
+
+
+def merits(numbers: Numbers, reports: Reports) -> dict[str, Floats]:
+    """Return each source's `accuracy` alone, and its `gain`: the rise in the fusion's log loss without it."""
+    messages = Messages(replace(numbers, prior=numbers.trust.class_shares), reports)
+    sources = np.arange(len(reports.present))
+
+    def loss(without: int) -> Floats:
+        return _mean(messages.losses(reports.present & (sources != without)[:, None]), reports.weights)
+
+    return {"accuracy": _accuracies(reports), "gain": np.array(list(map(loss, sources.tolist()))) - loss(-1)}
+
+
+def changes(numbers: Numbers, old: Reports, new: Reports) -> dict[str, Array]:
+    """Estimate, without labels, the share of each source's `new` reports that have become unrelated to the class.
+
+    A failing source disagrees more with the others, but then they disagree more with it too. So the rise in everyone's
+    disagreement is matched to the rises that the `old` rows show when each source in turn is made to fail.
+    """
+    if not new.present.size or not old.present.size:
+        raise ValueError("To look for changes, both X and the rows given to fit must hold at least one row.")
+    (sources, kept, classes), rng = old.probabilities.shape, np.random.default_rng(0)
+    rows = min(kept, max(_WATCHED_CELLS // (sources**2 * classes), _FEWEST_WATCHED))
+    # Weights differ after forgetting, and the old rows are compared with the same sources missing as the new.
+    old = old.take(rng.choice(kept, rows, replace=False, p=old.weights / old.weights.sum()))
+    old = replace(old, present=old.present & new.present[:, rng.integers(new.present.shape[1], size=rows)])
+    (usual, usual_error), (now, error) = _disagreement(numbers, old), _disagreement(numbers, new)
+    rises = np.zeros((sources, sources))
+    for source, heard in enumerate(old.present):
+        failed = old.probabilities.copy()
+        failed[source, heard] = rng.permutation(failed[source, heard])
+        rises[:, source] = np.nan_to_num(_disagreement(numbers, replace(old, probabilities=failed))[0] - usual)
+    seen, self_rise = ~np.isnan(now - usual), np.abs(np.diag(rises))
+    system = np.vstack([rises * seen[:, None], _RIDGE * np.diag(self_rise) + 1e-6 * np.eye(sources)])
+    shares = np.minimum(nnls(system, np.append(np.nan_to_num(now - usual), np.zeros(sources)))[0], 1)
+    shares, noise = np.where(seen, shares, np.nan), CONSTANTS.failing_errors * np.hypot(error, usual_error)
+    failing = (shares > CONSTANTS.failing_share) & (shares * self_rise > noise)
+    return {"missing": 1 - new.present.mean(axis=1), "new_faults": shares, "failing": failing}
+
+
+def _disagreement(numbers: Numbers, reports: Reports) -> tuple[Floats, Floats]:
+    """For each source, the mean chance that its report is unrelated, at even prior odds, and its standard error."""
+    messages, nu = Messages(numbers, reports).sent(reports.present)
+    tempered = nu[..., None] * messages
+    others = softmax(np.log(numbers.trust.class_shares) + tempered.sum(axis=0) - tempered, axis=2)
+    unrelated = 1 / (1 + (others * np.exp(messages)).sum(axis=2))
+    weights = (reports.present & (reports.present.sum(axis=0) > 1)) * (
+        1.0 if reports.weights is None else reports.weights
+    )
+    mean = _mean(unrelated, weights)
+    variance = _mean((unrelated - mean[:, None]) ** 2, weights)
+    return mean, np.sqrt(variance * _mean(weights, weights) / weights.sum(axis=1))

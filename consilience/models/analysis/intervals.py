@@ -1,0 +1,56 @@
+"""Credible intervals from the draws of a posterior."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from consilience.core.batch import Batch
+from consilience.core.wording import listing, show
+from consilience.models.model import FittedModel
+from consilience.models.trust.messages import log_posterior
+from consilience.models.trust.numbers import Numbers
+from consilience.models.trust.reports import Reports
+
+# The probabilities of all draws are held for as many rows as make this many numbers.
+_HELD_VALUES = 2**23
+
+
+def intervals(model: FittedModel, posterior: xr.Dataset, batch: Batch | None, level: float) -> xr.Dataset:
+    if not 0 < level < 1:
+        raise ValueError(f"level is {show(level)}. Give a share between 0 and 1, such as 0.9.")
+    names = list(model.sources)
+    if not isinstance(posterior, xr.Dataset) or list(posterior.indexes.get("source", [])) != names:
+        raise ValueError(f"Give the Dataset that this fusion's posterior(X, y) returned, for {listing(names)}.")
+    shares = [(1 - level) / 2, 0.5, (1 + level) / 2]
+    bounds = posterior[["reliability", "fault_rate", "nu"]].reset_coords(drop=True).quantile(shares, ["chain", "draw"])
+    bounds = bounds.rename(quantile="bound").assign_coords(bound=["lower", "median", "upper"]).transpose(..., "bound")
+    if batch is None:
+        return bounds
+    draws, out = list(_drawn_models(model, posterior)), np.empty((batch.rows, len(model.classes), len(shares)))
+    step = max(1, _HELD_VALUES // (max(len(draws), len(names)) * len(model.classes)))
+    for start in range(0, batch.rows, step):
+        rows = slice(start, min(start + step, batch.rows))
+        reports = model.reports(batch, rows).by_source
+        fused = [log_posterior(draw, Reports.of(reports, draw.tables, draw.trust.class_shares)) for draw in draws]
+        out[rows] = np.moveaxis(np.quantile(np.exp(fused), shares, axis=0), 0, -1)
+    batch.ledger.warn()
+    probability = xr.DataArray(out, {"label": model.classes}, ("sample", "label", "bound"))
+    return bounds.assign(probability=probability).assign_coords(batch.coordinate())
+
+
+def _drawn_models(model: FittedModel, posterior: xr.Dataset) -> Iterator[Numbers]:
+    """Yield the model that predicts, with each draw's values in place of its own."""
+    network = model.network
+    drawn: dict[Any, Any] = {
+        name: values.transpose("chain", "draw", ...).to_numpy() for name, values in posterior.items()
+    }
+    for at in np.ndindex(drawn["nu"].shape[:2]):
+        tables = tuple(
+            drawn[f"{name}_table"][at] if f"{name}_table" in drawn else table
+            for name, table in zip(network.names, network.tables, strict=True)
+        )
+        trust = model.trust.moved(**{name: drawn[name][at] for name in ("nu", "fault_rate", "sharpness")})
+        yield replace(model, network=replace(network, tables=tables), trust=trust).numbers

@@ -1,0 +1,1 @@
+"""A fitted model in other libraries. Each is imported only when it is asked for."""

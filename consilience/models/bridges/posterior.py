@@ -1,0 +1,142 @@
+"""Pyro's posterior round the fitted trust and tables. docs/uncertainty.md explains its likelihood."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from consilience.core.extras import needing
+from consilience.core.numerics import Floats
+from consilience.core.states import state_array
+from consilience.core.wording import require_known, show
+from consilience.models.bridges.sampling import sample
+from consilience.models.learning import tables
+from consilience.models.learning.state import TrainingState
+from consilience.models.model import FittedModel
+from consilience.models.trust.messages import Messages, combine, log_messages
+from consilience.models.trust.numbers import converted
+from consilience.models.trust.reports import Reports
+
+with needing("pyro"):
+    import pyro
+    import torch
+    from pyro import distributions
+    from pyro.ops import stats
+
+
+def draw(
+    model: FittedModel,
+    state: TrainingState,
+    reports: Reports,
+    method: str,
+    priors: Mapping[str, Any],
+    shape: tuple[int, int],
+) -> xr.Dataset:
+    """Return (chains, draws) draws, given some labelled `reports`."""
+    likelihood, network = _TrustModel(model, state, reports, priors), model.network
+    sites, notes = sample(likelihood, method, shape, state.settings.seed)
+    values = {quantity: likelihood.gather(quantity, sites, shape).numpy() for quantity in likelihood.priors}
+    variables, rng = dict[str, Any](), np.random.default_rng(state.settings.seed)
+    for node, rows in _rows_behind(model, state).items():
+        # A table's posterior is a Dirichlet, whose mean is the fitted table.
+        table = network.tables[node]
+        drawn = rng.gamma(table * (rows[..., None] + table.shape[-1]), size=shape + table.shape)
+        drawn /= drawn.sum(axis=-1, keepdims=True)
+        axes = {
+            f"{network.names[n]}_state" if n else "label": state_array(network.states[n]) for n in network.family(node)
+        }
+        variables[f"{network.names[node]}_table"] = xr.DataArray(drawn, axes, ("chain", "draw", *axes))
+        if node in model.leaves and np.isnan(state.settings.fault_rate[source := model.leaves.index(node)]):
+            unlikely = tables.unlikely_cells(table, state.class_shares, rows.sum())
+            values["fault_rate"][..., source] = tables.fault_share(drawn, state.class_shares, unlikely)
+    learned = torch.tensor(np.stack([values["nu"], values["fault_rate"]], axis=-1))
+    values["reliability"] = 1 - values["fault_rate"]
+    variables |= {name: (("chain", "draw", "source"), value) for name, value in values.items()}
+    coordinates = {
+        "chain": np.arange(shape[0]),
+        "draw": np.arange(shape[1]),
+        "source": list(model.sources),
+        "r_hat": ("source", np.fmax.reduce(stats.split_gelman_rubin(learned).numpy(), axis=-1)),
+        "ess": ("source", np.fmin.reduce(stats.effective_sample_size(learned).numpy(), axis=-1)),
+    }
+    return xr.Dataset(variables, coordinates, {"method": method, "rows": len(reports.labels), **notes})
+
+
+def _rows_behind(model: FittedModel, state: TrainingState) -> dict[int, Floats]:
+    """For each node with a learned table, return how many rows each state of its parents had."""
+    counts, joined = state.rows.counts, model.numbers.joined
+    rows = {model.leaves[source]: seen.sum(axis=1) for source, seen in counts.items() if source not in model.joined}
+    if joined is not None:
+        for family in joined.families[1:]:
+            scope = tuple(sorted(family))
+            seen = np.exp(joined.log_marginal([((0,), state.rows.class_counts[None])], scope))[0]
+            rows[family[-1]] = seen.transpose([scope.index(node) for node in family]).sum(axis=-1)
+    return rows
+
+
+class _TrustModel:
+    """The likelihood of the labels, with one site for each unknown of each source. What the user fixed has none."""
+
+    def __init__(self, model: FittedModel, state: TrainingState, reports: Reports, priors: Mapping[str, Any]) -> None:
+        trust, settings, names = model.trust, state.settings, np.array(list(model.sources))
+        one, apart = torch.tensor(1.0, dtype=torch.float64), ~np.isin(np.arange(len(names)), model.joined)
+        defaults = {
+            "nu": (distributions.Gamma(2 * one, 2 * one), np.isnan(settings.nu) & (trust.nu_all > 0) & apart),
+            "fault_rate": (distributions.Beta(one, 4 * one), trust.is_classifier & np.isnan(settings.fault_rate)),
+            "sharpness": (distributions.LogNormal(0 * one, one / 2), trust.is_classifier & settings.calibrate),
+        }
+        require_known(priors, defaults, noun="quantity with a prior", where="priors")
+        self.priors: dict[str, dict[int, Any]] = {}
+        for quantity, (default, free) in defaults.items():
+            given = priors.get(quantity, {})
+            given = given if isinstance(given, Mapping) else dict.fromkeys(names[free].tolist(), given)
+            require_known(given, names[free].tolist(), noun=f"source with a {quantity} to draw", where="priors")
+            for name, prior in given.items():
+                if not isinstance(prior, distributions.Distribution) or prior.shape():
+                    raise ValueError(
+                        f"The prior of {quantity} for {show(name)} must be a Pyro distribution of one number."
+                    )
+            self.priors[quantity] = {
+                source: given.get(names[source], default) for source in np.flatnonzero(free).tolist()
+            }
+        numbers = replace(model.numbers, prior=trust.class_shares)
+        self._numbers = _tensors(numbers)
+        self._fitted = _tensors(
+            {"nu": trust.nu_all, "fault_rate": trust.fault_rate, "sharpness": trust.sharpness_alone}
+        )
+        self._rows = _tensors((reports, *Messages(numbers, reports).sent(reports.present)))
+
+        # Fitting also weighed simulated failures, whose pull on the exponents just cancels that of the real rows.
+        kept, nu = state.held_out().labelled(), self._fitted["nu"].clone().requires_grad_()
+        self._together(nu, *_tensors((kept, *Messages(numbers, kept).sent(kept.present)))).backward()
+        self._pull = -nu.grad * len(reports.labels) / max(len(kept.labels), 1)
+
+    def gather(self, quantity: str, sites: Mapping[str, Any], shape: tuple[int, ...] = ()) -> Any:
+        """Put the sites of a quantity side by side. A source that has none keeps its fitted value."""
+        values = [sites.get(f"{quantity}{source}", fitted) for source, fitted in enumerate(self._fitted[quantity])]
+        return torch.stack([value.double().expand(shape) for value in values], dim=-1)
+
+    def _together(self, nu: Any, reports: Reports, messages: Any, exponents: Any) -> Any:
+        scale = torch.where(reports.present.sum(dim=0) > 1, (nu / self._fitted["nu"].clamp_min(1e-30))[:, None], 1.0)
+        return combine(self._numbers, reports, messages, exponents * scale).gather(1, reports.labels[:, None]).sum()
+
+    def __call__(self) -> None:
+        sites = {
+            f"{q}{i}": pyro.sample(f"{q}{i}", prior) for q, free in self.priors.items() for i, prior in free.items()
+        }
+        drawn, reports = {quantity: self.gather(quantity, sites) for quantity in self.priors}, self._rows[0]
+        pyro.factor("together", self._together(drawn["nu"], *self._rows) + self._pull @ drawn["nu"])
+        trust = self._numbers.trust.moved(**drawn)
+        alone = log_messages(trust, reports.probabilities, torch.ones_like(reports.present[0]))
+        truth = alone.take_along_dim(reports.labels[None, :, None], dim=2)[..., 0]
+        pyro.factor("alone", truth[reports.present & trust.is_classifier[:, None]].sum())
+
+
+def _tensors(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: torch.tensor(values) for name, values in value.items()}
+    return converted(
+        value, lambda _, values: torch.tensor(values.astype(np.int64) if values.dtype.kind == "i" else values)
+    )

@@ -1,0 +1,92 @@
+"""The modelling constants, each with its reason. They shape learning only: a fitted model holds its own numbers."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Constants:
+    # Classes and held-out rows
+    folds: int = 5
+    #: A class that a source names but no label shows counts as this many rows, so that it stays possible.
+    unseen_class_rows: float = 0.5
+    #: With this many rows a class, the classes' shares are taken as they are. With fewer labels than half of it, the
+    #: labels may have missed a class, and rows without one count in full.
+    ample_rows: int = 20
+    #: The kept rows hold about this many (row, source, class) cells, within these bounds, which bounds learning's time.
+    kept_cells: int = 1_500_000
+    kept_rows: tuple[int, int] = (500, 10_000)
+
+    # Tables
+    #: A class's bell starts from this many rows of the pooled shares, and keeps this share of them to have tails.
+    bell_rows: float = 1.0
+    bell_floor: float = 0.01
+    #: A fault rate is read from the least likely cells that would hold this share of unrelated reports, and from any
+    #: cell within this many standard errors of their rate.
+    unlikely_share: float = 0.1
+    same_rate_errors: float = 2.5
+
+    # One classifier alone
+    #: The fault rate expected before any row is seen, and how many rows that expectation counts as.
+    usual_fault_rate: float = 0.02
+    usual_fault_rows: int = 10
+    #: A probability of exactly 0 is raised by at most this much, shared among the classes.
+    floor: float = 0.01
+    #: The priors' standard deviations, on the log or logit scale.
+    alone_sharpness: float = 0.5
+    alone_bias: float = 0.3
+    alone_fault_rate: float = 1.5
+    #: Votes are mislabelled if renaming them gains this much accuracy on other rows, and this many standard errors.
+    renaming_gain: float = 0.1
+    renaming_errors: float = 3.0
+
+    # All sources together
+    #: The priors' standard deviations, for each source by itself and for all in common. Sources move freely together
+    #: but little apart: they drift, and fine differences between them are the first thing to go stale.
+    sharpness: tuple[float, float] = (0.15, 1.0)
+    allowance: tuple[float, float] = (0.25, 1.5)
+    nu: tuple[float, float] = (0.2, 1.0)
+    rescaling: float = 0.3
+    #: That of the class shift is shared among the classifiers, since their shifts add up. One that has changed, or
+    #: mistakes one class for another, gets the strong one to itself.
+    class_shift: float = 5.0
+    strong_class_shift: float = 2.5
+    #: The class shift is left out where it would have more unknowns than this.
+    most_shift_unknowns: int = 200_000
+    #: A correlation of errors counts if it is this many standard errors above 0. Each source keeps its closest few, so
+    #: that the exponents cost no more than the messages. What was too weak to see is taken to add up to the last.
+    overlap_errors: float = 2.5
+    closest_sources: int = 16
+    unseen_overlap: float = 0.2
+
+    # Simulated failures
+    robustness: float = 0.5
+    #: Few rows are copied until there are this many, within these bounds, so that the luck of the draw matters little.
+    simulated_rows: int = 4000
+    simulated_copies: tuple[int, int] = (2, 20)
+    #: The weight of rows with sources left out, from which the exponents for few sources are learned.
+    dropout_share: float = 0.1
+    #: The share of a classifier's failures in which it is wholly certain of the other row's class.
+    certain_share: float = 0.2
+    #: Failures make some rows hopeless. With this leniency the fit gives up on those, and does not hedge on all.
+    leniency: float = 0.25
+
+    # Change
+    #: New rows show a change if their loss is above the old rows' by this many standard errors, and this many nats.
+    change_errors: float = 3.0
+    change_nats: float = 0.1
+    #: After a change, the old rows of a class count as this many.
+    stale_rows: float = 1.0
+    #: A source is failing if at least this share of its reports have gone bad, and that is this many standard errors.
+    failing_share: float = 0.1
+    failing_errors: float = 3.0
+
+    # Belief functions
+    #: A part that is optional must win on held-out rows by this many standard errors to be turned on.
+    clear_gain: float = 2.0
+    #: The standard deviation of the logarithm of the masses' sharpness, and how much more their ranking counts than
+    #: their probabilities.
+    mass_sharpness: float = 0.5
+    ranking_weight: float = 8.0
+
+
+CONSTANTS = Constants()

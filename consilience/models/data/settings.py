@@ -1,0 +1,41 @@
+"""Read the settings that are given by class or by source."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from consilience.core.numerics import Floats
+from consilience.core.wording import listing, require_known, show
+
+
+def read_shares(value: Any, classes: Sequence[Any], name: str) -> Floats:
+    """Read "uniform", or a mapping from class to share or count, as probabilities in the order of `classes`."""
+    if isinstance(value, str) and value == "uniform":
+        return np.full(len(classes), 1 / len(classes))
+    value = value.to_series() if isinstance(value, xr.DataArray) else value
+    if not isinstance(value, Mapping | pd.Series):
+        raise ValueError(f"{name} is {show(value)}. Give 'uniform', or a mapping from each class to its share.")
+    require_known(value.keys(), classes, noun="class", where=name)
+    if absent := [label for label in classes if label not in value]:
+        raise ValueError(f"{name} has no share for {listing(absent)}. Give one for every class.")
+    shares = np.array([value[label] for label in classes], dtype=float)
+    if not (np.isfinite(shares).all() and (shares >= 0).all() and shares.any()):
+        raise ValueError(f"{name} has the shares {listing(shares)}. They must be finite, not negative, and not all 0.")
+    return shares / shares.sum()
+
+
+def by_source(value: Any, names: Sequence[str], name: str, *, most: float) -> Floats:
+    """Read a number, or a mapping from source to number, between 0 and `most`. NaN marks what is to be learned."""
+    given = dict(value.items()) if isinstance(value, Mapping | pd.Series) else dict.fromkeys(names, value)
+    require_known(given, names, noun="source", where=name)
+    given = {source: number for source, number in given.items() if not (isinstance(number, str) and number == "learn")}
+    for source, number in given.items():
+        if not (isinstance(number, Real) and 0 <= float(number) <= most):
+            raise ValueError(
+                f"{name} is {show(number)} for source {show(source)}. Give 'learn', or a number from 0 to {most:g}."
+            )
+    return np.array([given.get(source, np.nan) for source in names], dtype=float)

@@ -1,0 +1,77 @@
+"""What is known of the training rows, and how they are held out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.models.constants import CONSTANTS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What is known of the rows that a source is fitted on.
+
+    Attributes
+    ----------
+    classes : (K,) array
+    labels : (rows,) integer array
+        The position of each row's class in `classes`, or -1 if it has no label.
+    weights : (rows,) array
+        How many rows each one counts as.
+    groups : (rows,) integer array or None
+        Rows of one group always share a fold.
+    class_shares : (K,) array
+        The share of each class. None is 0.
+    """
+
+    classes: Array
+    labels: Integers
+    weights: Floats
+    groups: Integers | None = None
+    seed: int = 0
+    class_shares: Floats
+
+    @cached_property
+    def labelled(self) -> Booleans:
+        return (self.labels >= 0) & (self.weights > 0)
+
+    def fold_numbers(self, rows: Integers) -> Integers:
+        """Give each of the `rows` a fold, by group or else evenly within each class."""
+        if self.groups is None:
+            # Unlike StratifiedKFold, dealing the rows out works however few a class has.
+            shuffled = np.random.default_rng(self.seed).permutation(len(rows))
+            return np.argsort(shuffled[np.argsort(self.labels[rows][shuffled], kind="stable")]) % CONSTANTS.folds
+        _, group, sizes = np.unique(self.groups[rows], return_inverse=True, return_counts=True)
+        loads, fold_of = np.zeros(CONSTANTS.folds), np.empty(len(sizes), dtype=int)
+        for largest in np.argsort(-sizes, kind="stable"):
+            fold_of[largest] = loads.argmin()
+            loads[fold_of[largest]] += sizes[largest]
+        return fold_of[group]
+
+    def folds(self, usable: Booleans) -> Iterator[tuple[Integers, Integers]]:
+        """Split the `usable` rows into (training, held-out) pairs."""
+        rows = np.flatnonzero(usable)
+        fold = self.fold_numbers(rows)
+        for number in np.unique(fold):
+            yield rows[fold != number], rows[fold == number]
+
+
+def shares_of(counts: Floats, *, steady: bool) -> Floats:
+    """Turn class counts into shares, none of which is 0.
+
+    Every classifier's report is divided by these shares, which multiplies their noise. If `steady`, a small sample's
+    shares are drawn towards equal ones by as much of their spread as chance would explain (James and Stein).
+    """
+    total, classes, ample = counts.sum(), len(counts), CONSTANTS.ample_rows * len(counts)
+    if total == 0:
+        return np.full(classes, 1 / classes)
+    shares = np.where(counts > 0, counts, min(CONSTANTS.unseen_class_rows, counts[counts > 0].min()))
+    shares /= shares.sum()
+    if steady and total < ample:
+        spread, chance = ((counts / total - 1 / classes) ** 2).sum(), (1 - 1 / classes) / total
+        pull = chance / max(spread, chance) * min(1, 2 - 2 * total / ample)
+        shares += pull * (1 / classes - shares)
+    return shares

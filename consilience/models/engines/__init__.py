@@ -1,0 +1,1 @@
+"""The two ways to combine messages, and the labelled result."""

@@ -1,0 +1,26 @@
+"""What a fusion asks of its engine."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import xarray as xr
+
+from consilience.core.batch import Batch
+from consilience.core.numerics import Booleans, Floats, Integers
+
+
+class Engine(ABC):
+    """Answers for a fitted model, and holds no number of its own."""
+
+    @abstractmethod
+    def probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
+        """Return the fused (rows, classes) probabilities, and fill in the (sources, rows) array `present`."""
+
+    @abstractmethod
+    def infer(self, batch: Batch) -> xr.Dataset: ...
+
+    def ranked(self, batch: Batch, n: int) -> tuple[Floats, Integers]:
+        """Return the probabilities, and the positions of each row's `n` best classes."""
+        probability = self.probabilities(batch)
+        best = probability.argmax(axis=1)[:, None] if n == 1 else np.argsort(-probability, axis=1, kind="stable")[:, :n]
+        return probability, best

@@ -1,0 +1,144 @@
+"""The Bayesian engine: the compiled graph does the combining. `BayesFusion` documents each answer."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from consilience.core.batch import Batch
+from consilience.core.chunks import for_chunks
+from consilience.core.exponents import Exponents
+from consilience.core.numerics import Booleans, Floats, log_of
+from consilience.core.states import state_array
+from consilience.inference.graph import IMPOSSIBLE, distributions
+from consilience.inference.program import Observations, Program
+from consilience.inference.schedule import Output
+from consilience.inference.tempering import Normalisation, require_normalisation
+from consilience.models.engines.base import Engine
+from consilience.models.engines.compiled import CompiledModel
+from consilience.models.engines.joined import explain_joined
+from consilience.models.engines.result import Result, labels_variable
+from consilience.models.model import FittedModel
+from consilience.models.trust.explanation import Sent
+
+
+class Evidence(NamedTuple):
+    """What a fusion feeds to its network, in the form that `Graph.infer` takes."""
+
+    evidence: dict[Hashable, Any]
+    nu: dict[Hashable, Any]
+
+
+class Tempering(NamedTuple):
+    """The exponents that a caller gave in place of the fitted ones."""
+
+    nu: Any = None
+    normalise: Normalisation | None = None
+
+
+_AS_FITTED = Tempering()
+
+
+class BayesEngine(Engine):
+    def __init__(self, model: FittedModel) -> None:
+        self.model, self._compiled = model, CompiledModel(model)
+
+    def probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
+        def note_presence(rows: slice, observed: Observations, nu: Floats) -> None:
+            if present is not None:
+                present[:, rows] = observed.codes >= 0
+
+        out = np.empty((batch.rows, len(self.model.classes)))
+        return self._run(self._compiled.posterior, batch, _AS_FITTED, out, note_presence)
+
+    def infer(self, batch: Batch, tempering: Tempering = _AS_FITTED, prior: Floats | None = None) -> xr.Dataset:
+        model, compiled = self.model, self._compiled
+        posterior, likelihood = (compiled.program([Output(kind, 0)], prior) for kind in ("posterior", "log_normaliser"))
+        apart = [leaf for position, leaf in enumerate(model.leaves) if position not in model.joined]
+        backwards = compiled.program([Output("backward", leaf) for leaf in apart])
+        forwards = compiled.forwards(prior) if model.joined else None
+        log_prior = log_of(model.prior if prior is None else prior)
+        result, log_likelihood = Result(batch, model), np.empty((batch.rows, 1))
+
+        def explain(rows: slice, observed: Observations, nu: Floats) -> None:
+            likelihood.run(observed, None, log_likelihood[rows])
+            messages = np.empty((rows.stop - rows.start, backwards.width))
+            backwards.run(observed, None, messages)
+            sent = Sent(messages.reshape(len(messages), -1, len(log_prior)), observed.codes.T >= 0, nu.T, log_prior)
+            if forwards is None:
+                return result.explain(rows, sent)
+            sent, fault = explain_joined(compiled, posterior, forwards, observed, sent, result.probability[rows])
+            result.explain(rows, sent)
+            result.fault[rows, model.joined] = fault
+
+        width = len(model.leaves) * len(log_prior) + (forwards.width if forwards else 0)
+        self._run(posterior, batch, tempering, result.probability, explain, width)
+        return result.dataset().assign(log_likelihood=("sample", log_likelihood[:, 0]))
+
+    def impute(self, batch: Batch, tempering: Tempering) -> xr.Dataset:
+        forwards = self._compiled.forwards()
+        out = self._run(forwards, batch, tempering, np.empty((batch.rows, forwards.width)))
+        parts, values = self._compiled.predicted(forwards, out), {}
+        for (name, source), part in zip(self.model.sources.items(), parts, strict=False):
+            typical = state_array(source.typical_readings()) if source.states_ else self.model.classes
+            values[f"{name}_value"] = labels_variable("sample", typical[part.argmax(axis=1)])
+        return self._labelled(parts, "sample").assign(values).assign_coords(batch.coordinate())
+
+    def context(self, certain: Floats) -> xr.Dataset:
+        forwards = self._compiled.forwards(certain)
+        out = np.empty((1, forwards.width))
+        forwards.run(forwards.blank(1), None, out)
+        return self._labelled([part[0] for part in self._compiled.predicted(forwards, out)])
+
+    def evidence(self, batch: Batch, tempering: Tempering) -> Evidence:
+        model, exponents = self.model, self._exponents(batch, tempering)
+        observed, nu = self._compiled.observe(batch, slice(0, batch.rows), exponents, tempering.normalise)
+        batch.ledger.warn()
+        given = Evidence({}, {})
+        for position, port in enumerate(self._compiled.ports):
+            name, states = model.network.names[port.node], model.network.states[port.node]
+            if port.soft or port.smoothing or model.trust.allowance[position]:
+                vectors = self._compiled.vectors(observed, position)
+                given.evidence[name] = pd.DataFrame(vectors, batch.index, pd.Index(state_array(states)))
+            else:
+                named = np.array([*states, None], dtype=object)[observed.codes[position]]
+                given.evidence[name] = pd.Series(named, batch.index, object)
+            given.nu[name] = pd.Series(np.broadcast_to(nu[position], batch.rows), batch.index)
+        return given
+
+    def _labelled(self, parts: list[Floats], *leading: str) -> xr.Dataset:
+        """Label one distribution over the states of each source."""
+        names = list(self.model.network.names)
+        for leaf, name in zip(self.model.leaves, self.model.sources, strict=True):
+            names[leaf] = name
+        return distributions(replace(self.model.network, names=tuple(names)), list(self.model.leaves), parts, *leading)
+
+    def _exponents(self, batch: Batch, tempering: Tempering) -> Exponents | None:
+        require_normalisation(tempering.normalise)
+        return None if tempering.nu is None else Exponents(tempering.nu, list(self.model.sources), batch, "source")
+
+    def _run(
+        self,
+        program: Program,
+        batch: Batch,
+        tempering: Tempering,
+        out: Floats,
+        then: Callable[[slice, Observations, Floats], None] | None = None,
+        extra_width: int = 0,
+    ) -> Floats:
+        """Fill `out` a chunk at a time, and `then` do more with each chunk's evidence and exponents."""
+        exponents = self._exponents(batch, tempering)
+
+        def work(rows: slice) -> None:
+            observed, nu = self._compiled.observe(batch, rows, exponents, tempering.normalise)
+            batch.ledger.note(None, IMPOSSIBLE, program.run(observed, nu, out[rows]), rows.start)
+            if then:
+                then(rows, observed, nu)
+
+        threaded = batch.rows > 1 and self.model.is_threadsafe(batch)
+        for_chunks(work, batch.rows, program.row_cost + extra_width, threaded=threaded)
+        batch.ledger.warn()
+        return out

@@ -1,0 +1,109 @@
+"""A fitted model's network, compiled, and the way from reports to its evidence."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from consilience.core.batch import Batch
+from consilience.core.exponents import Exponents
+from consilience.core.numerics import MISSING, Booleans, Floats
+from consilience.inference.program import Observations, Program
+from consilience.inference.schedule import Output, Port, smoothed
+from consilience.inference.tempering import Normalisation, normalised
+from consilience.models.model import FittedModel
+from consilience.models.trust.messages import KERNELS, allowed, evidence, exponents
+from consilience.models.trust.reports import Likelihoods, Reports
+
+
+class CompiledModel:
+    """The programs that answer for a model. Port i of each belongs to source i.
+
+    A classifier's evidence is worked out row by row. That of a state is worked out once, here: its leaf gets a column
+    for each state's message in company, followed by one for each message alone.
+    """
+
+    def __init__(self, model: FittedModel) -> None:
+        self.model, trust = model, model.trust
+        tables, states, ports = list(model.network.tables), list(model.network.states), []
+        self._offsets = np.zeros(len(model.leaves), dtype=np.int64)
+        for at, (leaf, source) in enumerate(zip(model.leaves, model.sources.values(), strict=True)):
+            if trust.is_classifier[at] or not trust.allowance[at]:
+                ports.append(Port(leaf, bool(trust.is_classifier[at]), source.smoothing))
+                continue
+            alone, self._offsets[at] = smoothed(tables[leaf], source.smoothing), len(states[leaf])
+            # The last columns are the declared table, from which a forward message is read.
+            blocks = [allowed(alone.T, trust.allowance[at]).T, alone, *([tables[leaf]] if source.smoothing else [])]
+            tables[leaf] = np.hstack(blocks)
+            states[leaf] = tuple(range(tables[leaf].shape[1]))
+            ports.append(Port(leaf))
+        self._network, self.ports = replace(model.network, states=tuple(states), tables=tuple(tables)), tuple(ports)
+        self._programs: dict[tuple[Output, ...], Program] = {}
+        self.posterior = self.program([Output("posterior", 0)])
+        self._calibrated = np.flatnonzero(trust.is_classifier & (trust.floor + trust.allowance > 0)).tolist()
+        self._adapts = bool(self._calibrated or trust.allowance.any() or (trust.nu_all != trust.nu_alone).any())
+
+    def program(self, outputs: list[Output], prior: Floats | None = None) -> Program:
+        if prior is not None:
+            network = replace(self._network, tables=(prior, *self._network.tables[1:]))
+            return Program(network, self.ports, tuple(outputs))
+        if tuple(outputs) not in self._programs:
+            self._programs[tuple(outputs)] = Program(self._network, self.ports, tuple(outputs))
+        return self._programs[tuple(outputs)]
+
+    def forwards(self, prior: Floats | None = None) -> Program:
+        return self.program([Output("forward", leaf) for leaf in self.model.leaves], prior)
+
+    def predicted(self, forwards: Program, out: Floats) -> list[Floats]:
+        """Split the answer of `forwards` into what the other sources predict for each source."""
+        states = self.model.network.shape(self.model.leaves)
+        parts = [out[:, columns][:, -count:] for columns, count in zip(forwards.columns, states, strict=True)]
+        return [part / part.sum(axis=1, keepdims=True) for part in parts]
+
+    def observe(
+        self, batch: Batch, rows: slice, given: Exponents | None = None, normalise: Normalisation | None = None
+    ) -> tuple[Observations, Floats]:
+        """Return the evidence and the exponents of one chunk."""
+        model, names = self.model, list(self.model.sources)
+        observed = self.posterior.blank(rows.stop - rows.start)
+        for port, name in enumerate(names):
+            report = model.report(port, name, batch, rows)
+            if isinstance(report, Likelihoods):
+                observed.likelihoods[:, self.posterior.spans[port]] = report.values
+                observed.codes[port] = MISSING * np.isnan(report.values[:, 0])
+            else:
+                observed.codes[port] = report.values
+        nu = model.trust.nu_alone[:, None].copy()
+        nu = nu if given is None else given.over(nu, names, rows)
+        if self._adapts:
+            nu = self._adapt(observed, observed.codes >= 0 if nu.all() else (observed.codes >= 0) & (nu > 0))
+            nu = given.over(nu, names, rows) if given is not None and given.given else nu
+        return observed, nu if normalise is None else normalised(nu, observed.codes >= 0, normalise)
+
+    def _adapt(self, observed: Observations, heard: Booleans) -> Floats:
+        """Turn reports into evidence, in place, and return the exponents. Both depend on who is `heard`."""
+        trust, spans = self.model.trust, self.posterior.spans
+        if kernels := KERNELS.for_work(observed.codes.size + observed.likelihoods.size):
+            nu, alone = kernels.exponents(trust, heard)
+            kernels.offset_alone(observed.codes, alone, self._offsets)
+            for port in self._calibrated:
+                kernels.calibrate(trust, port, observed.likelihoods, spans[port].start, alone)
+            return nu
+        nu, alone = exponents(trust, heard)
+        observed.codes += self._offsets[:, None] * (alone & (observed.codes >= 0))
+        for port in self._calibrated:
+            report = Reports.of([Likelihoods(observed.likelihoods[:, spans[port]])], [None], trust.class_shares)
+            observed.likelihoods[:, spans[port]] = evidence(trust.take([port]), report.probabilities, alone)[0]
+        return nu
+
+    def vectors(self, observed: Observations, position: int) -> Floats:
+        """Write out the evidence of one source as a likelihood for each state of its declared leaf, or NaN."""
+        model, codes = self.model, observed.codes[position]
+        if self.ports[position].soft:
+            vectors = observed.likelihoods[:, self.posterior.spans[position]]
+        else:
+            table, source = model.network.tables[model.leaves[position]], [*model.sources.values()][position]
+            states = table.shape[1]
+            vectors = smoothed((codes[:, None] % states == np.arange(states)).astype(float), source.smoothing)
+            allowance = np.where(codes < states, model.trust.allowance[position], 0)[:, None]
+            vectors = (1 - allowance) * vectors + allowance * (vectors @ table.mean(axis=0))[:, None]
+        return np.where(codes[:, None] >= 0, vectors, np.nan)

@@ -1,0 +1,40 @@
+"""Explain sources that extra edges join. What such a source says about the class depends on the other reports."""
+
+import numpy as np
+
+from consilience.core.numerics import MISSING, Floats, log_of
+from consilience.inference.program import Observations, Program
+from consilience.models.engines.compiled import CompiledModel
+from consilience.models.trust.explanation import Sent
+from consilience.models.trust.joined import safe_log
+
+
+def explain_joined(
+    compiled: CompiledModel, posterior: Program, forwards: Program, observed: Observations, apart: Sent, fused: Floats
+) -> tuple[Sent, Floats]:
+    """Add the joined sources to what those `apart` sent, and return their (rows, joined sources) fault too.
+
+    A joined source's message is the ratio of the posterior with it to the posterior without it.
+    """
+    model, nu, (rows, classes) = compiled.model, np.ascontiguousarray(apart.nu.T), fused.shape
+    exponents = np.broadcast_to(apart.nu, (rows, len(nu))).copy()
+    messages, fault = np.empty((rows, len(nu), classes)), np.zeros((rows, len(model.joined)))
+    messages[:, np.setdiff1d(np.arange(len(nu)), model.joined)] = apart.messages
+    out, without = np.empty((rows, forwards.width)), np.empty((rows, classes))
+    forwards.run(observed, nu, out)
+    predicted = compiled.predicted(forwards, out)
+    for at, source in enumerate(model.joined):
+        codes = observed.codes.copy()
+        codes[source] = MISSING
+        posterior.run(Observations(codes, observed.likelihoods), nu, without)
+        messages[:, source] = log_of(fused) - safe_log(without)
+        # The exponent has had its effect in that ratio.
+        exponents[:, source] = exponents[:, source] > 0
+        # A leaf's table is a diagonal on a floor, and the floor is what faults put there.
+        table, evidence = model.network.tables[model.leaves[source]], compiled.vectors(observed, source)
+        floor = table.min(axis=0) if len(table) > 1 else model.trust.fault_rate[[source]]
+        expected = (predicted[source] * evidence).sum(axis=1)
+        np.divide(evidence @ floor, expected, out=fault[:, at], where=expected > 0)
+    # With this in the prior's place, taking any one source out of the product leaves the true posterior without it.
+    log_prior = safe_log(fused) - np.einsum("rs,rsk->rk", exponents, np.where(np.isfinite(messages), messages, 0))
+    return Sent(messages, apart.present, exponents, log_prior), np.minimum(fault, 1)

@@ -1,0 +1,47 @@
+"""The labelled result of a fusion, which both engines fill in a chunk at a time."""
+
+import numpy as np
+import xarray as xr
+
+from consilience.core.batch import Batch
+from consilience.core.numerics import Array, Integers
+from consilience.models.model import FittedModel
+from consilience.models.trust.explanation import Sent, explain, rank
+
+
+class Result:
+    """The arrays of the Dataset that `infer` returns."""
+
+    def __init__(self, batch: Batch, model: FittedModel) -> None:
+        self._batch, self._model = batch, model
+        by_source = batch.rows, len(model.sources)
+        self.probability = np.empty((batch.rows, len(model.classes)))
+        self._decision = np.empty(batch.rows, dtype=model.classes.dtype)
+        self._entropy, self._conflict = np.empty(batch.rows), np.empty(batch.rows)
+        self._present, self._support, self.fault = np.empty(by_source, bool), np.empty(by_source), np.empty(by_source)
+
+    def explain(self, rows: slice, sent: Sent, ranked: Integers | None = None) -> None:
+        """Complete rows whose `probability` is written. `ranked` orders the classes, if ties are not by position."""
+        best, second, self._entropy[rows] = rank(self.probability[rows])
+        if ranked is not None:
+            best[:], second[:] = ranked[:, :2].T
+        self._decision[rows], self._present[rows] = self._model.classes[best], sent.present
+        self._conflict[rows], self._support[rows], self.fault[rows] = explain(sent, self._model.trust, best, second)
+
+    def dataset(self) -> xr.Dataset:
+        variables = {
+            "probability": (("sample", "label"), self.probability),
+            "decision": labels_variable("sample", self._decision),
+            "entropy": ("sample", self._entropy),
+            "conflict": ("sample", self._conflict),
+            "present": (("sample", "source"), self._present),
+            "support": (("sample", "source"), self._support),
+            "fault": (("sample", "source"), self.fault),
+        }
+        coordinates = {"source": list(self._model.sources), "label": self._model.classes}
+        return xr.Dataset(variables, coordinates).assign_coords(self._batch.coordinate())
+
+
+def labels_variable(dimensions: str | tuple[str, ...], labels: Array) -> xr.Variable:
+    """Wrap labels as they are. By default xarray would inspect every object, and turn None into NaN."""
+    return xr.Variable(dimensions, labels, fastpath=True)

@@ -1,0 +1,1 @@
+"""Everything that fits: from held-out reports to tables and trust."""

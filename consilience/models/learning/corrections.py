@@ -1,0 +1,111 @@
+"""Fit the corrections of the belief engine to labelled, held-out rows."""
+
+from dataclasses import replace
+from typing import Literal, get_args
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import softmax
+
+from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.evidence.estimation import Confusion, Kind, corrected_contours, least_squares
+from consilience.evidence.pipeline import Pipeline
+from consilience.evidence.sets import rounded
+from consilience.models.constants import CONSTANTS
+from consilience.models.trust.corrections import BeliefRule, Correction, contours_of
+from consilience.models.trust.messages import LEAST_MESSAGE, Messages
+from consilience.models.trust.numbers import Numbers
+from consilience.models.trust.reports import Reports, States
+
+# The rule is run a dozen times in fit, on as many rows as make about this much work, within these bounds.
+_TRIAL_WORK, _TRIAL_ROWS = 2_000_000, (200, 2000)
+# The powers at which a ranking is judged.
+_POWERS = np.geomspace(0.7, 8, 15)
+
+
+def learn_belief_rule(
+    numbers: Numbers, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
+) -> BeliefRule:
+    reports, sources, by_row = reports.labelled(), len(reports.present), correction in ("auto", "discount")
+    rule = BeliefRule(
+        pipeline=pipeline, sharpness=1.0 if calibrate else None, reliability=None if by_row else np.ones(sources)
+    )
+    if not len(reports.labels):
+        if not by_row and correction is not None:
+            raise ValueError(f"The correction {correction!r} is learned from labels. Give y, or use correction='auto'.")
+        return rule
+    trial_rows = int(np.clip(_TRIAL_WORK // pipeline.work(sources), *_TRIAL_ROWS))
+    shuffled = np.random.default_rng(0).permutation(len(reports.labels))
+    if calibrate and sources > 1:
+        as_trained = replace(numbers, prior=numbers.trust.class_shares)
+        rule = _sharpened(rule, Messages(as_trained, reports.take(shuffled[:trial_rows])))
+    if correction in (None, "discount"):
+        return rule
+    probabilities = rule.inputs(Messages(numbers, reports), reports.present).probabilities
+    if correction == "contextual":
+        contexts = [
+            _contexts(probabilities[heard, source], reports.labels[heard], reports.weights[heard])
+            for source, heard in enumerate(reports.present)
+        ]
+        return replace(rule, contexts=tuple(contexts))
+    confusions = _confusions(probabilities, reports)
+    if correction in ("accuracy", "sincerity"):
+        betas = [1.0 if c is None else c.accuracy if correction == "accuracy" else c.sincerity()[0] for c in confusions]
+        return replace(rule, reliability=np.array(betas))
+    if correction == "auto":
+        tested, taught = np.split(shuffled, [min(trial_rows, len(shuffled) // 2)])
+        candidate = replace(rule, confusions=_confusions(probabilities[taught], reports.take(taught)))
+        if not _is_better(candidate, rule, Messages(numbers, reports.take(tested))):
+            return rule
+    beta: Literal["global", "contextual"] = "contextual" if correction == "contextual_confusion" else "global"
+    return replace(rule, confusions=confusions, confusion_beta=beta)
+
+
+def _sharpened(rule: BeliefRule, messages: Messages) -> BeliefRule:
+    """Each rule sharpens or softens in its own way, so fit the sharpness to what it returns.
+
+    The PCR rules rank best when their input is so soft that their probabilities are timid. Ranking matters more, so
+    most of the loss is the Brier score that the answer would have if it were sharpened as best suits it.
+    """
+    reports = messages.reports
+    truth, weights = np.eye(len(messages.numbers.prior))[reports.labels], reports.weights / reports.weights.mean()
+
+    def brier(probability: Floats) -> float:
+        return float(weights @ ((probability - truth) ** 2).sum(axis=1))
+
+    def loss(log_sharpness: float) -> float:
+        fused = replace(rule, sharpness=float(np.exp(log_sharpness))).fused(messages, reports.present)
+        best = min(brier(softmax(power * np.log(fused + LEAST_MESSAGE), axis=1)) for power in _POWERS)
+        return brier(fused) + CONSTANTS.ranking_weight * best + (log_sharpness / CONSTANTS.mass_sharpness) ** 2 / 2
+
+    return replace(rule, sharpness=float(np.exp(minimize_scalar(loss, bounds=(-2, 3), options={"xatol": 0.03}).x)))
+
+
+def _confusions(probabilities: Floats, reports: Reports) -> tuple[Confusion | None, ...]:
+    decisions, shape = (
+        np.where(reports.present, rounded(probabilities).argmax(axis=2).T, -1),
+        probabilities.shape[2:] * 2,
+    )
+    matrices = [States(decided).counts(reports.labels, reports.weights, shape).T for decided in decisions]
+    return tuple(Confusion(counts) if counts.any() else None for counts in matrices)
+
+
+def _is_better(candidate: BeliefRule, current: BeliefRule, messages: Messages) -> bool:
+    reports = messages.reports
+    new, old = (rule.fused(messages, reports.present).argmax(axis=1) == reports.labels for rule in (candidate, current))
+    gains = reports.weights * (new.astype(int) - old)
+    return bool(gains.sum() > CONSTANTS.clear_gain * np.sqrt(gains @ gains))
+
+
+def _contexts(probabilities: Floats, labels: Integers, weights: Floats) -> tuple[Kind, Floats]:
+    """Choose among discounting, reinforcement and negating, each half of the rows judging the other's fit."""
+    contours, truth = contours_of(probabilities), labels[:, None] == np.arange(probabilities.shape[1])
+    half = np.random.default_rng(0).random(len(weights)) < 0.5
+
+    def held_out_loss(kind: Kind, rows: Booleans) -> float:
+        betas = least_squares(contours[rows], truth[rows], kind, weights[rows])
+        errors = corrected_contours(contours[~rows], betas, kind) - truth[~rows]
+        return float(weights[~rows] @ (errors**2).sum(axis=1))
+
+    kind = min(get_args(Kind), key=lambda kind: held_out_loss(kind, half) + held_out_loss(kind, ~half))
+    return kind, least_squares(contours, truth, kind, weights)

@@ -1,0 +1,97 @@
+"""From a problem to held-out reports, and from those to a fitted model."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from consilience.core.numerics import MISSING, Array, Floats
+from consilience.core.wording import listing
+from consilience.inference.network import Network
+from consilience.models.learning import tables
+from consilience.models.learning.agreement import consensus
+from consilience.models.learning.joined import learn_joined
+from consilience.models.learning.state import TrainingState
+from consilience.models.learning.trust import learn_trust
+from consilience.models.model import FittedModel, network_of
+from consilience.models.sources.base import Source
+from consilience.models.sources.problem import Problem, require_within_limits
+from consilience.models.trust.numbers import Trust
+from consilience.models.trust.reports import Report, report_of
+
+
+def fit_sources(problem: Problem) -> list[Report]:
+    """Fit the problem's sources, and return their held-out reports on its rows."""
+    sources, readings, training = problem.sources, problem.readings, problem.training
+    taught = [name for name, source in sources.items() if source.needs_labels and not training.labelled.any()]
+    reports = {
+        name: report_of(sources[name].fit_report(readings[name], training)) for name in sources if name not in taught
+    }
+    if taught:
+        priors = table_priors({name: sources[name] for name in reports}, training.classes, learned=True)
+        beliefs, _ = consensus(list(reports.values()), priors, training, np.ones(len(reports)))
+        heard = np.any([report.present for report in reports.values()], axis=0)
+        guessed = replace(training, labels=np.where(heard, beliefs.argmax(axis=1), MISSING))
+        reports |= {name: report_of(sources[name].fit_report(readings[name], guessed)) for name in taught}
+    states = sum(len(source.states_ or training.classes) for source in sources.values())
+    require_within_limits(len(sources), len(training.classes), states)
+    problem.batch.ledger.warn()
+    if unheard := [name for name in sources if not readings[name].present().any()]:
+        warnings.warn(f"Nothing can be learned of {listing(unheard)}: missing in every training row.", stacklevel=4)
+    return [reports[name] for name in sources]
+
+
+def table_priors(sources: Mapping[str, Source], classes: Array, *, learned: bool) -> dict[int, tables.TablePrior]:
+    """Say what is assumed of the table of each source that has one. Unless it is `learned`, that is one row a cell."""
+    positions = {label: position for position, label in enumerate(classes.tolist())}
+    return {
+        at: tables.TablePrior(
+            votes=np.array([positions.get(state, MISSING) for state in source.states_]),
+            pseudo_count=1.0 if source.pseudo_count is None and not learned else source.pseudo_count,
+            smoothing=source.smoothing,
+            ordered=source.ordered,
+        )
+        for at, source in enumerate(sources.values())
+        if source.states_ is not None
+    }
+
+
+def learn(
+    state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats, skeleton: Network | None = None
+) -> FittedModel:
+    """Learn the tables and the trust. Only joined sources need more than a bounded sample of the state's rows."""
+    settings, shares = state.settings, state.class_shares
+    counted, faults = {source: state.table(source) for source in state.priors}, state.expected_faults.copy()
+    for source, table in counted.items():
+        unlikely = tables.unlikely_cells(table, shares, state.rows.counts[source].sum())
+        faults[source] = tables.fault_share(table, shares, unlikely)
+    is_classifier = np.array([source not in counted for source in range(len(sources))])
+    fault_rate = np.where(np.isnan(settings.fault_rate), faults, settings.fault_rate)
+    trust = Trust.plain(shares, is_classifier, np.nan_to_num(settings.nu, nan=1.0), fault_rate)
+    # The matrices are small, and BLAS threads would spend longer waiting for each other than working.
+    with threadpool_limits(1, "blas"):
+        trust = learn_trust(state.held_out(state.rows.bounded(settings.seed)), settings, trust)
+    leaves = [
+        counted[source] if source in counted else tables.with_faults(np.eye(len(classes)), rate, shares)
+        for source, rate in enumerate(trust.fault_rate)
+    ]
+    if skeleton is not None:
+        skeleton, leaves, trust = learn_joined(skeleton, state, sources, leaves, trust)
+    network = network_of(classes, prior, sources, leaves, skeleton)
+    return FittedModel(sources=sources, classes=classes, network=network, trust=trust)
+
+
+def cross_fitted(model: FittedModel, state: TrainingState) -> dict[int, FittedModel]:
+    """For each fold with labels, return the model that the other folds teach."""
+    network, skeleton = model.network, None
+    if model.joined:
+        inner = [node for node in range(len(network.names)) if node not in model.leaves]
+        parents = tuple(tuple(map(inner.index, network.parents[node])) for node in inner)
+        skeleton = Network(tuple(network.names[n] for n in inner), tuple(network.states[n] for n in inner), parents, ())
+    models = {}
+    for fold in np.unique(state.rows.folds[state.rows.labels >= 0]).tolist():
+        others = replace(state, rows=state.rows.without(fold))
+        models[fold] = replace(learn(others, model.sources, model.classes, model.prior, skeleton), belief=model.belief)
+    return models

@@ -1,0 +1,68 @@
+"""Find the most probable values of some unknowns, each with a Gaussian prior on a suitable scale."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, logit
+
+from consilience.core.numerics import Floats
+
+Values = dict[str, Floats]
+_MAX_STEPS = 100
+_TOLERANCE = 1e-6
+# A line search may try wild values. This many units on the log or logit scale are beyond anything that it could accept.
+_REACH = 25.0
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """An array that is expected near `centre`, and stays there where it is not `free`.
+
+    On its `scale`, all entries move together with the standard deviation `common`, and each by itself with `apart`.
+    """
+
+    centre: Floats
+    scale: Literal["log", "logit", "linear"]
+    apart: float
+    common: float = 0.0
+    free: Any = True
+
+    def at(self, x: Floats) -> tuple[Floats, Floats]:
+        """Return the values for standard normal `x`, the first of which is the common one, and their slopes."""
+        step = np.clip(self.common * x[0] + self.apart * x[1:].reshape(self.centre.shape), -_REACH, _REACH)
+        if self.scale == "log":
+            values = slopes = self.centre * np.exp(step)
+        elif self.scale == "logit":
+            values = expit(logit(self.centre) + step)
+            slopes = values * (1 - values)
+        else:
+            values, slopes = self.centre + step, np.ones_like(step)
+        return np.where(self.free, values, self.centre), slopes * self.free
+
+
+def most_probable(
+    objective: Callable[[Values], tuple[float, Values]], fixed: Values, unknowns: Mapping[str, Unknown]
+) -> Values:
+    """Minimise a negative log-likelihood plus the priors. Return the `fixed` values and the unknowns'."""
+    cuts = np.cumsum([1 + unknown.centre.size for unknown in unknowns.values()])
+
+    def unpack(x: Floats) -> tuple[Values, Values]:
+        pairs = {name: unknowns[name].at(part) for name, part in zip(unknowns, np.split(x, cuts[:-1]), strict=True)}
+        return fixed | {name: pair[0] for name, pair in pairs.items()}, {name: pair[1] for name, pair in pairs.items()}
+
+    def penalised(x: Floats) -> tuple[float, Floats]:
+        values, slopes = unpack(x)
+        loss, gradient = objective(values)
+        parts: list[Any] = []
+        for name, unknown in unknowns.items():
+            by_step = (gradient[name] * slopes[name]).ravel()
+            parts += [[unknown.common * by_step.sum()], unknown.apart * by_step]
+        return float(loss + x @ x / 2), np.concatenate(parts) + x
+
+    x = np.zeros(cuts[-1])
+    if any(np.any(unknown.free) for unknown in unknowns.values()):
+        x = minimize(penalised, x, jac=True, method="L-BFGS-B", options={"maxiter": _MAX_STEPS, "ftol": _TOLERANCE}).x
+    return unpack(x)[0]

@@ -1,0 +1,43 @@
+"""Find the sources that repeat each other, from the correlation of their errors."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from consilience.core.numerics import Floats
+from consilience.models.constants import CONSTANTS
+from consilience.models.trust.numbers import Trust
+from consilience.models.trust.reports import Reports
+
+
+def error_correlations(reports: Reports) -> Floats:
+    """Correlate what is left of each source's probabilities once the true class is accounted for."""
+    sources, rows, classes = reports.probabilities.shape
+    weights = reports.present * reports.weights
+    residuals = np.empty_like(reports.probabilities)
+    for label in np.unique(reports.labels):
+        of_class = reports.labels == label
+        total = weights[:, of_class].sum(axis=1)
+        mean = np.einsum("sr,srk->sk", weights[:, of_class], reports.probabilities[:, of_class])
+        residuals[:, of_class] = (
+            reports.probabilities[:, of_class] - (mean / np.where(total > 0, total, 1)[:, None])[:, None]
+        )
+    residuals *= np.sqrt(weights)[..., None]
+    flat, present = residuals.reshape(sources, rows * classes), reports.present.astype(float)
+    # Each variance is taken over the rows that the pair shares.
+    variances = (residuals**2).sum(axis=2) @ present.T
+    scale = np.sqrt(variances * variances.T)
+    correlations = np.divide(flat @ flat.T, scale, out=np.zeros_like(scale), where=scale > 1e-12)
+    np.fill_diagonal(correlations, 0)
+    return np.where(correlations * np.sqrt(present @ present.T) > CONSTANTS.overlap_errors, correlations, 0)
+
+
+def with_overlap(trust: Trust, correlations: Floats) -> Trust:
+    """Keep each source's closest others. What is cut joins the spread."""
+    order = np.argsort(-correlations, axis=1, kind="stable")
+    ranked, most = np.take_along_axis(correlations, order, axis=1), CONSTANTS.closest_sources
+    # Sources that tie at the cut all go, so that the order of declaration changes nothing.
+    kept = ranked > (ranked[:, most : most + 1] if len(ranked) > most else 0)
+    width = max(kept.sum(axis=1).max(), 1)
+    overlap = (ranked * kept)[:, :width] / (correlations.sum(axis=1, keepdims=True) + CONSTANTS.unseen_overlap)
+    return replace(trust, overlap_with=order[:, :width].copy(), overlap=overlap, overlap_spread=1 - overlap.sum(axis=1))

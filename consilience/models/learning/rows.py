@@ -1,0 +1,127 @@
+"""What a fusion keeps of its training rows: counts over all of them, and the reports of a bounded sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from typing import Self
+
+import numpy as np
+
+from consilience.core.numerics import Array, Floats, Integers
+from consilience.models.constants import CONSTANTS
+from consilience.models.data.training import Training
+from consilience.models.learning.agreement import consensus, expected_counts
+from consilience.models.learning.tables import TablePrior
+from consilience.models.trust.reports import Report, States
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRows:
+    """Enough of the training rows to learn trust again.
+
+    Attributes
+    ----------
+    counts : mapping from the position of each source that reports states to its (classes, states) counts
+    rows_seen : (sources,) integer array
+    reports : for each source, its held-out reports on the kept rows
+    labels, folds : (kept,) integer arrays
+        A row with no label has -1.
+    weights, stands_for : (kept,) arrays
+        What each row added to the counts, and the weight of all the rows that it stands for.
+    digests : tuple
+        Fingerprints of the first and the latest batch that were counted, by which to know them again.
+    """
+
+    class_counts: Floats
+    counts: dict[int, Floats]
+    rows_seen: Integers
+    reports: tuple[Report, ...]
+    labels: Integers
+    folds: Integers
+    weights: Floats
+    stands_for: Floats
+    digests: tuple[bytes, ...]
+
+    def take(self, rows: Array) -> Self:
+        """Keep only some rows. The counts stay."""
+        kept = {name: getattr(self, name)[rows] for name in ("labels", "folds", "weights", "stands_for")}
+        return replace(self, reports=tuple(replace(one, values=one.values[rows]) for one in self.reports), **kept)
+
+    def counted(self, source: int, rows: Array) -> Floats:
+        """Return what some kept rows added to a source's counts."""
+        states = States(self.reports[source].values[rows])
+        return states.counts(self.labels[rows], self.weights[rows], self.counts[source].shape)
+
+    def without(self, fold: int) -> Self:
+        counts = {at: np.maximum(total - self.counted(at, self.folds == fold), 0) for at, total in self.counts.items()}
+        return replace(self.take(self.folds != fold), counts=counts)
+
+    def bounded(self, seed: int) -> Self:
+        """Thin the kept rows by priority sampling (Duffield et al. 2007), which keeps weighted sums unbiased."""
+        limit, stands_for = most_kept(len(self.reports), len(self.class_counts)), self.stands_for
+        # Labelled rows go first: only they can teach the exponents.
+        priority = stands_for / (1 - np.random.default_rng(seed).random(len(stands_for)))
+        order = np.lexsort((-priority, self.labels < 0))
+        order = order[stands_for[order] > 0]
+        if len(order) > limit:
+            thinned = (self.labels < 0) == (self.labels[order[limit]] < 0)
+            stands_for = np.where(thinned, np.maximum(stands_for, priority[order[limit]]), stands_for)
+        return replace(self, stands_for=stands_for).take(np.sort(order[:limit]))
+
+    def faded(self, keep: Floats) -> Self:
+        """Scale the weight of each class's rows by `keep`."""
+        by_row = np.where(self.labels >= 0, keep[self.labels], keep.min())
+        return replace(
+            self,
+            class_counts=self.class_counts * keep,
+            counts={source: counts * keep[:, None] for source, counts in self.counts.items()},
+            weights=self.weights * by_row,
+            stands_for=self.stands_for * by_row,
+        )
+
+    def __add__(self, new: "TrainingRows") -> "TrainingRows":
+        pairs, by_row = zip(self.reports, new.reports, strict=True), ("labels", "folds", "weights", "stands_for")
+        return TrainingRows(
+            class_counts=self.class_counts + new.class_counts,
+            counts={source: counts + new.counts[source] for source, counts in self.counts.items()},
+            rows_seen=self.rows_seen + new.rows_seen,
+            reports=tuple(replace(old, values=np.concatenate([old.values, more.values])) for old, more in pairs),
+            digests=self.digests[:1] + new.digests,
+            **{name: np.append(getattr(self, name), getattr(new, name)) for name in by_row},
+        )
+
+
+def most_kept(sources: int, classes: int) -> int:
+    return int(np.clip(CONSTANTS.kept_cells // (sources * classes), *CONSTANTS.kept_rows))
+
+
+def count_rows(
+    reports: Sequence[Report], priors: dict[int, TablePrior], training: Training, nu: Floats
+) -> tuple[TrainingRows, Floats]:
+    """Count some rows. Return them, and the fault rate to expect of each classifier."""
+    labels, weights, classes, known = training.labels, training.weights, len(training.classes), training.labels >= 0
+    states = {source: States(reports[source].values) for source in priors}
+    counts = {at: states[at].counts(labels, weights, (classes, len(prior.votes))) for at, prior in priors.items()}
+    class_counts = np.bincount(labels[known], weights[known], classes).astype(float)
+    faults = np.full(len(reports), CONSTANTS.usual_fault_rate)
+    if not known.all():
+        # Agreement misleads when sources share their errors, so rows without a label fade as labels become ample.
+        counted = np.where(
+            known, weights, weights * min(1, CONSTANTS.ample_rows / 2 * classes / max(known.sum(), 1)) ** 2
+        )
+        beliefs, faults = consensus(reports, priors, replace(training, weights=counted), np.nan_to_num(nu, nan=1.0))
+        beliefs *= (counted * ~known)[:, None]
+        class_counts += beliefs.sum(axis=0)
+        counts = {at: seen + expected_counts(states[at], beliefs, seen.shape[1]) for at, seen in counts.items()}
+    rows = TrainingRows(
+        class_counts=class_counts,
+        counts=counts,
+        rows_seen=np.array([np.count_nonzero(report.present & (weights > 0)) for report in reports]),
+        reports=tuple(reports),
+        labels=labels,
+        folds=training.fold_numbers(np.arange(len(labels))),
+        weights=weights,
+        stands_for=weights,
+        digests=(sha256(np.array([labels, *(one.values for one in states.values())], np.int32).data).digest(),),
+    )
+    return rows, faults

@@ -1,0 +1,65 @@
+"""The training state: what `partial_fit` and the analyses need beyond the fitted model. Prediction never sees it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from consilience.core.numerics import Floats, Integers
+from consilience.inference.schedule import smoothed
+from consilience.models.learning import tables
+from consilience.models.learning.rows import TrainingRows
+from consilience.models.trust.reports import Likelihoods, Reports
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the user fixed. `nu` and `fault_rate` are NaN where they are to be learned.
+
+    `order` ranks the sources by name, and `seed` seeds the simulated faults. `changed` says that the sources were seen
+    to change after they were trained, so that large corrections are to be expected.
+    """
+
+    nu: Floats
+    fault_rate: Floats
+    calibrate: bool
+    robustness: float
+    order: Integers
+    seed: int
+    changed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingState:
+    """`priors` has the position of each source that reports states, and `expected_faults` the rates to start from."""
+
+    rows: TrainingRows
+    priors: dict[int, tables.TablePrior]
+    settings: Settings
+    class_shares: Floats
+    expected_faults: Floats
+
+    def frequencies(self, source: int, left_out: Floats | float = 0.0) -> Floats:
+        """Return how often each class gives each state of a source, with some of its counts `left_out`."""
+        counts, prior = self.rows.counts[source], self.priors[source]
+        rest = np.maximum(counts - left_out, 0)
+        # A bell follows the rows that it was fitted on, so it must not see those left out.
+        return tables.frequencies(rest, prior.pseudo_counts(rest if prior.ordered else counts))
+
+    def table(self, source: int, left_out: Floats | float = 0.0) -> Floats:
+        """A given fault rate goes on top of the frequencies; a learned one is already in the counts."""
+        given = np.nan_to_num(self.settings.fault_rate[source])
+        return tables.with_faults(self.frequencies(source, left_out), given, self.class_shares)
+
+    def held_out(self, rows: TrainingRows | None = None, *, counted: bool = True) -> Reports:
+        """Return some rows, by default the kept ones. If they were `counted`, each fold is left out of the tables."""
+        rows = rows or self.rows
+        likelihoods = list(rows.reports)
+        for source, prior in self.priors.items():
+            report, values = rows.reports[source], np.full((len(rows.labels), len(self.class_shares)), np.nan)
+            for fold in np.unique(rows.folds):
+                held = (rows.folds == fold) & report.present
+                table = self.table(source, rows.counted(source, held) * counted)
+                values[held] = smoothed(table, prior.smoothing).T[report.values[held]]
+            likelihoods[source] = Likelihoods(values)
+        reports = Reports.of(likelihoods, [None] * len(likelihoods), self.class_shares)
+        return replace(reports, by_source=rows.reports, labels=rows.labels, weights=rows.stands_for)

@@ -1,0 +1,144 @@
+"""Learn a `Trust` from labelled, held-out reports: first each source alone, then all of them together."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import softmax
+
+from consilience.core.numerics import Booleans, Floats
+from consilience.models.constants import CONSTANTS
+from consilience.models.learning.objective import Objective
+from consilience.models.learning.optimiser import Unknown, most_probable
+from consilience.models.learning.overlap import error_correlations, with_overlap
+from consilience.models.learning.scenarios import real_rows, simulate
+from consilience.models.learning.state import Settings
+from consilience.models.trust.messages import exponents, log_messages
+from consilience.models.trust.numbers import Trust
+from consilience.models.trust.reports import Reports, States
+
+
+def learn_trust(reports: Reports, settings: Settings, trust: Trust) -> Trust:
+    """Fit what the `settings` leave open, starting from a plain `trust`."""
+    if settings.calibrate:
+        floors = [_floor(values[heard]) for values, heard in zip(reports.probabilities, reports.present, strict=True)]
+        trust = replace(trust, floor=np.where(trust.is_classifier, floors, 0))
+    reports = reports.labelled()
+    trust = _fit_alone(reports, settings, trust)
+    reports = replace(reports, present=reports.present & (trust.nu_alone > 0)[:, None])
+    is_open = np.isnan(settings.nu).any() or settings.robustness or (settings.calibrate and trust.is_classifier.any())
+    return _fit_together(reports, settings, trust) if is_open and len(settings.nu) > 1 else trust
+
+
+def _floor(probabilities: Floats) -> float:
+    """Keep the floor under the smallest scores that the source uses, which may well be informative."""
+    used = probabilities[probabilities > 0]
+    return float(
+        min(CONSTANTS.floor / probabilities.shape[1], max(np.quantile(used, 0.01), 1e-100) if len(used) else 1)
+    )
+
+
+def _counted(weights: Floats) -> Floats:
+    """Scale weights to sum to their effective number of rows, which is what the priors must be weighed against."""
+    return weights * (weights.sum() / (weights @ weights) if weights.any() else 0)
+
+
+def _fit_alone(reports: Reports, settings: Settings, trust: Trust) -> Trust:
+    """Calibrate each classifier by itself, and find its fault rate. Only real rows count here."""
+    sharpness, bias, fault_rate = trust.sharpness.copy(), trust.bias.copy(), trust.fault_rate.copy()
+    shifts, classes = dict[int, Floats](), len(trust.class_shares)
+    for source in np.flatnonzero(trust.is_classifier & reports.present.any(axis=1)).tolist():
+        at, heard = slice(source, source + 1), reports.present[source]
+        single = replace(reports, by_source=(), probabilities=reports.probabilities[at], present=reports.present[at])
+        single = replace(single.take(heard), weights=_counted(reports.weights[heard]))
+        is_open = np.isnan(settings.fault_rate[source])
+        unknowns = {
+            "sharpness": Unknown(sharpness[at], "log", CONSTANTS.alone_sharpness, free=settings.calibrate),
+            "bias": Unknown(bias[at], "linear", CONSTANTS.alone_bias, free=settings.calibrate),
+            "fault_rate": Unknown(fault_rate[at], "logit", CONSTANTS.alone_fault_rate, free=is_open),
+        }
+        if settings.calibrate and classes**2 <= CONSTANTS.most_shift_unknowns and _is_mislabelled(single):
+            unknowns["class_shift"] = Unknown(np.zeros((1, classes, classes)), "linear", CONSTANTS.strong_class_shift)
+        if settings.calibrate or is_open:
+            objective = Objective(single.probabilities, trust.take(at), real_rows(single))
+            found = most_probable(objective, {"allowance": np.zeros(1), "nu": np.ones((2, 1))}, unknowns)
+            sharpness[at], bias[at], fault_rate[at] = found["sharpness"], found["bias"], found["fault_rate"]
+            shifts |= {source: found["class_shift"][0]} if "class_shift" in found else {}
+    trust = replace(trust, sharpness=sharpness, sharpness_alone=sharpness, bias=bias, fault_rate=fault_rate)
+    if not shifts:
+        return trust
+    stacked = np.array([shifts.get(source, np.zeros((classes, classes))) for source in range(len(bias))])
+    return replace(trust, class_shift=stacked, class_shift_alone=stacked)
+
+
+def _is_mislabelled(single: Reports) -> bool:
+    """Tell whether one source reliably gives a class another's name, which would otherwise pass for faults."""
+    classes, votes = single.probabilities.shape[2], single.probabilities[0].argmax(axis=1)
+    half, renamed = np.random.default_rng(0).random(len(votes)) < 0.5, votes.copy()
+    for rows in (half, ~half):
+        counts = States(votes[rows]).counts(single.labels[rows], single.weights[rows], (classes, classes))
+        renamed[~rows] = (counts + np.eye(classes) / 2).argmax(axis=0)[votes[~rows]]
+    gains = single.weights * ((renamed == single.labels).astype(int) - (votes == single.labels))
+    least = max(CONSTANTS.renaming_gain * single.weights.sum(), CONSTANTS.renaming_errors * np.sqrt(gains @ gains))
+    return bool(gains.sum() > least)
+
+
+def _fit_together(reports: Reports, settings: Settings, trust: Trust) -> Trust:
+    """Fit the exponents, the allowance and the class shift, on real rows and simulated failures."""
+    reports = replace(reports, weights=_counted(reports.weights))
+    free, tuned = np.isnan(settings.nu), trust.is_classifier & settings.calibrate
+    correlations = error_correlations(reports)
+    trust, classes = with_overlap(trust, correlations), len(trust.class_shares)
+    # A silenced source is absent from the rows, so any exponent serves for it here.
+    given = np.where(settings.nu > 0, settings.nu, 1)
+    nu = np.where(free, [1 / (1 + correlations.sum(axis=1)), given], given)
+    allowance = np.full(len(free), settings.robustness / 4)
+    unknowns = {
+        "sharpness": Unknown(trust.sharpness, "log", *CONSTANTS.sharpness, free=tuned),
+        "allowance": Unknown(allowance, "logit", *CONSTANTS.allowance, free=settings.robustness > 0),
+        "nu": Unknown(nu, "log", *CONSTANTS.nu, free=free),
+    }
+    values = {"bias": trust.bias, "fault_rate": trust.fault_rate * trust.is_classifier}
+    values |= {name: unknown.centre for name, unknown in unknowns.items()}
+    if len(reports.labels):
+        if 0 < tuned.sum() * classes**2 <= CONSTANTS.most_shift_unknowns:
+            if not trust.class_shift_alone.size:
+                trust = replace(trust, class_shift_alone=np.zeros((len(free), classes, classes)))
+            spread = max(CONSTANTS.class_shift / tuned.sum(), CONSTANTS.strong_class_shift * settings.changed)
+            unknowns["class_shift"] = Unknown((trust.class_shift_alone * nu[0, :, None, None])[tuned], "linear", spread)
+        rng = np.random.default_rng(settings.seed)
+        scenarios = simulate(reports, trust.is_classifier, settings.robustness, settings.order, rng)
+        leniency = CONSTANTS.leniency if settings.robustness else 0.0
+        values = most_probable(Objective(reports.probabilities, trust, scenarios, leniency), values, unknowns)
+    shift = trust.class_shift_alone.copy()
+    if "class_shift" in values:
+        shift[tuned] = values["class_shift"] / values["nu"][0, tuned, None, None]
+    nu_all, nu_few = np.where(free, values["nu"], settings.nu)
+    trust = replace(
+        trust,
+        sharpness=values["sharpness"],
+        allowance=values["allowance"],
+        class_shift=shift,
+        nu_all=nu_all,
+        nu_few=nu_few,
+    )
+    return _rescale(reports, trust, free) if settings.robustness and free.any() else trust
+
+
+def _rescale(reports: Reports, trust: Trust, free: Booleans) -> Trust:
+    """Expecting failures puts the confidence out on sound rows, so scale the `free` exponents to fit the real ones.
+
+    The measure is the Brier score. The log loss would heed a few confident errors, and leave all other rows timid.
+    """
+    reports = reports.take(reports.present.sum(axis=0) > 1)
+    nu, alone = exponents(trust, reports.present)
+    messages = log_messages(trust, reports.probabilities, alone)
+    scaled, rest = (np.einsum("sr,srk->rk", nu * part[:, None], messages) for part in (free, ~free))
+    truth = reports.labels[:, None] == np.arange(len(trust.class_shares))
+
+    def loss(log_scale: float) -> float:
+        errors = softmax(np.log(trust.class_shares) + rest + np.exp(log_scale) * scaled, axis=1) - truth
+        return float(2 * reports.weights @ (errors**2).sum(axis=1) + (log_scale / CONSTANTS.rescaling) ** 2 / 2)
+
+    scale = np.where(free, np.exp(minimize_scalar(loss, bounds=(-2, 2)).x), 1)
+    return replace(trust, nu_all=trust.nu_all * scale, nu_few=trust.nu_few * scale)

@@ -1,0 +1,116 @@
+"""The fitted model: every number that prediction needs, and nothing of the training rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from consilience.core.batch import Batch
+from consilience.core.numerics import MISSING, Array, Booleans, Floats
+from consilience.inference.network import Network
+from consilience.inference.schedule import smoothed
+from consilience.models.data.provenance import recorded_reader, require_same_reader
+from consilience.models.inputs import read_sources
+from consilience.models.sources.base import Source
+from consilience.models.trust.corrections import BeliefRule
+from consilience.models.trust.joined import JoinedSources
+from consilience.models.trust.messages import Messages
+from consilience.models.trust.numbers import Numbers, Trust
+from consilience.models.trust.reports import Likelihoods, Report, Reports, States, report_of
+
+CLASS_NODE = "label"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FittedModel:
+    """Fitted sources, the network that holds the prior and their tables, and the trust in each.
+
+    The class is node 0 of the `network`. Each source has a leaf, called by its name. If edges join the source, that
+    name is a node of its own, and the leaf below it is `<name>_report`. Only the belief engine has a `belief`.
+    """
+
+    sources: Mapping[str, Source]
+    classes: Array
+    network: Network
+    trust: Trust
+    belief: BeliefRule | None = None
+    #: The image reader whose table this model was fitted on, if any, with its settings and detectors.
+    reader: dict[str, Any] | None = None
+
+    @property
+    def prior(self) -> Floats:
+        return self.network.tables[0]
+
+    @cached_property
+    def joined(self) -> tuple[int, ...]:
+        """The positions of the sources that edges join."""
+        network = self.network
+        return tuple(at for at, name in enumerate(self.sources) if network.numbers[name] not in network.leaves)
+
+    @cached_property
+    def leaves(self) -> tuple[int, ...]:
+        names = [f"{name}_report" if at in self.joined else name for at, name in enumerate(self.sources)]
+        return tuple(self.network.numbers[name] for name in names)
+
+    @cached_property
+    def numbers(self) -> Numbers:
+        """The same model as plain arrays, for `trust.messages`."""
+        network, joined = self.network, None
+        tables = [
+            None if is_classifier else np.ascontiguousarray(smoothed(network.tables[leaf], source.smoothing).T)
+            for source, leaf, is_classifier in zip(
+                self.sources.values(), self.leaves, self.trust.is_classifier, strict=True
+            )
+        ]
+        if self.joined:
+            inner = sorted(network.ancestry(self.leaves) - {0, *self.leaves})
+            joined = JoinedSources(
+                sources=self.joined,
+                nodes=tuple(network.parents[self.leaves[source]][0] for source in self.joined),
+                leaves=tuple(tables[source] for source in self.joined),
+                families=((0,), *map(network.family, inner)),
+                tables=(np.ones(len(self.classes)), *(network.tables[node] for node in inner)),
+            )
+            for source, node, leaf in zip(joined.sources, joined.nodes, joined.leaves, strict=True):
+                tables[source] = np.exp(joined.log_message([(node, leaf)]))
+        return Numbers(prior=self.prior, trust=self.trust, tables=tuple(tables), joined=joined)
+
+    def read(self, X: Any, owner: str = "the fusion") -> Batch:
+        require_same_reader(self.reader, recorded_reader(X))
+        return read_sources(X, list(self.sources), owner)
+
+    def report(self, position: int, name: str, batch: Batch, rows: slice) -> Report:
+        if name in batch.columns:
+            return report_of(self.sources[name].report(batch.readings(name, rows)))
+        if self.trust.is_classifier[position]:
+            return Likelihoods(np.full((rows.stop - rows.start, len(self.classes)), np.nan))
+        return States(np.full(rows.stop - rows.start, MISSING))
+
+    def reports(self, batch: Batch, rows: slice | None = None) -> Reports:
+        """Have the sources report on some rows of a batch. The caller has its ledger warn."""
+        rows = rows or slice(0, batch.rows)
+        reports = [self.report(position, name, batch, rows) for position, name in enumerate(self.sources)]
+        return Reports.of(reports, self.numbers.tables, self.trust.class_shares)
+
+    def fused(self, messages: Messages, present: Booleans) -> Floats:
+        """Return the probabilities of rows that have already reported, from the sources that are `present`."""
+        return np.exp(messages.log_posterior(present)) if self.belief is None else self.belief.fused(messages, present)
+
+    def is_threadsafe(self, batch: Batch) -> bool:
+        return all(self.sources[str(name)].threadsafe for name in batch.columns)
+
+
+def network_of(
+    classes: Array, prior: Floats, sources: Mapping[str, Source], tables: Sequence[Floats], inner: Network | None = None
+) -> Network:
+    """Give each source a leaf, below the class or below its node in `inner`, which holds what edges join."""
+    labels = tuple(classes.tolist())
+    inner = inner or Network((CLASS_NODE,), (labels,), ((),), (prior,))
+    return Network(
+        names=(*inner.names, *(f"{name}_report" if name in inner.names else name for name in sources)),
+        states=(*inner.states, *(tuple(source.states_ or labels) for source in sources.values())),
+        parents=(*inner.parents, *((inner.numbers.get(name, 0),) for name in sources)),
+        tables=(prior, *inner.tables[1:], *tables),
+    )

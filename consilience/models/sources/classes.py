@@ -1,0 +1,73 @@
+"""Find the classes, and a first guess at their shares, when `y` does not give them all."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from consilience.core.numerics import MISSING, Array, Floats
+from consilience.core.readings import Readings
+from consilience.core.wording import listing
+from consilience.models.constants import CONSTANTS
+from consilience.models.data.labels import sorted_classes
+from consilience.models.data.training import Training
+from consilience.models.sources.base import Source
+from consilience.models.sources.category import Category, distinct_values
+from consilience.models.sources.columns import class_named
+from consilience.models.sources.scores import Scores
+
+
+def find_classes(
+    shown: Array, y: Readings, sources: Mapping[str, Source], readings: Mapping[str, Readings], *, complete: bool
+) -> Array:
+    """Return the classes `shown` by the labels and those that scores name; with few labels, also those of votes."""
+    found = {label for name, source in sources.items() for label in source.classes_named(readings[name], shown)}
+    labels = int(y.present().sum())
+    if labels < len(y.values) and not complete:
+        votes = [
+            set(distinct_values(r.single()[r.present()])) for n, r in readings.items() if type(sources[n]) is Category
+        ]
+        # A categorical reading that is no vote has values of its own, which no other source gives.
+        shared = {value for value, count in Counter(v for values in votes for v in values).items() if count > 1}
+        if not found and labels < CONSTANTS.ample_rows / 2 * len(shared) and shared.issuperset(shown.tolist()):
+            found = shared
+        elif not labels and found:
+            found = _typed_like(found, [value for values in votes for value in values])
+        if not labels and not found:
+            widths = [
+                r.values.shape[1] for n, r in readings.items() if isinstance(sources[n], Scores) and r.values.ndim > 1
+            ]
+            found = set(range(max(widths, default=0))) or (votes[0] if len(votes) == 1 else set())
+    extra = found.difference(shown.tolist())
+    classes = sorted_classes([*shown.tolist(), *extra]) if extra else shown
+    if not len(classes):
+        raise ValueError(
+            "The fusion requires y to be passed, but the target y is None and no source names the classes. Give some "
+            "labels, or sources that report votes or Scores."
+        )
+    if len(classes) < 2 or (len(shown) < 2 and labels == len(y.values)):
+        y.refuse(f"holds one class only ({listing(shown if len(shown) else classes)}). Give at least two classes.")
+    return classes
+
+
+def _typed_like(names: set[Any], votes: list[Any]) -> set[Any]:
+    """Headers are text, so with no labels to go by, "camera.3" names the integer 3."""
+    numbers = {class_named(name, np.zeros(1, dtype=int)) for name in names}
+    spelt_out = any(isinstance(value, str) for value in numbers) or not names.isdisjoint(votes)
+    return names if spelt_out or len(numbers) < len(names) else numbers
+
+
+def scored_counts(
+    sources: Mapping[str, Source], readings: Mapping[str, Readings], classes: Array, weights: Floats
+) -> Floats:
+    """Estimate the class counts of rows without labels: a calibrated classifier's probabilities average to them."""
+    flat = np.full(len(classes), 1 / len(classes))
+    blank = Training(classes=classes, labels=np.full(len(weights), MISSING), weights=weights, class_shares=flat)
+    means = []
+    for name, source in sources.items():
+        heard = readings[name].present() & (weights > 0)
+        if isinstance(source, Scores) and source.kind != "likelihood" and heard.any():
+            ratios = Scores(source.kind, positive=source.positive).fit_report(readings[name], blank)
+            means.append(np.average(ratios[heard] * flat, axis=0, weights=weights[heard]))
+    return weights.sum() * np.mean(means, axis=0) if means else flat * 0

@@ -1,0 +1,106 @@
+"""Resolve the kinds of the sources and the classes: the first step of every fit, experiment and command."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from consilience.core.arguments import read_weights
+from consilience.core.batch import Batch
+from consilience.core.readings import Readings
+from consilience.core.wording import show
+from consilience.models.data.labels import encode_labels, read_classes, read_groups, read_labels, sorted_classes
+from consilience.models.data.training import Training, shares_of
+from consilience.models.inputs import all_readings, read_sources
+from consilience.models.sources.base import Source
+from consilience.models.sources.classes import find_classes, scored_counts
+from consilience.models.sources.kinds import infer_kind
+from consilience.models.sources.scores import Scores
+
+# The dimensions of results, which a variable named after a source would clash with.
+_RESERVED = ("label", "sample")
+MAX_CLASSES = MAX_SOURCES = 5000
+# Each source has a table of classes by states, which for a classifier are the classes again.
+MAX_TABLE_ENTRIES = 200_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """Aligned training rows, with a source of its own, not yet fitted, for each of the `readings`."""
+
+    batch: Batch
+    readings: dict[str, Readings]
+    sources: dict[str, Source]
+    training: Training
+
+
+def resolve(
+    X: Any,
+    y: Any = None,
+    declared: Mapping[str, Source] | None = None,
+    *,
+    classes: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    infer_rest: bool = False,
+    seed: int = 0,
+    steady: bool = True,
+    owner: str = "the fusion",
+) -> Problem:
+    """Infer the kinds, unless they are `declared`, and find the classes. `shares_of` says what `steady` does.
+
+    A source that is not declared beside others that are is an error, unless `infer_rest`.
+    """
+    _require_declaration(declared or None if infer_rest else declared)
+    known, declared = declared or {}, None if infer_rest else declared
+    batch = read_sources(X, None if declared is None else list(declared), owner)
+    names = list(map(str, batch.columns) if declared is None else declared)
+    for name in set(names).intersection(_RESERVED):
+        raise ValueError(f"No source can be called {show(name)}. If it is the target, drop it from X; else rename it.")
+    require_within_limits(len(names), 0)
+    labels, readings = read_labels(y, batch), all_readings(batch, names)
+    shown = read_classes(labels) if classes is None else sorted_classes(classes)
+    require_within_limits(len(names), len(shown))
+    sources = {name: clone(known[name]) if name in known else infer_kind(readings[name], shown) for name in names}
+    classes = find_classes(shown, labels, sources, readings, complete=classes is not None)
+    classifiers = sum(isinstance(source, Scores) or source.needs_labels for source in sources.values())
+    require_within_limits(len(names), len(classes), classifiers * len(classes))
+    codes, weights = encode_labels(labels, classes), read_weights(sample_weight, batch)
+    if steady:
+        # Weights are counts of rows, so ones that were scaled to sum to 1 would leave everything to the priors.
+        weights = weights / min(weights[weights > 0].mean(), 1)
+    counts = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes)).astype(float)
+    if (codes < 0).any():
+        counts += scored_counts(sources, readings, classes, weights * (codes < 0))
+    shares, groups = shares_of(counts, steady=steady), read_groups(groups, batch)
+    training = Training(classes=classes, labels=codes, weights=weights, groups=groups, seed=seed, class_shares=shares)
+    return Problem(batch=batch, readings=readings, sources=sources, training=training)
+
+
+def require_within_limits(sources: int, classes: int, states: int = 0) -> None:
+    if sources > MAX_SOURCES:
+        raise ValueError(
+            f"There are {sources:,} sources; the limit is {MAX_SOURCES:,}. Group related ones as Features."
+        )
+    if classes > MAX_CLASSES:
+        raise ValueError(f"There are {classes:,} classes; the limit is {MAX_CLASSES:,}. Is the target an identifier?")
+    if classes * states > MAX_TABLE_ENTRIES:
+        raise ValueError(
+            f"The sources' tables would hold {classes * states:,} entries; the limit is {MAX_TABLE_ENTRIES:,}. "
+            "Use fewer classes, sources or states."
+        )
+
+
+def _require_declaration(sources: Any) -> None:
+    if sources is not None and not (isinstance(sources, Mapping) and sources):
+        raise ValueError(f"sources is {sources!r}. Give a mapping such as {{'camera': Scores()}}, or None.")
+    for name, source in (sources or {}).items():
+        if not isinstance(name, str) or not isinstance(source, Source):
+            raise ValueError(
+                f"Source {show(name)} is declared as {source!r}. Map a string to Scores(), Category(), "
+                "Measurement() or Features(classifier)."
+            )
+        if not (0 <= source.smoothing < 1 and 0 <= (source.pseudo_count or 0) < np.inf):
+            raise ValueError(f"Source {show(name)} is {source!r}. Give 0 <= smoothing < 1, and pseudo_count >= 0.")

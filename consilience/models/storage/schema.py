@@ -1,0 +1,172 @@
+"""What is stored of each class. This is the file format: a change here needs a new version, and a migration."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from consilience.core.states import StateCoder
+from consilience.evidence.estimation import Confusion
+from consilience.evidence.options import Rule
+from consilience.evidence.pipeline import Pipeline
+from consilience.inference.graph import Graph
+from consilience.inference.network import Network
+from consilience.models.bayes import BayesFusion
+from consilience.models.belief import BeliefFusion
+from consilience.models.fusion import Fusion
+from consilience.models.learning.rows import TrainingRows
+from consilience.models.learning.state import Settings, TrainingState
+from consilience.models.learning.structure import edges_and_latents
+from consilience.models.learning.tables import TablePrior
+from consilience.models.model import FittedModel
+from consilience.models.sources.category import Category
+from consilience.models.sources.classifier import KernelDiscriminant
+from consilience.models.sources.features import Features, Trained
+from consilience.models.sources.measurement import Measurement
+from consilience.models.sources.scores import Scores
+from consilience.models.storage.codec import Record
+from consilience.models.trust.corrections import BeliefRule
+from consilience.models.trust.numbers import Trust
+from consilience.models.trust.reports import Likelihoods, States
+
+
+def value(cls: type, parts: str) -> Record:
+    """A frozen record, which is stored whole. A part that an earlier format lacked takes its default."""
+    names = parts.split()
+    assert names == [field.name for field in fields(cls)], f"The schema of {cls.__name__} lacks a field."
+    return Record(cls, lambda stored: {name: getattr(stored, name) for name in names}, lambda parts: cls(**parts))
+
+
+def estimator(cls: type, settings: str, **learned: str) -> Record:
+    """Its settings and, once it is fitted, each `learned` part from the attribute that is named for it."""
+    attributes = {name: name for name in settings.split()} | learned
+
+    def build(parts: dict[str, Any]) -> Any:
+        built = cls(**{name: parts[name] for name in settings.split() if name in parts})
+        vars(built).update({attribute: parts[name] for name, attribute in learned.items() if name in parts})
+        return built
+
+    return Record(cls, lambda stored: {n: vars(stored)[a] for n, a in attributes.items() if a in vars(stored)}, build)
+
+
+def _fusion(cls: type[Fusion], settings: str) -> Record:
+    learned = {"model": "model_", "training": "training_", "table": "table_"}
+    plain = estimator(cls, settings, **learned, columns="n_features_in_", headers="feature_names_in_")
+
+    def parts(fusion: Any) -> dict[str, Any]:
+        stored = plain.parts(fusion)
+        if hasattr(stored.get("structure"), "edges"):
+            stored["structure"], stored["latent_states"] = edges_and_latents(fusion.structure, fusion.latent_states)
+        return stored
+
+    return Record(cls, parts, lambda parts: plain.build(parts).adopt(parts["model"], parts["training"]))
+
+
+def _graph_parts(graph: Graph) -> dict[str, Any]:
+    history: dict[str, Any] = {
+        name: vars(graph)[name] for name in ("log_likelihoods_", "converged_") if name in vars(graph)
+    }
+    return {"network": graph.network, "latents": list(graph.latents), "max_states": graph.max_states, **history}
+
+
+def _graph(parts: dict[str, Any]) -> Graph:
+    graph = Graph(parts["network"], None, parts["max_states"], parts["latents"])
+    if "converged_" in parts:
+        graph.log_likelihoods_, graph.converged_ = parts["log_likelihoods_"], parts["converged_"]
+    return graph
+
+
+_TRAINED = value(Trained, "classifier medians classes counts")
+
+
+def _probe(trained: Trained) -> Any:
+    """Score a few made-up rows around the training medians."""
+    centre = np.zeros(trained.classifier.n_features_in_) if trained.medians is None else trained.medians
+    turns = np.arange(8)[:, None] * (1 + np.arange(len(centre)))
+    return trained.ratios(centre * (1 + np.sin(turns) / 2))
+
+
+def _trained_parts(trained: Trained) -> dict[str, Any]:
+    return _TRAINED.parts(trained) | ({} if trained.classifier is None else {"probe": _probe(trained)})
+
+
+def _trained(parts: dict[str, Any]) -> Trained:
+    """scikit-learn promises nothing across its versions, so a classifier must show that it still answers as it did."""
+    probe = parts.pop("probe", None)
+    trained = _TRAINED.build(parts)
+    if probe is not None and not np.allclose(_probe(trained), probe, rtol=1e-5, atol=1e-8, equal_nan=True):
+        raise ValueError(f"its {type(trained.classifier).__name__} no longer gives the answers that it gave when saved")
+    return trained
+
+
+def _random_state(parts: dict[str, Any]) -> np.random.RandomState:
+    rng = np.random.RandomState()
+    rng.set_state(parts["state"])
+    return rng
+
+
+_DISCRIMINANT = "n_features_in classes log_prior mean scale coef intercept width dual weights rooted reach"
+
+RECORDS = {
+    "BayesFusion": _fusion(
+        BayesFusion, "sources structure latent_states prior nu fault_rate calibrate robustness random_state"
+    ),
+    "BeliefFusion": _fusion(
+        BeliefFusion,
+        "sources rule alpha delta lam correction calibrate construction approximation k budget prior random_state",
+    ),
+    "Graph": Record(Graph, _graph_parts, _graph),
+    # The fitted model
+    "FittedModel": value(FittedModel, "sources classes network trust belief reader"),
+    "Network": value(Network, "names states parents tables"),
+    "Trust": value(
+        Trust,
+        "class_shares is_classifier fault_rate floor bias sharpness sharpness_alone class_shift class_shift_alone "
+        "allowance nu_all nu_few nu_alone overlap_with overlap overlap_spread",
+    ),
+    "BeliefRule": value(BeliefRule, "pipeline sharpness reliability confusions confusion_beta contexts"),
+    "Pipeline": value(Pipeline, "frame construction approximation k rule"),
+    "Rule": value(Rule, "name alpha delta lam"),
+    "Confusion": Record(Confusion, lambda stored: {"counts": stored.counts}, lambda parts: Confusion(parts["counts"])),
+    # Its sources
+    "Category": estimator(Category, "states pseudo_count smoothing", state_names="states_", seen="_coder"),
+    "StateCoder": Record(StateCoder, lambda coder: {"states": coder.states}, lambda parts: StateCoder(parts["states"])),
+    "Measurement": estimator(
+        Measurement,
+        "levels quantiser cap pseudo_count smoothing",
+        state_names="states_",
+        edges="edges_",
+        medians="_medians",
+    ),
+    "Scores": estimator(
+        Scores, "kind positive prior", shares="prior_", classes="_classes", scored="_known", detected="_positive"
+    ),
+    "Features": estimator(
+        Features,
+        "estimator",
+        trained="_final",
+        takes_gaps="_takes_gaps",
+        fields="_fields",
+        class_count="_class_count",
+        width="_width",
+        hashes="_seen",
+        held_out="_seen_reports",
+    ),
+    "Trained": Record(Trained, _trained_parts, _trained),
+    "KernelDiscriminant": estimator(
+        KernelDiscriminant,
+        "landmarks random_state",
+        vectors="landmarks_",
+        **{n: f"{n}_" for n in _DISCRIMINANT.split()},
+    ),
+    # The training state
+    "TrainingState": value(TrainingState, "rows priors settings class_shares expected_faults"),
+    "TrainingRows": value(
+        TrainingRows, "class_counts counts rows_seen reports labels folds weights stands_for digests"
+    ),
+    "States": value(States, "values"),
+    "Likelihoods": value(Likelihoods, "values"),
+    "TablePrior": value(TablePrior, "votes pseudo_count smoothing ordered"),
+    "Settings": value(Settings, "nu fault_rate calibrate robustness order seed changed"),
+    "RandomState": Record(np.random.RandomState, lambda rng: {"state": rng.get_state()}, _random_state),
+}

@@ -1,0 +1,92 @@
+"""What each source tells the belief engine: probabilities to make a mass of, and how far to discount it."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from consilience.core.numerics import Booleans, Floats, log_of
+from consilience.evidence.estimation import Confusion, Kind, corrected_contours
+from consilience.evidence.pipeline import Pipeline
+from consilience.evidence.tuples import PIGNISTIC
+from consilience.models.trust.explanation import Sent, explain
+from consilience.models.trust.messages import LEAST_MESSAGE, Messages, exponents, log_messages
+
+Correction = Literal["auto", "discount", "accuracy", "sincerity", "contextual", "confusion", "contextual_confusion"]
+
+
+class MassInputs(NamedTuple):
+    """Arrays over (rows, sources) and classes, and the messages behind them."""
+
+    probabilities: Floats
+    reliability: Floats
+    sent: Sent
+
+
+@dataclass(frozen=True, kw_only=True)
+class BeliefRule:
+    """The corrections that turn messages into the inputs of a `pipeline`.
+
+    Attributes
+    ----------
+    sharpness : float or None
+        Scales the exponents of sources that have company. If None, each source gives its own posterior as it is.
+    reliability : (sources,) array or None
+        Fixed betas. If None, each report is discounted by how much likelier it is at fault than the least suspect.
+    confusions, contexts
+        For each source, what the confusion-set or the contextual correction needs, if that is on.
+    """
+
+    pipeline: Pipeline
+    sharpness: float | None
+    reliability: Floats | None
+    confusions: tuple[Confusion | None, ...] = ()
+    confusion_beta: Literal["global", "contextual"] = "global"
+    contexts: tuple[tuple[Kind, Floats], ...] = ()
+
+    def inputs(self, messages: Messages, present: Booleans) -> MassInputs:
+        trust, prior = messages.numbers.trust, messages.numbers.prior
+        logs, nu = messages.sent(present)
+        sent = Sent(logs.swapaxes(0, 1), present.T.copy(), nu.T.copy(), log_of(prior))
+        if self.sharpness is None:
+            probabilities = messages.reports.probabilities * (prior / trust.class_shares)
+        else:
+            probabilities = self._tempered(messages, present, self.sharpness)
+        totals = probabilities @ np.ones(len(prior))
+        probabilities = np.divide(probabilities.swapaxes(0, 1), np.where(totals > 0, totals, 1).T[..., None], order="C")
+        sent.present[totals.T == 0] = False
+        for source, confusion in enumerate(self.confusions):
+            if confusion is not None:
+                probabilities[:, source] = confusion.correct(probabilities[:, source], beta=self.confusion_beta)
+        for source, (kind, betas) in enumerate(self.contexts):
+            contours = corrected_contours(contours_of(probabilities[:, source]), betas, kind) + LEAST_MESSAGE
+            probabilities[:, source] = contours / contours.sum(axis=1, keepdims=True)
+        if self.reliability is not None:
+            return MassInputs(probabilities, np.broadcast_to(self.reliability, sent.nu.shape), sent)
+        unranked = np.zeros(len(sent.nu), dtype=np.intp)
+        fault = explain(sent, trust, unranked, unranked)[2]
+        # Doubt that falls on all sources alike points at none, and would only blur the answer.
+        least = np.where(sent.present & (sent.nu > 0), fault, 1).min(axis=1, keepdims=True)
+        return MassInputs(probabilities, 1 - np.maximum(fault - least, 0), sent)
+
+    def fused(self, messages: Messages, present: Booleans) -> Floats:
+        probabilities, reliability, sent = self.inputs(messages, present)
+        pignistic = self.pipeline.run(probabilities, sent.present, reliability, 1)[0][:, PIGNISTIC]
+        return np.where(sent.present.any(axis=1, keepdims=True), pignistic, messages.numbers.prior)
+
+    def _tempered(self, messages: Messages, present: Booleans, sharpness: float) -> Floats:
+        """Raise each message to its exponent. Discounting takes the place of the allowance here."""
+        trust, heard = messages.numbers.trust, np.maximum(present.sum(axis=0), 1)
+        nu, alone = exponents(trust, present)
+        logits = log_messages(replace(trust, allowance=0 * trust.allowance), messages.reports.probabilities, alone)
+        # A rule that does not count copies twice needs only the exponents' ratios.
+        usual = 1.0 if self.pipeline.accumulates else np.maximum(nu.sum(axis=0) / heard, LEAST_MESSAGE)
+        logits *= (nu * np.where(heard > 1, sharpness / usual, 1))[..., None]
+        # The sources share the prior among them, so that it counts once.
+        logits += log_of(messages.numbers.prior) / heard[:, None]
+        logits -= logits.max(axis=2, keepdims=True)
+        return np.exp(logits, out=logits)
+
+
+def contours_of(probabilities: Floats) -> Floats:
+    return probabilities / np.maximum(probabilities.max(axis=1, keepdims=True), LEAST_MESSAGE)

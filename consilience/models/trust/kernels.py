@@ -1,0 +1,198 @@
+"""`messages.py` and `explanation.py` again, in Numba, for long batches."""
+
+import numpy as np
+
+from consilience.core.kernels import exp, kernel, largest, log, total_of
+from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.models.trust.numbers import Trust
+
+# BLAS does a product of up to this many terms on the calling thread. Its own threads would fight with ours.
+_BLAS_WORK = 250_000
+
+
+def exponents(trust: Trust, heard: Booleans) -> tuple[Floats, Booleans]:
+    """Unlike its twin, this takes only sources that are not silenced, and gives the missing ones an exponent too."""
+    overlap = trust.overlap_with, trust.overlap, trust.overlap_spread
+    return _exponents(np.ascontiguousarray(heard), *overlap, trust.nu_all, trust.nu_few, trust.nu_alone)
+
+
+def calibrate(trust: Trust, source: int, likelihoods: Floats, column: int, alone: Booleans) -> None:
+    """Replace a source's likelihoods, from `column` on, by its evidence."""
+    shifts = [
+        shift if shift.any() else shift[:0] for shift in (trust.class_shift_alone[source], trust.class_shift[source])
+    ]
+    numbers = trust.floor, trust.bias, trust.sharpness_alone, trust.sharpness, trust.allowance
+    _calibrate(likelihoods, column, alone, trust.class_shares, *(values[source] for values in numbers), *shifts)
+
+
+def log_messages(trust: Trust, probabilities: Floats, alone: Booleans, fault_rate: Floats, least: float) -> Floats:
+    messages = np.multiply(probabilities, 1 / trust.class_shares, order="C")
+    for source, values in enumerate(messages):
+        calibrate(trust, source, values, 0, alone)
+        _faulty_logs(values.ravel(), fault_rate[source], max(least, np.finfo(float).tiny))
+    return messages
+
+
+@kernel
+def _faulty_logs(evidence: Floats, fault_rate: float, least: float) -> None:
+    for at in range(len(evidence)):
+        evidence[at] = log(max(evidence[at] + fault_rate * (1 - evidence[at]), least))
+
+
+@kernel
+def _exponents(
+    heard: Booleans, others: Integers, overlap: Floats, spread: Floats, nu_all: Floats, nu_few: Floats, nu_alone: Floats
+) -> tuple[Floats, Booleans]:
+    sources, rows = heard.shape
+    count, nu = np.zeros(rows), np.empty((sources, rows))
+    for source in range(sources):
+        for row in range(rows):
+            count[row] += heard[source, row]
+    for source in range(sources):
+        each = spread[source] / max(sources - 1, 1)
+        for row in range(rows):
+            nu[source, row] = each * (count[row] - heard[source, row])
+        for rank in range(overlap.shape[1]):
+            share, other = overlap[source, rank], others[source, rank]
+            if share > 0:
+                for row in range(rows):
+                    nu[source, row] += share * heard[other, row]
+        most, few, single = nu_all[source], nu_few[source], nu_alone[source]
+        for row in range(rows):
+            among = most if most == few else most * few / (most + nu[source, row] * (few - most))
+            nu[source, row] = single if count[row] <= 1 else among
+    return nu, count <= 1
+
+
+@kernel
+def offset_alone(codes: Integers, alone: Booleans, offsets: Integers) -> None:
+    """Add each source's offset to its code, in the rows where it is alone."""
+    for row in range(len(alone)):
+        if alone[row]:
+            for source in range(len(codes)):
+                codes[source, row] += offsets[source] * (codes[source, row] >= 0)
+
+
+@kernel
+def _calibrate(
+    likelihoods: Floats,
+    column: int,
+    alone: Booleans,
+    shares: Floats,
+    floor: float,
+    bias: Floats,
+    sharpness_alone: float,
+    sharpness: float,
+    allowance: float,
+    shift_alone: Floats,
+    shift: Floats,
+) -> None:
+    classes, inverse = len(shares), 1 / shares
+    block = max(1, _BLAS_WORK // classes**2)
+    centred, r, terms = np.empty((min(block, len(alone)), classes)), np.empty(classes), np.empty(classes)
+    for first in range(0, len(alone), block):
+        rows = min(block, len(alone) - first)
+        for row in range(rows):
+            values, lone = likelihoods[first + row, column:], alone[first + row]
+            for label in range(classes):
+                terms[label] = values[label] * shares[label]
+            scale, power = 1 / total_of(terms), sharpness_alone if lone else sharpness
+            if np.isnan(scale):
+                centred[row] = 0.0
+                continue
+            for label in range(classes):
+                centred[row, label] = terms[label] * scale - shares[label]
+                r[label] = power * log(terms[label] * scale + floor) + bias[label]
+            peak, doubt = largest(r), 0.0 if lone else allowance
+            for label in range(classes):
+                r[label] = exp(r[label] - peak) * inverse[label]
+            level = doubt * total_of(r) / classes
+            for label in range(classes):
+                values[label] = (1 - doubt) * r[label] + level
+        shifts = centred[:rows] @ shift if len(shift) else centred[:0]
+        lone_shifts = centred[:rows] @ shift_alone if len(shift_alone) else centred[:0]
+        for row in range(rows):
+            values, chosen = likelihoods[first + row, column:], lone_shifts if alone[first + row] else shifts
+            if len(chosen):
+                for label in range(classes):
+                    values[label] *= exp(chosen[row, label])
+            for label in range(classes):
+                terms[label] = values[label] * shares[label]
+            scale = 1 / total_of(terms)
+            for label in range(classes):
+                values[label] *= scale
+
+
+@kernel
+def rank(probability: Floats, best: Integers, second: Integers, entropy: Floats) -> None:
+    terms = np.empty(probability.shape[1])
+    for row in range(len(probability)):
+        p = probability[row]
+        top, next_best = (0, 1) if p[0] >= p[1] else (1, 0)
+        for label in range(2, len(p)):
+            if p[label] > p[next_best]:
+                top, next_best = (label, top) if p[label] > p[top] else (top, label)
+        for label in range(len(p)):
+            terms[label] = -p[label] * log(p[label]) if p[label] > 0 else 0.0
+        best[row], second[row], entropy[row] = top, next_best, max(total_of(terms), 0.0)
+
+
+@kernel
+def explain(
+    messages: Floats,
+    present: Booleans,
+    nu: Floats,
+    fault_rate: Floats,
+    allowance: Floats,
+    shares: Floats,
+    log_prior: Floats,
+    best: Integers,
+    second: Integers,
+    conflict: Floats,
+    support: Floats,
+    fault: Floats,
+) -> None:
+    sources, classes = messages.shape[1:]
+    total, vetoes = np.empty(classes), np.empty(classes)
+    scaled, others, terms = np.empty(classes), np.empty(classes), np.empty(classes)
+    peaks = np.empty(sources)
+    for row in range(len(messages)):
+        # Zeros are counted apart from the sum of logarithms, so that one source can be taken out again exactly.
+        total[:], vetoes[:], voices = 0.0, 0.0, 0
+        for source in range(sources):
+            support[row, source] = fault[row, source] = 0.0
+            if not present[row, source]:
+                continue
+            message, weight = messages[row, source], nu[row, source]
+            peak = peaks[source] = largest(message)
+            if weight > 0:
+                voices += 1
+                for label in range(classes):
+                    zero = message[label] == -np.inf
+                    total[label] += 0.0 if zero else weight * (message[label] - peak)
+                    vetoes[label] += 1.0 if zero else 0.0
+                if message[best[row]] != message[second[row]]:
+                    support[row, source] = weight * (message[best[row]] - message[second[row]])
+        for label in range(classes):
+            terms[label] = -np.inf if vetoes[label] > 0 else total[label]
+        conflict[row] = 1 - exp(largest(terms) / (voices - 1)) if voices > 1 else 0.0
+
+        for source in range(sources):
+            rate, doubt = fault_rate[source], allowance[source] if voices > 1 else 0.0
+            if not present[row, source] or rate + doubt == 0:
+                continue
+            message, weight, peak = messages[row, source], nu[row, source], peaks[source]
+            for label in range(classes):
+                zero = message[label] == -np.inf
+                rest = log_prior[row, label] + total[label] - (0.0 if zero else weight * (message[label] - peak))
+                others[label] = -np.inf if vetoes[label] > (1.0 if zero and weight > 0 else 0.0) else rest
+            top = largest(others)
+            for label in range(classes):
+                scaled[label] = exp(message[label] - peak)
+                others[label] = exp(others[label] - top)
+                terms[label] = others[label] * scaled[label]
+            predicted = total_of(terms) / total_of(others)
+            for label in range(classes):
+                terms[label] = (rate * shares[label] + (1 - rate) * doubt / classes) * scaled[label]
+            # Where the others contradict each other, they say nothing of this source.
+            fault[row, source] = min(total_of(terms) / predicted, 1.0) if top > -1e308 else rate

@@ -1,0 +1,132 @@
+"""The step from reports to messages, in the array API, so that it serves NumPy, torch and ONNX alike.
+
+With p a source's posterior by itself, and s the classes' shares in training:
+
+    r = softmax(sharpness * log(p + floor) + bias) / s                            calibration
+    e = ((1 - allowance) * r + allowance * mean(r)) * exp((p - s) @ class_shift)  evidence, scaled so that s @ e = 1
+    m = (1 - fault_rate) * e + fault_rate                                         the message
+
+`kernels.py` repeats this for long batches, and `learning/objective.py` with its gradient. Tests hold them equal.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from consilience.core.compiling import Kernels
+from consilience.core.numerics import Booleans, Floats
+from consilience.models.trust.joined import safe_log
+from consilience.models.trust.numbers import Numbers, Trust
+from consilience.models.trust.reports import Reports
+
+KERNELS = Kernels("consilience.models.trust.kernels")
+# Losses need finite logarithms, so for them a message that rules a class out is raised to this.
+LEAST_MESSAGE = 1e-12
+
+
+def allowed(likelihoods: Any, allowance: Any) -> Any:
+    """Draw likelihoods, whose last axis is the class, towards their own mean."""
+    mean = array_namespace(likelihoods).mean(likelihoods, axis=-1, keepdims=True)
+    return (1 - allowance) * likelihoods + allowance * mean
+
+
+def log_softmax(logits: Any) -> Any:
+    xp = array_namespace(logits)
+    logits = logits - xp.max(logits, axis=-1, keepdims=True)
+    return logits - xp.log(xp.sum(xp.exp(logits), axis=-1, keepdims=True))
+
+
+def evidence(trust: Trust, probabilities: Any, alone: Any) -> Any:
+    """Return the (sources, rows, classes) evidence, given the rows in which a source would be `alone`."""
+    xp, alone = array_namespace(probabilities), alone[:, None]
+    sharpness = xp.where(alone, trust.sharpness_alone[:, None, None], trust.sharpness[:, None, None])
+    logits = sharpness * safe_log(probabilities + trust.floor[:, None, None]) + trust.bias[:, None, :]
+    ratios = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True)) / trust.class_shares
+    result = allowed(ratios, xp.where(alone, 0.0, trust.allowance[:, None, None]))
+    if trust.class_shift.shape[1]:
+        centred = probabilities - trust.class_shares
+        result = result * xp.exp(xp.where(alone, centred @ trust.class_shift_alone, centred @ trust.class_shift))
+    return result / xp.sum(result * trust.class_shares, axis=-1, keepdims=True)
+
+
+def log_messages(trust: Trust, probabilities: Any, alone: Any, least: float = LEAST_MESSAGE) -> Any:
+    xp = array_namespace(probabilities)
+    fault_rate = xp.where(trust.is_classifier, trust.fault_rate, 0.0)
+    if isinstance(probabilities, np.ndarray) and (kernels := KERNELS.for_work(probabilities.size)):
+        return kernels.log_messages(trust, probabilities, alone, fault_rate, least)
+    fault_rate = fault_rate[:, None, None]
+    return safe_log((1 - fault_rate) * evidence(trust, probabilities, alone) + fault_rate, least)
+
+
+def overlap_heard(trust: Trust, heard: Any) -> Any:
+    """Return the share of each source's overlap that is among those `heard`. Both are (sources, rows)."""
+    xp = array_namespace(heard)
+    heard, (sources, closest) = xp.astype(heard, trust.overlap.dtype), trust.overlap.shape
+    share = trust.overlap_spread[:, None] * (xp.sum(heard, axis=0) - heard) / max(sources - 1, 1)
+    for rank in range(closest):
+        share = share + trust.overlap[:, rank, None] * xp.take(heard, trust.overlap_with[:, rank], axis=0)
+    return share
+
+
+def exponents(trust: Trust, present: Any) -> tuple[Any, Any]:
+    """Return the (sources, rows) exponents, 0 where not `present`, and the rows in which at most one source is heard.
+
+    A source of whose overlap the share h is heard has `1 / nu = h / nu_all + (1 - h) / nu_few`, so that each of n
+    copies gets 1 / n. A silenced source is no company for the others.
+    """
+    xp = array_namespace(present)
+    heard = present & (trust.nu_alone > 0)[:, None]
+    alone = xp.sum(xp.astype(heard, xp.int64), axis=0) <= 1
+    most, few = trust.nu_all[:, None], trust.nu_few[:, None]
+    divisor = most + overlap_heard(trust, heard) * (few - most)
+    among = most * (few / xp.where(divisor > 0, divisor, 1.0))
+    return xp.where(heard, xp.where(alone, trust.nu_alone[:, None], among), 0.0), alone
+
+
+def combine(numbers: Numbers, reports: Reports, messages: Any, nu: Any) -> Any:
+    """Return the (rows, classes) log posterior: what the compiled graph gives, for libraries that cannot run it."""
+    xp, tempered = array_namespace(messages), nu[..., None] * messages
+    logits = safe_log(numbers.prior) + xp.sum(tempered, axis=0)
+    if (joined := numbers.joined) is not None:
+        # What a joined source would say by itself gives way to what they say together.
+        leaves = []
+        for source, node, leaf in zip(joined.sources, joined.nodes, joined.leaves, strict=True):
+            leaves.append((node, xp.exp(nu[source, :, None] * safe_log(reports.by_source[source].likelihoods(leaf)))))
+            logits = logits - tempered[source, ...]
+        logits = logits + joined.log_message(leaves)
+    return log_softmax(logits)
+
+
+def log_posterior(numbers: Numbers, reports: Reports) -> Any:
+    nu, alone = exponents(numbers.trust, reports.present)
+    return combine(numbers, reports, log_messages(numbers.trust, reports.probabilities, alone, least=0.0), nu)
+
+
+class Messages:
+    """The messages of some rows in NumPy, worked out once, to be fused with any choice of the sources."""
+
+    def __init__(self, numbers: Numbers, reports: Reports) -> None:
+        self.numbers, self.reports = numbers, reports
+
+    @cached_property
+    def _in_company(self) -> Floats:
+        return log_messages(self.numbers.trust, self.reports.probabilities, np.zeros_like(self.reports.present[0]))
+
+    @cached_property
+    def _alone(self) -> Floats:
+        return log_messages(self.numbers.trust, self.reports.probabilities, np.ones_like(self.reports.present[0]))
+
+    def sent(self, present: Booleans) -> tuple[Floats, Floats]:
+        """Return the (sources, rows, classes) log messages, and the exponents."""
+        nu, alone = exponents(self.numbers.trust, present)
+        return np.where(alone[:, None], self._alone, self._in_company) if alone.any() else self._in_company, nu
+
+    def log_posterior(self, present: Booleans) -> Floats:
+        return combine(self.numbers, self.reports, *self.sent(present))
+
+    def losses(self, present: Booleans) -> Floats:
+        """Return each labelled row's log loss."""
+        labels = self.reports.labels
+        return np.minimum(-self.log_posterior(present)[np.arange(len(labels)), labels], -np.log(LEAST_MESSAGE))

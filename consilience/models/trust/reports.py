@@ -1,0 +1,97 @@
+"""What sources report, and the one form into which all kinds are brought. Any array API library can hold them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from consilience.core.numerics import Array, Floats, Integers
+
+
+@dataclass(frozen=True)
+class States:
+    """A position in the source's `states_` for each row, or -1. A table says what each means for the class."""
+
+    values: Any
+
+    @property
+    def present(self) -> Any:
+        return self.values >= 0
+
+    def likelihoods(self, table: Any) -> Any:
+        """Look each state up in a (states, ...) table. Missing rows may get anything."""
+        xp = array_namespace(self.values)
+        return xp.take(table, xp.where(self.present, self.values, xp.zeros_like(self.values)), axis=0)
+
+    def counts(self, labels: Integers, weights: Floats, shape: tuple[int, ...]) -> Floats:
+        """Weigh the labelled rows in each (class, state) cell."""
+        rows = self.present & (labels >= 0)
+        cells = labels[rows] * shape[1] + self.values[rows]
+        return np.bincount(cells, weights[rows], shape[0] * shape[1]).reshape(shape).astype(float)
+
+
+@dataclass(frozen=True)
+class Likelihoods:
+    """A classifier's (rows, classes) likelihoods, on any scale, with a row of NaN where it is missing."""
+
+    values: Any
+
+    @property
+    def present(self) -> Any:
+        return ~array_namespace(self.values).isnan(self.values[:, 0])
+
+    def likelihoods(self, table: Any) -> Any:
+        return self.values
+
+
+Report = States | Likelihoods
+
+
+def report_of(values: Array) -> Report:
+    """Give a type to what a `Source` returned."""
+    return States(values) if values.ndim == 1 else Likelihoods(values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reports:
+    """The reports of all sources on some rows.
+
+    Attributes
+    ----------
+    probabilities : (sources, rows, classes) array
+        Each source's posterior by itself, under the classes' shares in training. Those shares, where it is missing.
+    present : (sources, rows) boolean array
+    labels, weights : (rows,) arrays
+        For training rows only.
+    """
+
+    by_source: tuple[Report, ...]
+    probabilities: Any
+    present: Any
+    labels: Any = None
+    weights: Any = None
+
+    @classmethod
+    def of(cls, reports: Sequence[Report], tables: Sequence[Any], class_shares: Any) -> Self:
+        xp = array_namespace(class_shares)
+        present = xp.stack([report.present for report in reports])
+        likelihoods = xp.stack([report.likelihoods(table) for report, table in zip(reports, tables, strict=True)])
+        joint = xp.where(present[..., None], likelihoods, 1.0) * class_shares
+        total = xp.sum(joint, axis=-1, keepdims=True)
+        probabilities = xp.where(total > 0, joint / xp.where(total > 0, total, 1.0), class_shares)
+        return cls(by_source=tuple(reports), probabilities=probabilities, present=present)
+
+    def take(self, rows: Array) -> Self:
+        return replace(
+            self,
+            by_source=tuple(replace(report, values=report.values[rows]) for report in self.by_source),
+            probabilities=self.probabilities[:, rows],
+            present=self.present[:, rows],
+            labels=None if self.labels is None else self.labels[rows],
+            weights=None if self.weights is None else self.weights[rows],
+        )
+
+    def labelled(self) -> Self:
+        return self.take(self.labels >= 0)
