@@ -5,12 +5,11 @@ meets at a diverter. If the network is itself a tree, the result is its reduced 
 a source block, every other clique is a SISO block, and each inner node has one diverter.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 from math import inf
 
-from consilience.core.wording import listing
+from consilience.inference.elimination import eliminate
 from consilience.inference.network import Network, Scope
 
 
@@ -42,16 +41,15 @@ class Clique:
     children: list[Diverter] = field(default_factory=list)
 
 
-def build_tree(network: Network, nodes: Iterable[int], max_states: float = inf) -> Diverter:
+def build_tree(network: Network, nodes: Iterable[int], max_states: float = inf, order: Sequence[int] = ()) -> Diverter:
     """Return the root of a tree over `nodes` and their ancestors; the other nodes sum to 1 and are left out.
 
     The root has an empty scope, and joins the disconnected parts of the network. If the cliques together would have
-    more than `max_states` states, the search stops with an error.
+    more than `max_states` states, the search stops with an error. It starts from an `order` of elimination, if given.
     """
     kept = sorted(network.ancestry(nodes))
-    inner = [node for node in kept if node not in network.leaves]
     ends = [Terminal(network.parents[node] if node in network.leaves else (node,), node) for node in kept]
-    cliques = _eliminate(network, inner, [*map(network.family, inner), *(end.scope for end in ends)], max_states)
+    cliques = {scope[-1]: Clique(scope) for scope in eliminate(network, kept, max_states, order).cliques}
     turn = {node: position for position, node in enumerate(cliques)}
     diverters = {frozenset[int](): Diverter(())}
 
@@ -70,44 +68,21 @@ def build_tree(network: Network, nodes: Iterable[int], max_states: float = inf) 
         diverter(clique.scope[:-1]).children.append(clique)
     for end in ends:
         diverter(end.scope).children.append(end)
+    for clique in cliques.values():
+        if len(clique.children) > 1:
+            _nest(network, clique)
     return diverter(())
 
 
-def _eliminate(network: Network, nodes: list[int], scopes: list[Scope], max_states: float) -> dict[int, Clique]:
-    """Eliminate greedily: fewest new edges, then smallest table, then children before parents."""
-    neighbours: dict[int, set[int]] = {node: set() for node in nodes}
-    for scope in scopes:
-        for node in scope:
-            neighbours[node].update(other for other in scope if other != node)
-
-    def cost(node: int) -> tuple[int, int, int]:
-        new_edges = sum(b not in neighbours[a] for a, b in combinations(neighbours[node], 2))
-        return new_edges, network.size([node, *neighbours[node]]) if new_edges else 0, -node
-
-    costs = {node: cost(node) for node in nodes}
-    cliques, states = {}, 0
-    while costs:
-        node = min(costs, key=costs.__getitem__)
-        adds_edges = costs.pop(node)[0] > 0
-        around = neighbours.pop(node)
-        cliques[node] = Clique((*sorted(around), node))
-        states += network.size(cliques[node].scope)
-        if states > max_states:
-            raise ValueError(_too_wide(network, cliques.values(), max_states))
-        for other in around:
-            neighbours[other] = (neighbours[other] | around) - {other, node}
-        changed = around.union(*(neighbours[other] for other in around)) if adds_edges else around
-        costs.update({other: cost(other) for other in changed})
-    return cliques
-
-
-def _too_wide(network: Network, cliques: Iterable[Clique], max_states: float) -> str:
-    scope = max((clique.scope for clique in cliques), key=network.size)
-    return (
-        f"Exact inference needs a clique of {network.size(scope):,} states over the nodes "
-        f"{listing((network.names[node] for node in scope), most=30)}, and the budget for all cliques is "
-        f"{max_states:,}. Remove edges among these nodes, give them fewer states, or raise max_states."
-    )
+def _nest(network: Network, clique: Clique) -> None:
+    """Hang each diverter below the smallest sibling that holds its nodes, which spares it a sum over the clique."""
+    siblings = sorted(clique.children, key=lambda diverter: -len(diverter.scope))
+    for position, diverter in enumerate(siblings):
+        holders = [other for other in siblings[:position] if set(diverter.scope) < set(other.scope)]
+        holder = min(holders, key=lambda other: network.size(other.scope), default=None)
+        if holder is not None and len(holder.scope) < len(clique.scope):
+            clique.children.remove(diverter)
+            holder.children.append(Clique(holder.scope, children=[diverter]))
 
 
 def blocks_of(root: Diverter) -> list[Diverter | Clique | Terminal]:

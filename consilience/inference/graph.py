@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from copy import deepcopy
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import xarray as xr
@@ -10,16 +10,18 @@ import xarray as xr
 from consilience.core.arguments import read_weights
 from consilience.core.chunks import for_chunks
 from consilience.core.exponents import Exponents
-from consilience.core.states import StateCoder, state_array
-from consilience.core.wording import require_known, show
+from consilience.core.states import StateCoder
+from consilience.core.wording import require_choice, require_known, show
 from consilience.inference import exchange
-from consilience.inference.clique_tree import Clique, blocks_of, build_tree
+from consilience.inference.elimination import eliminate
+from consilience.inference.labels import Labels
 from consilience.inference.learning import LearningRule, Options, learn, starting_point
 from consilience.inference.network import Network
-from consilience.inference.observations import observe, ports_of, read_evidence
+from consilience.inference.observations import Unknown, observe, ports_of, read_evidence
+from consilience.inference.plan import Plan
 from consilience.inference.program import Program
+from consilience.inference.query import Query
 from consilience.inference.schedule import Output, Port
-from consilience.inference.slicing import SlicedProgram, sliceable
 from consilience.inference.tempering import Normalisation, normalised, require_normalisation
 
 IMPOSSIBLE = (
@@ -27,21 +29,23 @@ IMPOSSIBLE = (
     "and a log_likelihood of -inf."
 )
 _KEPT_PROGRAMS = 32
-# With fewer rows, compiling a program for the nodes that are always observed takes longer than it saves.
-_WORTH_SLICING = 2000
-
-
-# A compiled query needs up to about 100 bytes for each state, so this allows some 400 MB.
+# A query needs about 8 bytes for each clique state, so this allows some 2 GB.
+DEFAULT_MAX_STATES = 2**28
+# Each thread holds tables of its own, so a network with more clique states than this runs on one.
+_THREADED_STATES = 2**23
+# Tables that are learned by EM are held many times over, so they get a smaller budget.
 MAX_STATES = 2**22
 
 
-def compile(network: Any, *, max_states: int = MAX_STATES) -> "Graph":
+def compile(network: Any, *, max_states: int = DEFAULT_MAX_STATES) -> "Graph":
     """Compile a pgmpy `DiscreteBayesianNetwork` for exact inference on batches.
 
     The graph keeps a copy, so later changes to `network` do not reach it. A network whose cliques have more than
     `max_states` states in all is refused.
     """
-    return Graph(exchange.from_pgmpy(network), deepcopy(network), max_states)
+    graph = Graph(exchange.from_pgmpy(network), deepcopy(network), max_states)
+    graph._labels.prepare(range(len(graph.network.names)))
+    return graph
 
 
 class Graph:
@@ -56,27 +60,28 @@ class Graph:
     """
 
     def __init__(
-        self, network: Network, declared: Any, max_states: int = MAX_STATES, latents: Iterable[Hashable] = ()
+        self, network: Network, declared: Any, max_states: int = DEFAULT_MAX_STATES, latents: Iterable[Hashable] = ()
     ) -> None:
         """`declared` is the pgmpy network. A graph that was loaded has none, and knows its `latents` by itself."""
         # A network that is too wide is refused now, and not at its first query.
-        blocks = blocks_of(build_tree(network, range(len(network.names)), max_states))
-        self._clique_states = [network.size(block.scope) for block in blocks if isinstance(block, Clique)]
+        self._elimination = eliminate(network, range(len(network.names)), max_states)
         self.network, self.max_states = network, max_states
         self.latents = set(latents if declared is None else declared.latents)
-        self._declared = declared
+        self._declared, self._labels = declared, Labels(network)
         self._coders = {name: StateCoder(states) for name, states in zip(network.names, network.states, strict=True)}
         self._programs: dict[tuple[tuple[Port, ...], tuple[Output, ...]], Program] = {}
+        self._queries: dict[Hashable, Query] = {}
 
     def __repr__(self) -> str:
         network, nodes = self.network, range(len(self.network.names))
         ports, outputs = tuple(map(Port, nodes)), tuple(Output("posterior", node) for node in nodes)
-        entries, cliques = sum(table.size for table in network.tables), self._clique_states
+        entries, cliques = sum(t.size for t in network.tables), list(map(network.size, self._elimination.cliques))
+        cost = Plan(network, ports, outputs, self._elimination.order).cost
         return (
             f"<Graph: {len(nodes)} nodes, {sum(map(len, network.parents))} edges, "
             f"{'with' if network.has_loops else 'no'} loops, {entries:,} table entries; "
             f"{len(cliques)} cliques of {sum(cliques):,} states, at most {max(cliques, default=0):,} in one; "
-            f"all marginals cost about {Program(network, ports, outputs).cost:,} operations a row>"
+            f"all marginals cost about {cost:,} operations a row>"
         )
 
     def draw(self, ax: Any = None) -> Any:
@@ -96,6 +101,7 @@ class Graph:
         pseudo_count: float = 0.0,
         delta: float = 1e-6,
         smoothing: float = 0.0,
+        unknown: Unknown = "error",
         start: Literal["current", "uniform", "random"] = "current",
         sample_weight: Any = None,
         random_state: int | None = 0,
@@ -120,22 +126,25 @@ class Graph:
             its children's tables are shaken a little, or they would stay alike for ever.
         """
         options = Options(rule, inner_cycles, max_epochs, tolerance, delta)
+        require_choice(unknown, get_args(Unknown), "unknown")
         options.check(self.network, pseudo_count)
         batch = read_evidence(data, self.network)
         ports = ports_of(batch, self.network, smoothing)
         weights = read_weights(sample_weight, batch)
-        observed = observe(batch, slice(0, batch.rows), self.network, self._coders, self.program(ports, ()))
+        observed = observe(batch, slice(0, batch.rows), self.network, self._coders, unknown)
+        batch.ledger.warn()
         seen = {port.node for port, codes in zip(ports, observed.codes, strict=True) if (codes >= 0).any()}
         if not seen:
             raise ValueError("The data holds no observation. Give at least one row with a value.")
         network = starting_point(self.network, start, seen, np.random.default_rng(random_state))
-        learned = learn(network, ports, observed, weights, [pseudo_count] * len(network.names), options)
+        pseudo_counts = [pseudo_count] * len(network.names)
+        learned = learn(network, ports, observed, weights, pseudo_counts, options, self._elimination.order)
         if learned.impossible.any():
             raise ValueError(
                 f"Row {batch.ledger.row(int(learned.impossible.argmax()))} has probability zero under the starting "
                 "tables, so nothing can be learned from it. Use start='uniform', or smoothing=1e-5."
             )
-        self.network, self._declared, self._programs = learned.network, None, {}
+        self.network, self._declared, self._programs, self._queries = learned.network, None, {}, {}
         self.log_likelihoods_, self.converged_ = learned.log_likelihoods, learned.converged
         return self
 
@@ -151,6 +160,7 @@ class Graph:
         *,
         normalise: Normalisation | None = None,
         smoothing: float = 0.0,
+        unknown: Unknown = "error",
     ) -> xr.Dataset:
         """Return the posterior of each target in each row, and the log-likelihood of the row's evidence.
 
@@ -168,6 +178,8 @@ class Graph:
             Make the exponents of the N leaves observed in a row sum to N, by changing those that are 1, or all.
         smoothing : float
             Read an observed state as having this chance to be any of the others.
+        unknown : {"error", "missing"}
+            What a value is that is none of its node's states. If missing, a warning counts the rows.
 
         Returns
         -------
@@ -175,7 +187,7 @@ class Graph:
             For each target, a variable over `sample` and `<target>_state`; and `log_likelihood`, which is never
             tempered. A row whose evidence is impossible gets -inf there, the prior marginals, and a warning.
         """
-        return self._answer("posterior", evidence, targets, nu, normalise, smoothing)
+        return self._answer("posterior", evidence, targets, nu, normalise, smoothing, unknown)
 
     def forward(
         self,
@@ -185,17 +197,25 @@ class Graph:
         *,
         normalise: Normalisation | None = None,
         smoothing: float = 0.0,
+        unknown: Unknown = "error",
     ) -> xr.Dataset:
         """Like `infer`, but each target ignores its own evidence: this is what the other nodes predict for it."""
-        return self._answer("forward", evidence, targets, nu, normalise, smoothing)
+        return self._answer("forward", evidence, targets, nu, normalise, smoothing, unknown)
 
     def program(self, ports: tuple[Port, ...], outputs: tuple[Output, ...]) -> Program:
         """Return the schedule for one kind of query, on plain arrays. Recent ones are kept."""
         program = self._programs.get((ports, outputs))
         if program is None:
-            program = Program(self.network, ports, outputs)
-            self._programs = dict([*list(self._programs.items())[1 - _KEPT_PROGRAMS :], ((ports, outputs), program)])
+            program = Program(self.network, ports, outputs, self._elimination.order)
+            self._programs = _with_newest(self._programs, (ports, outputs), program)
         return program
+
+    def _query(self, ports: tuple[Port, ...], marginals: tuple[Output, ...], tempered: frozenset[int]) -> Query:
+        query = self._queries.get((ports, marginals, tempered))
+        if query is None:
+            query = Query(self.network, self._elimination, ports, marginals, tempered)
+            self._queries = _with_newest(self._queries, (ports, marginals, tempered), query)
+        return query
 
     def _answer(
         self,
@@ -205,41 +225,37 @@ class Graph:
         nu: Any,
         normalise: Normalisation | None,
         smoothing: float,
+        unknown: Unknown,
     ) -> xr.Dataset:
         network = self.network
         require_normalisation(normalise)
+        require_choice(unknown, get_args(Unknown), "unknown")
         nodes = self._targets(targets)
         batch = read_evidence(evidence, network)
         ports = ports_of(batch, network, smoothing)
         exponents = Exponents(nu, [network.names[leaf] for leaf in sorted(network.leaves)], batch, "leaf")
         on_leaf = np.array([port.node in network.leaves for port in ports], dtype=bool)[:, None]
-        outputs = (*(Output(kind, node) for node in nodes), Output("log_normaliser"))
-        program = self.program(ports, outputs)
-        tempered = network.leaves if normalise else [network.numbers[name] for name in exponents.given]
-        may_cut = sliceable(network, ports, outputs, set(tempered)) & (batch.rows >= _WORTH_SLICING)
-        sliced: dict[bytes, SlicedProgram] = {}
-        untempered = self.program(ports, (Output("log_normaliser"),)) if exponents.given else None
-        out = np.empty((batch.rows, program.width))
+        tempered = network.leaves if normalise else frozenset(network.numbers[name] for name in exponents.given)
+        query = self._query(ports, tuple(Output(kind, node) for node in nodes), tempered)
+        untempered = self._query(ports, (), frozenset()) if exponents.given else None
+        out = np.empty((batch.rows, query.width))
 
         def work(rows: slice) -> None:
-            observed = observe(batch, rows, network, self._coders, program)
+            observed = observe(batch, rows, network, self._coders, unknown)
             nu = exponents.over(np.ones((len(ports), 1)), list(batch.columns), rows)
             if normalise:
                 nu = normalised(nu, (observed.codes >= 0) & on_leaf, normalise)
-            cut = may_cut & (observed.codes >= 0).all(axis=1)
-            if cut.any() and cut.tobytes() not in sliced and len(sliced) < _KEPT_PROGRAMS:
-                sliced[cut.tobytes()] = SlicedProgram(network, ports, outputs, cut)
-            if cut.tobytes() not in sliced or not sliced[cut.tobytes()].run(observed, nu, out[rows]):
-                batch.ledger.note(None, IMPOSSIBLE, program.run(observed, nu, out[rows]), rows.start)
+            batch.ledger.note(None, IMPOSSIBLE, query.run(observed, nu, out[rows], batch.rows), rows.start)
             if untempered:
                 log_likelihood = np.empty((rows.stop - rows.start, 1))
-                untempered.run(observed, None, log_likelihood)
+                untempered.run(observed, None, log_likelihood, batch.rows)
                 out[rows, -1:] = log_likelihood
 
-        for_chunks(work, batch.rows, program.row_cost)
+        row_values = query.width + sum(network.sizes[port.node] if port.soft else 1 for port in ports)
+        for_chunks(work, batch.rows, row_values, threaded=self._elimination.states <= _THREADED_STATES)
         batch.ledger.warn()
-        answers = distributions(network, nodes, [out[:, columns] for columns in program.columns[:-1]], "sample")
-        return answers.assign(log_likelihood=("sample", out[:, -1])).assign_coords(batch.coordinate())
+        values = [out[:, columns] for columns in query.columns[:-1]]
+        return self._labels.dataset(nodes, values, ("sample",), batch.coordinate(), {"log_likelihood": out[:, -1]})
 
     def _targets(self, targets: Any) -> list[int]:
         names = self.network.names
@@ -257,10 +273,11 @@ class Graph:
         return [self.network.numbers[name] for name in targets]
 
 
+def _with_newest(kept: dict[Any, Any], key: Hashable, value: Any) -> dict[Any, Any]:
+    """Return a new dictionary, so that another thread may go on reading the old one."""
+    return dict([*list(kept.items())[1 - _KEPT_PROGRAMS :], (key, value)])
+
+
 def distributions(network: Network, nodes: list[int], values: list[Any], *leading: str) -> xr.Dataset:
     """Label one array for each node, whose last axis runs over the node's states."""
-    dimensions = {node: f"{network.names[node]}_state" for node in nodes}
-    return xr.Dataset(
-        {network.names[node]: ((*leading, dimensions[node]), array) for node, array in zip(nodes, values, strict=True)},
-        {dimensions[node]: state_array(network.states[node]) for node in nodes},
-    )
+    return Labels(network).dataset(nodes, values, leading, xr.Coordinates(), {})

@@ -36,8 +36,8 @@ def run(
     lanes: int,
     out: Floats,
     impossible: Booleans,
-) -> bool:
-    """Fill `out`, and return whether any row was `impossible`. An undefined distribution is left as NaN."""
+) -> None:
+    """Fill `out`, and mark the `impossible` rows. An undefined distribution is left as NaN."""
     for first in range(0, len(out), lanes):
         count = min(lanes, len(out) - first)
         for step in range(len(steps)):
@@ -57,7 +57,6 @@ def run(
                 _read_distribution(work, count, slot, size, scratch, out[first:], a, impossible[first:])
             else:
                 _read(work, count, slot, size, out[first:], a)
-    return bool(impossible.any())
 
 
 @inline

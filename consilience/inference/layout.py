@@ -35,13 +35,13 @@ class CompiledRun:
         lanes = np.clip(_CACHED_VALUES // self._slots // _MIN_LANES * _MIN_LANES, _MIN_LANES, _MAX_LANES)
         self._lanes = max(1, min(int(lanes), _MAX_VALUES // self._slots))
 
-    def run(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans) -> bool:
-        """Fill `out`, and return whether any row was `impossible`. An undefined distribution is left as NaN."""
+    def run(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans) -> None:
+        """Fill `out`, and mark the `impossible` rows. An undefined distribution is left as NaN."""
         lanes = min(self._lanes, len(out))
         # The padding keeps a stride of a power of two from mapping every slot to the same cache set.
         work = np.empty((self._slots, lanes + 4 * (lanes >= _MIN_LANES)))
         code = self._steps, self._indices, self._constants
-        return kernel.run(*code, observed.codes, observed.likelihoods, nu, work, self._scratch, lanes, out, impossible)
+        kernel.run(*code, observed.codes, observed.likelihoods, nu, work, self._scratch, lanes, out, impossible)
 
 
 class _Layout:

@@ -80,6 +80,7 @@ def learn(
     weights: Floats,
     pseudo_counts: Sequence[Floats | float],
     options: Options,
+    order: Sequence[int] = (),
 ) -> Learned:
     """Run epochs until the tables settle. `pseudo_counts` has a number, or an array like its table, for each node."""
     nodes = range(len(network.names))
@@ -87,7 +88,7 @@ def learn(
     informed = _informed(network, ports, observed, leaves_only=options.rule == "ml")
     log_likelihoods, history, converged = np.empty(len(weights)), [], False
     for epoch in range(options.max_epochs + 1):
-        program, tables = Program(network, ports, outputs), list(network.tables)
+        program, tables = Program(network, ports, outputs, order), list(network.tables)
         for _ in range(options.inner_cycles if options.rule in ("ml", "kl") else 1):
             sums = _sum_over_rows(program, observed, weights, informed, tables, options, log_likelihoods)
             tables = [_normalised(u + extra, old) for u, extra, old in zip(sums, pseudo_counts, tables, strict=True)]

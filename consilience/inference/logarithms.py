@@ -4,8 +4,6 @@ A message is an array with one axis for each node of its scope, and a last one f
 the message is the same in all.
 """
 
-from functools import reduce
-
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats, log_of
@@ -24,13 +22,12 @@ class LogarithmRun:
         self._plan = plan
         self._entries = Entries(plan)
 
-    def run(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans) -> bool:
-        """Fill `out`, and return whether any row was `impossible`. An undefined distribution is left as NaN."""
+    def run(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans) -> None:
+        """Fill `out`, and mark the `impossible` rows. An undefined distribution is left as NaN."""
         block = max(1, _BLOCK_VALUES // max(self._plan.cost, 1))
         for start in range(0, len(out), block):
             rows = slice(start, start + block)
             self._run_block(observed.take(rows), nu if nu.shape[1] == 1 else nu[:, rows], out[rows], impossible[rows])
-        return bool(impossible.any())
 
     def _run_block(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans) -> None:
         sent: dict[Message, Floats] = {}
@@ -43,7 +40,7 @@ class LogarithmRun:
         for answer in self._plan.answers:
             values = sent[answer.message].reshape(-1, sent[answer.message].shape[-1])
             if answer.normalised:
-                values, _ = _scaled(values)
+                _exponentiate(values := values.copy())
                 total = values.sum(axis=0)
                 impossible |= total == 0
                 values /= np.where(total > 0, total, np.nan)
@@ -54,12 +51,14 @@ class LogarithmRun:
         order = (*(node for node in message.over if node not in message.scope), *message.scope)
         terms = [_spread(log_of(network.tables[n])[..., None], network.family(n), order) for n in message.tables]
         terms += [_spread(sent[given], given.scope, order) for given in message.inputs]
-        product = reduce(np.add, terms) if terms else np.zeros(1)
-        product = np.broadcast_to(product, (*network.shape(order), product.shape[-1]))
+        product = np.zeros((*network.shape(order), max((term.shape[-1] for term in terms), default=1)))
+        for term in terms:
+            product += term
         if len(order) == len(message.scope):
             return product
-        scaled, peak = _scaled(product.reshape(-1, *product.shape[-1 - len(message.scope) :]))
-        return peak + log_of(scaled.sum(axis=0))
+        product = product.reshape(-1, *product.shape[-1 - len(message.scope) :])
+        peak = _exponentiate(product)
+        return peak + log_of(product.sum(axis=0))
 
 
 class Entries:
@@ -91,7 +90,9 @@ def _spread(values: Floats, scope: Scope, order: Scope) -> Floats:
     return values[tuple(slice(None) if node in scope else None for node in order)]
 
 
-def _scaled(logs: Floats) -> tuple[Floats, Floats]:
-    """Return exp(logs - peak) and the peak along the first axis. It is finite even where every term is log 0."""
+def _exponentiate(logs: Floats) -> Floats:
+    """Turn `logs` into exp(logs - peak), and return the peak of the first axis. It is finite even if all are log 0."""
     peak = logs.max(axis=0, initial=-1e308)
-    return np.exp(logs - peak), peak
+    logs -= peak
+    np.exp(logs, out=logs)
+    return peak

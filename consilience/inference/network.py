@@ -31,14 +31,18 @@ class Network:
     def leaves(self) -> frozenset[int]:
         return frozenset(range(len(self.names))).difference(*self.parents)
 
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(len, self.states))
+
     def family(self, node: int) -> Scope:
         return (*self.parents[node], node)
 
     def shape(self, scope: Iterable[int]) -> tuple[int, ...]:
-        return tuple(len(self.states[node]) for node in scope)
+        return tuple(map(self.sizes.__getitem__, scope))
 
     def size(self, scope: Iterable[int]) -> int:
-        return prod(self.shape(scope))
+        return prod(map(self.sizes.__getitem__, scope))
 
     @cached_property
     def has_loops(self) -> bool:

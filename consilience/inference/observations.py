@@ -1,19 +1,21 @@
 """Check the evidence that a user gives to a graph, and turn it into plain arrays."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from consilience.core.batch import Batch, align, column_of
-from consilience.core.numerics import MISSING, Floats
+from consilience.core.numerics import MISSING, Floats, Integers
 from consilience.core.readings import Ledger, Readings
 from consilience.core.states import UNKNOWN, StateCoder
 from consilience.core.wording import listing, require_known, show
 from consilience.inference.network import Network
-from consilience.inference.program import Observations, Program
+from consilience.inference.plan import Observations, side_by_side
 from consilience.inference.schedule import Port
+
+Unknown = Literal["error", "missing"]
 
 
 def read_evidence(evidence: Any, network: Network) -> Batch:
@@ -48,26 +50,36 @@ def ports_of(batch: Batch, network: Network, smoothing: float) -> tuple[Port, ..
 
 
 def observe(
-    batch: Batch, rows: slice, network: Network, coders: Mapping[Hashable, StateCoder], program: Program
+    batch: Batch, rows: slice, network: Network, coders: Mapping[Hashable, StateCoder], unknown: Unknown = "error"
 ) -> Observations:
     """Read one chunk of the evidence, for a program whose ports are the batch's columns."""
-    observed = program.blank(rows.stop - rows.start)
+    widths = [network.sizes[network.numbers[name]] * (c.values.ndim == 2) for name, c in batch.columns.items()]
+    (spans, soft_width), count = side_by_side(widths), rows.stop - rows.start
+    observed = Observations(np.empty((len(spans), count), np.int32), np.empty((count, soft_width)))
     for port, name in enumerate(batch.columns):
         column, states = batch.columns[name], network.states[network.numbers[name]]
         if column.values.ndim == 2:
             likelihoods = _likelihoods(batch.readings(name, rows), states)
-            observed.likelihoods[:, program.spans[port]] = likelihoods
+            observed.likelihoods[:, spans[port]] = likelihoods
             observed.codes[port] = np.where(np.isnan(likelihoods[:, 0]), MISSING, 0)
         else:
             # pandas finds the distinct values of its own array types far faster than those of objects.
             native = isinstance(column.values, pd.Series) and column.order is None
-            observed.codes[port], unknown = coders[name].encode(
-                column.values.array[rows] if native else column.read(rows)
-            )
-            if unknown:
-                mend = f"Its states are {listing(states)}. Use one of those, or None if it is missing."
-                batch.readings(name, rows).reject(observed.codes[port] == UNKNOWN, mend)
+            values = column.values.array[rows] if native else column.read(rows)
+            observed.codes[port], any_unknown = coders[name].encode(values)
+            if any_unknown:
+                _settle_unknown(batch.readings(name, rows), observed.codes[port], states, unknown)
     return observed
+
+
+def _settle_unknown(readings: Readings, codes: Integers, states: tuple[Any, ...], unknown: Unknown) -> None:
+    strange = codes == UNKNOWN
+    if unknown == "error":
+        mend = "Use one of those, or None if it is missing, or pass unknown='missing'."
+        readings.reject(strange, f"Its states are {listing(states)}. {mend}")
+    problem = "has unknown states ({values}) in {rows}. They are treated as missing."
+    readings.note(strange, problem, pd.unique(readings.values[strange]).tolist())
+    codes[strange] = MISSING
 
 
 def _likelihoods(readings: Readings, states: tuple[Any, ...]) -> Floats:

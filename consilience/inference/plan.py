@@ -1,5 +1,6 @@
 """What a query computes, in which order, and where its evidence and its answers lie in a row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class Answer(NamedTuple):
 
 
 class Plan:
-    """The messages that give the `outputs` from the `ports`.
+    """The messages that give the `outputs` from the `ports`. `order` is a good order of elimination, if one is known.
 
     Attributes
     ----------
@@ -53,9 +54,11 @@ class Plan:
         The additions that one row needs.
     """
 
-    def __init__(self, network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...]) -> None:
-        last = schedule(network, ports, outputs)
-        self.network, self.messages = network, _in_order(last)
+    def __init__(
+        self, network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...], order: Sequence[int] = ()
+    ) -> None:
+        last = schedule(network, ports, outputs, order)
+        self.network, self.ports, self.outputs, self.messages = network, ports, outputs, _in_order(last)
         self.spans, self.soft_width = side_by_side([network.size([port.node]) * port.soft for port in ports])
         self.columns, self.width = side_by_side([network.size(message.scope) for message in last])
         self.answers = [

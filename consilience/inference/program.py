@@ -1,5 +1,6 @@
 """Answer one kind of query for any number of rows, by whichever means suits the work."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,20 +11,30 @@ from consilience.core.numerics import MISSING, Booleans, Floats
 from consilience.inference.logarithms import LogarithmRun
 from consilience.inference.network import Network
 from consilience.inference.plan import Observations, Plan
-from consilience.inference.schedule import Output, Port
+from consilience.inference.probabilities import ProbabilityRun
+from consilience.inference.schedule import Output, Port, SumProduct
 
 __all__ = ["Observations", "Program"]
 
 _KERNELS = Kernels("consilience.inference.layout")
+# If cliques cost more additions than this for each message, products of tables beat the kernel for small ones.
+_LARGE_STEP = 200
 
 
 class Program(Plan):
     """A fixed schedule that answers the same `outputs` from the same `ports`. The tables need not be normalised."""
 
-    def __init__(self, network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...]) -> None:
-        super().__init__(network, ports, outputs)
+    def __init__(
+        self, network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...], order: Sequence[int] = ()
+    ) -> None:
+        super().__init__(network, ports, outputs, order)
         self._untempered = np.ones((len(ports), 1))
         self._compiled: Any = None
+        in_cliques = sum(self.cost_of(m) for m in self.messages if isinstance(m, SumProduct) and len(m.over) > 2)
+        is_large = in_cliques > _LARGE_STEP * len(self.messages)
+        self._for_large_cliques = (
+            ProbabilityRun(self) if is_large and all(o.kind != "backward" for o in outputs) else None
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process decides afresh whether to import Numba."""
@@ -44,15 +55,28 @@ class Program(Plan):
         `nu` has the shape (ports, rows) or (ports, 1), and acts on leaves only. A distribution that impossible
         evidence leaves undefined is replaced by the one that holds without evidence.
         """
-        impossible = np.zeros(len(out), dtype=np.bool_)
-        nu = self._untempered if nu is None else nu
-        if len(out) and self._runner(len(out)).run(observed, nu, out, impossible):
-            unconditional = np.empty((1, self.width))
-            self._runner(1).run(self.blank(1), self._untempered, unconditional, np.zeros(1, dtype=np.bool_))
-            np.copyto(out, unconditional, where=np.isnan(out))
+        impossible = self.run_leaving_gaps(observed, nu, out)
+        if impossible.any():
+            np.copyto(out, self.unconditional, where=np.isnan(out))
         return impossible
 
+    def run_leaving_gaps(self, observed: Observations, nu: Floats | None, out: Floats) -> Booleans:
+        """Like `run`, but an undefined distribution is left as NaN."""
+        impossible = np.zeros(len(out), dtype=np.bool_)
+        if len(out):
+            self._runner(len(out)).run(observed, self._untempered if nu is None else nu, out, impossible)
+        return impossible
+
+    @cached_property
+    def unconditional(self) -> Floats:
+        """The answers that hold without evidence."""
+        out = np.empty((1, self.width))
+        self.run_leaving_gaps(self.blank(1), None, out)
+        return out
+
     def _runner(self, rows: int) -> Any:
+        if self._for_large_cliques:
+            return self._for_large_cliques
         if kernels := _KERNELS.for_work(rows * self.cost + CALL_VALUES * len(self.messages)):
             self._compiled = self._compiled or kernels.CompiledRun(self)
             return self._compiled

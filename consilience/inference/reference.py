@@ -34,7 +34,8 @@ class Reference:
         cpds = {cpd.variable: cpd for cpd in model.get_cpds()}
         self._names = {name: f"node{position}" for position, name in enumerate(cpds)}
         self._sizes = {self._names[name]: cpd.variable_card for name, cpd in cpds.items()} | {"switch": 2}
-        tables = {name: cpd.get_values() / cpd.get_values().sum(axis=0) for name, cpd in cpds.items()}
+        values = {name: _in_numpy(cpd.get_values()) for name, cpd in cpds.items()}
+        tables = {name: table / table.sum(axis=0) for name, table in values.items()}
         parents = {name: [self._names[parent] for parent in cpd.variables[1:]] for name, cpd in cpds.items()}
         for name in cpds:
             self._add(self._names[name], parents[name], tables[name])
@@ -83,4 +84,9 @@ class Reference:
 
     def _ask(self, names: list[str], witnesses: list[str]) -> Vector:
         factor = self._inference.query(names, dict.fromkeys(witnesses, 0), show_progress=False)
-        return factor.values.transpose([factor.variables.index(name) for name in names])
+        return _in_numpy(factor.values).transpose([factor.variables.index(name) for name in names])
+
+
+def _in_numpy(values: Any) -> Vector:
+    """Under its torch backend, pgmpy holds tensors, which may be on another device."""
+    return np.array(values.tolist(), dtype=np.float64)

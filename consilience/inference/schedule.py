@@ -3,7 +3,7 @@
 A message is a table of logarithms over a scope, one table for each row of a batch. None stands for a flat one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -84,10 +84,12 @@ class SoftEntry:
 Message = SumProduct | Lookup | SoftEntry
 
 
-def schedule(network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...]) -> list[Message]:
+def schedule(
+    network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...], order: Sequence[int] = ()
+) -> list[Message]:
     """Return the message that answers each output. What it depends on hangs from its `inputs`."""
     targets = {output.node for output in outputs if output.kind in ("posterior", "forward", "cavity")}
-    sweeps = _Sweeps(network, ports, build_tree(network, targets | {port.node for port in ports}))
+    sweeps = _Sweeps(network, ports, build_tree(network, targets | {port.node for port in ports}, order=order))
     sweeps.inward()
     sweeps.outward({block for output in outputs if (block := sweeps.read_at(output))})
     return [sweeps.answer(output) for output in outputs]
@@ -203,7 +205,7 @@ class _Sweeps:
 def smoothed(table: Floats, smoothing: float) -> Floats:
     """Fold smooth one-hot evidence into a table whose rows sum to 1."""
     others = table.shape[1] - 1
-    return (1 - smoothing) * table + smoothing * (1 - table) / others if others else table
+    return (1 - smoothing) * table + smoothing * (1 - table) / others if others and smoothing else table
 
 
 def _given(messages: Iterable[Message | None]) -> tuple[Message, ...]:

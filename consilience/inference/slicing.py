@@ -4,38 +4,50 @@ A table that involves such nodes becomes a new leaf. Its state is their joint st
 the table's nodes, so it sends them just the slice that each row selects.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats
 from consilience.inference.network import Network
+from consilience.inference.plan import side_by_side
 from consilience.inference.program import Observations, Program
 from consilience.inference.schedule import Output, Port
 
 
-def sliceable(network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...], tempered: set[int]) -> Booleans:
-    """Mark the ports that may be cut out. Targets must stay, and so must a tempered leaf with its parents."""
-    needed = {output.node for output in outputs}.union(*map(network.family, tempered))
+def sliceable(
+    network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...], tempered: frozenset[int]
+) -> Booleans:
+    """Mark the ports that may be cut out. A forward message needs its node, and a tempered leaf its parents too."""
+    needed = {output.node for output in outputs if output.kind != "posterior"}.union(*map(network.family, tempered))
     return np.array([not (port.soft or port.smoothing or port.node in needed) for port in ports], dtype=bool)
 
 
 class SlicedProgram:
-    """Gives the answers of `Program(network, ports, outputs)` for rows in which the `cut` ports are all observed."""
+    """Gives the answers of `Program(network, ports, outputs)` for rows in which the `cut` ports are all observed.
 
-    def __init__(self, network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...], cut: Booleans) -> None:
+    The last output must be the normaliser.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        ports: tuple[Port, ...],
+        outputs: tuple[Output, ...],
+        order: Sequence[int],
+        cut: Booleans,
+    ) -> None:
         fixed = {ports[position].node: position for position in np.flatnonzero(cut).tolist()}
         self._kept, self._joint = np.flatnonzero(~cut), []
         parents, tables, states, added = list(network.parents), list(network.tables), list(network.states), []
-        for node in sorted(
-            network.ancestry({port.node for port in ports} | {out.node for out in outputs if out.node >= 0})
-        ):
+        for node in sorted(network.ancestry({port.node for port in ports} | {out.node for out in outputs[:-1]})):
             family = network.family(node)
-            known, free = ([member for member in family if (member in fixed) == wanted] for wanted in (True, False))
-            if known:
+            if known := [member for member in family if member in fixed]:
+                free = [member for member in family if member not in fixed]
                 table = network.tables[node].transpose([family.index(member) for member in (*free, *known)])
                 added.append(Port(len(tables)))
-                self._joint.append([(fixed[member], len(network.states[member])) for member in known])
+                self._joint.append([(fixed[member], network.sizes[member]) for member in known])
                 parents.append(tuple(free))
                 tables.append(table.reshape(*network.shape(free), -1))
                 states.append(tuple(range(network.size(known))))
@@ -43,15 +55,31 @@ class SlicedProgram:
         sliced = replace(
             network, names=tuple(range(len(tables))), states=tuple(states), parents=tuple(parents), tables=tuple(tables)
         )
-        self._program = Program(sliced, (*(ports[position] for position in self._kept), *added), outputs)
+        asked = tuple(output for output in outputs if output.node not in fixed)
+        self._program = Program(sliced, (*(ports[position] for position in self._kept), *added), asked, order)
 
-    def run(self, observed: Observations, nu: Floats, out: Floats) -> bool:
-        """Fill `out`, and return whether that worked. It does not if some row's evidence is impossible."""
+        widths = [*(network.sizes[output.node] for output in outputs[:-1]), 1]
+        self._computed = np.repeat([output.node not in fixed for output in outputs], widths)
+        columns = zip(outputs, side_by_side(widths)[0], strict=True)
+        certain = [(fixed[output.node], span.start) for output, span in columns if output.node in fixed]
+        self._certain_ports, self._certain_starts = np.array(certain, dtype=int).reshape(-1, 2).T
+
+    def run_leaving_gaps(self, observed: Observations, nu: Floats | None, out: Floats) -> Booleans:
+        """See `Program`."""
         codes = np.zeros((len(self._kept) + len(self._joint), len(out)), dtype=np.int32)
         codes[: len(self._kept)] = observed.codes[self._kept]
         for joint, members in zip(codes[len(self._kept) :], self._joint, strict=True):
             for position, count in members:
                 joint *= count
                 joint += observed.codes[position]
-        nu = np.vstack([nu[self._kept], np.ones((len(self._joint), nu.shape[1]))])
-        return not self._program.run(Observations(codes, observed.likelihoods), nu, out).any()
+        if nu is not None:
+            nu = np.vstack([nu[self._kept], np.ones((len(self._joint), nu.shape[1]))])
+        if self._computed.all():
+            return self._program.run_leaving_gaps(Observations(codes, observed.likelihoods), nu, out)
+        computed = np.empty((len(out), self._program.width))
+        impossible = self._program.run_leaving_gaps(Observations(codes, observed.likelihoods), nu, computed)
+        out[:] = 0
+        out[np.arange(len(out)), self._certain_starts[:, None] + observed.codes[self._certain_ports]] = 1
+        out[undefined := computed[:, -1] == -np.inf] = np.nan
+        out[:, self._computed] = computed
+        return impossible | undefined

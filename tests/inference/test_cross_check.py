@@ -38,3 +38,15 @@ def test_rows_beyond_pgmpy_are_not_called_checked():
         check = cs.cross_check(graph, {name: [0, 1] for name in rare})
     assert check["checked"].values.tolist() == [False, True]
     assert check["max_error"] < 1e-10
+
+
+def test_pgmpys_torch_backend_gives_the_same_check():
+    pytest.importorskip("torch")
+    from pgmpy import config
+
+    config.set_backend("torch")
+    try:
+        graph = cs.compile(declare({"c": ([], [0.5, 0.5]), "s": (["c"], [[0.9, 0.1], [0.4, 0.6]])}))
+        assert cs.cross_check(graph, {"s": [1, None]}, {"s": 0.5})["max_error"] < 1e-10
+    finally:
+        config.set_backend("numpy")

@@ -14,7 +14,11 @@ from consilience.inference.network import Network
 from consilience.inference.program import Observations, Program
 from consilience.inference.schedule import Output, Port
 
-pytestmark = pytest.mark.usefixtures("both_paths")
+
+@pytest.fixture(autouse=True, params=["logarithms", "probabilities"])
+def every_way_to_run(request, both_paths, monkeypatch):
+    monkeypatch.setattr("consilience.inference.program._LARGE_STEP", -1 if request.param == "probabilities" else 1e99)
+
 
 STAR = {
     "c": ([], [0.5, 0.5]),
@@ -25,7 +29,7 @@ STAR = {
 SEEN = {"s0": [0], "s1": [1], "s2": [1]}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def star():
     return cs.compile(declare(STAR))
 
@@ -115,10 +119,10 @@ def test_cutting_out_nodes_that_are_always_observed_changes_nothing(seed, monkey
     evidence |= {node: rng.integers(tables[node][1].shape[-1], size=5) for node in rng.choice(list(tables), 4).tolist()}
     graph, query = (
         cs.compile(declare(tables)),
-        (evidence, rng.choice(list(tables), 2).tolist(), nu if seed % 2 else None),
+        (evidence, rng.choice(list(tables), 2 + seed % 4).tolist(), nu if seed % 2 else None),
     )
     expected = graph.infer(*query), graph.forward(*query)
-    monkeypatch.setattr("consilience.inference.graph._WORTH_SLICING", 0)
+    monkeypatch.setattr("consilience.inference.query._ROWS_WORTH_SLICING", 0)
     xr.testing.assert_allclose(graph.infer(*query), expected[0], rtol=0, atol=1e-12)
     xr.testing.assert_allclose(graph.forward(*query), expected[1], rtol=0, atol=1e-12)
 

@@ -103,3 +103,18 @@ def test_the_graph_is_a_snapshot():
     graph.to_pgmpy().get_cpds("rain").values[:] = [0.9, 0.1]
     assert_allclose(graph.infer({})["rain"][0], [0.2, 0.8])
     assert cs.cross_check(graph, {"road": ["wet"]})["max_error"] < 1e-12
+
+
+def test_an_unknown_state_is_missing_on_request():
+    graph = cs.compile(declare({"c": ([], [0.5, 0.5]), "s": (["c"], [[0.9, 0.1], [0.4, 0.6]])}, {"s": ["on", "off"]}))
+    given, gaps = {"s": ["on", "n/a", None, "n/a"]}, {"s": ["on", None, None, None]}
+    with pytest.raises(ValueError, match="unknown='missing'"):
+        graph.infer(given)
+    with pytest.raises(ValueError, match="unknown is 'skip'"):
+        graph.infer(given, unknown="skip")
+    notice = r"'s' has unknown states \('n/a'\) in 2 rows \(first: 1\)"
+    for ask in (graph.infer, graph.forward):
+        with pytest.warns(UserWarning, match=notice):
+            assert ask(given, unknown="missing").identical(ask(gaps))
+    with pytest.warns(UserWarning, match=notice):
+        assert graph.fit(given, unknown="missing").infer({})["s"][0, 0] == 1

@@ -1,12 +1,18 @@
 """Standard networks, the memory budget, and how a graph shows itself."""
 
 from collections import Counter
-from itertools import combinations
+from itertools import combinations, product
+from pathlib import Path
+import tracemalloc
 
 import numpy as np
+import pgmpy
+from numpy.testing import assert_allclose
+from pgmpy.inference import VariableElimination
+from consilience.inference.elimination import eliminate
 import pytest
 from matplotlib.figure import Figure
-from networks import declare
+from networks import declare, random_tables
 from pgmpy.readwrite import BIFReader
 
 import consilience as cs
@@ -34,11 +40,63 @@ def test_every_marginal_of_a_standard_network_agrees_with_pgmpy(name, shared_dat
     assert check["max_error"] < 1e-9
 
 
-def test_a_network_that_is_too_wide_is_refused_with_its_clique():
-    roots = {f"r{i}": ([], np.full(10, 0.1)) for i in range(12)}
-    pairs = {a + b: ([a, b], np.full((10, 10, 2), 0.5)) for a, b in combinations(roots, 2)}
-    with pytest.raises(ValueError, match=r"clique of 1,000,000,000,000 states over the nodes 'r0', 'r1'.*4,194,304"):
-        cs.compile(declare(roots | pairs))
+def all_pairs(roots):
+    tables = {f"r{i}": ([], np.full(10, 0.1)) for i in range(roots)}
+    return declare(tables | {a + b: ([a, b], np.full((10, 10, 2), 0.5)) for a, b in combinations(tables, 2)})
+
+
+def test_a_network_that_is_too_wide_is_refused_with_its_total_and_a_budget_that_works():
+    with pytest.raises(ValueError, match=r"1,111,111,111,110 states in all, or 8,888.89 GB.*268,435,456.*'r0', 'r1'"):
+        cs.compile(all_pairs(12))
+    with pytest.raises(ValueError, match=r"over 10\^15 states"):
+        cs.compile(all_pairs(30))
+    with pytest.raises(ValueError, match="max_states=11_110 "):
+        cs.compile(all_pairs(4), max_states=11_109)
+    assert_allclose(cs.compile(all_pairs(4), max_states=11_110).infer({}, "r0")["r0"], 0.1)
+
+
+@pytest.fixture(scope="module", params=["water", "barley"])
+def large(request):
+    path = Path(pgmpy.__file__).parent / "utils" / "example_models" / f"{request.param}.bif.gz"
+    if not path.exists():
+        pytest.skip("this pgmpy ships no example networks")
+    return cs.read_network(path)
+
+
+def test_a_large_network_agrees_with_pgmpy_in_little_memory(large, both_paths):
+    graph, rng = cs.compile(large), np.random.default_rng(0)
+    rows = large.simulate(2, seed=0, show_progress=False).astype(object)
+    names = rng.permutation(sorted(large)).tolist()
+    rows.loc[0, names[:6]] = None
+    graph.infer(rows[names[:12]])
+    tracemalloc.start()
+    out = graph.infer(rows[names[:12]])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 250e6
+    for row, name in product(range(2), names[-3:]):
+        given = rows.loc[row, names[:12]].dropna().to_dict()
+        expected = VariableElimination(large).query([name], given, elimination_order="MinWeight", show_progress=False)
+        assert_allclose(out[name][row], expected.values, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_search_finds_a_valid_order_no_worse_than_its_first(seed, monkeypatch):
+    network = cs.compile(declare(random_tables(np.random.default_rng(seed), nodes=40, most_parents=3))).network
+    first = eliminate(network, range(40))
+    monkeypatch.setattr("consilience.inference.elimination._STATES_OF_A_TRY", 0)
+    best = eliminate(network, range(40))
+    assert best.states == sum(map(network.size, best.cliques)) <= first.states
+    assert sorted(best.order) == sorted(set(range(40)) - network.leaves)
+    for scope in [*network.parents, *(clique[:-1] for clique in best.cliques)]:
+        assert not scope or set(scope) <= set(best.cliques[min(map(best.order.index, scope))])
+
+
+def test_a_budget_that_the_first_order_misses_is_met_by_another(large):
+    network = cs.compile(large).network
+    nodes = range(len(network.names))
+    bad = [node for node in nodes if node not in network.leaves]
+    assert eliminate(network, nodes, 2e7, known=bad).states <= 2e7
 
 
 def chain(length):
