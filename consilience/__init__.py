@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from consilience.core.readings import Readings
+    from consilience.inference.files import read_network
     from consilience.inference.graph import Graph, compile
     from consilience.models.bayes import BayesFusion
     from consilience.models.belief import BeliefFusion
@@ -37,6 +38,7 @@ __all__ = [
     "decide",
     "fuse",
     "load",
+    "read_network",
     "save",
     "table",
 ]
@@ -58,6 +60,7 @@ _MODULES = {
     "decide": "models.decision",
     "fuse": "models.fuse",
     "load": "models.storage.file",
+    "read_network": "inference.files",
     "save": "models.storage.file",
     "table": "models.inputs",
 }

@@ -38,7 +38,8 @@ class CompiledContraction:
             starts[len(orders)] = self._answers_start + answer.columns.start
             orders.append(answer.message.scope)
         strides = list(map(self._strides, orders))
-        steps, axes = [], []
+        steps = []
+        axes: list[tuple[int, int, int, int]] = []
         for out, left, right in products:
             a, b, c = strides[out], strides[left], strides[right]
             steps.append((starts[out], starts[left], starts[right], len(axes)))
@@ -76,7 +77,7 @@ def _places(contraction: Contraction, sizes: list[int]) -> tuple[dict[int, int],
     starts, end = {}, 0
     for table in (ONE, *contraction.constants, *contraction.entries):
         starts[table], end = end, end + sizes[table]
-    vacant = defaultdict(list)
+    vacant: dict[int, list[int]] = defaultdict(list)
     for position, (out, left, right) in enumerate(contraction.steps):
         if vacant[sizes[out]]:
             starts[out] = vacant[sizes[out]].pop()

@@ -52,8 +52,9 @@ def eliminate(
             neighbours[member].update(scope)
             neighbours[member].remove(member)
     free = list(_free_cliques(neighbours))
-    best = _search(neighbours, sizes, max_states, known)
-    best = Elimination(free + best.cliques, sum(map(network.size, free)) + best.states)
+    free_states = sum(map(network.size, free))
+    best = _search(neighbours, sizes, max_states - free_states, known)
+    best = Elimination(free + best.cliques, free_states + best.states)
     if best.states > min(max_states, _COUNTED_STATES):
         raise ValueError(_too_wide(network, best, max_states))
     return best
@@ -168,6 +169,6 @@ def _too_wide(network: Network, found: Elimination, max_states: float) -> str:
         return f"Exact inference needs cliques of over 10^15 states in all, which no memory holds. {clique} {mend}."
     return (
         f"Exact inference needs cliques of {found.states:,} states in all, or {8e-9 * found.states:,.2f} GB of "
-        f"tables, and the budget is {max_states:,}. {clique} {mend}, or if you have the memory, pass "
-        f"max_states={found.states:_} to compile."
+        f"tables, and the budget is {max_states:,}. {clique} {mend}, or if you have the memory, give "
+        f"cs.compile max_states={found.states:_} or more."
     )

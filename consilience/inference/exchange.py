@@ -60,7 +60,7 @@ def _table(cpd: Any, states: dict[Hashable, tuple[Any, ...]]) -> Floats:
                 f"The table of node {name} gives {show(parent)} the states {listing(cpd.state_names[parent])}, but "
                 f"that node has {listing(states[parent])}. Use the same state_names, in the same order, in both."
             )
-    table = np.moveaxis(np.array(cpd.values, dtype=np.float64), 0, -1)
+    table = np.moveaxis(np.asarray(cpd.values).astype(np.float64), 0, -1)
     totals = table.sum(axis=-1, keepdims=True)
     if not ((table >= 0).all() and np.allclose(totals, 1, atol=SUM_TOLERANCE)):
         raise ValueError(f"The table of node {name} is no distribution. Each column must be non-negative and sum to 1.")

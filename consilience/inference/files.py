@@ -102,7 +102,9 @@ def _from_uai(words: list[str]) -> _Declaration:
 
 
 def _network(states: dict[Any, tuple[Any, ...]], given: list[_Table]) -> Network:
-    require_known({name for table in given for name in (table.node, *table.parents)}, states, noun="node", where="A table")
+    require_known(
+        {name for table in given for name in (table.node, *table.parents)}, states, noun="node", where="A table"
+    )
     tables = {table.node: table for table in given}
     if len(given) != len(states) or len(tables) != len(states):
         odd = [name for name in states if sum(table.node == name for table in given) != 1]

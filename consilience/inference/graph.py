@@ -30,14 +30,12 @@ IMPOSSIBLE = (
 )
 _KEPT_PROGRAMS = 32
 # A query needs about 8 bytes for each clique state, so this allows some 2 GB.
-DEFAULT_MAX_STATES = 2**28
+MAX_STATES = 2**28
 # Each thread holds tables of its own, so a network with more clique states than this runs on one.
 _THREADED_STATES = 2**23
-# Tables that are learned by EM are held many times over, so they get a smaller budget.
-MAX_STATES = 2**22
 
 
-def compile(network: Any, *, max_states: int = DEFAULT_MAX_STATES) -> "Graph":
+def compile(network: Any, *, max_states: int = MAX_STATES) -> "Graph":
     """Compile a pgmpy `DiscreteBayesianNetwork` for exact inference on batches.
 
     The graph keeps a copy, so later changes to `network` do not reach it. A network whose cliques have more than
@@ -60,7 +58,7 @@ class Graph:
     """
 
     def __init__(
-        self, network: Network, declared: Any, max_states: int = DEFAULT_MAX_STATES, latents: Iterable[Hashable] = ()
+        self, network: Network, declared: Any, max_states: int = MAX_STATES, latents: Iterable[Hashable] = ()
     ) -> None:
         """`declared` is the pgmpy network. A graph that was loaded has none, and knows its `latents` by itself."""
         # A network that is too wide is refused now, and not at its first query.

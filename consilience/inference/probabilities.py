@@ -57,7 +57,9 @@ class ProbabilityRun:
             rows = slice(start, start + block)
             self._run_block(observed.take(rows), _some(nu, rows), out[rows], impossible[rows], compiled=bool(kernels))
 
-    def _run_block(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans, *, compiled: bool) -> None:
+    def _run_block(
+        self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans, *, compiled: bool
+    ) -> None:
         entries, log_scale = self._enter(observed, nu)
         with np.errstate(all="ignore"):
             if compiled:
@@ -123,11 +125,12 @@ class ProbabilityRun:
                 for table in (left, right):
                     if contraction.last_use.get(table) == position:
                         tables.pop(table, None)
-            for table, (message, columns, _) in zip(contraction.answers, self._plan.answers, strict=True):
-                values = _spread(tables[table], message.scope)
-                if tables[table].scope != message.scope:
-                    values = np.broadcast_to(values, (len(values), *network.shape(message.scope)))
-                out[rows, columns] = values.reshape(len(values), -1)
+            for table, answer in zip(contraction.answers, self._plan.answers, strict=True):
+                scope = answer.message.scope
+                values = _spread(tables[table], scope)
+                if tables[table].scope != scope:
+                    values = np.broadcast_to(values, (len(values), *network.shape(scope)))
+                out[rows, answer.columns] = values.reshape(len(values), -1)
 
 
 def _some(nu: Floats, rows: Any) -> Floats:

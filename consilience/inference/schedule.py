@@ -17,15 +17,12 @@ from consilience.inference.network import Network, Scope
 class Port(NamedTuple):
     """An observed node. Its evidence is a state, or a vector of likelihoods if `soft`.
 
-    `smoothing` is the share of an observed state's weight that is spread over the other states. With a `discount`,
-    the code of a state sends a message that is drawn so far towards its own mean; adding the number of states to the
-    code sends the plain one.
+    `smoothing` is the share of an observed state's weight that is spread over the other states.
     """
 
     node: int
     soft: bool = False
     smoothing: float = 0.0
-    discount: float = 0.0
 
 
 class Output(NamedTuple):
@@ -197,8 +194,6 @@ class _Sweeps:
         if port.soft:
             return SoftEntry(scope, position, table, through_table)
         table = smoothed(table, port.smoothing)
-        if port.discount:
-            table = np.hstack([(1 - port.discount) * table + port.discount * table.mean(axis=0), table])
         return Lookup(scope, (position,), (log_of(table.T),), through_table)
 
 

@@ -1,21 +1,21 @@
 """Standard networks, the memory budget, and how a graph shows itself."""
 
+import tracemalloc
 from collections import Counter
 from itertools import combinations, product
 from pathlib import Path
-import tracemalloc
 
 import numpy as np
 import pgmpy
-from numpy.testing import assert_allclose
-from pgmpy.inference import VariableElimination
-from consilience.inference.elimination import eliminate
 import pytest
 from matplotlib.figure import Figure
 from networks import declare, random_tables
+from numpy.testing import assert_allclose
+from pgmpy.inference import VariableElimination
 from pgmpy.readwrite import BIFReader
 
 import consilience as cs
+from consilience.inference.elimination import eliminate
 from consilience.inference.program import Program
 from consilience.inference.schedule import Output, Port
 

@@ -12,11 +12,13 @@ import pandas as pd
 from consilience.core.numerics import Array, Integers
 from consilience.core.wording import listing, require_known, show
 from consilience.inference.clique_tree import build_tree
-from consilience.inference.graph import MAX_STATES
 from consilience.inference.network import Network
 from consilience.models.learning.rows import TrainingRows
 from consilience.models.model import CLASS_NODE
 from consilience.models.sources.base import Source
+
+# EM holds each table many times over, so a structure gets a smaller budget than `compile` gives a network.
+_MAX_STATES = 2**22
 
 
 def skeleton_of(
@@ -99,7 +101,7 @@ def _parents(
 
 def _require_small(inner: Network) -> None:
     for node, name in enumerate(inner.names):
-        if inner.size(inner.family(node)) > MAX_STATES:
+        if inner.size(inner.family(node)) > _MAX_STATES:
             size = inner.size(inner.family(node))
             raise ValueError(f"The table of {show(name)} would have {size:,} entries. Give it fewer parents or states.")
-    build_tree(inner, range(len(inner.names)), MAX_STATES)
+    build_tree(inner, range(len(inner.names)), _MAX_STATES)
