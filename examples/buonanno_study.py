@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import load_breast_cancer
 
-import consilience as cs
 from consilience import experiments
 from consilience.experiments import plots
 
@@ -22,11 +21,13 @@ data, y = load_breast_cancer(return_X_y=True, as_frame=True)
 X = data[front + back].copy()
 X.loc[np.random.default_rng(0).random(len(X)) < 0.72, back] = np.nan
 
-pooled = experiments.buonanno(X, y)
-print(pooled["score"].sel(metric=["accuracy", "f1_of_means"]).to_pandas().assign(tested=pooled["tested"]).round(3))
+for test_on in ("complete", "incomplete", "all"):
+    pooled = experiments.buonanno(X, y, test_on=test_on)
+    scores = pooled["score"].sel(metric=["accuracy", "f1_of_means"]).to_pandas().assign(tested=pooled["tested"])
+    print(f"Tested on {test_on} records:", scores.round(3), "", sep="\n")
+print(pooled[["precision", "recall", "f1"]].to_dataframe().round(3))
 
-published = dict.fromkeys(X, cs.Measurement(quantiser="uniform", pseudo_count=0, smoothing=1e-5))
-swept = experiments.sweep(data[front + back], y, sources=published, prior="uniform")
+swept = experiments.sweep(data[front + back], y, published=True)
 accuracy = swept.sel(metric="accuracy", nu=1e-7, normalised=False, drop=True)
 print(
     "\nAccuracy as k sources fail; `told` gives the wrong ones the exponent 1e-7:",

@@ -2,7 +2,7 @@
 
 from consilience.experiments.grid import run_grid
 from consilience.experiments.lazy import infer_lazily
-from consilience.experiments.metrics import measure, paired_differences, spread
+from consilience.experiments.metrics import by_class, measure, paired_differences, spread
 from consilience.experiments.protocols import buonanno, compare_approximations, compare_rules, coquin
 from consilience.experiments.report import evaluate
 from consilience.experiments.sweeps import sweep
@@ -10,6 +10,7 @@ from consilience.experiments.validation import cross_validate
 
 __all__ = [
     "buonanno",
+    "by_class",
     "compare_approximations",
     "compare_rules",
     "coquin",

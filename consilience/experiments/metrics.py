@@ -60,6 +60,18 @@ def measure(
     return xr.DataArray([float(values[name]) for name in METRICS], {"metric": METRICS}, "metric")
 
 
+def by_class(confusion: xr.DataArray) -> xr.Dataset:
+    """Return the `precision`, `recall` and `f1` of each `label`, from counts over `truth` and `decision`.
+
+    A share of no rows is NaN, as is the precision of a class that was never decided.
+    """
+    labels = xr.DataArray(np.arange(confusion.sizes["truth"]), {"label": confusion["truth"].to_numpy()}, "label")
+    confusion = confusion.drop_vars(["truth", "decision"])
+    right = confusion.isel(truth=labels, decision=labels)
+    decided, true = confusion.sum("truth").isel(decision=labels), confusion.sum("decision").isel(truth=labels)
+    return xr.Dataset({"precision": right / decided, "recall": right / true, "f1": 2 * right / (decided + true)})
+
+
 def _divergence(right: Floats) -> Floats:
     """From a one-hot truth, only the probability of the true class matters."""
     # Rounding can make the square of a tiny distance negative.

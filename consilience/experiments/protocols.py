@@ -3,25 +3,28 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import confusion_matrix
 
-from consilience.core.numerics import Booleans, Integers
+from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.core.wording import require_choice, require_known
 from consilience.evidence.chains import Approximation
 from consilience.evidence.options import RULES
 from consilience.evidence.pipeline import OverBudgetError
 from consilience.experiments.baselines import alone
 from consilience.experiments.folds import Fold, Study
-from consilience.experiments.metrics import METRICS, measure, spread
+from consilience.experiments.metrics import METRICS, by_class, measure, spread
 from consilience.experiments.validation import MOST_RANKS, cross_validate, top_n
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
 from consilience.models.inputs import all_readings, read_sources
 from consilience.models.sources.base import Source
+from consilience.models.sources.features import Features
 from consilience.models.sources.measurement import Measurement
 
 _CORRECTIONS = {"none": None, "global": "confusion", "contextual": "contextual_confusion"}
@@ -32,59 +35,90 @@ def buonanno(
     y: Any,
     *,
     sources: Mapping[str, Source] | None = None,
+    caps: Mapping[str, float] | None = None,
+    test_on: Literal["all", "complete", "incomplete"] = "all",
     folds: int = 5,
     unseen_only: bool = True,
     seed: int = 0,
 ) -> xr.Dataset:
     """Cross-validate naive Bayes with a uniform prior, as in Buonanno et al. (2021).
 
-    By default each measurement gets the published quantiser, smooth evidence and no pseudo-count. If `unseen_only`, a
-    test record is dropped when its levels, gaps and label repeat those of a training record or an earlier test record.
-    That makes the test harder and depends on the quantiser, so turn it off to compare methods.
+    Parameters
+    ----------
+    sources, caps
+        By default each measurement gets smooth evidence, no pseudo-count, and ten equal levels up to its 95th
+        percentile. `caps` gives other percentiles by name. The paper has 75 for the barcode on the back.
+    test_on : {"all", "complete", "incomplete"}
+        The records to test. To test the incomplete ones after training on the complete ones needs no folds, so that
+        model is trained once, on all of them.
+    unseen_only : bool
+        Drop a test record whose levels, gaps and label repeat those of a training record or an earlier test record.
+        That makes the test harder and depends on the quantiser, so turn it off to compare methods.
 
     Returns
     -------
     Dataset
-        `score`, `confusion` and the number of `tested` records, pooled over the folds, for `training` on "all" records
-        or on the "complete" ones only.
+        `score`, `confusion`, the number of `tested` records, and the `precision`, `recall` and `f1` of each `label`.
+        All are pooled over the folds, for `training` on "all" records or on the "complete" ones only.
     """
-    study = Study.of(X, y, None, sources)
-    if sources is None:
-        published = Measurement.published()
-        study = replace(
-            study, sources={n: published if isinstance(s, Measurement) else s for n, s in study.sources.items()}
-        )
+    require_choice(test_on, ("all", "complete", "incomplete"), "test_on")
+    study = with_published_levels(Study.of(X, y, None, sources), sources, caps)
     if unseen_only and any(source.needs_labels for source in study.sources.values()):
         raise ValueError("The filter compares levels, which a Features source has none of. Set unseen_only=False.")
     readings = all_readings(read_sources(study.X), list(study.sources))
     complete = np.all([own.present() for own in readings.values()], axis=0)
-    truths: dict[str, list[Any]] = {"all": [], "complete": []}
-    answers: dict[str, list[Any]] = {"all": [], "complete": []}
-    for whole in study.folds(folds, seed):
-        for training, rows in {"all": whole.train, "complete": whole.train[complete[whole.train]]}.items():
-            if len(rows):
-                fold = Fold(study, rows, whole.test, seed)
-                fusion, test = fold.fit(BayesFusion.naive(prior="uniform"))
-                kept = _is_new(fusion, study, rows, whole.test) if unseen_only else slice(None)
-                truths[training].append(fold.truth[kept])
-                answers[training].append(fusion.infer(test).isel(sample=kept))
-    scores, confusions, classes = [], [], np.arange(len(study.classes))
-    for training, parts in truths.items():
-        if not sum(map(len, parts)):
-            scores.append(np.full(len(METRICS), np.nan))
-            confusions.append(np.zeros((len(classes), len(classes)), dtype=int))
-            continue
-        truth, result = np.concatenate(parts), xr.concat(answers[training], "sample")
-        probability = result["probability"].to_numpy()
-        scores.append(measure(truth, probability, None, result["log_likelihood"].to_numpy()).to_numpy())
-        confusions.append(confusion_matrix(truth, probability.argmax(axis=1), labels=classes))
+    tested = {"all": np.ones_like(complete), "complete": complete, "incomplete": ~complete}[test_on]
+    if not tested.any():
+        raise ValueError(f"No record is {test_on}, so there is nothing to test. Use test_on='all'.")
+    splits = {"all": [(fold.train, fold.test[tested[fold.test]]) for fold in study.folds(folds, seed)]}
+    if test_on == "incomplete":
+        splits["complete"] = [(np.flatnonzero(complete), np.flatnonzero(tested))]
+    else:
+        splits["complete"] = [(train[complete[train]], test) for train, test in splits["all"]]
+    scores, confusions = zip(*(_pooled(study, pairs, unseen_only, seed) for pairs in splits.values()), strict=True)
+    coordinates = {"training": list(splits), "metric": METRICS, "truth": study.classes, "decision": study.classes}
     variables = {
-        "score": (("training", "metric"), scores),
-        "confusion": (("training", "truth", "decision"), confusions),
+        "score": (("training", "metric"), list(scores)),
+        "confusion": (("training", "truth", "decision"), list(confusions)),
         "tested": ("training", np.sum(confusions, axis=(1, 2))),
     }
-    coordinates = {"training": list(truths), "metric": METRICS, "truth": study.classes, "decision": study.classes}
-    return xr.Dataset(variables, coordinates, study.notes(folds, seed, unseen_only=unseen_only))
+    result = xr.Dataset(variables, coordinates, study.notes(folds, seed, unseen_only=unseen_only, test_on=test_on))
+    return result.assign(by_class(result["confusion"]))
+
+
+def with_published_levels(
+    study: Study, declared: Mapping[str, Source] | None, caps: Mapping[str, float] | None
+) -> Study:
+    """Give each measurement the published quantiser, unless the user has `declared` the sources."""
+    if declared is not None:
+        if caps:
+            raise ValueError("Both sources and caps are given. Put each cap in its source: Measurement.published(cap).")
+        return study
+    caps, measured = caps or {}, [name for name, source in study.sources.items() if isinstance(source, Measurement)]
+    require_known(caps, measured, noun="measurement", where="caps")
+    published = {
+        name: Measurement.published(caps[name]) if name in caps else Measurement.published() for name in measured
+    }
+    return replace(study, sources={**study.sources, **published})
+
+
+def _pooled(
+    study: Study, splits: list[tuple[Integers, Integers]], unseen_only: bool, seed: int
+) -> tuple[Floats, Integers]:
+    """Return the scores and the confusion matrix of the test rows of all (training, test) splits together."""
+    truths, answers, classes = [], [], np.arange(len(study.classes))
+    for train, test in splits:
+        if len(train) and len(test):
+            fusion, inputs = Fold(study, train, test, seed).fit(BayesFusion.naive(prior="uniform"))
+            kept = _is_new(fusion, study, train, test) if unseen_only else slice(None)
+            truths.append(study.truth[test][kept])
+            answers.append(fusion.infer(inputs).isel(sample=kept))
+    if not sum(map(len, truths)):
+        return np.full(len(METRICS), np.nan), np.zeros((len(classes), len(classes)), dtype=int)
+    truth, result = np.concatenate(truths), xr.concat(answers, "sample")
+    probability = result["probability"].to_numpy()
+    scores = measure(truth, probability, None, result["log_likelihood"].to_numpy()).to_numpy()
+    return scores, confusion_matrix(truth, probability.argmax(axis=1), labels=classes)
 
 
 def _is_new(fusion: BayesFusion, study: Study, train: Integers, test: Integers) -> Booleans:
@@ -95,11 +129,19 @@ def _is_new(fusion: BayesFusion, study: Study, train: Integers, test: Integers) 
 
 
 def coquin(
-    X: Any, y: Any, *, sources: Mapping[str, Source] | None = None, folds: int = 10, seed: int = 0
+    X: Any,
+    y: Any,
+    *,
+    sources: Mapping[str, Source] | None = None,
+    published: bool = False,
+    folds: int = 10,
+    seed: int = 0,
 ) -> xr.Dataset:
     """Measure the top-N accuracy of each source and of their fusion, as in Coquin et al. (2020).
 
-    Each confusion matrix comes from the other folds, so no row is scored by a correction that has seen it.
+    Each confusion matrix comes from the other folds, so no row is scored by a correction that has seen it. By default
+    the classifiers of `Features` sources are trained on those folds too. If `published`, they are trained once, on a
+    fixed half of the rows, and only the other half is folded; undeclared ones are then random forests.
 
     Returns
     -------
@@ -107,6 +149,8 @@ def coquin(
         `top_n` over `correction` ("none", "global" or "contextual"), `model`, `fold` and `n`, with `mean` and `std`.
     """
     study = Study.of(X, y, None, sources)
+    if published:
+        study = _scored_half(study, seed, forests=sources is None)
     curves = []
     for fold in study.folds(folds, seed):
         for correction in _CORRECTIONS.values():
@@ -122,7 +166,20 @@ def coquin(
     }
     values = np.array(curves).reshape(folds, *map(len, coordinates.values()))
     accuracy = xr.DataArray(values, coordinates, ("fold", *coordinates)).transpose("correction", "model", ...)
-    return spread(accuracy).assign(top_n=accuracy).assign_attrs(study.notes(folds, seed))
+    return spread(accuracy).assign(top_n=accuracy).assign_attrs(study.notes(folds, seed, published=published))
+
+
+def _scored_half(study: Study, seed: int, *, forests: bool) -> Study:
+    """Train the classifiers on half of the rows, and return the other half with their scores for its features."""
+    trained = [name for name, source in study.sources.items() if isinstance(source, Features)]
+    if not trained:
+        return study
+    if forests:
+        forest = Features(RandomForestClassifier(random_state=seed))
+        study = replace(study, sources={**study.sources, **dict.fromkeys(trained, forest)})
+    half = next(study.folds(2, seed))
+    fusion, scores = half.fit(BayesFusion.naive())
+    return replace(study, X=scores, truth=half.truth, sources=fusion.sources)
 
 
 def compare_rules(X: Any, y: Any, **options: Any) -> xr.Dataset:

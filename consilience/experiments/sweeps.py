@@ -12,6 +12,7 @@ from consilience.core.numerics import Array, Floats
 from consilience.core.states import state_array
 from consilience.experiments.folds import Fold, Inputs, Study, replaced, take
 from consilience.experiments.metrics import METRICS, measure
+from consilience.experiments.protocols import with_published_levels
 from consilience.models.bayes import BayesFusion
 from consilience.models.inputs import read_sources
 from consilience.models.sources.base import Source
@@ -29,7 +30,9 @@ def sweep(
     max_subsets: int = 20,
     draws: int = 5,
     may_hit: bool = True,
-    prior: Any = "learn",
+    prior: Any = None,
+    published: bool = False,
+    caps: Mapping[str, float] | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
     """Fit on four fifths of the rows, and spoil each subset of k sources in the others.
@@ -38,6 +41,9 @@ def sweep(
     classifier gives another row's report. Where there are more than `max_subsets` subsets of one size, a sample is
     taken; and of many sizes, eleven. The same draws serve every model.
 
+    The `prior` is learned, and a measurement's levels have equal counts. If `published`, the prior is uniform and the
+    levels are those of `buonanno`, with its `caps`. A `prior` or `sources` that you give are kept.
+
     Returns
     -------
     Dataset over `k` and `metric`
@@ -45,6 +51,12 @@ def sweep(
         with the others' left at 1 or `normalised`. For the default `BayesFusion`, which is not told: `learned`.
     """
     study = Study.of(X, y, groups, sources)
+    if published:
+        study = with_published_levels(study, sources, caps)
+    elif caps:
+        raise ValueError("caps belong to the published levels. Set published=True too.")
+    if prior is None:
+        prior = "uniform" if published else "learn"
     parts = 5 if study.groups is None else min(5, len(np.unique(study.groups)))
     settings: dict[str, Any] = {"max_subsets": max_subsets, "draws": draws, "may_hit": may_hit, "prior": prior}
     return sweep_fold(next(study.folds(parts, seed)), nu, **settings).assign_attrs(study.notes(parts, seed, **settings))

@@ -37,6 +37,12 @@ def test_dpcr_lies_between_pcr6_and_dubois_prade(seed):
     assert_same(ev.combine(masses, "dpcr", alpha=alpha).focal, mixture)
 
 
+def test_on_two_sources_the_default_dpcr_is_dubois_and_prades_rule():
+    rng = np.random.default_rng(0)
+    masses = [ev.Mass(random_mass(rng, FRAME, also=[frozenset(label)]), FRAME) for label in "ab"]
+    assert_same(ev.combine(masses).focal, ev.combine(masses, "dubois_prade").focal)
+
+
 def check_batch(rng, classes, sources, rule, options, construction="inverse_pignistic", approximation="summation", k=3):
     # Vote shares bring ties and zeros.
     p = np.array([rng.multinomial(12, row) for row in rng.dirichlet(np.ones(classes) / 2, 6 * sources)]) / 12
