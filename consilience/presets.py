@@ -29,7 +29,8 @@ class Preset(NamedTuple):
 def documents(*, published: bool = False, **settings: Any) -> Preset:
     """Return a `DocumentReader` with these `settings`, and a `BayesFusion`.
 
-    If `published`, they are those of Buonanno et al. (2021): six area ratios in ten equal levels, and naive Bayes.
+    If `published`, they are those of Buonanno et al. (2021): six shares of the whole picture, each in ten equal
+    levels up to its own percentile, and naive Bayes.
     """
     return preset_for(DocumentReader(**settings), published)
 
@@ -44,7 +45,7 @@ def leaves(organs: Sequence[str] = (), *, published: bool = False, **settings: A
 
 def preset_for(reader: ImageReader, published: bool) -> Preset:
     if published and isinstance(reader, DocumentReader):
-        reader = clone(reader).set_params(ratios_only=True)
+        reader = clone(reader).set_params(ratios_only=True, crop=False)
         caps = {name: 75 if name == "barcode_back" else 95 for name in reader.get_feature_names_out()}
         return Preset(reader, BayesFusion.naive({n: Measurement.published(caps[n]) for n in caps}, prior="uniform"))
     sources: dict[str, Source] = {}

@@ -17,6 +17,7 @@ _WORKING_SIDE = 2400
 _LEAST_SIDE = 8
 # Naming the formats keeps Pillow from handing a PostScript file to an interpreter.
 _FORMATS = "JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM"
+_DEEP_FORMATS = "PNG", "TIFF"
 
 
 class ImageError(ValueError):
@@ -31,9 +32,14 @@ def read_image(image: Any) -> Pixels:
         raise TypeError(f"An image is a path, an array or a Pillow image, not {type(image).__name__}.")
     try:
         if isinstance(image, Image.Image):
-            return _decoded(image)
-        with Image.open(image, formats=_FORMATS) as opened:
+            if image.format not in _DEEP_FORMATS or not _is_unread(image):
+                return _decoded(image)
+            image = image.filename
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
+        with open(image, "rb") as file, Image.open(file, formats=_FORMATS) as opened:
             _require_size(opened.height, opened.width)
+            if opened.format in _DEEP_FORMATS and opened.mode in ("RGB", "RGBA") and ";16" in str(opened.tile):
+                return _deep_colour(image)
             # A large JPEG decodes several times faster at a fraction of its size.
             opened.draft(None, (_WORKING_SIDE // 2,) * 2)
             return _decoded(opened)
@@ -57,12 +63,20 @@ def with_long_side(image: Pixels, side: int) -> Pixels:
     return resized(image, side / max(image.shape[:2]))
 
 
-def warped(image: Pixels, corners: Pixels) -> Pixels:
-    """Cut out a quadrilateral, and stretch it to an upright rectangle."""
+def clockwise(corners: Pixels) -> Pixels:
+    """Put four corners in order, from the top left."""
     offsets = corners - corners.mean(axis=0)
-    corners = corners[np.argsort(np.arctan2(offsets[:, 1], offsets[:, 0]))].astype(np.float32)
+    return corners[np.argsort(np.arctan2(offsets[:, 1], offsets[:, 0]))].astype(np.float32)
+
+
+def warped(image: Pixels, corners: Pixels, aspect: float | None = None) -> Pixels:
+    """Cut out a quadrilateral, and stretch it to an upright rectangle, whose width over its height is `aspect`."""
+    corners = clockwise(corners)
     sides = np.linalg.norm(corners - np.roll(corners, -1, axis=0), axis=1)
-    width, height = (max(8, round((sides[at] + sides[at + 2]) / 2)) for at in (0, 1))
+    size = (sides[:2] + sides[2:]) / 2
+    if aspect is not None:
+        size = np.sqrt(size.prod() * np.array([aspect, 1 / aspect]))
+    width, height = (max(_LEAST_SIDE, round(side)) for side in size)
     target = np.array([(0, 0), (width, 0), (width, height), (0, height)], np.float32)
     transform = cv2.getPerspectiveTransform(corners - 0.5, target - 0.5)
     return cv2.warpPerspective(image, transform, (width, height), borderMode=cv2.BORDER_REPLICATE)
@@ -73,6 +87,23 @@ def _require_size(height: int, width: int) -> None:
         raise ImageError(f"it has {width} x {height} pixels, more than the limit of {MAX_PIXELS:,}")
     if min(height, width) < _LEAST_SIDE:
         raise ImageError(f"it has only {width} x {height} pixels")
+
+
+def _is_unread(image: Any) -> bool:
+    """Tell whether a Pillow image still stands for the first frame of a file."""
+    return bool(getattr(image, "tile", None) and image.tell() == 0 and os.path.isfile(image.filename))
+
+
+def _deep_colour(path: Any) -> Pixels:
+    """Read 16 bits a colour. Pillow keeps only the upper 8, which are nearly empty if a camera filled 12."""
+    content = np.fromfile(path, np.uint8)
+    values = cv2.imdecode(content, cv2.IMREAD_UNCHANGED)
+    if values is None:
+        raise ImageError("it cannot be read (its pixels are damaged)")
+    if values.shape[2] == 4 and values[..., 3].min() < values[..., 3].max():
+        return _as_rgb(values[..., [2, 1, 0, 3]])
+    # Only without alpha does OpenCV apply the orientation in every format.
+    return _as_rgb(cv2.imdecode(content, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)[..., ::-1])
 
 
 def _decoded(image: Image.Image) -> Pixels:

@@ -4,7 +4,7 @@ import json
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +17,7 @@ from rich.progress import track
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from consilience.core.batch import POSITION
-from consilience.core.wording import listing, show
+from consilience.core.wording import listing, require_choice, show
 from consilience.detectors.images import ImageError, Pixels, read_image
 
 _MOST_NAMED = 20
@@ -28,6 +28,17 @@ class Findings(NamedTuple):
 
     table: pd.DataFrame
     problems: pd.Series
+
+
+class Seen(NamedTuple):
+    """The `values` of one image, and a function that returns a `picture` of what they were measured on."""
+
+    values: Any
+    picture: Callable[[], Pixels]
+
+
+#: Is given the position of a row, the name of a part, and the picture of what was detected in its image.
+Drawn = Callable[[int, str, Pixels], object]
 
 
 class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -51,11 +62,8 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         """Name the values that one image gives."""
 
     @abstractmethod
-    def _measure(self, image: Pixels, part: str) -> Any:
+    def _measure(self, image: Pixels, part: str) -> Seen:
         """Return those values, or raise an `ImageError`."""
-
-    @abstractmethod
-    def _draw(self, image: Pixels) -> Pixels: ...
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:
@@ -78,10 +86,13 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
             warnings.warn("These images count as missing:\n" + "\n".join(failed[:_MOST_NAMED]) + rest, stacklevel=2)
         return table
 
-    def read(self, X: Any) -> Findings:
-        """Return the table and each row's problems, without a warning."""
+    def read(self, X: Any, *, drawn: Drawn | None = None) -> Findings:
+        """Return the table and each row's problems, without a warning.
+
+        `drawn(position, part, picture)` is called, from any thread, with an RGB array of what `draw` would give.
+        """
         identity, (samples, index) = self.identity(), self._samples(X)
-        jobs = (delayed(self._row)(sample, row) for sample, row in zip(samples, index, strict=True))
+        jobs = (delayed(self._row)(sample, at, index[at], drawn) for at, sample in enumerate(samples))
         done = Parallel(self.n_jobs, prefer="threads", return_as="generator")(jobs)
         console = Console(stderr=True)
         rows = list(
@@ -92,11 +103,12 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         table.attrs["reader"] = identity
         return Findings(table, pd.Series([problem for _, problem in rows], index, object, "problem"))
 
-    def draw(self, image: Any) -> Image.Image:
-        """Return a picture of what is detected, drawn over the image."""
+    def draw(self, image: Any, part: str | None = None) -> Image.Image:
+        """Return a picture of what is detected, drawn over an image of this `part`, or else of the first."""
         self.identity()
+        require_choice(part := part or self.parts[0], self.parts, "part")
         try:
-            return Image.fromarray(self._draw(read_image(image)))
+            return Image.fromarray(self._measure(read_image(image), part).picture())
         except ImageError as error:
             raise ImageError(f"{_name(image) or 'The image'}: {error}") from error
 
@@ -108,13 +120,15 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         tags.requires_fit = False
         return tags
 
-    def _row(self, sample: tuple[Any, ...], row: Any) -> tuple[Any, str]:
+    def _row(self, sample: tuple[Any, ...], position: int, row: Any, drawn: Drawn | None) -> tuple[Any, str]:
         values, problems = [], ["No image was given"] * all(image is None for image in sample)
         for part, image in zip(self.parts, sample, strict=True):
             values.append(np.full(len(self._columns(part)), np.nan))
             try:
                 if image is not None:
-                    values[-1][:] = self._measure(read_image(image), part)
+                    values[-1][:], picture = self._measure(read_image(image), part)
+                    if drawn is not None:
+                        drawn(position, part, picture())
             except ImageError as error:
                 problems.append(f"{_name(image) or f'The {part} in row {show(row)}'}: {error}")
         return np.concatenate(values), "; ".join(problems)
@@ -144,7 +158,7 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         spelt = {str(column).strip().casefold(): column for column in X.columns}
         found = [spelt.get(part.casefold()) for part in self.parts]
         found[0] = found[0] or spelt.get("file", X.columns[0] if X.shape[1] == 1 and not any(found) else None)
-        if found[0] is None:
+        if all(header is None for header in found):
             raise ValueError(f"The images need a column {self.parts[0]!r} or 'file', but have {listing(X.columns)}.")
         for column in X.columns.difference(found, sort=False) if None in found else ():
             if any(os.path.isfile(own) if isinstance(own, str) else _is_image(own) for own in X[column].dropna()[:1]):

@@ -6,6 +6,7 @@ import sys
 import zlib
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,6 +54,24 @@ def test_exif_rotation_is_applied():
     exif[274] = 6
     Image.fromarray(np.rot90(COLOUR)).save("side.jpg", exif=exif, quality=95)
     assert np.abs(read_image("side.jpg").astype(int) - COLOUR).mean() < 2
+
+
+@pytest.mark.parametrize("mode", ["L", "I;16", "RGB", "RGBA", "CMYK", "P"])
+def test_an_uncompressed_tiff_is_turned_upright(mode):
+    upright = Image.fromarray(GREY.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(COLOUR).convert(mode)
+    upright.rotate(90, expand=True).save("side.tif", tiffinfo={274: 6})
+    with Image.open("side.tif") as opened:
+        for given in ("side.tif", opened):
+            np.testing.assert_array_equal(read_image(given), read_image(upright))
+
+
+@pytest.mark.parametrize("name", ["deep.png", "deep.tif"])
+@pytest.mark.parametrize("step", [16, 257])
+@pytest.mark.parametrize("alpha", [False, True])
+def test_twelve_bits_of_colour_in_sixteen_read_like_eight(name, step, alpha):
+    deep = COLOUR[..., ::-1].astype(np.uint16) * step
+    cv2.imwrite(name, np.dstack([deep, np.full(GREY.shape, 65535, np.uint16)]) if alpha else deep)
+    assert np.abs(read_image(name).astype(int) - COLOUR).max() <= 1
 
 
 @pytest.mark.parametrize("side", [9000, 11_000, 60_000])

@@ -71,6 +71,50 @@ def test_yolo_takes_a_graph_that_suppresses_by_itself(tmp_path):
     np.testing.assert_allclose(bounds(YOLOv3(path).detect(blank(100, 200))), [[10, 20, 40, 60]])
 
 
+@pytest.mark.parametrize("unit", [1, 416])
+@pytest.mark.parametrize(("classes", "boxes"), [(1, 3549), (80, 3549), (1, 12)])
+def test_yolo_reads_the_columns_of_later_models(tmp_path, classes, boxes, unit):
+    columns = np.zeros((4 + classes, boxes))
+    columns[:4], columns[4, 7] = np.array([[144], [208], [116], [90]]) / unit, 0.9
+    if unit > 1 and boxes == 12:
+        columns = columns.T
+    found = YOLOv3(graph(tmp_path / "y.onnx", {"x": [1, 3, 416, 416]}, {"y": columns[None]})).detect(blank(416, 416))
+    np.testing.assert_allclose([*bounds(found).ravel(), *found.scores], [86, 163, 202, 253, 0.9], atol=1e-3)
+
+
+def test_yolo_reads_corners_with_a_class_number(tmp_path):
+    rows = [[[86, 163, 202, 253, 0.9, 0], [10, 10, 50, 50, 0.9, 3]]]
+    found = YOLOv3(graph(tmp_path / "y.onnx", {"x": [1, 3, 416, 416]}, {"y": rows})).detect(blank(416, 416))
+    np.testing.assert_allclose(bounds(found), [[86, 163, 202, 253]], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [
+        ({f"head{side}": np.zeros((1, 3, side, side, 6)) for side in (52, 26, 13)}, "decoding included"),
+        ({"logits": np.full((1, 500, 6), -4.5)}, "scores from 0 to 1"),
+    ],
+)
+def test_yolo_refuses_what_it_cannot_decode(tmp_path, outputs, message):
+    with pytest.raises(ValueError, match=message):
+        YOLOv3(graph(tmp_path / "y.onnx", {"x": [1, 3, 416, 416]}, outputs)).detect(blank(416, 416))
+
+
+def test_weights_beside_the_file_are_loaded_and_hashed(tmp_path):
+    hashes = set()
+    for left in (86, 96):
+        (folder := tmp_path / str(left)).mkdir()
+        rows = np.tile([left + 58, 208, 116, 90, 0.9, 0.9], (1, 200, 1))
+        path = graph(folder / "y.onnx", {"x": [1, 3, 416, 416]}, {"rows": rows})
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="y.onnx.data")
+        assert bounds(YOLOv3(path).detect(blank(416, 416)))[0, 0] == pytest.approx(left)
+        hashes.add(YOLOv3(path).identity()["sha256"])
+    assert len(hashes) == 2
+    (folder / "y.onnx.data").unlink()
+    with pytest.raises(FileNotFoundError, match=r"y\.onnx\.data, which is not there"):
+        YOLOv3(path).identity()
+
+
 def east(path, angle, channels_last=True, gain=0.0):
     scores, geometry = np.zeros((1, 32, 32, 1)), np.zeros((1, 32, 32, 5))
     scores[0, 10, 20:22, 0], geometry[0, 10, 20:22] = (0.99, 0.9), (5, 30, 7, 10, angle)
@@ -99,6 +143,7 @@ def test_yolo_and_east_fill_a_table(tmp_path):
     rows = {"rows": [[[100, 100, 104, 52, 0.9, 0.9]]]}
     graph(tmp_path / "yolo.onnx", {"x": [1, 3, 416, 416]}, rows), east(tmp_path / "east.onnx", 0)
     reader = DocumentReader(face=YOLOv3("yolo.onnx"), text=EAST("east.onnx"), models=tmp_path, ratios_only=True)
+    reader.set_params(crop=False)
     np.testing.assert_allclose(reader.transform([blank(416, 416)]).iloc[0, :3], [1 / 32, 480 / 128**2, 0], atol=1e-3)
 
 

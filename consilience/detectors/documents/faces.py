@@ -16,6 +16,8 @@ from consilience.detectors.weights import Published
 _ANCHORS = np.array(
     [[(116, 90), (156, 198), (373, 326)], [(30, 61), (62, 45), (59, 119)], [(10, 13), (16, 30), (33, 23)]]
 )
+# An output with more columns than this, and than it has rows, has a box in each column.
+_MOST_FIELDS = 100
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class YOLOv3(OnnxDetector):
     """A YOLOv3 face detector, from your own ONNX file. Faces are its first class.
 
     The file may end in the three raw heads, in decoded rows of pixels or fractions, or in the boxes, scores and
-    indices of a Keras export that does its own suppression.
+    indices of a Keras export that does its own suppression. The decoded outputs of later YOLO models are read too.
 
     Parameters
     ----------
@@ -83,14 +85,20 @@ class YOLOv3(OnnxDetector):
             found = Boxes.upright(bounds[0, boxes][:, [1, 0, 3, 2]], scores[0, classes, boxes])
             return found[(classes == 0) & (found.scores >= self.threshold)]
         outputs = list(self._run(given / 255).values())
-        rows = outputs[0][0] if len(outputs) == 1 else self._decoded(outputs, size)
+        decoded = [own[0] for own in outputs if own.ndim == 3]
+        rows = _scored(decoded[0] if len(decoded) == 1 else self._decoded(outputs, size), size)
         # Pixel coordinates of centres always reach far beyond this.
-        unit = np.tile(size, 2) if rows[:, :2].max() <= 2 else 1
-        rows = np.column_stack([rows[:, :4] * unit, rows[:, 4] * rows[:, 5]])
+        if rows[:, :2].max(initial=0) <= 2:
+            rows = rows * [*size, *size, 1]
         return _centred(rows[rows[:, 4] >= self.threshold]).suppressed(self.overlap).moved(1 / scale, -shift / scale)
 
     def _decoded(self, heads: list[Floats], size: tuple[int, int]) -> Floats:
         """Turn the raw heads into rows of centre, size, objectness and class scores."""
+        if len(heads) != 3 or any(head.ndim != 4 for head in heads):
+            raise ValueError(
+                f"its outputs have the shapes {[head.shape for head in heads]}, and exporters decode such heads in "
+                "different ways. Export it with the decoding included."
+            )
         rows = []
         for head, anchors, stride in zip(sorted(heads, key=np.size), _ANCHORS, (32, 16, 8), strict=True):
             grid = size[1] // stride, size[0] // stride
@@ -99,6 +107,31 @@ class YOLOv3(OnnxDetector):
             centres, sides = (expit(cells[..., :2]) + places) * stride, anchors * np.exp(cells[..., 2:4].clip(max=20))
             rows.append(np.concatenate([centres, sides, expit(cells[..., 4:])], axis=-1).reshape(-1, cells.shape[-1]))
         return np.concatenate(rows)
+
+
+def _scored(output: Floats, size: tuple[int, int]) -> Floats:
+    """Turn a decoded output into rows of centre x, centre y, width, height and the score of the first class."""
+    by_column = output.shape[1] > max(len(output), _MOST_FIELDS) or not _has_scores(output)
+    rows = output.T if by_column else output
+    if output.shape[1] == 6 and _is_suppressed(output):
+        low, high = output[:, :2], output[:, 2:4]
+        return np.column_stack([(low + high) / 2, high - low, output[:, 4] * (output[:, 5] == 0)])
+    if not _has_scores(rows):
+        raise ValueError(f"its output of the shape {output.shape} does not hold boxes with scores from 0 to 1.")
+    # Later models have one box in each cell instead of three, and no objectness before the classes.
+    cells = sum((size[0] // stride) * (size[1] // stride) for stride in (8, 16, 32))
+    later = rows.shape[1] == 5 or len(rows) == cells or (by_column and len(rows) != 3 * cells)
+    return np.column_stack([rows[:, :4], rows[:, 4] * (1 if later else rows[:, 5])])
+
+
+def _has_scores(rows: Floats) -> bool:
+    return rows.shape[1] > 4 and bool(((rows[:, 4:] >= 0) & (rows[:, 4:] <= 1)).all())
+
+
+def _is_suppressed(rows: Floats) -> bool:
+    """Tell rows of left, top, right, bottom, score and class, which a model gives that needs no suppression."""
+    ordered, classes = (rows[:, 2:4] >= rows[:, :2]).all(), rows[:, 5]
+    return bool(ordered and _has_scores(rows[:, :5]) and (classes % 1 == 0).all() and (classes != 1).any())
 
 
 def _centred(rows: Floats) -> Boxes:

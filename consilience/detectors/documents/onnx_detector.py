@@ -3,31 +3,20 @@
 import os
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-import onnxruntime
-from onnxruntime.capi import onnxruntime_pybind11_state as failures
 
 from consilience.core.numerics import Floats
 from consilience.detectors.documents.boxes import Boxes
 from consilience.detectors.images import Pixels, resized
-from consilience.detectors.weights import Folder, Published, digest, locate
+from consilience.detectors.onnx_files import MISFITS, network_digest, session
+from consilience.detectors.weights import Folder, Published, locate
 
 # Every one of these networks halves its input five times.
 _STRIDE = 32
-
-
-@lru_cache(maxsize=8)
-def _opened(path: Path, sha256: str) -> Any:
-    """Open a file once for as long as its hash stays the same."""
-    # Images run side by side, which is faster than sharing each among the cores.
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    onnxruntime.disable_telemetry_events()
-    return onnxruntime.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
 
 
 @dataclass(frozen=True)
@@ -46,12 +35,12 @@ class OnnxDetector(ABC):
         path = self._path
         try:
             return self._detect(image)
-        except (failures.Fail, failures.InvalidArgument, failures.InvalidProtobuf, LookupError, ValueError) as error:
+        except MISFITS as error:
             raise ValueError(f"{path} does not work as a {type(self).__name__} model: {error}") from error
 
     def identity(self) -> dict[str, Any]:
         settings = {name: value for name, value in asdict(self).items() if name not in ("weights", "models")}
-        return {"name": type(self).__name__, "file": self._path.name, "sha256": digest(self._path), **settings}
+        return {"name": type(self).__name__, "file": self._path.name, "sha256": network_digest(self._path), **settings}
 
     @cached_property
     def _path(self) -> Path:
@@ -61,7 +50,7 @@ class OnnxDetector(ABC):
 
     @cached_property
     def _session(self) -> Any:
-        return _opened(self._path, digest(self._path))
+        return session(self._path)
 
     def __getstate__(self) -> dict[str, Any]:
         return asdict(self)

@@ -19,16 +19,21 @@ def turned(image: Pixels, turns: int) -> Pixels:
     return np.ascontiguousarray(np.rot90(image, turns))
 
 
-def turns_by_face(image: Pixels, detector: Detector) -> int | None:
-    """Look at all four turns in one picture, and return that with the surest face, if any has one."""
+def faces_in_any_turn(image: Pixels, detector: Detector) -> tuple[Boxes, int | None]:
+    """Look at all four turns in one picture. Return the faces in all, and the turn with the surest, if there is one."""
     small, mosaic = with_long_side(image, _TILE), np.zeros((2 * _TILE, 2 * _TILE, 3), dtype=np.uint8)
     for turns in range(4):
         tile = turned(small, turns)
         mosaic[turns // 2 * _TILE :, turns % 2 * _TILE :][: tile.shape[0], : tile.shape[1]] = tile
     if not len(faces := detector.detect(mosaic)):
-        return None
-    tiles = (faces.centres >= _TILE) @ [1, 2]
-    return int(tiles[np.argmax(faces.scores + _AS_GIVEN * (tiles == 0))])
+        return faces, None
+    halves, (height, width) = faces.centres >= _TILE, small.shape[:2]
+    tiles = halves @ [1, 2]
+    # As complex numbers, the corners in each tile are turned back by a product.
+    origins = np.array([0, width, width + 1j * height, 1j * height])
+    places = (faces.corners - _TILE * halves[:, None]) @ [1, 1j] * 1j ** tiles[:, None] + origins[tiles, None]
+    found = Boxes(np.stack([places.real, places.imag], axis=2), faces.scores).moved(max(image.shape[:2]) / _TILE)
+    return found, int(tiles[np.argmax(faces.scores + _AS_GIVEN * (tiles == 0))])
 
 
 def turns_by_text(text: Boxes, shape: tuple[int, ...]) -> int:

@@ -9,30 +9,30 @@ import numpy as np
 from consilience.core.numerics import Floats
 from consilience.detectors.documents.barcodes import ScharrBarcodes
 from consilience.detectors.documents.boxes import Boxes, Detector
+from consilience.detectors.documents.cropping import WHOLE, View, cropped
 from consilience.detectors.documents.faces import YuNet
 from consilience.detectors.documents.onnx_detector import OnnxDetector
-from consilience.detectors.documents.orientation import turned, turns_by_face, turns_by_text, zone_lines
-from consilience.detectors.documents.page import cropped
+from consilience.detectors.documents.orientation import turned, turns_by_text, zone_lines
 from consilience.detectors.documents.text import PPOCR
-from consilience.detectors.images import Pixels, read_image, with_long_side
-from consilience.detectors.reader import ImageReader
+from consilience.detectors.images import ImageError, Pixels, read_image
+from consilience.detectors.reader import ImageReader, Seen
 from consilience.detectors.weights import Folder
 
-# A change to any measurement needs a new version, and stored models need the old one.
+# A change to what a measurement means needs a new version. A better crop does not.
 _VERSION = 1
-_LARGEST_SIDE = 1280
 _GRID = 6, 4
 _VECTORS = {"text_map": 24, "layout": 13}
 _COLOURS = {"text": (0, 114, 178), "face": (0, 158, 115), "barcode": (213, 94, 0)}
 
 
 class Page(NamedTuple):
-    """One side of a document, cropped and upright, and what is on it."""
+    """One side of a document, cropped and upright, and what is on it. `corners` are its own in the picture."""
 
     image: Pixels
     face: Boxes
     text: Boxes
     barcode: Boxes
+    corners: Floats
 
 
 class DocumentReader(ImageReader):
@@ -52,6 +52,8 @@ class DocumentReader(ImageReader):
         the lines of a machine-readable zone; and of the front, the centre of the face, `face_x` and `face_y`, the
         `aspect` ratio, and two vectors: `text_map`, the share of text in each of 6 x 4 cells, and `layout`, the places,
         sizes and numbers of faces and lines.
+    crop : bool
+        Find the page, and measure that. If False, the ratios are shares of the whole picture, as in the publication.
     n_jobs, progress
         As for `LeafReader`.
     """
@@ -64,6 +66,7 @@ class DocumentReader(ImageReader):
         barcode: Detector | None = None,
         models: Folder = None,
         ratios_only: bool = False,
+        crop: bool = True,
         n_jobs: int | None = -1,
         progress: bool = False,
     ) -> None:
@@ -72,6 +75,7 @@ class DocumentReader(ImageReader):
         self.barcode = barcode
         self.models = models
         self.ratios_only = ratios_only
+        self.crop = crop
         self.n_jobs = n_jobs
         self.progress = progress
 
@@ -80,7 +84,11 @@ class DocumentReader(ImageReader):
         return "front", "back"
 
     def detect(self, image: Any) -> Page:
-        """Return one side as `image`, cropped and upright, with the `Boxes` of `face`, `text` and `barcode`."""
+        """Return one side as `image`, cropped and upright, with the `Boxes` of `face`, `text` and `barcode`.
+
+        `corners` are those of the page in the given image, as shares of its width and height. If no page can be found,
+        an `ImageError` is raised.
+        """
         return self._page(read_image(image))
 
     def _detectors(self) -> dict[str, Detector]:
@@ -98,7 +106,8 @@ class DocumentReader(ImageReader):
 
     def _settings(self) -> dict[str, Any]:
         detectors = {name: detector.identity() for name, detector in self._detectors().items()}
-        return {"version": _VERSION, "ratios_only": bool(self.ratios_only), **detectors}
+        settings = {"version": _VERSION, "ratios_only": bool(self.ratios_only), **detectors}
+        return settings if self.crop else settings | {"crop": False}
 
     def _columns(self, part: str) -> list[str]:
         names = [f"{name}_{part}" for name in ("face", "text", "barcode", "mrz")]
@@ -109,35 +118,34 @@ class DocumentReader(ImageReader):
 
     def _page(self, image: Pixels) -> Page:
         face, text, barcode = self._detectors().values()
-        image = cropped(image)
-        image = with_long_side(image, min(max(image.shape), _LARGEST_SIDE))
-        lines = None
-        if (turns := turns_by_face(image, face)) is None:
-            lines = text.detect(image)
-            turns = turns_by_text(lines, image.shape)
-        image = turned(image, turns)
-        lines = text.detect(image) if lines is None or turns else lines
-        return Page(image, face.detect(image), lines, barcode.detect(image))
+        view, corners = cropped(image, face, text) if self.crop else (View(image, face, text), WHOLE)
+        turns = turns_by_text(view.text, view.image.shape) if view.turns is None else view.turns
+        image = turned(view.image, turns)
+        lines = text.detect(image) if turns else view.text
+        return Page(image, face.detect(image), lines, barcode.detect(image), corners)
 
-    def _measure(self, image: Pixels, part: str) -> Any:
+    def _measure(self, image: Pixels, part: str) -> Seen:
         page = self._page(image)
-        shape = page.image.shape
-        ratios = [boxes.covered(shape) for boxes in (page.face.largest(), page.text.enclosing(), page.barcode)]
-        if self.ratios_only:
-            return ratios
-        face, text = (boxes.moved(1 / np.array(shape[1::-1])) for boxes in (page.face.largest(), page.text))
-        if part == "back":
-            return [*ratios, zone_lines(text)]
-        centre = face.centres[0] if len(face) else (np.nan, np.nan)
-        return [*ratios, zone_lines(text), *centre, shape[1] / shape[0], *_layout(page, face, text)]
+        # The back of a document may well be blank.
+        if self.crop and part == "front" and not any(map(len, (page.face, page.text, page.barcode))):
+            raise ImageError("no page was found in it: it shows no text, face or barcode")
+        return Seen(_values(page)[: len(self._columns(part))], lambda: _drawn(page))
 
-    def _draw(self, image: Pixels) -> Pixels:
-        page = self._page(image)
-        picture = page.image.copy()
-        for name, colour in _COLOURS.items():
-            corners = getattr(page, name).corners.round().astype(np.int32)
-            cv2.polylines(picture, list(corners), True, colour, 1 + max(picture.shape) // 500, cv2.LINE_AA)
-        return picture
+
+def _values(page: Page) -> list[Any]:
+    shape = page.image.shape
+    ratios = [boxes.covered(shape) for boxes in (page.face.largest(), page.text.enclosing(), page.barcode)]
+    face, text = (boxes.moved(1 / np.array(shape[1::-1])) for boxes in (page.face.largest(), page.text))
+    centre = face.centres[0] if len(face) else (np.nan, np.nan)
+    return [*ratios, zone_lines(text), *centre, shape[1] / shape[0], *_layout(page, face, text)]
+
+
+def _drawn(page: Page) -> Pixels:
+    picture = page.image.copy()
+    for name, colour in _COLOURS.items():
+        corners = getattr(page, name).corners.round().astype(np.int32)
+        cv2.polylines(picture, list(corners), True, colour, 1 + max(picture.shape) // 500, cv2.LINE_AA)
+    return picture
 
 
 def _layout(page: Page, face: Boxes, text: Boxes) -> Floats:

@@ -8,11 +8,11 @@ import numpy as np
 
 from consilience.detectors.images import Pixels
 from consilience.detectors.leaves import outline
-from consilience.detectors.leaves.blade import find_blade
+from consilience.detectors.leaves.blade import Blade, find_blade
 from consilience.detectors.leaves.surface import SURFACE_SIZE, organ, texture
-from consilience.detectors.reader import ImageReader
+from consilience.detectors.reader import ImageReader, Seen
 
-# A change to any descriptor needs a new version, and stored models need the old one.
+# A change to what a descriptor means needs a new version. A better outline does not.
 _VERSION = 1
 _SOURCES = {
     "shape": (outline.shape, 95),
@@ -58,19 +58,19 @@ class LeafReader(ImageReader):
         sizes = {name: size for name, (_, size) in _SOURCES.items()} if part == "leaf" else {part: SURFACE_SIZE}
         return [f"{name}.{field}" for name, size in sizes.items() for field in range(1, size + 1)]
 
-    def _measure(self, image: Pixels, part: str) -> Any:
+    def _measure(self, image: Pixels, part: str) -> Seen:
         if part != "leaf":
-            return organ(image)
+            return Seen(organ(image), lambda: image)
         blade = find_blade(image)
-        return np.concatenate([describe(blade) for describe, _ in _SOURCES.values()])
+        return Seen(np.concatenate([describe(blade) for describe, _ in _SOURCES.values()]), lambda: _drawn(blade))
 
-    def _draw(self, image: Pixels) -> Pixels:
-        blade = find_blade(image)
-        picture, points = blade.image.copy(), np.column_stack([blade.points.real, blade.points.imag]).astype(np.int32)
-        picture[blade.stalk > 0] = _STALK
-        cv2.polylines(picture, [points], True, _OUTLINE, 2, cv2.LINE_AA)
-        for name, (x, y), colour in [("base", points[0].tolist(), _BASE), ("apex", points[blade.apex].tolist(), _APEX)]:
-            cv2.circle(picture, (x, y), 7, colour, cv2.FILLED, cv2.LINE_AA)
-            place = x + 12 if x < picture.shape[1] - 70 else x - 66, y + 6
-            cv2.putText(picture, name, place, cv2.FONT_HERSHEY_SIMPLEX, 0.7, colour, 2, cv2.LINE_AA)
-        return picture
+
+def _drawn(blade: Blade) -> Pixels:
+    picture, points = blade.image.copy(), np.column_stack([blade.points.real, blade.points.imag]).astype(np.int32)
+    picture[blade.stalk > 0] = _STALK
+    cv2.polylines(picture, [points], True, _OUTLINE, 2, cv2.LINE_AA)
+    for name, (x, y), colour in [("base", points[0].tolist(), _BASE), ("apex", points[blade.apex].tolist(), _APEX)]:
+        cv2.circle(picture, (x, y), 7, colour, cv2.FILLED, cv2.LINE_AA)
+        place = x + 12 if x < picture.shape[1] - 70 else x - 66, y + 6
+        cv2.putText(picture, name, place, cv2.FONT_HERSHEY_SIMPLEX, 0.7, colour, 2, cv2.LINE_AA)
+    return picture

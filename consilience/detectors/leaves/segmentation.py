@@ -6,6 +6,8 @@ from scipy.spatial import KDTree
 
 from consilience.detectors.ground import Ground, find_ground
 from consilience.detectors.images import ImageError, Pixels, resized, warped, with_long_side
+from consilience.detectors.leaves.light import lit
+from consilience.detectors.leaves.plausibility import require_one_leaf
 
 #: The distance between the two furthest points of every leaf, in pixels, once it is cut out.
 SIZE = 640
@@ -26,18 +28,21 @@ def segment(image: Pixels) -> tuple[Pixels, Pixels]:
     """Return the image round the leaf, scaled to `SIZE`, and the mask of the leaf with its stalk."""
     for _ in range(2):
         small = with_long_side(image, _ROUGH_SIDE)
-        ground = find_ground(small)
+        ground = lit(small, find_ground(small))
         split = _split(small, ground.colour)
         coloured, contrast = _appearance(small, ground, split)
         marked = _contrast(split, coloured) > _EDGE * contrast
-        outline = _outline(marked, ground)
+        marked = _without_surroundings(marked)
+        leaf = filled(_joined(cv2.dilate(marked.astype(np.uint8), np.ones((3, 3), np.uint8))))
+        outline = outline_of(leaf)
         scale = np.divide(image.shape[1::-1], small.shape[1::-1])
         if (corners := _sheet(outline)) is None:
             break
         # The leaf may lie on a sheet of paper, on a table.
         image = warped(image, (0.96 * corners + 0.04 * corners.mean(axis=0)) * scale)
     else:
-        raise ImageError("it shows a rectangle, and no leaf")
+        raise ImageError("no leaf was found in it: it shows a rectangle")
+    require_one_leaf(small, ground, marked, leaf, outline)
     if (size := 2 * cv2.minEnclosingCircle(outline)[1] * scale.max()) < _LEAST_PIXELS:
         raise ImageError(f"no leaf was found in it: the largest thing is under {_LEAST_PIXELS} pixels long")
     # A thin stalk may have been missed in the small copy, so there is room for it.
@@ -93,13 +98,16 @@ def _appearance(image: Pixels, ground: Ground, split: tuple[Pixels, ...]) -> tup
     return bool(coloured), float(np.median(scores[scores >= np.quantile(scores, 0.9) / 3]))
 
 
-def _outline(marked: Pixels, ground: Ground) -> Pixels:
-    grown = cv2.dilate(marked.astype(np.uint8), np.ones((3, 3), np.uint8))
-    piece, leaf = filled(grown), filled(_joined(grown))
-    own = (marked & (leaf > 0)).sum()
-    if own < max(marked.sum(), leaf.sum()) / 3 or piece.sum() < leaf.sum() / 4 or ground.share < 0.4:
-        raise ImageError("no leaf was found in it: it does not show one solid thing on a plain ground")
-    return outline_of(leaf)
+def _without_surroundings(marked: Pixels) -> Pixels:
+    """Unmark what comes in from the side of the picture, such as a thumb or the table, if a thing lies free of it."""
+    count, pieces, figures, _ = cv2.connectedComponentsWithStats(marked.astype(np.uint8))
+    contact = np.bincount(np.concatenate([pieces[0], pieces[-1], pieces[:, 0], pieces[:, -1]]), minlength=count)
+    middle = pieces[len(pieces) // 3 : -len(pieces) // 3, pieces.shape[1] // 3 : -pieces.shape[1] // 3]
+    free = (contact < figures[:, cv2.CC_STAT_WIDTH : cv2.CC_STAT_HEIGHT + 1].max(axis=1) / 4) | np.isin(
+        range(count), middle
+    )
+    free[0] = False
+    return free[pieces] if figures[free, cv2.CC_STAT_AREA].sum() > marked.sum() / 20 else marked
 
 
 def _sheet(outline: Pixels) -> Pixels | None:

@@ -1,0 +1,54 @@
+"""Open an ONNX file, whose weights may be in further files beside it."""
+
+import hashlib
+import re
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as _failures
+
+from consilience.detectors.weights import digest
+
+#: What is raised when a file is not the kind of network that it is used as.
+MISFITS = (
+    _failures.Fail,
+    _failures.InvalidArgument,
+    _failures.InvalidGraph,
+    _failures.InvalidProtobuf,
+    _failures.RuntimeException,
+    LookupError,
+    ValueError,
+)
+# A tensor that is kept in another file has the entry "location", whose value follows a byte with its length.
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f])")
+
+
+def network_digest(path: Path) -> str:
+    """Return the file's SHA-256 or, if its weights are in other files, one that covers those too."""
+    own = digest(path)
+    others = [path.parent / name for name in _external(path, own)]
+    if absent := [other for other in others if not other.is_file()]:
+        raise FileNotFoundError(f"{path} keeps its weights in {absent[0]}, which is not there. Copy that file too.")
+    return hashlib.sha256("".join([own, *map(digest, others)]).encode()).hexdigest() if others else own
+
+
+def session(path: Path) -> Any:
+    return _opened(path, network_digest(path))
+
+
+@lru_cache(maxsize=32)
+def _external(path: Path, sha256: str) -> list[str]:
+    content = path.read_bytes()
+    return sorted({content[at.end() : at.end() + ord(at[1])].decode() for at in _LOCATION.finditer(content)})
+
+
+@lru_cache(maxsize=8)
+def _opened(path: Path, sha256: str) -> Any:
+    """Open a file once for as long as its hash stays the same."""
+    # Images run side by side, which is faster than sharing each among the cores.
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
