@@ -91,7 +91,7 @@ def test_a_file_as_people_save_it_gives_the_same_answers(content):
 def test_every_format_gives_the_same_answers():
     TABLE.to_parquet("table.parquet")
     TABLE.to_csv("table.csv.gz", index=False)
-    with pd.ExcelWriter("table.xlsx") as book:
+    with pd.ExcelWriter("table.xlsx", engine="openpyxl") as book:
         TABLE.to_excel(book, index=False, startrow=2)
         for cell in (cell for row in book.sheets["Sheet1"] for cell in row if cell.data_type == "f"):
             cell.data_type = "s"

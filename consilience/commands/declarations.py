@@ -1,4 +1,4 @@
-"""What the user declares on the command line: the kind of a source, or an object in a Python file."""
+"""What the user declares on the command line: a table's form, a source's kind, or an object in a Python file."""
 
 import sys
 from importlib import import_module
@@ -6,13 +6,30 @@ from pathlib import Path
 from typing import Any
 
 import consilience as cs
+from consilience.commands.options import Reading, split
 from consilience.core.wording import require_choice
-from consilience.models.sources.base import Source
+from consilience.tables.cells import Dialect
+from consilience.tables.layouts import Request
 
 _KINDS = "category", "measurement", "features", "scores", "logits", "likelihoods"
 
 
-def source_kind(text: str) -> tuple[str, Source]:
+def request_of(reading: Reading) -> Request:
+    if len(split(reading.long)) not in (0, 3):
+        raise ValueError(f"--long is {reading.long!r}. Give three column names, such as item,worker,answer.")
+    dialect = Dialect(
+        encoding=reading.encoding,
+        sheet=reading.sheet,
+        header=split(reading.header),
+        decimal=reading.decimal,
+        missing=split(reading.missing),
+        keep=split(reading.keep),
+        case=reading.case,
+    )
+    return Request(reading.tables, reading.identifier, split(reading.long), split(reading.ignore), dialect)
+
+
+def source_kind(text: str) -> tuple[str, "cs.Source"]:
     """Read NAME=KIND."""
     name, _, kind = text.rpartition("=") if ":" not in text.partition("=")[2] else text.partition("=")
     kind, _, positive = kind.partition(":")

@@ -1,61 +1,78 @@
 """The command `predict`."""
 
-import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import xarray as xr
 from rich.console import Console
 
+from consilience.commands.deciding import policy_of
+from consilience.commands.declarations import request_of
 from consilience.commands.images import ImageOptions, read_images
+from consilience.commands.options import Answering, Images, Reading, split
 from consilience.commands.showing import load_trusting
-from consilience.core.files import protect, replacing
+from consilience.commands.terminal import Terminal
+from consilience.core.files import protect
 from consilience.core.wording import require_choice
 from consilience.models.fusion import Fusion
 from consilience.models.inputs import of_sources
-from consilience.models.storage.file import save_rows
-from consilience.tables.manifests import read_manifest
-from consilience.tables.reading import Request, read_new
-from consilience.tables.writing import answers, with_votes, write_csv
+from consilience.tables.answers import Policy, answers
+from consilience.tables.journal import counted
+from consilience.tables.layouts import Request
+from consilience.tables.streaming import NewRows, read_new
+from consilience.tables.writing import ENDINGS, write_answers
 
 _SPECIES_LISTED = 10
 
 
 def predict(
-    model: Path,
-    trusted: Sequence[str],
-    request: Request,
-    images: ImageOptions,
-    output: Path | None,
-    top: int | None,
-    progress: Console,
+    model: Path, trusted: Sequence[str], reading: Reading, given: Images, answering: Answering, screen: Terminal
 ) -> None:
-    if output is not None:
-        protect([model, *request.paths], output)
-        require_choice(output.suffix.lower(), (".csv", ".nc"), "The ending of the output")
+    request, images = request_of(reading), ImageOptions(**asdict(given))
+    check_output(answering.output, [model, *request.paths])
     fusion = load_trusting(model, trusted)
     if not isinstance(fusion, Fusion):
         raise ValueError(f"{model} holds a {type(fusion).__name__}, but predict needs a model that fit made.")
     if images.read or fusion.reader_:
-        parts = _of_images(fusion, request, images, top, progress)
+        if answering.carry:
+            raise ValueError("--carry goes with a table of readings, and not with images.")
+        parts = _of_images(fusion, request, images, policy_of(answering, fusion), screen.progress)
     else:
         images.require_none()
-        parts = _of_table(fusion, request, top, progress)
-    if output is None:
-        return write_csv(parts, sys.stdout.buffer)
-    if output.suffix.lower() == ".nc":
-        save_rows(parts, output)
-    else:
-        with replacing(output) as partial, partial.open("wb") as file:
-            write_csv(parts, file)
-    return progress.print(f"Wrote {output}.")
+        parts = of_table(fusion, request, answering, screen)
+    summary = deliver(parts, answering.output)
+    screen.say(*request.journal.lines(), *summary, aside=True)
 
 
-def _of_table(fusion: Fusion, request: Request, top: int | None, progress: Console) -> Iterator[xr.Dataset]:
-    done = 0
-    with progress.status("Predicting") as status:
-        for ids, X in read_new(request, fusion):
-            result = answers(fusion, X, ids, done, top)
+def check_output(output: Path | None, inputs: Iterable[Path]) -> None:
+    if output is not None:
+        protect(inputs, output)
+        require_choice(output.suffix.lower(), ENDINGS, "The ending of the output")
+
+
+def deliver(parts: Iterable[xr.Dataset], output: Path | None) -> list[str]:
+    """Write the answers, and return what is to be said of them."""
+    undecided, rows = Counter[str](), 0
+
+    def count(result: xr.Dataset) -> xr.Dataset:
+        nonlocal rows
+        rows += result.sizes["sample"]
+        undecided.update(result["problem"].to_numpy()[~result["decided"].to_numpy()])
+        return result
+
+    write_answers(map(count, parts), output)
+    reasons = "; ".join(f"{reason} ({times:,})" for reason, times in undecided.most_common(3))
+    lines = [f"No decision in {undecided.total():,} of {counted(rows, 'row')}: {reasons}."] if undecided else []
+    return lines if output is None else [*lines, f"Wrote {counted(rows, 'row')} to {output}."]
+
+
+def of_table(fusion: Fusion, request: Request, answering: Answering, screen: Terminal) -> Iterator[xr.Dataset]:
+    done, policy, screen.adds_rows = 0, policy_of(answering, fusion), True
+    with screen.progress.status("Predicting") as status:
+        for rows in read_new(request, fusion, split(answering.carry)):
+            result = answers(fusion, rows, done, policy)
             yield result
             done += result.sizes["sample"]
             status.update(f"Predicting: {done:,} rows done")
@@ -64,9 +81,10 @@ def _of_table(fusion: Fusion, request: Request, top: int | None, progress: Conso
 
 
 def _of_images(
-    fusion: Fusion, request: Request, images: ImageOptions, top: int | None, progress: Console
+    fusion: Fusion, request: Request, images: ImageOptions, policy: Policy, progress: Console
 ) -> Iterator[xr.Dataset]:
     from consilience.detectors import LeafReader, reader_of
+    from consilience.tables.manifests import read_manifest
 
     if not fusion.reader_:
         raise ValueError("This model was fitted on a table, so it cannot read images. Leave out --read.")
@@ -77,7 +95,7 @@ def _of_images(
     fusion.require_reader(reader.identity())
     manifest = read_manifest(request, reader.parts, usual_id=getattr(fusion, "table_", {}).get("id"))
     table, problems = read_images(reader, manifest.files.iloc[:, : len(reader.parts)], images.pictures, progress)
-    X = of_sources(table, fusion.sources_)
-    leaves = isinstance(reader, LeafReader)
-    result = answers(fusion, X, manifest.ids, 0, top or (_SPECIES_LISTED if leaves else None))
-    yield (with_votes(result, fusion, X) if leaves else result).assign(problem=("sample", problems.to_numpy(str)))
+    if isinstance(reader, LeafReader):
+        policy = replace(policy, top=policy.top or _SPECIES_LISTED, votes=True)
+    result = answers(fusion, NewRows(of_sources(table, fusion.sources_), manifest.ids), 0, policy)
+    yield result.assign(problem=result["problem"].where(problems.to_numpy(str) == "", problems.to_numpy(object)))

@@ -5,35 +5,96 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from rich.console import Console
+import pandas as pd
+import xarray as xr
 from rich.table import Column, Table
 
 import consilience as cs
+from consilience.commands.terminal import Terminal
 from consilience.core.wording import listing
 from consilience.models.fusion import Fusion
+from consilience.tables.answers import as_table
+
+_SHOWN_ROWS = 20
+MEANINGS = {
+    "kind": "how its readings are understood",
+    "rows": "the training rows in which it has a reading",
+    "accuracy": "how often it is right by itself, on rows held out",
+    "auc": "how well it ranks rows by itself: 0.5 is chance, and 1 is perfect",
+    "gain": "how much the log loss would rise without it: near 0 if it is useless, or if others repeat it",
+    "nu": "the weight of its evidence: below 1 if it is too sure, or repeats others",
+    "fault_rate": "the share of its readings that have nothing to do with the class",
+    "allowance": "the further chance of failure that is allowed for",
+    "probability": "of the decision",
+    "conflict": "how far the sources disagree, from 0 to 1",
+    "sources": "how many had a usable reading",
+    "suspect": "the source that the others contradict",
+    "problem": "why there is no decision, or what could not be read",
+    "unfamiliar": "the sources whose reading is unlike any in training, and was left out",
+    "set": "the classes that cannot be ruled out, at the coverage asked for",
+}
 
 
-def show(path: Path, trusted: Sequence[str], out: Console) -> None:
+def show(path: Path, trusted: Sequence[str], screen: Terminal) -> None:
     loaded = load_trusting(path, trusted)
     if isinstance(loaded, Fusion):
-        describe(loaded, out)
+        screen.say(*description(loaded))
+    elif isinstance(loaded, xr.Dataset | xr.DataArray):
+        screen.say(
+            *_result(loaded if isinstance(loaded, xr.Dataset) else loaded.to_dataset(name=loaded.name or "value"))
+        )
     else:
-        out.print(repr(loaded))
+        screen.say(repr(loaded))
 
 
-def describe(fusion: Fusion, out: Console) -> None:
-    rule = f" with the rule {fusion.rule_}" if isinstance(fusion, cs.BeliefFusion) else ""
-    out.print(f"{type(fusion).__name__}{rule}, for {len(fusion.classes_)} classes: {listing(fusion.classes_)}")
+def description(fusion: Fusion) -> list[Any]:
+    rule = f" with the rule {fusion.rule_}" if hasattr(fusion, "rule_") else ""
+    parts: list[Any] = [
+        f"{type(fusion).__name__}{rule}, for {len(fusion.classes_)} classes: {listing(fusion.classes_)}"
+    ]
     if fusion.reader_:
         detectors = [own["name"] for own in fusion.reader_.values() if isinstance(own, dict) and "name" in own]
-        out.print(f"Images are read by {fusion.reader_['name']}" + f", with {', '.join(detectors)}" * bool(detectors))
-    summary = fusion.summary().to_pandas()
-    figures = (Column(name, justify="right") for name in summary.columns[1:])
-    table = Table(Column("source", overflow="fold"), "kind", *figures, box=None, padding=(0, 1, 0, 0))
-    for name, (kind, rows, *values) in summary.iterrows():
-        table.add_row(str(name), kind, f"{rows:,}", *("" if np.isnan(value) else f"{value:.3f}" for value in values))
-    out.print(table)
+        parts.append(
+            f"Images are read by {fusion.reader_['name']}" + f", with {', '.join(detectors)}" * bool(detectors)
+        )
+    summary = fusion.summary().to_pandas().reset_index()
+    return [*parts, "", _table(summary), "", *_meanings(summary), ""]
+
+
+def _result(result: xr.Dataset) -> list[Any]:
+    if "findings" in result.attrs:
+        scores = result["score"].sel(condition="sound", metric=["accuracy", "f1_macro", "log_loss"])
+        return [*result.attrs["findings"], "", _table(scores.mean(["repeat", "fold"]).to_pandas().reset_index())]
+    if {"probability", "decision", "present", "conflict"} <= set(result.data_vars) and "sample" in result.dims:
+        rows = result.sizes["sample"]
+        first = result.isel(sample=slice(_SHOWN_ROWS)).assign_attrs(id=result.attrs.get("id", "sample"))
+        frame = as_table(first).drop(columns=[f"p_{label}" for label in result.indexes["label"]], errors="ignore")
+        frame = frame.loc[:, frame.astype("string").fillna("").ne("").any()]
+        meanings = _meanings(frame)
+    elif len({variable.dims for variable in result.data_vars.values()}) == 1 and result.dims:
+        frame = result.to_dataframe().reset_index()
+        rows, meanings = len(frame), []
+    else:
+        return [repr(result)]
+    shown = f"The first {_SHOWN_ROWS} of {rows:,} rows." if rows > _SHOWN_ROWS else f"All {rows} rows."
+    return [_table(frame[:_SHOWN_ROWS]), shown, "", *meanings]
+
+
+def _table(frame: pd.DataFrame) -> Table:
+    columns = [
+        Column(str(name), justify="right" if cells.dtype.kind in "fiu" else "left", overflow="fold")
+        for name, cells in frame.items()
+    ]
+    table = Table(*columns, box=None, padding=(0, 1, 0, 0))
+    for row in frame.astype(object).to_numpy():
+        table.add_row(
+            *("" if pd.isna(cell) else f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row)
+        )
+    return table
+
+
+def _meanings(frame: pd.DataFrame) -> list[str]:
+    return [f"{name}: {MEANINGS[name]}" for name in frame.columns if name in MEANINGS]
 
 
 def load_trusting(path: Path, trusted: Sequence[str]) -> Any:

@@ -1,88 +1,66 @@
-"""The commands `fit` and `evaluate`."""
+"""The command `fit`, and the reading of a training table, which `fuse` and `evaluate` share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from sklearn.base import clone
 
 import consilience as cs
-from consilience.commands.declarations import declared, file_of, source_kind
+from consilience.commands.declarations import declared, file_of, request_of, source_kind
 from consilience.commands.images import ImageOptions, read_images
-from consilience.commands.showing import describe
+from consilience.commands.options import Images, Learning, Reading, split
+from consilience.commands.showing import description
+from consilience.commands.terminal import Terminal
 from consilience.core.files import protect
 from consilience.core.wording import listing, require_known
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import of_sources, read_sources
+from consilience.models.inputs import of_sources
 from consilience.models.sources.problem import resolve
-from consilience.tables.manifests import read_manifest
-from consilience.tables.reading import Request, TrainingTable, read_training
+from consilience.tables.layouts import Request
+from consilience.tables.reading import Roles, TrainingTable, read_training
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What is to be learned, and by which model."""
-
-    target: str | None = None
-    group: str | None = None
-    kind: Sequence[str] | None = None
-    model: str | None = None
-    engine: str | None = None
-    preset: str | None = None
-
-    def fusion(self) -> Fusion:
-        if len(given := [f"--{name}" for name in ("model", "engine", "preset") if getattr(self, name)]) > 1:
-            raise ValueError(f"{given[0]} already says which engine to use. Leave out {given[1]}.")
-        if self.model:
-            return clone(declared(self.model, "--model", Fusion, "a BayesFusion or BeliefFusion"))
-        return cs.BeliefFusion() if self.engine == "belief" else cs.BayesFusion()
+def fit(reading: Reading, plan: Learning, images: Images, output: Path, screen: Terminal) -> None:
+    request = request_of(reading)
+    table, fusion = read(request, plan, images, [output], screen.progress)
+    cs.save(fitted(fusion, table, plan, screen.progress), output)
+    screen.say(*account_of(table, request), *description(fusion))
+    screen.say(f"Saved {output}." + " To read a source as another kind, use --kind NAME=KIND." * (not images.read))
 
 
-def fit(request: Request, plan: Plan, images: ImageOptions, output: Path, out: Console, progress: Console) -> None:
-    table, fusion = _read(request, plan, images, [output], progress)
+def fitted(fusion: Fusion, table: TrainingTable, plan: Learning, progress: Console) -> Fusion:
     with progress.status(f"Fitting {len(fusion.sources or ())} sources"):
-        fusion.fit(table.X, table.y, groups=table.groups)
-        fusion.table_ = table.notes | {"target": plan.target}
-        cs.save(fusion, output)
+        fusion.partial_fit(table.X, table.y, table.classes, groups=table.groups, sample_weight=table.weights)
+    fusion.table_ = table.notes | {"target": plan.target}
+    return fusion
+
+
+def account_of(table: TrainingTable, request: Request) -> list[str]:
+    """Say what was read, and what was blanked, skipped or left out."""
     labelled = 0 if table.y is None else table.y.count()
-    out.print(
-        f"Read {read_sources(table.X).rows:,} rows, {labelled:,} with a label."
-        + f" Not sources: {listing(table.left_out)}." * bool(table.left_out)
-    )
-    describe(fusion, out)
-    out.print(f"Saved {output}." + " To read a source as another kind, use --kind NAME=KIND." * (not images.read))
+    weight = "" if table.weights is None else f" They count as {table.weights.sum():,.10g}."
+    return [f"Read {len(table.ids):,} rows, {labelled:,} with a label.{weight}", *request.journal.lines()]
 
 
-def evaluate(
-    request: Request, plan: Plan, images: ImageOptions, folder: Path, folds: int, out: Console, progress: Console
-) -> None:
-    from consilience.experiments import report
-    from consilience.experiments.validation import default_models
-
-    if plan.target is None and not images.read:
-        raise ValueError("Name the column of true classes with --target.")
-    folder.mkdir(parents=True, exist_ok=True)
-    table, fusion = _read(request, plan, images, [folder / name for name in report.OUTPUTS], progress)
-    own = {"your model": fusion} if plan.model else {"published": fusion} if plan.preset else {}
-    sources = dict(fusion.sources or {})
-    with progress.status("Evaluating") as status:
-        folds = folds if table.groups is None else min(folds, table.groups.nunique())
-        options: dict[str, Any] = {"models": own | default_models(), "groups": table.groups, "folds": folds}
-        result = report.evaluate(table.X, table.y, folder, sources=sources, progress=status.update, **options)
-    out.print("Sources: " + ", ".join(f"{name} ({type(source).__name__})" for name, source in sources.items()))
-    out.print(*result.attrs["findings"], f"The report is {folder / report.OUTPUTS[1]}.", sep="\n")
+def _fusion(plan: Learning) -> Fusion:
+    if len(given := [f"--{name}" for name in ("model", "engine", "preset") if getattr(plan, name)]) > 1:
+        raise ValueError(f"{given[0]} already says which engine to use. Leave out {given[1]}.")
+    if plan.model:
+        return clone(declared(plan.model, "--model", Fusion, "a BayesFusion or BeliefFusion"))
+    return cs.BeliefFusion() if plan.engine == "belief" else cs.BayesFusion()
 
 
-def _read(
-    request: Request, plan: Plan, images: ImageOptions, outputs: list[Path], progress: Console
+def read(
+    request: Request, plan: Learning, given: Images, outputs: list[Path], progress: Console
 ) -> tuple[TrainingTable, Fusion]:
     """Read the training rows, and settle each source's kind: from --kind, the declared fusion, or its values."""
-    fusion, kinds = plan.fusion(), dict(map(source_kind, plan.kind or ()))
+    fusion, kinds, images = _fusion(plan), dict(map(source_kind, plan.kind or ())), ImageOptions(**asdict(given))
     for output in outputs:
         protect([*request.paths, *map(file_of, filter(None, [plan.model, images.read]))], output)
     if images.read:
+        if plan.weight or plan.classes:
+            raise ValueError("--weight and --classes go with a table of readings, and not with --read.")
         table, preset = _from_images(request, plan, images, outputs, progress)
         fusion = preset if plan.preset else fusion
         known = dict(fusion.sources or preset.sources or {})
@@ -91,17 +69,26 @@ def _read(
     images.require_none()
     if plan.preset:
         raise ValueError("--preset goes with images. Add --read documents or --read leaves.")
-    known = dict(fusion.sources or {}) | kinds
+    roles = Roles(
+        target=plan.target,
+        group=plan.group,
+        weight=plan.weight,
+        classes=split(plan.classes),
+        kinds=dict(fusion.sources or {}) | kinds,
+        only_declared=bool(fusion.sources),
+    )
     with progress.status("Reading"):
-        table = read_training(request, plan.target, plan.group, known, only_declared=bool(fusion.sources))
-    return table, fusion.set_params(sources=resolve(table.X, table.y, known, infer_rest=True).sources)
+        table = read_training(request, roles)
+    problem = resolve(table.X, table.y, table.kinds, classes=table.classes, infer_rest=True)
+    return table, fusion.set_params(sources=problem.sources)
 
 
 def _from_images(
-    request: Request, plan: Plan, images: ImageOptions, outputs: list[Path], progress: Console
+    request: Request, plan: Learning, images: ImageOptions, outputs: list[Path], progress: Console
 ) -> tuple[TrainingTable, Fusion]:
     """Return the rows of which some image could be read, and the preset's fusion."""
     from consilience import presets
+    from consilience.tables.manifests import read_manifest
 
     reader = images.reader()
     manifest = read_manifest(request, reader.parts, plan.target, plan.group, training=True)
@@ -120,4 +107,6 @@ def _from_images(
     if not usable.all():
         progress.print(f"Warning: {(~usable).sum():,} of {len(usable):,} rows have no usable image, and are left out.")
     y, groups = (None if own is None else own[usable] for own in (manifest.y, manifest.groups))
-    return TrainingTable(X[usable], y, groups, [], {"id": request.identifier}), fusion
+    return TrainingTable(
+        X=X[usable], y=y, groups=groups, ids=manifest.ids[usable], notes={"id": request.identifier}
+    ), fusion

@@ -1,152 +1,223 @@
-"""What a cell means: a number in either decimal convention, a word in any letter case, or nothing."""
+"""What a cell means in its column: a number in either decimal convention, a word, or nothing."""
 
 import re
-import unicodedata
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from consilience.core.numerics import Array, Floats
-from consilience.core.wording import show
+from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.core.wording import listing, show
+from consilience.tables.journal import Journal
+from consilience.tables.spelling import GAPS, as_text, cased_key_of, key_of, no_and_yes, tidy
 
-MISSING_WORDS = frozenset(
-    [
-        "",
-        "na",
-        "n/a",
-        "n.a.",
-        "nan",
-        "#n/a",
-        "#na",
-        "<na>",
-        "null",
-        "none",
-        "nil",
-        "missing",
-        "?",
-        ".",
-        "-",
-        "--",
-        "\u2013",
-        "\u2014",
-        "\\n",
-    ]
+# A result such as <12.5 is read as this share beyond its limit, so that it ranks below a measured 12.5.
+_BEYOND_LIMIT = 1e-3
+_LIMIT = "(?:<=?|>=?|[≤≥]) ?"
+_PLAIN_LETTERS = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | str.maketrans(
+    "\u2212\u2013\u2014\u00a0\u202f\u2019", "---  '", "\ufeff\u200b\x00"
 )
-# These may just as well be the name of a class.
-DOUBTFUL_WORDS = frozenset(["na", "none", "null", "nil", "missing", "-"])
+_NOT_A_NUMBER = (
+    "which is not a number. Correct it, empty it, or list it with --missing; if the column holds categories, say so "
+    "with --kind"
+)
 
 
 def _number(decimal: str, group: str) -> str:
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{3}})+)".replace(r"\u2019", "\u2019")
-    return rf"[+-]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)? ?%?"
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} '][0-9]{{3}})+)"
+    return rf"(?:{_LIMIT})?[+-]?(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][+-]?[0-9]+)? ?%?"
 
 
-_PATTERNS = {".": _number(".", ","), ",": _number(",", ".")}
+@dataclass(frozen=True)
+class Dialect:
+    """What the user may say of a file, where it cannot be told."""
+
+    encoding: str | None = None
+    sheet: str | None = None
+    header: tuple[str, ...] = ()
+    decimal: str | None = None
+    missing: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    case: str | None = None
 
 
-def tidy(text: str) -> str:
-    """Drop invisible marks and stray spaces, and write each accented letter in one way."""
-    return " ".join(re.sub("[\ufeff\u200b\x00]", "", unicodedata.normalize("NFC", text)).split())
+class Column:
+    """The cells under one header. Each distinct text is examined once, and `codes` gives each row's."""
 
+    def __init__(self, cells: pd.Series) -> None:
+        self.cells, self.name = cells, str(cells.name)
 
-def key_of(value: Any) -> str:
-    """Return what all spellings of one word, or of one whole number, have in common."""
-    key = unicodedata.normalize("NFKC", tidy(str(value))).casefold()
-    return re.sub(r"^(-?\d+)[.,]0+$|^([^.]*[^\W\d])\.$", r"\1\2", key)
+    @cached_property
+    def _factors(self) -> tuple[Integers, pd.Series]:
+        codes, distinct = pd.factorize(as_text(self.cells))
+        return codes, pd.Series(distinct)
 
+    @property
+    def codes(self) -> Integers:
+        return self._factors[0]
 
-def as_text(column: pd.Series) -> pd.Series:
-    if column.dtype.kind == "f":
-        column = column.convert_dtypes()
-    return column.astype("string[pyarrow]").fillna("").str.strip()
+    @property
+    def texts(self) -> pd.Series:
+        return self._factors[1]
+
+    @cached_property
+    def counts(self) -> Integers:
+        return np.bincount(self.codes, minlength=len(self.texts))
+
+    @cached_property
+    def typed(self) -> Floats:
+        """The numbers that the file itself says are numbers, as Parquet and Excel can, and NaN for other cells."""
+        if self.cells.dtype.kind in "fiu":
+            return self.cells.to_numpy(float, na_value=np.nan)
+        if self.cells.dtype == object:
+            return np.array([cell if type(cell) in (int, float) else np.nan for cell in self.cells], dtype=float)
+        return np.full(len(self.cells), np.nan)
+
+    @cached_property
+    def untyped(self) -> "Column":
+        """The other cells. Only these are ever parsed."""
+        is_typed = ~np.isnan(self.typed)
+        return Column(self.cells[~is_typed]) if is_typed.any() else self
+
+    @cached_property
+    def plain(self) -> pd.Series:
+        """The texts, with the digits, signs and spaces of ASCII."""
+        texts = self.texts.copy()
+        if (other := texts.str.contains("[^ -~]")).any():
+            texts[other] = [text.translate(_PLAIN_LETTERS).strip() for text in texts[other]]
+        return texts
+
+    @cached_property
+    def with_point(self) -> Booleans:
+        """Mark the texts that are numbers if the decimal mark is a point."""
+        return self.matches(_number(".", ","))
+
+    @cached_property
+    def with_comma(self) -> Booleans:
+        return self.matches(_number(",", "."))
+
+    def matches(self, pattern: str) -> Booleans:
+        return self.plain.str.fullmatch(pattern).to_numpy(bool)
 
 
 class Cells:
-    """Reads the columns of one file. What it learns of the decimal mark holds for the chunks that follow."""
+    """Reads the columns of one file. What it learns of the decimal mark holds for the runs of rows that follow."""
 
-    def __init__(self, source: str, decimal: str | None, missing: Iterable[str], keep: Iterable[str]) -> None:
-        if decimal not in (None, ".", ","):
-            raise ValueError(f"--decimal is {decimal!r}. Give '.' or ','.")
-        self.source, self._given, self._likely = source, decimal, None
-        self._marks: dict[str, set[str]] = {}
-        self.declared_missing, self.kept = frozenset(map(key_of, missing)), frozenset(map(key_of, keep))
-        self.missing = MISSING_WORDS | self.declared_missing
+    def __init__(self, source: str, dialect: Dialect, journal: Journal) -> None:
+        self.source, self.dialect, self.journal = source, dialect, journal
+        self.key = cased_key_of if dialect.case == "matters" else key_of
+        self.declared_missing = frozenset(map(key_of, dialect.missing))
+        self.kept = frozenset(map(key_of, dialect.keep))
+        self.missing = GAPS | self.declared_missing
+        self._missing_numbers = pd.to_numeric([w.replace(",", ".") for w in self.declared_missing], errors="coerce")
+        self._marks: dict[str, set[str]] = defaultdict(set)
+        self._likely_mark: str | None = "."
 
-    def survey(self, frame: pd.DataFrame, headers: Iterable[str]) -> None:
-        """Note which decimal marks the numbers under these headers prove."""
-        self._likely = frame.attrs.get("decimal", ".")
-        for header in headers:
-            if not self._marks.get(header) and not _is_typed(frame[header]):
-                text = _distinct(frame[header])[1]
-                dot, comma = (text.str.fullmatch(pattern) for pattern in _PATTERNS.values())
-                self._marks[header] = {mark for mark, only in [(".", dot & ~comma), (",", comma & ~dot)] if only.any()}
+    def survey(self, columns: Iterable[Column], likely_mark: str | None) -> None:
+        """Note which decimal marks the numbers of these columns prove."""
+        self._likely_mark = likely_mark
+        for column in columns:
+            if not self._marks[column.name] and self.is_numeric(column):
+                point, comma = column.untyped.with_point, column.untyped.with_comma
+                proofs = {".": point & ~comma, ",": comma & ~point}
+                self._marks[column.name] = {mark for mark, proof in proofs.items() if proof.any()}
 
-    def is_numeric(self, column: pd.Series) -> bool:
-        """Tell whether at least half of what a column holds is numbers."""
-        if _is_typed(column):
-            return True
-        codes, text = _distinct(column)
-        numeric = (text.str.fullmatch(_PATTERNS["."]) | text.str.fullmatch(_PATTERNS[","])).to_numpy(bool)
-        return 2 * numeric[codes].sum() >= (~text.str.lower().isin(self.missing)).to_numpy()[codes].sum()
+    def gaps(self, column: Column) -> Booleans:
+        """Mark the texts that would be gaps among numbers."""
+        return column.plain.str.lower().isin(self.missing).to_numpy(bool)
 
-    def numbers(self, column: pd.Series) -> Floats:
-        if _is_typed(column) and not self.declared_missing:
-            return column.to_numpy(float, na_value=np.nan)
-        codes, text = _distinct(column)
-        absent = text.str.lower().isin(self.missing).to_numpy()
-        dot, comma = (text.str.fullmatch(pattern).to_numpy(bool) & ~absent for pattern in _PATTERNS.values())
-        self._refuse(
-            column,
-            ~(dot | comma | absent)[codes],
-            "which is not a number. Correct it, empty it, or list it with --missing; "
-            "if the column holds categories, say so with --kind",
-        )
-        unsure = dot & comma & text.str.contains("[.,]").to_numpy(bool)
-        marks = self._marks.get(str(column.name)) or set().union(*self._marks.values())
-        mark = "." if _is_typed(column) else self._given or (min(marks) if len(marks) == 1 else None)
+    def non_numbers(self, column: Column) -> Booleans:
+        """Mark the texts that are neither numbers nor gaps."""
+        return ~(column.with_point | column.with_comma | self.gaps(column))
+
+    def is_numeric(self, column: Column) -> bool:
+        """Tell whether a column holds at least as many numbers as words. Limits such as <18 may be either."""
+        own = column.untyped
+        exact = (own.with_point | own.with_comma) & ~own.matches(f"{_LIMIT}.*")
+        numbers = len(column.cells) - len(own.cells) + own.counts[exact].sum()
+        return bool(numbers >= own.counts[self.non_numbers(own)].sum())
+
+    def vocabulary(self, column: Column) -> set[str]:
+        """Return the keys of what a column holds, without any word for a gap."""
+        return {self.key(text) for text in column.texts if key_of(text) not in self.missing}
+
+    def numbers(self, column: Column) -> Floats:
+        values = column.typed.copy()
+        values[np.isnan(values)] = self._parsed(column.untyped)[column.untyped.codes]
+        for number in self._missing_numbers:
+            if (marked := values == number).any():
+                self.journal.changed("Read as missing", f"{number:g}", column.name, int(marked.sum()))
+                values[marked] = np.nan
+        return values
+
+    def _parsed(self, column: Column) -> Floats:
+        text, gaps = column.plain, self.gaps(column)
+        point, comma = column.with_point & ~gaps, column.with_comma & ~gaps
+        self.refuse(column, self.non_numbers(column), _NOT_A_NUMBER)
+        self._count_gaps(column, gaps)
+        marks = self._marks[column.name] or set().union(*self._marks.values())
+        mark = self.dialect.decimal or (min(marks) if len(marks) == 1 else None)
         if mark is None:
             # Where the format makes the point likely, only a comma needs explaining.
-            doubt = unsure & (text.str.contains(",").to_numpy(bool) | (self._likely is None))
-            self._refuse(
-                column, doubt[codes], "whose mark may be decimal or may group thousands. Say which with --decimal"
-            )
-        by_comma = comma & (~dot | (mark == ","))
-        plain = text.str.replace("[ '\u2019%]", "", regex=True)
-        plain = plain.str.replace(",", "").where(~by_comma, plain.str.replace(".", "").str.replace(",", "."))
-        values = plain.mask(absent).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
-        return np.where(text.str.endswith("%").to_numpy(bool), values / 100, values)[codes]
+            doubt = point & comma & column.matches(".*,.*" if self._likely_mark else ".*[.,].*")
+            self.refuse(column, doubt, "whose mark may be decimal or may group thousands. Say which with --decimal")
+        digits = text.str.replace("[ '%<>=≤≥]", "", regex=True)
+        by_comma = comma & (~point | (mark == ","))
+        digits = digits.str.replace(",", "").mask(by_comma, digits.str.replace(".", "").str.replace(",", "."))
+        values = digits.where(point | comma).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+        values = np.where(column.matches(".*%"), values / 100, values)
+        side = (point | comma) * (column.matches(">[^=].*").astype(int) - column.matches("<[^=].*"))
+        for at in np.flatnonzero(side):
+            self.journal.changed("Read as just beyond the limit", show(text[at]), column.name, column.counts[at])
+        return values + side * _BEYOND_LIMIT * np.where(values == 0, 1, np.minimum(np.abs(values), 1e300))
 
-    def words(self, column: pd.Series, spellings: dict[str, Any], *, labels: bool = False) -> Array:
+    def words(self, column: Column, spellings: dict[str, Any], meant: Collection[str] = ()) -> Array:
         """Return each cell in its known spelling, or None. A new word joins `spellings` as it is most often written.
 
-        Among `labels`, a word such as NA is a class, unless it was declared missing.
+        A word for a gap is a value if its key is among those `meant`.
         """
-        codes, distinct = pd.factorize(as_text(column))
-        missing = (self.missing - DOUBTFUL_WORDS | self.declared_missing) if labels else self.missing
-        values = np.full(len(distinct), None)
-        for at in np.argsort(-np.bincount(codes, minlength=len(distinct)), kind="stable"):
-            text = distinct[at]
-            key = key_of(text)
-            if key not in self.declared_missing and (key in spellings or key in self.kept or key not in missing):
-                values[at] = spellings.setdefault(key, tidy(text))
-        return values[codes]
+        texts, values = column.texts.tolist(), np.full(len(column.texts), None)
+        absent = self.missing - self.kept - set(map(key_of, meant)) | self.declared_missing
+        for at in sorted(range(len(texts)), key=lambda at: (-column.counts[at], texts[at])):
+            if key_of(texts[at]) not in absent:
+                values[at] = spelt = spellings.setdefault(self.key(texts[at]), tidy(texts[at]))
+                if cased_key_of(texts[at]) != cased_key_of(spelt):
+                    change = f"{show(tidy(texts[at]))} as {show(spelt)}"
+                    self.journal.changed("Read in another spelling", change, column.name, column.counts[at])
+        self._count_gaps(column, pd.isna(values))
+        return values[column.codes]
 
-    def _refuse(self, column: pd.Series, bad: Array, reason: str) -> None:
+    def ask_about_case(self, column: Column) -> None:
+        """Letter case is an accident in words, but may be all that parts short codes such as AA, Aa and aa."""
+        if self.dialect.case:
+            return
+        spellings: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+        for text, count in zip(column.texts, column.counts, strict=True):
+            if key_of(text) not in self.missing:
+                spellings[key_of(text)][cased_key_of(text)] += count
+        for key, counts in spellings.items():
+            common = sorted(text for text, count in counts.items() if count >= max(3, sum(counts.values()) / 20))
+            irregular = any(re.search("[a-z][A-Z]", text) for text in common)
+            is_code = sum(map(str.isalpha, key)) <= 2 or irregular or len(spellings) == 1
+            if len(common) > 1 and is_code and not no_and_yes({key}):
+                self.journal.problem(
+                    f"column {column.name!r} has {listing(common)}, which differ only in letter case. Say "
+                    "--case matters if they are different values, or --case ignored if they are one."
+                )
+
+    def refuse(self, column: Column, bad: Booleans, reason: str) -> None:
+        """Record a problem at the first row whose text is marked `bad`."""
         if bad.any():
-            at = int(bad.argmax())
-            where = f"column {column.name!r} has {show(column.iloc[at])} in row {column.index[at]}"
-            raise ValueError(f"{self.source}: {where}, {reason}.")
+            rows = bad[column.codes]
+            at, more = int(rows.argmax()), int(rows.sum()) - 1
+            where = f"{show(column.texts[column.codes[at]])} in row {column.cells.index[at]}"
+            self.journal.problem(f"column {column.name!r} has {where}{f' (and {more:,} more)' * bool(more)}, {reason}.")
 
-
-def _is_typed(column: pd.Series) -> bool:
-    """Tell whether the file itself says that these are numbers, as Parquet and Excel can."""
-    if column.dtype == object:
-        return pd.api.types.infer_dtype(column) in ("integer", "floating", "mixed-integer-float")
-    return column.dtype.kind in "fiu"
-
-
-def _distinct(column: pd.Series) -> tuple[Array, pd.Series]:
-    codes, distinct = pd.factorize(as_text(column))
-    return codes, pd.Series(distinct).str.replace("\u2212", "-").str.replace("[\u00a0\u202f]", " ", regex=True)
+    def _count_gaps(self, column: Column, gaps: Booleans) -> None:
+        for at in np.flatnonzero(gaps):
+            if text := tidy(column.texts[at]):
+                self.journal.changed("Read as missing", show(text), column.name, column.counts[at])

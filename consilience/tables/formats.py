@@ -3,41 +3,31 @@
 import csv
 import gzip
 import io
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+import re
+from collections.abc import Iterator
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
+import numpy as np
 import pandas as pd
-import xarray as xr
+import pyarrow as pa
 from charset_normalizer import from_bytes
-from pyarrow import ArrowException, parquet
-from python_calamine import CalamineError
+from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
-from consilience.core.wording import listing, show
-from consilience.models.inputs import table
-from consilience.tables.cells import as_text, key_of, tidy
+from consilience.core.numerics import Booleans
+from consilience.core.wording import listing
+from consilience.tables.cells import Dialect
+from consilience.tables.headers import Expected, Rows, find_header, is_id_name, require_names, tidy_names
+from consilience.tables.journal import Journal
+from consilience.tables.spelling import as_text, cased_key_of, key_of
 
 # The header is looked for in this many rows, and the encoding judged from this many bytes.
 _HEAD_ROWS, _HEAD_BYTES = 100, 2**21
 _CHUNK_CELLS = 2**19
 _SEPARATORS = ",;\t|"
-_EXCEL = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
-
-Expected = Callable[[str], bool]
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """What the user may say of a file, where it cannot be told."""
-
-    encoding: str | None = None
-    sheet: str | None = None
-    decimal: str | None = None
-    missing: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()
+_WORKBOOKS = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
 
 
 def name_of(path: Path) -> str:
@@ -45,149 +35,197 @@ def name_of(path: Path) -> str:
 
 
 def read_chunks(path: Path, expected: Expected, dialect: Dialect) -> Iterator[pd.DataFrame]:
-    """Yield the rows in runs, indexed by their number in the file. The header is the first row with an `expected` name.
+    """Like `read_runs`, without the empty rows."""
+    return (frame[~is_empty(frame)] for frame in read_runs(path, expected, dialect, Journal()))
 
-    A frame's `attrs["decimal"]` is the decimal mark that the format makes likely, if any.
+
+def read_runs(path: Path, expected: Expected, dialect: Dialect, journal: Journal) -> Iterator[pd.DataFrame]:
+    """Yield the rows in runs, indexed by their number in the file.
+
+    A frame's `attrs` may hold `decimal`, the mark that the format makes likely, and `id`, a column that names the rows.
     """
-    if not path.is_file():
+    from consilience.tables import typed_formats
+
+    if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
     suffix = path.suffix.lower()
-    read = _parquet if suffix in (".parquet", ".pq") else _netcdf if suffix in (".nc", ".nc4") else _text
+    if path.is_dir() or suffix in (".parquet", ".pq"):
+        frames = typed_formats.read_parquet(path, _CHUNK_CELLS)
+    elif suffix in (".nc", ".nc4"):
+        frames = typed_formats.read_netcdf(path)
+    else:
+        frames = (_workbook if suffix in _WORKBOOKS else _text)(path, expected, dialect, journal)
     try:
-        for frame in (_excel if suffix in _EXCEL else read)(path, expected, dialect):
-            yield _checked(frame, path)
+        for frame in frames:
+            frame.columns = tidy_names(frame.columns, cased_key_of if dialect.case == "matters" else key_of, path)
+            repeats = _rows_of(frame, list(frame.columns))
+            journal.skipped("like the header", frame.index[repeats])
+            yield frame[~repeats] if repeats.any() else frame
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not {getattr(error, 'encoding', 'readable')} text. Name its --encoding."
         ) from error
-    except (
-        ArrowException,
-        BadZipFile,
-        CalamineError,
-        EOFError,
-        LookupError,
-        OSError,
-        csv.Error,
-        pd.errors.ParserError,
-    ) as error:
+    except (pa.ArrowException, BadZipFile, CalamineError, EOFError, LookupError, OSError, csv.Error) as error:
         raise ValueError(f"{path} cannot be read: {str(error).strip().splitlines()[0]}") from error
 
 
-def _checked(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
-    frame.columns = [tidy(str(header)) or f"column {at + 1}" for at, header in enumerate(frame.columns)]
-    keys = pd.Index(map(key_of, frame.columns))
-    if keys.has_duplicates:
-        raise ValueError(
-            f"{path} has more than one column called {show(frame.columns[keys.duplicated()][0])}. Rename one."
-        )
-    return frame
+def is_empty(frame: pd.DataFrame) -> Booleans:
+    return _rows_of(frame, [""] * frame.shape[1])
 
 
-def _header_row(rows: list[list[str]], expected: Expected) -> tuple[int, int, int]:
-    """Return whether a row has an expected name, how many cells it has, and minus its position: the best sorts last.
-
-    With no expected name, the header is the first row that is at least half as full as the fullest.
-    """
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    full = [
-        at for at, count in enumerate(filled) if count and 2 * count >= max(filled) and (count > 1 or max(filled) == 1)
-    ]
-    named = [at for at in full if any(expected(key_of(cell)) for cell in rows[at])]
-    if not full:
-        return -1, 0, 0
-    at = (named or full)[0]
-    usual = pd.Series([len(row) for row, count in zip(rows[at:], filled[at:], strict=True) if count]).mode().min()
-    return int(bool(named)) + (usual > 1), min(filled[at], usual), -at
+def _rows_of(frame: pd.DataFrame, texts: list[str]) -> Booleans:
+    """Mark the rows that hold just these texts. A row of numbers is never taken for a header."""
+    same = np.full(len(frame), not all(map(str.isdecimal, texts)))
+    for at, text in enumerate(texts):
+        if not same.any():
+            break
+        cells, text = frame.iloc[:, at], "" if text == f"column {at + 1}" else text
+        if cells.dtype.kind in "fiu":
+            same &= cells.isna().to_numpy() & (text == "")
+        else:
+            same[same] = (as_text(cells[same]) == text).to_numpy(bool)
+    return same
 
 
-def _text(path: Path, expected: Expected, dialect: Dialect) -> Iterator[pd.DataFrame]:
+def _names_and_start(
+    rows: Rows, position: int, expected: Expected, dialect: Dialect, journal: Journal, path: Path
+) -> tuple[list[str], int]:
+    """Return the names of the columns, and how many rows come before the data."""
+    journal.skipped("above the table", [at + 1 for at in range(position) if any(map(str.strip, rows[at]))])
+    if dialect.header:
+        if len(dialect.header) != len(rows[position]):
+            raise ValueError(f"--header has {len(dialect.header)} names, but {path} has {len(rows[position])} columns.")
+        return list(dialect.header), position + (list(map(key_of, rows[position])) == list(map(key_of, dialect.header)))
+    require_names(rows[position:], expected, path)
+    return list(rows[position]), position + 1
+
+
+def _text(path: Path, expected: Expected, dialect: Dialect, journal: Journal) -> Iterator[pd.DataFrame]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
         head = b"".join(file.readlines(_HEAD_BYTES))
-    encoding = dialect.encoding or _encoding(head, path)
+    # A sample of whole lines and of even length cuts no character in two, in UTF-8 or in UTF-16.
+    encoding = dialect.encoding or _encoding(head[: len(head) - (len(head) % 2 and len(head) >= _HEAD_BYTES)], path)
     text = head.decode(encoding, errors="ignore")
-    tried = {
-        mark: list(islice(csv.reader(io.StringIO(text, newline=""), delimiter=mark, skipinitialspace=True), _HEAD_ROWS))
-        for mark in _SEPARATORS
-    }
-    separator = max(tried, key=lambda mark: _header_row(tried[mark], expected)[:2])
-    found, _, skipped = _header_row(tried[separator], expected)
-    if found < 0:
+    tried = {mark: list(islice(_parsed(io.StringIO(text, newline=""), mark), _HEAD_ROWS)) for mark in _SEPARATORS}
+    headers = {mark: header for mark, rows in tried.items() if (header := find_header(rows, expected))}
+    if not headers:
         raise ValueError(f"{path} is empty.")
-    headers = tried[separator][-skipped]
-    width = max(len(row) for row in tried[separator][-skipped:])
-    # One column more than the widest row catches any later row that is wider still, which pandas would cut short.
-    options = {
-        "sep": separator,
-        "encoding": encoding,
-        "skiprows": 1 - skipped,
-        "names": range(width + 1),
-        "dtype": "string[pyarrow]",
-    }
-    options |= {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True, "index_col": False}
-    with pd.read_csv(path, header=None, chunksize=max(_CHUNK_CELLS // width, 1), **options) as chunks:
-        for chunk in chunks:
-            chunk.index += 2 - skipped
-            beyond = (chunk.iloc[:, len(headers) :].fillna("") != "").any(axis=1)
-            if beyond.any():
-                raise ValueError(
-                    f"Row {beyond.idxmax()} of {path} has more cells than its header. Put quotes round any text or "
-                    f"number that holds a {separator!r}."
-                )
-            frame = _without_empty_rows(chunk.iloc[:, : len(headers)].set_axis(headers, axis=1))
-            frame.attrs["decimal"] = None if separator == ";" else "."
+    separator = max(headers, key=lambda mark: headers[mark][:2])
+    names, done = _names_and_start(tried[separator], headers[separator].position, expected, dialect, journal, path)
+    notes: dict[str, Any] = {"decimal": None if separator == ";" else "."}
+    if _has_row_names(names, tried[separator][done:], separator, path):
+        names, notes["id"] = ["", *names], "column 1"
+        journal.remark("The first column has no header, so it is taken to name the rows.")
+    with opener(path, "rt", encoding=encoding, newline="") as file:
+        rows = islice(_whole_rows(file, separator, path), done, None)
+        while run := list(islice(rows, max(_CHUNK_CELLS // len(names), 1))):
+            frame = _text_frame(run, names, done + 1, journal, path)
+            frame.attrs, done = dict(notes), done + len(run)
             yield frame
 
 
 def _encoding(head: bytes, path: Path) -> str:
-    match = from_bytes(head, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=0.5).best()
-    if match is None:
+    matches = from_bytes(head, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=0.5)
+    if not matches:
         raise ValueError(
             f"{path} is neither text in a usual encoding nor named as Parquet, Excel or netCDF. See --encoding."
         )
-    return "utf-8-sig" if match.encoding == "utf_8" else match.encoding
+    # A table has too little prose to rank them by, and other text is hardly ever valid UTF-8.
+    return "utf-8-sig" if any("utf_8" in match.could_be_from_charset for match in matches) else matches[0].encoding
 
 
-def _without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    """Drop rows with nothing in them, and repeats of the header, such as joining two files leaves."""
-    empty, header = frame, frame
-    for at, name in enumerate(frame.columns):
-        empty = empty[as_text(empty.iloc[:, at]) == ""]
-        header = header[as_text(header.iloc[:, at]) == str(name).strip()]
-    return frame.drop(empty.index.union(header.index))
+def _parsed(lines: Any, separator: str) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def _excel(path: Path, expected: Expected, dialect: Dialect) -> Iterator[pd.DataFrame]:
-    sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
-    if dialect.sheet is not None and dialect.sheet not in sheets:
-        raise ValueError(f"{path} has no sheet {dialect.sheet!r}. It has {listing(sheets)}.")
-    names = list(sheets) if dialect.sheet is None else [dialect.sheet]
-    headers = {name: _header_row(sheets[name][:_HEAD_ROWS].astype(str).to_numpy().tolist(), expected) for name in names}
-    best = [name for name in names if headers[name][0] == max(headers.values())[0]]
-    if headers[best[0]][0] < 0:
-        raise ValueError(f"{path} is empty.")
-    if len(best) > 1:
-        raise ValueError(f"{path} has tables in the sheets {listing(best)}. Choose one with --sheet.")
-    sheet, at = sheets[best[0]], -headers[best[0]][2]
-    frame = sheet[at + 1 :].set_axis(sheet.iloc[at].astype(str), axis=1).set_axis(sheet.index[at + 1 :] + 1)
-    yield _without_empty_rows(frame)
+def _whole_rows(file: Any, separator: str, path: Path) -> Iterator[tuple[str, ...]]:
+    """An open quote would swallow the rest of the file, and with it the empty line that is added here."""
+    rows = map(tuple, _parsed(chain(file, ["\n"]), separator))
+    last, number = next(rows), 1
+    for row in rows:
+        yield last
+        last, number = row, number + 1
+    if last:
+        raise ValueError(f"Row {number} of {path} opens a quotation mark that is never closed.")
 
 
-def _parquet(path: Path, expected: Expected, dialect: Dialect) -> Iterator[pd.DataFrame]:
-    with parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
-        start = 1
-        for batch in file.iter_batches(max(_CHUNK_CELLS // max(len(file.schema_arrow), 1), 1), use_threads=False):
-            frame = batch.to_pandas(ignore_metadata=True, integer_object_nulls=True)
-            yield frame.set_axis(pd.RangeIndex(start, start + len(frame)))
-            start += len(frame)
+def _has_row_names(names: list[str], rows: Rows, separator: str, path: Path) -> bool:
+    """R writes a name before each row, and no header above those."""
+    rows = [row for row in rows if row]
+    if len(rows) < 2 or any(len(row) != len(names) + 1 for row in rows) or not any(row[-1] for row in rows):
+        return False
+    numbered = len({row[0] for row in rows if row[0].isdecimal()}) == len(rows) and not is_id_name(names[0])
+    if numbered and (separator != "," or any(re.search(r"\d\.\d", cell) for row in rows for cell in row)):
+        return True
+    raise ValueError(
+        f"Each row of {path} has one cell more than its header. If the first cells name the rows, start the header "
+        f"with 'id{separator}'. Otherwise put quotes round any text or number that holds a {separator!r}."
+    )
 
 
-def _netcdf(path: Path, expected: Expected, dialect: Dialect) -> Iterator[pd.DataFrame]:
-    try:
-        dataset = xr.load_dataset(path).reset_coords()
-    except ValueError as error:
-        raise ValueError(f"{path} is not a whole netCDF file.") from error
-    frame = table(dataset.drop_vars([name for name in dataset if not dataset[name].ndim]))
-    if not isinstance(frame.index, pd.RangeIndex):
-        frame = frame.rename_axis("id" if "id" not in frame else frame.index.name).reset_index()
-    yield frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+def _text_frame(run: Rows, names: list[str], first: int, journal: Journal, path: Path) -> pd.DataFrame:
+    index = pd.RangeIndex(first, first + len(run))
+    columns = [*zip_longest(*run, fillvalue="")]
+    columns += [("",) * len(run)] * (len(names) - len(columns))
+    frame = pa.table([pa.array(cells, pa.large_string()) for cells in columns], list(map(str, range(len(columns)))))
+    frame = frame.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow")).set_axis(index)
+    if len(columns) > len(names) and (beyond := ~is_empty(frame.iloc[:, len(names) :])).any():
+        raise ValueError(
+            f"Row {index[beyond][0]} of {path} has more cells than its header. Put quotes round any text or number "
+            "that holds the separator."
+        )
+    frame = frame.iloc[:, : len(names)].set_axis(names, axis=1)
+    # A line without separators is no row of the table, unless the table has one column.
+    if len(names) > 1 and (blank := np.fromiter(map(len, run), int) <= 1).any():
+        blank &= is_empty(frame)
+        journal.skipped("with nothing in it", index[blank])
+        return frame[~blank]
+    return frame
+
+
+def _workbook(path: Path, expected: Expected, dialect: Dialect, journal: Journal) -> Iterator[pd.DataFrame]:
+    with CalamineWorkbook.from_path(path) as book:
+        if dialect.sheet is not None and dialect.sheet not in book.sheet_names:
+            raise ValueError(f"{path} has no sheet {dialect.sheet!r}. It has {listing(book.sheet_names)}.")
+        shown = [
+            sheet.name
+            for sheet in book.sheets_metadata
+            if sheet.visible == SheetVisibleEnum.Visible and sheet.typ == SheetTypeEnum.WorkSheet
+        ]
+        merges = path.suffix.lower() != ".ods"
+        sheets = {
+            name: _sheet_cells(book.get_sheet_by_name(name, load_merged_cells=merges), merges)
+            for name in (shown if dialect.sheet is None else [dialect.sheet])
+        }
+        passed = [name for name in book.sheet_names if name not in shown]
+    heads = {name: [list(map(str, row)) for row in cells[:_HEAD_ROWS]] for name, cells in sheets.items()}
+    headers = {name: header for name, rows in heads.items() if (header := find_header(rows, expected))}
+    if not headers:
+        raise ValueError(f"{path} is empty." + f" Its hidden sheets, {listing(passed)}, need --sheet." * bool(passed))
+    name, *others = (name for name in headers if headers[name].evidence == max(headers.values()).evidence)
+    if others:
+        raise ValueError(f"{path} has tables in the sheets {listing([name, *others])}. Choose one with --sheet.")
+    if dialect.sheet is None and (passed := passed + [other for other in headers if other != name]):
+        journal.remark(f"Read the sheet {name!r}, and passed over {listing(passed)}.")
+    names, start = _names_and_start(heads[name], headers[name].position, expected, dialect, journal, path)
+    yield pd.DataFrame(sheets[name][start:], pd.RangeIndex(start + 1, len(sheets[name]) + 1), names, object)
+
+
+def _sheet_cells(sheet: Any, merges: bool) -> list[list[Any]]:
+    """Return the cells in their types, with errors as the text that a CSV would have, and merged cells filled."""
+    cells = [list(map(_cell, row)) for row in sheet.to_python(skip_empty_area=False, preserve_errors=True)]
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges if merges else ():
+        if top < len(cells) and left < len(cells[top]):
+            # What is merged along one row from the table's edge is a title or a footnote.
+            width = 1 if top == bottom and left == sheet.start[1] else min(right + 1, len(cells[top])) - left
+            cells += [[""] * len(cells[top]) for _ in range(len(cells), min(bottom + 1, len(cells) + _HEAD_ROWS))]
+            for row in cells[top : bottom + 1]:
+                row[left : left + width] = [cells[top][left]] * width
+    return cells
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, CellError):
+        return value.value
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

@@ -1,115 +1,208 @@
 """Bring the three layouts to one: a table with a row for each item, and `name` or `name.field` columns."""
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from consilience.core.wording import listing, show
-from consilience.tables.cells import MISSING_WORDS, as_text, key_of, tidy
-from consilience.tables.formats import Dialect, Expected, name_of, read_chunks
+from consilience.tables.cells import Cells, Dialect
+from consilience.tables.formats import is_empty, name_of, read_runs
+from consilience.tables.headers import Expected, find, is_id_name, require
+from consilience.tables.journal import Journal, counted
+from consilience.tables.spelling import GAPS, as_text, key_of, name_key, tidy
 
-LONG_FORM = "item", "source", "answer"
+# The usual names of the item, the source and the answer of the long form.
+_LONG_NAMES = [
+    re.compile(r"(item|task|question)( ?id)?"),
+    re.compile(r"(source|rater|worker|annotator|judge|coder|observer|reader|reviewer|labell?er)( ?id)?"),
+    re.compile(r"answer|rating|response|vote|label|annotation"),
+]
 
 
-def find(frame: pd.DataFrame, name: str | None) -> str | None:
-    """Return the header that spells `name`, if there is one."""
-    return next((header for header in frame.columns if name is not None and key_of(header) == key_of(name)), None)
+@dataclass(frozen=True)
+class Request:
+    """The files to read, and what the user has said of them. The `journal` records how they were read."""
 
+    paths: Sequence[Path]
+    identifier: str | None = None
+    long: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    dialect: Dialect = field(default_factory=Dialect)
+    journal: Journal = field(default_factory=Journal)
 
-def require(frame: pd.DataFrame, name: str, where: Path | str) -> str:
-    if (header := find(frame, name)) is None:
-        raise ValueError(f"{where} has no column {show(name)}. Its columns are {listing(frame.columns, most=12)}.")
-    return header
+    def cells(self, dialect: Dialect) -> Cells:
+        return Cells(str(self.paths[0]) if len(self.paths) == 1 else "The joined table", dialect, self.journal)
 
 
 def read_rows(
-    paths: Sequence[Path],
+    request: Request,
     expected: Expected,
-    dialect: Dialect,
-    identifier: str | None,
     target: str | None,
-    long: Sequence[str],
+    usual_id: str | None = None,
+    usual_long: Sequence[str] = (),
 ) -> Iterator[pd.DataFrame]:
-    """Yield the rows of one wide table in runs. The long form and several files are read whole, and joined by id."""
-    named = {key_of(name) for name in (identifier or "id", target, *(long or LONG_FORM[:1])) if name}
-    parts = []
-    for path in paths:
-        chunks = read_chunks(path, lambda key: key in named or expected(key), dialect)
-        first = next(chunks, None)
-        if first is None:
+    """Yield the rows of one wide table in runs. The long form and several files are read whole, and joined by id.
+
+    The `attrs` of a table that was long hold the names of its three columns, as `long`.
+    """
+    names = [request.identifier or usual_id or "id", target, *(request.long or usual_long or ["item"])]
+    named = {name_key(name) for name in names if name}
+    files, longs = {}, {}
+    for path in request.paths:
+        runs = read_runs(path, lambda key: name_key(key) in named or expected(key), request.dialect, request.journal)
+        if (first := next(runs, None)) is None:
             raise ValueError(f"{path} has no rows.")
-        columns = [find(first, name) for name in long or LONG_FORM]
-        if long and len(paths) == 1:
-            columns = [require(first, name, path) for name in long]
-        if len(paths) == 1 and not all(columns):
+        if request.long and len(request.paths) == 1:
+            longs[path] = [require(first, name, path) for name in request.long]
+        elif long := _long_columns(first, request.long or usual_long, target):
+            longs[path] = long
+        elif len(request.paths) == 1:
             yield first
-            yield from chunks
+            yield from runs
             return
-        frame = pd.concat([first, *chunks])
-        identifier = identifier or (columns[0] if all(columns) else None)
-        parts.append((path, frame, columns))
-    wide, labels = [], []
-    for path, frame, columns in parts:
-        key = (
-            columns[0]
-            if all(columns)
-            else require(frame, identifier or "id", f"{path}, which is to be joined by --id,")
-        )
-        ids = as_text(frame.pop(key)).map(tidy)
-        if (ids == "").any():
-            raise ValueError(f"Row {(ids == '').idxmax()} of {path} has no {key!r}, so it cannot be joined.")
+        frame = pd.concat([first, *runs])
+        frame.attrs, empty = first.attrs, is_empty(frame)
+        request.journal.skipped("with nothing in it", frame.index[empty])
+        files[path] = frame[~empty]
+    identifier = request.identifier or next((long[0] for long in longs.values()), None) or _shared_id(files, usual_id)
+    yield _joined(files, longs, identifier, target, request.journal)
+
+
+def _long_columns(frame: pd.DataFrame, names: Sequence[str], target: str | None) -> list[str]:
+    found = [header for name in names if (header := find(frame, name))]
+    if len(found) < 3:
+        headers = [header for header in frame.columns if header != find(frame, target)]
+        matches = [[header for header in headers if usual.fullmatch(name_key(header))] for usual in _LONG_NAMES]
+        found = [own[0] for own in matches if len(own) == 1]
+        plainly = list(map(key_of, found)) == ["item", "source", "answer"]
+        if len(found) < 3 or not (plainly or frame[found[0]].duplicated().any()):
+            return []
+    return found
+
+
+def seems_long(frame: pd.DataFrame, labels: pd.Series | None) -> tuple[str, ...]:
+    """Return the columns of an item, a source and an answer, if each row seems to be one source's answer on one item.
+
+    Such pairs hardly repeat, though items and sources do. Either the source is named like one, or all answer on all.
+    """
+    if not 3 <= frame.shape[1] <= 6 or len(frame) < 12:
+        return ()
+    codes = pd.DataFrame({header: pd.factorize(frame[header])[0] for header in frame})
+    sizes = codes.nunique()
+    for item, source in permutations(sizes.sort_values(ascending=False, kind="stable").index, 2):
+        is_named = _LONG_NAMES[1].fullmatch(name_key(source))
+        is_crossed = frame.shape[1] == 3 and len(frame) >= 0.9 * sizes[item] * sizes[source] and sizes[item] >= 5
+        repeat = sizes[source] > 1 and 1.5 * max(sizes[item], sizes[source]) <= len(frame)
+        if (is_named or is_crossed) and repeat and codes.duplicated([item, source]).mean() <= 0.1:
+            one_label = labels is None or labels.groupby(codes[item].to_numpy()).nunique().max() <= 1
+            if one_label:
+                return item, source, sizes.drop([item, source]).idxmin()
+    return ()
+
+
+def _shared_id(files: dict[Path, pd.DataFrame], usual: str | None) -> str:
+    first, *others = files.values()
+    shared = [header for header in first.columns if all(find(frame, header) for frame in others)]
+    likely = [find(first, usual), first.attrs.get("id"), *filter(is_id_name, shared), first.columns[0]]
+    if (identifier := next((header for header in likely if header in shared), None)) is None:
+        raise ValueError("The files share no column that names the rows, so they cannot be joined. Name one with --id.")
+    return str(identifier)
+
+
+def _joined(
+    files: dict[Path, pd.DataFrame], longs: dict[Path, list[str]], identifier: str, target: str | None, journal: Journal
+) -> pd.DataFrame:
+    stems = [name_of(path) for path in files]
+    parts, labels = {}, []
+    for (path, frame), stem in zip(files.items(), stems, strict=True):
+        key = longs[path][0] if path in longs else require(frame, identifier, f"{path}, which is to be joined by --id,")
+        ids, frame = _names(frame, key, path), frame.drop(columns=key)
         if (header := find(frame, target)) is not None:
             labels.append(as_text(frame.pop(header)).set_axis(ids))
-        wide.append(
-            _spread(frame, ids, columns[1], columns[2], path) if all(columns) else _one_source(frame, ids, path)
-        )
-    joined = pd.concat(wide, axis=1, sort=False)
+        if path in longs:
+            parts[path] = _spread(frame, ids, *longs[path][1:], path, journal)
+        else:
+            name = stem if stems.count(stem) == 1 else f"{path.resolve().parent.name}/{stem}"
+            parts[path] = _one_source(frame, ids, name, path)
+    joined = pd.concat(parts.values(), axis=1, sort=False)
     if joined.columns.has_duplicates:
+        raise ValueError(f"Two files give {show(joined.columns[joined.columns.duplicated()][0])}. Rename one.")
+    if len(parts) > 1 and len(joined) == sum(map(len, parts.values())):
         raise ValueError(
-            f"Two files give the source {show(joined.columns[joined.columns.duplicated()][0])}. Rename one."
+            f"No {identifier!r} is in two of the files, so there is nothing to join. Several files are read as one "
+            "source each; if they are parts of one table, put their rows in one file."
         )
+    for path, part in parts.items():
+        if len(absent := joined.index.difference(part.index, sort=False)):
+            journal.remark(f"{path} lacks {counted(len(absent), 'id')} (first: {show(absent[0])}).")
     if labels:
-        joined[target] = _agreed(pd.concat(labels), "label")
-    joined.insert(0, identifier or "id", joined.index)
+        joined[target] = _one_label_each(pd.concat(labels))
+    joined.insert(0, identifier, joined.index)
     joined.attrs = {
-        "decimal": min((frame.attrs.get("decimal", ".") for _, frame, _ in parts), key=bool),
-        "id": identifier or "id",
+        "decimal": min((frame.attrs.get("decimal", ".") for frame in files.values()), key=bool),
+        "id": identifier,
+        "long": next(iter(longs.values()), []),
+        "whole_names": [name for path in longs for name in parts[path].columns],
     }
-    yield joined
+    return joined
 
 
-def _one_source(frame: pd.DataFrame, ids: pd.Series, path: Path) -> pd.DataFrame:
+def _names(frame: pd.DataFrame, header: str, path: Path) -> pd.Series:
+    names = as_text(frame[header]).map(tidy)
+    if (names == "").any():
+        raise ValueError(f"Row {(names == '').idxmax()} of {path} has no {header!r}. Fill it in, or delete the row.")
+    return names
+
+
+def _one_source(frame: pd.DataFrame, ids: pd.Series, name: str, path: Path) -> pd.DataFrame:
     if ids.duplicated().any():
         row = ids.duplicated().idxmax()
         raise ValueError(f"Row {row} of {path} repeats the id {ids[row]!r}. Keep one row an id, or see --long.")
-    headers = [name_of(path)] if frame.shape[1] == 1 else [f"{name_of(path)}.{header}" for header in frame.columns]
+    headers = [name] if frame.shape[1] == 1 else [f"{name}.{header}" for header in frame.columns]
     return frame.set_axis(headers, axis=1).set_axis(ids)
 
 
-def _spread(frame: pd.DataFrame, ids: pd.Series, source: str | None, answer: str | None, path: Path) -> pd.DataFrame:
-    names = as_text(frame[source]).map(tidy)
-    if (names == "").any():
-        raise ValueError(f"Row {(names == '').idxmax()} of {path} has no {source!r}.")
-    names = names.groupby(names.map(key_of)).transform("first")
-    answers = _agreed(as_text(frame[answer]).set_axis(pd.MultiIndex.from_arrays([ids, names])), "answer")
-    # A dot in a name would be read as the start of a field.
-    return (
-        answers.unstack()
-        .reindex(index=ids.unique(), columns=names.unique())
-        .rename(columns=lambda name: name.replace(".", "_"))
-    )
+def _spread(
+    frame: pd.DataFrame, ids: pd.Series, source: str, answer: str, path: Path, journal: Journal
+) -> pd.DataFrame:
+    names = _names(frame, source, path)
+    names = names.groupby(names.map(key_of)).transform("min")
+    if others := [header for header in frame.columns if header not in (source, answer)]:
+        journal.remark(f"Not used, as the table is long: {listing(others)}.")
+    journal.remark(f"Read {path} as long: each row is one {source}'s {answer} on one {ids.name}.")
+    pairs = pd.MultiIndex.from_arrays([ids, names])
+    kept, clash = _one_each(frame[answer].set_axis(pairs))
+    if clash is not None:
+        rows = frame.index[pairs == pairs[clash]]
+        raise ValueError(
+            f"{path} has more than one answer from {show(names.iloc[clash])} on {show(ids.iloc[clash])}: "
+            f"{listing(frame[answer][rows])}, in the rows {listing(rows)}. Delete all but one, or give each its own "
+            f"name under {source!r}."
+        )
+    return kept.unstack().reindex(index=ids.unique(), columns=sorted(names.unique()))
 
 
-def _agreed(values: pd.Series, noun: str) -> pd.Series:
-    """Keep one value for each key of the index, and refuse two that differ."""
-    keys = values.map(key_of)
-    # A word for "missing" gives way to any other value, but is kept otherwise: it may be a class.
-    order = (keys.isin(MISSING_WORDS).astype(int) + (keys == "").astype(int)).to_numpy().argsort(kind="stable")
-    values, keys = values.iloc[order], keys.iloc[order]
-    first = ~values.index.duplicated()
-    clash = (keys.to_numpy() != keys[first].reindex(keys.index).to_numpy()) & ~keys.isin(MISSING_WORDS).to_numpy()
-    if clash.any():
-        where = values.index[clash.argmax()]
-        raise ValueError(f"{show(where)} has more than one {noun}: {listing(values.loc[[where]].unique())}. Keep one.")
-    return values[first]
+def _one_label_each(labels: pd.Series) -> pd.Series:
+    kept, clash = _one_each(labels)
+    if clash is not None:
+        item = labels.index[clash]
+        raise ValueError(
+            f"{show(item)} has more than one label: {listing(labels[[item]].unique())}. Keep one. If some are a "
+            "source's answers, give the true classes another header."
+        )
+    return kept
+
+
+def _one_each(values: pd.Series) -> tuple[pd.Series, int | None]:
+    """Keep one value for each key of the index. Also return the position of a value that differs from the kept one."""
+    keys = as_text(values).map(key_of)
+    # A word for a gap gives way to any other value, but is kept otherwise: it may be a class.
+    order = np.argsort(keys.isin(GAPS).to_numpy(int) + (keys == "").to_numpy(int), kind="stable")
+    first = order[~values.index[order].duplicated()]
+    clash = (keys.to_numpy() != keys.iloc[first].reindex(keys.index).to_numpy()) & ~keys.isin(GAPS).to_numpy()
+    return values.iloc[first], int(clash.argmax()) if clash.any() else None

@@ -10,10 +10,11 @@ from pathlib import Path
 import pandas as pd
 
 from consilience.core.wording import listing
-from consilience.tables.cells import as_text, key_of
 from consilience.tables.formats import read_chunks
-from consilience.tables.layouts import find, require
-from consilience.tables.reading import ID_HEADER, Request, read_group, read_target
+from consilience.tables.headers import ID_HEADER, find, require
+from consilience.tables.labels import read_group, read_target
+from consilience.tables.layouts import Request
+from consilience.tables.spelling import as_text, key_of
 
 _IMAGE = re.compile(r"\.(jpe?g|jfif|png|tiff?|webp|bmp|gif|p[bgp]m|heic|heif|avif|pdf)$", re.IGNORECASE)
 # What file managers and photographers leave among images.
@@ -80,7 +81,7 @@ def read_manifest(
     return Manifest(
         pd.DataFrame(files, frame.index, dtype=object),
         as_text(frame[identifier]).rename(identifier),
-        None if target is None else read_target(frame, target, {}, cells, {}),
+        None if target is None else read_target(frame, target, cells),
         read_group(frame, group, cells),
     )
 
@@ -113,7 +114,7 @@ def _from_files(request: Request, parts: Sequence[str], training: bool) -> Manif
     if not training:
         return Manifest(files, ids)
     folders = pd.DataFrame({"folder": labels}, index)
-    return Manifest(files, ids, read_target(folders, "folder", {}, request.cells(request.dialect), {}))
+    return Manifest(files, ids, read_target(folders, "folder", request.cells(request.dialect)))
 
 
 def _images_in(folder: Path) -> list[Path]:

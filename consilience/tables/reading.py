@@ -1,258 +1,281 @@
-"""From table files to the `X` and `y` of a fusion."""
+"""From a table to fit on, to the `X` and `y` of a fusion."""
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from consilience.core.wording import listing, require_known, show
-from consilience.models.fusion import Fusion
-from consilience.models.inputs import group_headers
-from consilience.models.sources.base import Source
-from consilience.models.sources.category import Category
-from consilience.models.sources.features import Features
-from consilience.models.sources.measurement import Measurement
-from consilience.models.sources.scores import Scores
-from consilience.tables.cells import DOUBTFUL_WORDS, Cells, as_text, key_of
-from consilience.tables.formats import Dialect
-from consilience.tables.layouts import find, read_rows, require
+import consilience as cs
+from consilience.core.wording import listing, require_known
+from consilience.tables import labels, strays, unlabelled, values
+from consilience.tables.cells import Cells, Column
+from consilience.tables.columns import (
+    DATES,
+    EMPTY,
+    IDS,
+    NOTES,
+    Columns,
+    Layout,
+    ask_about_counts,
+    declared_layout,
+    guessed_layout,
+    headers_of,
+    role_of,
+)
+from consilience.tables.formats import is_empty
+from consilience.tables.headers import find, require
+from consilience.tables.layouts import Request, read_rows, seems_long
+from consilience.tables.spelling import GAPS, as_text, key_of, no_and_yes
 
-ID_HEADER = re.compile(r"(.*[ _-])?(id|uuid|guid)|id[ _-].*|identifier|index|row|column 1|unnamed: 0|__index_level_0__")
-# With fewer rows, a real source may well have no two values alike.
-_ENOUGH_TO_TELL = 20
-
-
-@dataclass(frozen=True)
-class Request:
-    """The files to read, and what the user has said of them."""
-
-    paths: Sequence[Path]
-    identifier: str | None = None
-    long: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    dialect: Dialect = field(default_factory=Dialect)
-
-    def cells(self, dialect: Dialect) -> Cells:
-        return Cells(
-            str(self.paths[0]) if len(self.paths) == 1 else "The joined files",
-            dialect.decimal,
-            dialect.missing,
-            dialect.keep,
-        )
+# Numbers that instruments and surveys write for "no reading".
+_PLACEHOLDERS = -9999, -999, -99, 999, 9999, 99999
 
 
 @dataclass(frozen=True)
+class Roles:
+    """What the user has said of the columns. `kinds` are the declared sources: all of them, if `only_declared`."""
+
+    target: str | None = None
+    group: str | None = None
+    weight: str | None = None
+    classes: Sequence[str] = ()
+    kinds: Mapping[str, "cs.Source"] = field(default_factory=dict)
+    only_declared: bool = False
+
+    def columns(self) -> dict[str, str | None]:
+        """The columns that go with the sources, by their role."""
+        return {"target": self.target, "group": self.group, "weight": self.weight}
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingTable:
-    """`notes` say how the table was read. They are kept with the model, so that later files are read alike."""
+    """`notes` say how the table was read. They are kept with the model, so that later files are read alike.
+
+    `kinds` are those that were declared, or that only the table as a whole shows.
+    """
 
     X: Any
     y: pd.Series | None
-    groups: pd.Series | None
-    left_out: list[str]
-    notes: dict[str, Any]
+    ids: pd.Series
+    groups: pd.Series | None = None
+    weights: pd.Series | None = None
+    classes: list[Any] | None = None
+    kinds: Mapping[str, "cs.Source"] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
 
 
-def read_training(
-    request: Request, target: str | None, group: str | None, kinds: Mapping[str, Source], *, only_declared: bool
-) -> TrainingTable:
-    """Read a table to fit on. `kinds` are the sources that were declared: all of them, if `only_declared`."""
-    declared = {key_of(name): name for name in kinds}
-    chunks = list(
-        read_rows(request.paths, _naming(declared), request.dialect, request.identifier, target, request.long)
+def read_training(request: Request, roles: Roles) -> TrainingTable:
+    cells = request.cells(request.dialect)
+    frame = _whole_table(request, roles, cells)
+    named = _named_columns(frame, request, roles, cells)
+    columns = {header: Column(frame[header]) for header in frame}
+    declared = declared_layout([header for header in frame if header not in named.values()], roles.kinds)
+    require_known(
+        roles.kinds,
+        [*declared, *frame.columns.difference(list(named.values()), sort=False)],
+        noun="column of the table",
+        where="The declaration",
     )
-    frame, cells = pd.concat(chunks), request.cells(request.dialect)
-    frame.attrs = chunks[0].attrs
-    if not len(frame):
-        raise ValueError(f"{cells.source} has a header, but no rows.")
-    target, group, identifier = (
-        n and require(frame, n, cells.source) for n in (target, group, frame.attrs.get("id") or request.identifier)
-    )
-    rest = frame.drop(
-        columns=[name for name in {target, group, identifier} if name] + _ignored(frame, request.ignore, strict=True)
-    )
-    rest = rest.loc[:, [not (re.fullmatch(r"column \d+", h) and (as_text(rest[h]) == "").all()) for h in rest.columns]]
-    layout = _layout(rest.columns, declared)
-    require_known(kinds, layout, noun="column of the table", where="The declaration")
-    suspects = [
-        n for n, own in layout.items() if n not in kinds and None in own and _is_identifier(rest[own[None]], cells)
-    ]
-    identifier = identifier or next((layout[n][None] for n in suspects if rest[layout[n][None]].is_unique), None)
-    layout = {n: own for n, own in layout.items() if n in kinds or not (only_declared or n in suspects)}
-    if not layout:
+    left_out = _left_out(columns, [*named.values(), *headers_of(declared)], request, roles, cells)
+    ids = [header for header, reason in left_out.items() if reason == IDS]
+    identifier = named.get("id") or min(ids, key=lambda header: not frame[header].is_unique, default=None)
+    used = [header for header in frame if header not in (*named.values(), *left_out)]
+    if not used:
         raise ValueError(f"{cells.source} has no column that could be a source, among {listing(frame.columns)}.")
-    used = [header for own in layout.values() for header in own.values()]
-    cells.survey(frame, used)
-    spellings: dict[str, Any] = {}
-    y = None if target is None else read_target(frame, target, layout, cells, spellings)
-    X = {}
-    for name, own in layout.items():
-        if len(own) == 1 and _holds_words(frame[next(iter(own.values()))], kinds.get(name), cells, spellings):
-            states = {key_of(state): state for state in getattr(kinds.get(name), "states", None) or ()}
-            spellings |= {key: state for key, state in states.items() if key not in spellings}
-            X[name] = pd.Series(cells.words(frame[next(iter(own.values()))], spellings), frame.index, object)
-        else:
-            X[name] = _numbers(frame, own, cells, spellings)
-    left_out = [header for header in frame.columns if header not in (*used, target, group)]
-    others = [name for name in (*left_out, target, group) if name]
-    notes = {"id": identifier, "other_columns": others, "missing": list(request.dialect.missing)}
-    return TrainingTable(X, y, read_group(frame, group, cells), left_out, notes)
+    if not (frame.attrs.get("long") or roles.kinds or "id" in named):
+        _require_wide(frame.drop(columns=[*named.values(), *_ignored(frame, request, cells)]), frame, named, cells)
 
+    listed = labels.spelt_classes(roles.classes, cells)
+    stray = _strays(columns, [*used, *filter(None, [named.get("target")])], identifier, cells, listed)
+    if stray.any():
+        frame = frame[~stray]
+        columns = {header: Column(frame[header]) for header in frame}
+    y = labels.read_labels(columns[named["target"]], cells, listed) if "target" in named else None
+    classes = listed or {cells.key(label): label for label in (() if y is None else y.dropna().unique())}
+    undeclared = {header: columns[header] for header in used if header not in headers_of(declared)}
+    layout = declared | guessed_layout(undeclared, cells, classes, frame.attrs.get("whole_names", ()))
+    layout = dict(sorted(layout.items(), key=lambda source: used.index(next(iter(source[1].values())))))
+    cells.survey([columns[header] for header in used], frame.attrs.get("decimal", "."))
+    X = _sources(layout, columns, roles.kinds, classes, cells, labelled=y is not None)
 
-def read_new(request: Request, fusion: Fusion) -> Iterator[tuple[pd.Series | None, dict[str, Any]]]:
-    """Yield the ids and the sources of each run of rows, spelt as the `fusion` knows them."""
-    notes = getattr(fusion, "table_", {})
-    declared, others = (
-        {key_of(name): name for name in fusion.sources_},
-        set(map(key_of, notes.get("other_columns", ()))),
+    if y is not None and not listed:
+        fields = {key_of(name) for own in layout.values() for name in own if name}
+        labels.ask_about_gap_classes(y, [columns[h] for h in used if cells.is_numeric(columns[h])], fields, cells)
+    if not (roles.weight or roles.kinds or frame.attrs.get("long")):
+        ask_about_counts(undeclared, y, cells)
+    groups = labels.read_group(frame, named.get("group"), cells)
+    weights = labels.read_weights(columns[named["weight"]], cells) if "weight" in named else None
+    for name in X.keys() & {"label", "sample"}:
+        mend = "say --target label" if name == "label" and y is None else "rename it"
+        cells.journal.problem(f"no source can be called {name!r}: {mend}, or leave it out with --ignore {name}.")
+    kinds = dict(roles.kinds)
+    if y is None or not y.count():
+        listed, kinds = unlabelled.classes_and_kinds(X, kinds, listed, cells)
+    cells.journal.stop_at_problems(cells.source)
+
+    _say_what_is_left_out(left_out | ({identifier: "the id"} if identifier else {}), cells)
+    notes = {
+        "id": identifier,
+        "target": roles.target,
+        "other_columns": [header for header in frame if header not in used],
+        "carried": [h for h, reason in left_out.items() if reason in (IDS, DATES, NOTES) and h != identifier],
+        "long": list(frame.attrs.get("long", ())),
+        "missing": list(request.dialect.missing),
+        "case": request.dialect.case,
+    }
+    return TrainingTable(
+        X=X,
+        y=y,
+        groups=groups,
+        weights=weights,
+        ids=as_text(frame[identifier]) if identifier else frame.index.to_series(name="row"),
+        classes=list(listed.values()) or None,
+        kinds=kinds,
+        notes=notes,
     )
-    dialect = replace(request.dialect, missing=(*request.dialect.missing, *notes.get("missing", ())))
-    cells, classes = request.cells(dialect), {key_of(label): label for label in fusion.classes_.tolist()}
-    layout: dict[str, dict[Any, str]] = {}
-    identifier, long = request.identifier or notes.get("id"), request.long
-    for frame in read_rows(request.paths, _naming(declared), dialect, identifier, notes.get("target"), long):
-        if not layout:
-            identifier = (
-                require(frame, request.identifier, cells.source)
-                if request.identifier and "id" not in frame.attrs
-                else find(frame, frame.attrs.get("id", identifier))
-            )
-            rest = frame.columns.drop(
-                [*filter(None, [identifier]), *_ignored(frame, request.ignore, strict=False)], errors="ignore"
-            )
-            found = _layout(rest, declared)
-            unknown = [
-                h
-                for n, own in found.items()
-                if n not in fusion.sources_
-                for h in own.values()
-                if key_of(h) not in others
-            ]
-            identifier = identifier or next((h for h in unknown if ID_HEADER.fullmatch(key_of(h))), None)
-            layout = {name: own for name, own in found.items() if name in fusion.sources_}
-            _check_names([h for h in unknown if h != identifier and not h.startswith("column ")], layout, fusion, cells)
-        cells.survey(frame, [header for own in layout.values() for header in own.values()])
-        X = {}
-        for name, own in layout.items():
-            source, column = fusion.sources_[name], frame[next(iter(own.values()))]
-            states = source.states_ if not isinstance(source, Measurement) else None
-            if (
-                len(own) == 1
-                and states
-                and not (all(type(s) in (int, float) for s in states) and cells.is_numeric(column))
-                and (isinstance(source, Category) or not cells.is_numeric(column))
-            ):
-                X[name] = pd.Series(
-                    cells.words(column, {key_of(state): state for state in states}), frame.index, object
-                )
-            else:
-                fields = getattr(source, "_fields", None)
-                X[name] = _numbers(frame, own, cells, {key_of(f): f for f in fields} if fields else classes)
-        yield (None if identifier is None else as_text(frame[identifier]).rename(identifier)), X
 
 
-def _check_names(unknown: list[str], layout: Mapping[str, Any], fusion: Fusion, cells: Cells) -> None:
-    absent = [name for name in fusion.sources_ if name not in layout]
-    if not layout or (absent and unknown):
+def _whole_table(request: Request, roles: Roles, cells: Cells) -> pd.DataFrame:
+    runs = list(read_rows(request, lambda key: bool(declared_layout([key], roles.kinds)), roles.target))
+    frame = pd.concat(runs)
+    frame.attrs, empty = runs[0].attrs, is_empty(frame)
+    cells.journal.skipped("with nothing in it", frame.index[empty])
+    if empty.all():
+        raise ValueError(f"{cells.source} has a header, but no rows.")
+    return frame[~empty]
+
+
+def _named_columns(frame: pd.DataFrame, request: Request, roles: Roles, cells: Cells) -> dict[str, str]:
+    """Return the header of each role that has a column."""
+    joined = "long" in frame.attrs
+    names = roles.columns() | {"id": frame.attrs["id"] if joined else request.identifier or frame.attrs.get("id")}
+    if absent := [name for name in names.values() if name and not find(frame, name)]:
+        require(frame, absent[0], cells.source + "".join(f" has no column {name!r}, and" for name in absent[1:]))
+    if roles.target and (as_text(frame[find(frame, roles.target)]) == "").all():
+        warnings.warn(f"The column {roles.target!r} is empty, so only agreement is learned from.", stacklevel=2)
+    return {role: require(frame, name, cells.source) for role, name in names.items() if name}
+
+
+def _ignored(frame: pd.DataFrame, request: Request, cells: Cells) -> list[str]:
+    found = declared_layout(frame.columns, request.ignore)
+    for name in request.ignore:
+        if name not in found:
+            require(frame, name, cells.source)
+    return headers_of(found)
+
+
+def _left_out(columns: Columns, settled: list[str], request: Request, roles: Roles, cells: Cells) -> dict[str, str]:
+    """Return the reason why each column that is no source is none."""
+    ignored = _ignored(pd.DataFrame(columns=list(columns)), request, cells)
+    stems = Counter(header.partition(".")[0] for header in columns if re.search(r".\.\S", header))
+    reasons: dict[str, str | None] = {}
+    for header, column in columns.items():
+        if header in ignored:
+            reasons[header] = "ignored"
+        elif header not in settled:
+            # A field of a vector is a reading, whatever its values.
+            is_field = stems[header.partition(".")[0]] > 1 and cells.is_numeric(column)
+            reasons[header] = None if is_field else role_of(column, cells)
+            reasons[header] = reasons[header] or ("not declared" if roles.only_declared else None)
+    return {header: reason for header, reason in reasons.items() if reason}
+
+
+def _say_what_is_left_out(left_out: dict[str, str], cells: Cells) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for header, reason in left_out.items():
+        if not (reason == EMPTY and re.fullmatch(r"column \d+", header)):
+            by_reason.setdefault(reason, []).append(header)
+    if by_reason:
+        parts = [f"{listing(headers)} ({reason})" for reason, headers in by_reason.items()]
+        cells.journal.remark(f"Not sources: {'; '.join(parts)}.")
+
+
+def _require_wide(rest: pd.DataFrame, frame: pd.DataFrame, named: dict[str, str], cells: Cells) -> None:
+    truth = as_text(frame[named["target"]]).replace("", None) if "target" in named else None
+    if long := seems_long(rest, truth):
         raise ValueError(
-            f"{cells.source} lacks {listing(absent)} and has the unknown columns [{listing(unknown)}]. Correct any "
-            "misspelt name, or list the columns that are no source with --ignore."
+            f"{cells.source} seems to hold one answer a row, since each {long[0]!r} comes once for each {long[1]!r}. "
+            f"Say --long {','.join(long)}; or, if its columns are sources, give the kind of one with --kind."
         )
-    if absent:
-        warnings.warn(f"There is no column for {listing(absent)}, which counts as missing in every row.", stacklevel=2)
 
 
-def _naming(declared: Mapping[str, str]) -> Any:
-    return lambda key: key in declared or key.rpartition(".")[0] in declared or key.partition(".")[0] in declared
+def _strays(columns: Columns, used: list[str], identifier: str | None, cells: Cells, listed: Mapping[str, Any]) -> Any:
+    ids, own = columns.get(identifier or ""), [columns[header] for header in used]
+    numeric = [column for column in own if cells.is_numeric(column)]
+    totals = strays.totals(next(iter(columns.values())), ids, cells)
+    units = strays.units(numeric, [column for column in own if column not in numeric], ids, cells) & ~totals
+    kept = ~(totals | units)
+    rest = own if kept.all() else [Column(column.cells[kept]) for column in own]
+    units[kept] = strays.unlike_the_rest(rest, ids and Column(ids.cells[kept]), cells, {*listed, *cells.kept})
+    rows = own[0].cells.index
+    cells.journal.skipped("of totals", rows[totals])
+    cells.journal.skipped("of units or notes", rows[units])
+    return totals | units
 
 
-def _ignored(frame: pd.DataFrame, names: Sequence[str], *, strict: bool) -> list[str]:
-    found = {name: [h for h in frame.columns if _naming({key_of(name): name})(key_of(h))] for name in names}
-    for name in found:
-        if strict and not found[name]:
-            require(frame, name, "The table")
-    return [header for headers in found.values() for header in headers]
+def _sources(
+    layout: Layout,
+    columns: Columns,
+    kinds: Mapping[str, "cs.Source"],
+    classes: dict[str, Any],
+    cells: Cells,
+    *,
+    labelled: bool,
+) -> dict[str, Any]:
+    fields = {name: {key: columns[header] for key, header in own.items()} for name, own in layout.items()}
+    votes = {name: column for name, own in fields.items() if (column := values.vote_column(own))}
+    worded = {name for name, column in votes.items() if _holds_words(column, kinds.get(name), classes, cells)}
+    vocabularies = {n: cells.vocabulary(own) for n, own in votes.items() if n in worded or len(own.texts) <= len(GAPS)}
+    everywhere = set().union(*(vocabularies[name] for name in worded))
+    spellings = dict(classes)
+    # Without labels only agreement can teach, so yes, TRUE and 1 must be one answer.
+    shared = None if labelled else no_and_yes(classes) if classes else values.common_no_and_yes(vocabularies.values())
+    X = {}
+    for name, own in fields.items():
+        words = None
+        pair = no_and_yes(vocabularies.get(name, ())) if shared else None
+        if shared and pair:
+            words = cells.words(
+                votes[name], {own: classes.get(word, word) for own, word in zip(pair, shared, strict=True)}, pair
+            )
+        elif name in worded:
+            cells.ask_about_case(votes[name])
+            for state in getattr(kinds.get(name), "states", None) or ():
+                spellings.setdefault(cells.key(state), state)
+            meant = values.meant_gaps(vocabularies[name] or everywhere, classes)
+            words = cells.words(votes[name], spellings, meant)
+            for slip in labels.slips(pd.Series(words, votes[name].cells.index), cells, classes):
+                warnings.warn(f"In the column {votes[name].name!r}, {slip}.", stacklevel=2)
+        X[name] = values.readings(own, words, cells, spellings)
+        if words is None:
+            _warn_of_placeholders(name, X[name].to_numpy(float))
+    return X
 
 
-def _layout(headers: pd.Index, declared: Mapping[str, str]) -> dict[str, dict[Any, str]]:
-    """Return the header of each field of each source. Letter case does not part one source's columns."""
-    layout = {}
-    for key, fields in group_headers(
-        pd.Index([header.lower() for header in headers]), [n.lower() for n in declared.values()]
-    ).items():
-        own = {
-            None if name is None else headers[at][len(key) + 1 :].strip(): headers[at] for name, at in fields.items()
-        }
-        layout[declared.get(key_of(key), next(iter(own.values()))[: len(key)].strip())] = own
-    return layout
-
-
-def _is_identifier(column: pd.Series, cells: Cells) -> bool:
-    """Tell an identifier by its name, or by values that no reading would have: all different words, or a counter."""
-    if ID_HEADER.fullmatch(key_of(column.name)) or re.search(r"[a-z]I[Dd]$", str(column.name)):
-        return True
-    text = as_text(column)
-    text = text[text != ""]
-    if len(text) < _ENOUGH_TO_TELL or text.nunique() < 0.95 * len(text):
+def _holds_words(column: Column, declared: "cs.Source | None", classes: Mapping[str, Any], cells: Cells) -> bool:
+    if isinstance(declared, cs.Measurement | cs.Scores | cs.Features):
         return False
-    if not cells.is_numeric(column) or text.str.fullmatch(r"0\d+").any():
+    if not cells.is_numeric(column) or cells.gaps(column).all():
         return True
-    if not text.str.fullmatch(r"\d{1,18}").all():
+    if len(column.texts) > 2 * len(classes) + len(GAPS) and declared is None:
         return False
-    numbers = text.astype("int64")
-    return bool(numbers.max() - numbers.min() < 2 * len(numbers) and text.is_unique) or bool(
-        numbers.is_monotonic_increasing and text.is_unique
-    )
+    words = cells.vocabulary(column)
+    is_vote = words <= classes.keys() and any(isinstance(label, str) for label in classes.values())
+    return is_vote or (isinstance(declared, cs.Category) and bool(cells.non_numbers(column).any()))
 
 
-def read_group(frame: pd.DataFrame, group: str | None, cells: Cells) -> pd.Series | None:
-    return None if group is None else pd.Series(cells.words(frame[group], {}, labels=True), frame.index, object)
-
-
-def read_target(
-    frame: pd.DataFrame, target: str, layout: Mapping[str, dict[Any, str]], cells: Cells, spellings: dict[str, Any]
-) -> pd.Series:
-    labels = pd.Series(cells.words(frame[target], spellings, labels=True), frame.index, object)
-    doubtful = DOUBTFUL_WORDS.intersection(spellings) - cells.kept - {key_of(f) for own in layout.values() for f in own}
-    whole = {key: int(key) for key in spellings if re.fullmatch(r"0|-?[1-9]\d{0,17}", key)}
-    if len(whole) > 1 and len(whole) + len(doubtful) == len(spellings):
-        labels = pd.Series([whole.get(key_of(label)) for label in labels], frame.index, object)
-        spellings.clear()
-        spellings |= whole
-    elif (
-        len(spellings) > _ENOUGH_TO_TELL
-        and cells.is_numeric(frame[target])
-        and any(re.search("[.,]", key) for key in spellings)
-    ):
-        raise ValueError(f"The target {target!r} is continuous, but a fusion needs classes. Put its values in bins.")
-    for word in doubtful.intersection(spellings):
-        for header in (header for own in layout.values() for header in own.values() if cells.is_numeric(frame[header])):
-            if (as_text(frame[header]).str.lower() == word).any():
-                raise ValueError(
-                    f"{show(spellings[word])} marks missing values in {header!r}, but also appears in the target. Say "
-                    f"--missing {spellings[word]} for no label, or --keep {spellings[word]} for a class."
-                )
-    return labels
-
-
-def _holds_words(column: pd.Series, declared: Source | None, cells: Cells, classes: Mapping[str, Any]) -> bool:
-    if isinstance(declared, Measurement | Scores | Features):
-        return False
-    if not cells.is_numeric(column):
-        return True
-    keys = {key_of(text) for text in as_text(column).unique()[:1000]} - cells.missing
-    votes = bool(keys) and keys <= classes.keys()
-    return votes or (isinstance(declared, Category) and not all(re.fullmatch(r"[-+\d.,]+", key) for key in keys))
-
-
-def _numbers(frame: pd.DataFrame, own: Mapping[Any, str], cells: Cells, spellings: Mapping[str, Any]) -> Any:
-    if len(own) == 1:
-        return pd.Series(cells.numbers(frame[next(iter(own.values()))]), frame.index)
-    values = np.column_stack([cells.numbers(frame[header]) for header in own.values()])
-    if all(name == f"#{position}" for position, name in enumerate(own)):
-        return pd.DataFrame(values, frame.index)
-    return pd.DataFrame(values, frame.index, [spellings.get(key_of(name), name) for name in own])
+def _warn_of_placeholders(name: str, numbers: Any) -> None:
+    rest = numbers[~np.isin(numbers, _PLACEHOLDERS) & np.isfinite(numbers)]
+    for placeholder in _PLACEHOLDERS:
+        count = (numbers == placeholder).sum()
+        if count and len(rest) and max(rest.min() - placeholder, placeholder - rest.max()) > np.ptp(rest):
+            warnings.warn(
+                f"Source {name!r} has {placeholder} in {count:,} cells, far from its other values. If that marks a "
+                f"gap, say --missing={placeholder}.",
+                stacklevel=2,
+            )

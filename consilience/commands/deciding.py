@@ -1,0 +1,73 @@
+"""Read the options that say how to decide, against the classes of a model."""
+
+import math
+from typing import Any
+
+from consilience.commands.options import Answering
+from consilience.core.wording import listing
+from consilience.models.fusion import Fusion
+from consilience.tables.answers import Policy
+from consilience.tables.spelling import key_of, no_and_yes
+
+
+def policy_of(answering: Answering, fusion: Fusion) -> Policy:
+    classes = fusion.classes_.tolist()
+    if answering.threshold and (answering.cost or answering.abstain is not None):
+        raise ValueError("--threshold already says how to decide. Leave out --cost and --abstain, or use only those.")
+    if answering.coverage is not None and not 0 < answering.coverage < 1:
+        raise ValueError(f"--coverage is {answering.coverage:g}. Give a share between 0 and 1, such as 0.95.")
+    if answering.by_class and answering.coverage is None:
+        raise ValueError("--by-class goes with --coverage. Add one, such as --coverage 0.95.")
+    if not answering.cost and (answering.abstain or 0) >= 1 - 1 / len(classes):
+        raise ValueError(
+            f"--abstain is {answering.abstain:g}, at which no row is ever left. It is the cost of no decision beside 1 "
+            "for a wrong one, so 0.1 leaves the rows that are under 90% sure."
+        )
+    # A cost for one mistake overrules that for its whole class.
+    costs = sorted((_cost(text, classes) for text in answering.cost or ()), key=lambda cost: isinstance(cost[0], tuple))
+    return Policy(
+        cost=dict(costs),
+        threshold=_threshold(answering.threshold, classes) if answering.threshold else None,
+        abstain=answering.abstain,
+        coverage=answering.coverage,
+        by_class=answering.by_class,
+        top=answering.top,
+    )
+
+
+def _named(name: str, classes: list[Any]) -> Any:
+    return next((label for key in (str, key_of) for label in classes if key(label) == key(name)), None)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text.removesuffix("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return math.nan
+
+
+def _threshold(text: str, classes: list[Any]) -> tuple[Any, float]:
+    name, _, number = text.rpartition("=")
+    if not name and (pair := no_and_yes(set(map(key_of, classes)))):
+        name = pair[1]
+    label, probability = _named(name, classes), _number(number)
+    if label is None or not 0 <= probability <= 1:
+        raise ValueError(
+            f"--threshold is {text!r}. Give a class and a probability from 0 to 1, such as {classes[-1]}=0.2. "
+            f"The classes are {listing(classes)}."
+        )
+    return label, probability
+
+
+def _cost(text: str, classes: list[Any]) -> tuple[Any, float]:
+    names, _, number = text.rpartition("=")
+    cuts = [at for at, letter in enumerate(names) if letter == ":"]
+    pairs = [(_named(names[:at], classes), _named(names[at + 1 :], classes)) for at in cuts]
+    key = next((key for key in [_named(names, classes), *(p for p in pairs if None not in p)] if key is not None), None)
+    # 1,000 would be read as 1.
+    if key is None or "," in number or not math.isfinite(_number(number)):
+        raise ValueError(
+            f"--cost is {text!r}. Give CLASS=COST or TRUE:DECIDED=COST, such as {classes[-1]}=10 or "
+            f"{classes[-1]}:{classes[0]}=2.5. The classes are {listing(classes)}."
+        )
+    return key, _number(number)

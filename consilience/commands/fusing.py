@@ -1,0 +1,21 @@
+"""The command `fuse`."""
+
+from consilience.commands import prediction, training
+from consilience.commands.declarations import request_of
+from consilience.commands.options import Answering, Images, Learning, Reading
+from consilience.commands.showing import description
+from consilience.commands.terminal import Terminal
+
+
+def fuse(reading: Reading, plan: Learning, answering: Answering, screen: Terminal) -> None:
+    request, outputs = request_of(reading), [answering.output] if answering.output else []
+    prediction.check_output(answering.output, request.paths)
+    table, fusion = training.read(request, plan, Images(), outputs, screen.progress)
+    training.fitted(fusion, table, plan, screen.progress)
+    lines = [*training.account_of(table, request), *description(fusion)]
+    if table.y is not None and table.y.count():
+        lines.append("Rows with a label were learned from, so they flatter it; `consilience evaluate` holds them out.")
+    # The table is read again as `predict` reads it, which keeps a place for every row.
+    again = request_of(reading)
+    lines += prediction.deliver(prediction.of_table(fusion, again, answering, screen), answering.output)
+    screen.say(*lines, aside=answering.output is None)

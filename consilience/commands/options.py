@@ -1,0 +1,137 @@
+"""The options of the commands, in groups. A field added to a group reaches every command that takes the group."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The table, and what the user has said of its form."""
+
+    tables: Annotated[
+        list[Path],
+        Argument(
+            metavar="TABLE...",
+            help="A CSV, TSV, Parquet, Excel or netCDF table with the columns NAME or NAME.FIELD for each source; "
+            "or one file for each source, to be joined by id. For images: a manifest, a folder, or the files.",
+        ),
+    ]
+    identifier: Annotated[
+        str | None, Option("--id", metavar="COLUMN", help="The column that names each row. Usually found by itself.")
+    ] = None
+    long: Annotated[
+        str, Option(metavar="ITEM,SOURCE,ANSWER", help="The table has one answer a row, in these columns.")
+    ] = ""
+    ignore: Annotated[str, Option(metavar="COLUMN,...", help="Columns that are no source.")] = ""
+    header: Annotated[str, Option(metavar="NAME,...", help="The names of the columns, for a file without any.")] = ""
+    missing: Annotated[str, Option(metavar="WORD,...", help="More ways of writing a gap, such as -999.")] = ""
+    keep: Annotated[str, Option(metavar="WORD,...", help="Words such as NA that are values, not gaps or slips.")] = ""
+    case: Annotated[
+        Literal["matters", "ignored"] | None, Option(help="Whether letter case parts values such as AA and Aa.")
+    ] = None
+    decimal: Annotated[Literal[".", ","] | None, Option(help="The decimal mark, where it is in doubt.")] = None
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="For text in other than UTF-8, UTF-16 or Windows-1252.")
+    ] = None
+    sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook with several tables.")] = None
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What is to be learned, and by which model."""
+
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="The true class. Without it, the sources' agreement is learned from.")
+    ] = None
+    classes: Annotated[
+        str, Option(metavar="CLASS,...", help="All the classes, if the labels do not show them, in the order to use.")
+    ] = ""
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="A batch, site or subject, whose rows are held out together.")
+    ] = None
+    weight: Annotated[str | None, Option(metavar="COLUMN", help="How many rows each row counts as.")] = None
+    kind: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=KIND",
+            help="Read a source as category, measurement, features, scores, logits or likelihoods; "
+            "scores:CLASS for a detector's single score. May be repeated.",
+        ),
+    ] = None
+    engine: Annotated[Literal["bayes", "belief"] | None, Option(help="By default, bayes.")] = None
+    model: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Fit a fusion that is declared in Python.")] = None
+    preset: Annotated[Literal["published"] | None, Option(help="With --read, use the model of the publication.")] = None
+
+
+@dataclass(frozen=True)
+class Images:
+    """How to read a table that lists images."""
+
+    read: Annotated[
+        str | None,
+        Option(metavar="documents|leaves", help="The table lists images. FILE.py:NAME names a reader of your own."),
+    ] = None
+    models: Annotated[
+        Path | None, Option(metavar="DIR", help="The detectors' weights. By default, CONSILIENCE_MODELS.")
+    ] = None
+    pictures: Annotated[Path | None, Option(metavar="DIR", help="Draw what was detected over each image, there.")] = (
+        None
+    )
+
+
+@dataclass(frozen=True)
+class Answering:
+    """How to decide, and what to write."""
+
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="A .csv, a .xlsx, or a .nc for the whole result. Or print CSV."),
+    ] = None
+    carry: Annotated[str, Option(metavar="COLUMN,...|all", help="Columns to copy to the answers.")] = ""
+    top: Annotated[int | None, Option(min=1, metavar="N", help="Also list the N most probable classes.")] = None
+    threshold: Annotated[
+        str | None, Option(metavar="CLASS=P", help="Decide this class wherever its probability is at least P.")
+    ] = None
+    cost: Annotated[
+        list[str] | None,
+        Option(
+            metavar="CLASS=COST",
+            help="The cost of missing a class, or TRUE:DECIDED=COST of one mistake. Others cost 1. May be repeated.",
+        ),
+    ] = None
+    abstain: Annotated[
+        float | None,
+        Option(min=0, metavar="COST", help="The cost of no decision: 0.1 leaves rows that are under 90% sure."),
+    ] = None
+    coverage: Annotated[
+        float | None, Option(metavar="SHARE", help="Also list sets that hold the true class in this share of rows.")
+    ] = None
+    by_class: Annotated[bool, Option("--by-class", help="Keep that coverage in each class, even a rare one.")] = False
+
+
+def split(text: str) -> tuple[str, ...]:
+    return tuple(part.strip() for part in text.split(",") if part.strip())
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each group that a command takes, and hand the command the groups, filled in."""
+    own = inspect.signature(command).parameters
+    groups = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field: given.pop(field) for field in fields[name]})  # type: ignore[operator]
+        command(**given)
+
+    flat = [one.replace(kind=one.KEYWORD_ONLY) for name in own for one in fields.get(name, {name: own[name]}).values()]
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {one.name: one.annotation for one in flat}
+    return run

@@ -1,0 +1,84 @@
+"""What a command prints: progress, then its warnings in groups, and last its answer or one line of error."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from rich.console import Console
+
+TRACEBACK_VARIABLE = "CONSILIENCE_TRACEBACK"
+_USERS_ERRORS = MemoryError, ModuleNotFoundError, OSError, ValueError
+_QUOTED = r"""(?<!\w)'[^']*'|"[^"]*\""""
+_ROWS = re.compile(r"(\d[\d,]*) rows?(?= \(first)")
+# Of warnings that differ only in their source, this many are printed whole.
+_MOST_ALIKE = 2
+
+
+class Terminal:
+    """`progress` prints at once. What is `said` waits for the end, so that no warning comes after it."""
+
+    def __init__(self) -> None:
+        plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
+        self.out, self.progress = Console(**plain), Console(stderr=True, **plain)
+        #: Whether the rows of like warnings add up, as they do over the runs of one long file.
+        self.adds_rows = False
+        self._said: list[tuple[Console, Any]] = []
+        self._warnings: dict[str, dict[str, str]] = {}
+
+    def say(self, *parts: Any, aside: bool = False) -> None:
+        """What is said `aside` goes to standard error, since standard output may hold the answers."""
+        self._said += [(self.progress if aside else self.out, part) for part in parts]
+
+    def warn(self, message: Any, *_: Any, **__: Any) -> None:
+        text = " ".join(str(message).split())
+        topic = re.sub(r"(#(, | and )?)+( ?more)?|(?<=row)s", "", re.sub(rf"{_QUOTED}|-?\d+(?:[.,]\d+)*", "#", text))
+        subject = next(iter(re.findall(_QUOTED, text)), "")
+        earlier = self._warnings.setdefault(topic, {}).get(subject)
+        if earlier is None:
+            self._warnings[topic][subject] = text
+        elif self.adds_rows and (old := _ROWS.search(earlier)) and (new := _ROWS.search(text)):
+            total = sum(int(match[1].replace(",", "")) for match in (old, new))
+            self._warnings[topic][subject] = _ROWS.sub(f"{total:,} rows", earlier, count=1)
+
+    def print_warnings(self) -> None:
+        for alike in self._warnings.values():
+            lines, others = list(alike.values())[:_MOST_ALIKE], list(alike)[_MOST_ALIKE:]
+            if others:
+                more = f" and {len(others) - 20:,} more" if len(others) > 20 else ""
+                lines[-1] += f" Likewise for {', '.join(others[:20])}{more}."
+            for line in lines:
+                self.progress.print(f"Warning: {line}")
+
+    def print_answer(self) -> None:
+        for console, part in self._said:
+            console.print(part)
+
+
+@contextmanager
+def terminal() -> Iterator[Terminal]:
+    """Run a command. An error that the user can mend is told apart from one of ours."""
+    own = Terminal()
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = own.warn
+        try:
+            yield own
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if os.environ.get(TRACEBACK_VARIABLE):
+                raise
+            text = " ".join(str(error).split())
+            if not isinstance(error, _USERS_ERRORS):
+                text = (
+                    f"consilience itself failed ({type(error).__name__}: {text}). That is a bug, and no fault of your "
+                    f"input. For the traceback to report, run it again with {TRACEBACK_VARIABLE}=1 in the environment."
+                )
+            own.progress.print(f"Error: {text or type(error).__name__}")
+            raise typer.Exit(1) from None
+    own.print_warnings()
+    own.print_answer()

@@ -1,0 +1,63 @@
+"""Write tables that a spreadsheet can open safely: text is never taken for a formula."""
+
+import datetime
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
+
+_SHEET_ROWS, _SHEET_COLUMNS = 2**20, 2**14
+# A number, or a test's result such as ++, can call nothing.
+_HARMLESS = r"[+-]?[0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?%?|[+-]+|\+/-"
+
+
+def write_csv(parts: Iterable[pd.DataFrame], file: BinaryIO) -> None:
+    """Write a table that comes a run of rows at a time. Text that looks like a formula gets a leading apostrophe."""
+    for number, part in enumerate(parts):
+        headers = _inert(part.columns.to_series()).to_pylist()
+        table = pa.table([_inert(column) for _, column in part.items()], headers)
+        csv.write_csv(table, file, csv.WriteOptions(include_header=number == 0))
+
+
+def _inert(values: pd.Series) -> Any:
+    if values.dtype.kind in "fiu":
+        return pa.array(values, from_pandas=True)
+    text = values.astype("string[pyarrow]")
+    formula = text.str.match(r"\s*[=+\-@]|[\t\r]").fillna(False)
+    if formula.any():
+        text = text.mask(formula & ~text.str.fullmatch(_HARMLESS).fillna(False), "'" + text)
+    return pa.array(text.mask((text == "").fillna(False)))
+
+
+def write_workbook(parts: Iterable[pd.DataFrame], path: Path, sheet_name: str) -> None:
+    from xlsxwriter import Workbook
+
+    options = {"constant_memory": True, "remove_timezone": True, "nan_inf_to_errors": True}
+    with path.open("wb") as file, Workbook(file, options) as book:
+        sheet, row = book.add_worksheet(sheet_name), 0
+        bold, day, moment = (
+            book.add_format(style)
+            for style in ({"bold": True}, {"num_format": "yyyy-mm-dd"}, {"num_format": "yyyy-mm-dd hh:mm:ss"})
+        )
+        sheet.freeze_panes(1, 0)
+        for part in parts:
+            if row + len(part) >= _SHEET_ROWS or part.shape[1] > _SHEET_COLUMNS:
+                raise ValueError(
+                    f"A sheet holds at most {_SHEET_ROWS - 1:,} rows and {_SHEET_COLUMNS:,} columns. Write a .csv."
+                )
+            if not row:
+                for at, header in enumerate(part.columns):
+                    sheet.set_column(at, at, max(12, len(header) + 2))
+                    sheet.write_string(0, at, header, bold)
+            for cells in part.astype(object).where(part.notna(), "").to_numpy().tolist():
+                row += 1
+                for at, cell in enumerate(cells):
+                    if isinstance(cell, int | float):
+                        sheet.write(row, at, cell)
+                    elif isinstance(cell, datetime.date):
+                        sheet.write_datetime(row, at, cell, moment if isinstance(cell, datetime.datetime) else day)
+                    elif cell != "":
+                        sheet.write_string(row, at, str(cell))

@@ -1,0 +1,166 @@
+"""From a fusion's result to what the user acts on: a decision for each row, or the reason why there is none."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+import consilience as cs
+from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.tables.streaming import NewRows
+
+if TYPE_CHECKING:
+    from consilience.models.fusion import Fusion
+
+NO_READING, ALL_UNFAMILIAR = "no source has a reading", "every reading is unfamiliar"
+ABSTAINED = "too uncertain to decide"
+# Up to this many classes, each has a column of its own.
+_FEW_CLASSES = 20
+_DECIMALS = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """How to decide, and what to list. `cost` and `abstain` are as in `decide`; `threshold` is (class, least)."""
+
+    cost: Mapping[Any, float] = field(default_factory=dict)
+    threshold: tuple[Any, float] | None = None
+    abstain: float | None = None
+    coverage: float | None = None
+    by_class: bool = False
+    top: int | None = None
+    votes: bool = False
+
+
+def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> xr.Dataset:
+    """Return the result of `infer` by id, or else by row from 0, with what the `policy` asks for.
+
+    Where `decided` is false, `problem` says why, and `decision` is empty text or a number below every class.
+    """
+    result = fusion.infer(rows.X)
+    probability, classes = result["probability"].to_numpy(), fusion.classes_
+    heard = result["present"].to_numpy().any(axis=1)
+    best = pd.Index(classes).get_indexer(result["decision"].to_numpy())
+    chosen, abstained = _decisions(result, best, policy)
+    unfamiliar = result["unfamiliar"].to_numpy().any(axis=1) if "unfamiliar" in result else False
+    reasons = np.array(["", ABSTAINED, NO_READING, ALL_UNFAMILIAR], dtype=object)
+    decided = heard & ~abstained
+    added = {
+        "decision": _marked(classes, np.where(decided, chosen, -1)),
+        "decided": decided,
+        "problem": reasons[np.where(heard, abstained, 2 + unfamiliar)],
+        "suspect": np.array([name or "" for name in fusion.suspect(result).to_numpy()], dtype=str),
+    }
+    result = result.assign({name: xr.Variable("sample", values, fastpath=True) for name, values in added.items()})
+    with warnings.catch_warnings():
+        # `infer` has warned of these readings.
+        warnings.filterwarnings("ignore", "Source ")
+        own = fusion.source_probabilities(rows.X).to_numpy() if policy.votes else None
+        if policy.coverage is not None:
+            options = {"by_class": True} if policy.by_class else {}
+            result["in_set"] = fusion.predict_set(rows.X, policy.coverage, **options).variable
+    if own is not None:
+        result["vote"] = ("sample", "source"), np.where(np.isnan(own[..., 0]), "", classes.astype(str)[own.argmax(2)])
+        result["vote_probability"] = ("sample", "source"), own.max(axis=2)
+    if policy.top is not None:
+        order = _ranking(probability, best, own)[:, : policy.top]
+        result = result.assign_coords(rank=1 + np.arange(order.shape[1]))
+        result["top_label"] = xr.Variable(("sample", "rank"), classes[order], fastpath=True)
+        result["top_probability"] = ("sample", "rank"), np.take_along_axis(probability, order, axis=1)
+    if rows.carried is not None and rows.carried.shape[1]:
+        result = result.assign_coords(column=list(rows.carried.columns))
+        result["carried"] = xr.Variable(("sample", "column"), rows.carried.to_numpy(object), fastpath=True)
+    if rows.ids is None:
+        return result.assign_coords(sample=first_row + np.arange(len(heard)))
+    return result.assign_coords(sample=rows.ids.to_numpy(object)).assign_attrs(id=str(rows.ids.name))
+
+
+def _decisions(result: xr.Dataset, best: Integers, policy: Policy) -> tuple[Integers, Booleans]:
+    """Return the position of each row's class, and whether to abstain there."""
+    labels, probability = result.indexes["label"], result["probability"].to_numpy()
+    if policy.threshold is not None:
+        at = labels.get_loc(policy.threshold[0])
+        other = np.where(np.arange(len(labels)) == at, -1, probability).argmax(axis=1)
+        best = np.where(probability[:, at] >= policy.threshold[1], at, other)
+    elif policy.cost or policy.abstain is not None:
+        choice = cs.decide(result, policy.cost or None, policy.abstain)
+        best = labels.get_indexer(choice["decision"].to_numpy()) if policy.cost else best
+        return best, choice["abstained"].to_numpy()
+    return best, np.zeros(len(best), dtype=bool)
+
+
+def _marked(classes: Array, positions: Integers) -> Array:
+    """Look the classes up. Position -1 gets a mark of their own type, since a netCDF variable has only one."""
+    if classes.dtype.kind in "fiub":
+        return np.append(classes.astype(np.result_type(classes, np.int8)), min(classes.min().item(), 0) - 1)[positions]
+    return np.append(classes.astype(object), "")[positions]
+
+
+def _ranking(probability: Floats, best: Integers, own: Floats | None) -> Integers:
+    """Order the classes of each row. Ties go to the engine's choice, and then by the sources' `own` probabilities."""
+    support = np.zeros_like(probability) if own is None else np.nansum(own, axis=1)
+    return np.lexsort((-support, -probability, np.arange(probability.shape[1]) != best[:, None]), axis=1)
+
+
+def as_table(result: xr.Dataset) -> pd.DataFrame:
+    """Lay a result out with one row a sample. Which columns it has depends on the model and options, not the rows."""
+    labels, sources = result.indexes["label"], result.indexes["source"]
+    probability, heard = result["probability"].to_numpy(), result["present"].to_numpy().sum(axis=1)
+    chosen = labels.astype(object).get_indexer(result["decision"].to_numpy().astype(object))
+    decided = (chosen >= 0) & (heard > 0)
+
+    def numbers(values: Floats, shown: Booleans = heard > 0) -> Floats:
+        return np.where(shown, values.round(_DECIMALS), np.nan)
+
+    def classes(positions: Integers, shown: Booleans = heard > 0) -> Any:
+        return pd.array(labels.tolist()).take(np.where(shown, positions, -1), allow_fill=True)
+
+    columns: dict[str, Any] = {
+        "decision": classes(chosen, decided),
+        "probability": numbers(probability[np.arange(len(chosen)), chosen], decided),
+        "conflict": numbers(result["conflict"].to_numpy()),
+        "sources": heard,
+    }
+    if "suspect" in result:
+        columns["suspect"] = result["suspect"].to_numpy()
+    for rank in result.indexes.get("rank", ()):
+        columns[f"label_{rank}"] = classes(labels.get_indexer(result["top_label"].sel(rank=rank).to_numpy()))
+        columns[f"probability_{rank}"] = numbers(result["top_probability"].sel(rank=rank).to_numpy())
+    for source in sources if "vote" in result else ():
+        columns[f"{source}_says"] = result["vote"].sel(source=source).to_numpy()
+        columns[f"{source}_says_probability"] = numbers(result["vote_probability"].sel(source=source).to_numpy())
+    if "problem" in result:
+        columns["problem"] = result["problem"].to_numpy()
+    if "unfamiliar" in result:
+        columns["unfamiliar"] = _listed(result["unfamiliar"].to_numpy(), sources)
+    if "in_set" in result:
+        columns["set"] = _listed(result["in_set"].to_numpy() & (heard > 0)[:, None], labels)
+    if len(labels) <= _FEW_CLASSES:
+        columns |= {f"p_{label}": numbers(probability[:, at]) for at, label in enumerate(labels)}
+    for name in result.indexes.get("column", ()):
+        columns[_unused(name, columns)] = result["carried"].sel(column=name).to_numpy()
+    if "id" in result.attrs:
+        name = "id" if result.attrs["id"] in columns else result.attrs["id"]
+        columns = {_unused(name, columns): result["sample"].to_numpy()} | columns
+    return pd.DataFrame({name: _as_it_is(values) for name, values in columns.items()})
+
+
+def _as_it_is(values: Any) -> pd.Series:
+    """pandas would otherwise guess a type for each run of rows."""
+    return pd.Series(values, dtype=object if values.dtype.kind == "U" else values.dtype, copy=False)
+
+
+def _unused(name: str, taken: Mapping[str, Any]) -> str:
+    return _unused(f"input_{name}", taken) if name in taken else name
+
+
+def _listed(marks: Booleans, names: pd.Index) -> Array:
+    """Write the names that are marked in each row, with bars between them."""
+    texts, rows = np.full(len(marks), "", dtype=object), marks.any(axis=1)
+    patterns, which = np.unique(marks[rows], axis=0, return_inverse=True)
+    texts[rows] = np.array(["|".join(map(str, names[own])) for own in patterns], dtype=object)[which.ravel()]
+    return texts

@@ -1,0 +1,173 @@
+"""Which columns are sources, and which of them belong together."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+
+from consilience.tables.cells import Cells, Column
+from consilience.tables.headers import is_id_name
+from consilience.tables.spelling import key_of, name_key, no_and_yes
+
+#: The header of each field of each source. A source of one column has the field None.
+Layout = dict[str, dict[str | None, str]]
+Columns = Mapping[str, Column]
+
+ANSWER_FIELDS = {"answer", "confidence"}
+IDS, DATES, NOTES, EMPTY = "names the rows", "dates or times", "free text", "empty"
+# With fewer rows, a real source may well have no two values alike.
+ENOUGH_TO_TELL = 20
+# A column with more different values than this is no vote, and a vector with more fields is no panel of raters.
+_FEW = 12
+_NAME_IF_DISTINCT = re.compile(
+    r"(.* )?(item|case|sample|specimen|patient|subject|participant|record|key|name|file|no|nr|number|code|barcode|"
+    r"accession|serial)|#"
+)
+_DATE_NAME = re.compile(r"(.* )?(date|datetime|timestamp|dob)|date .*")
+_NOTE_NAME = re.compile(r"(.* )?(notes|comments?|remarks?|memo|description)|note")
+_COUNT_NAME = re.compile(r"n|counts?|freq|frequency|total|wt|weights?|cases|num|number|(n|no|number) of .*")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_TIME = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m)? ?(?:z|utc|[+-]\d\d:?\d\d)?"
+_DAY = (
+    rf"\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d\d|\d{{4}})|\d\d?\.?[ -]{_MONTH}[ -]\d{{2,4}}|"
+    rf"{_MONTH} \d\d?,? \d{{4}}"
+)
+
+
+def declared_layout(headers: Iterable[str], names: Collection[str]) -> Layout:
+    """Find the columns of the sources with these `names`. A name may itself hold dots."""
+    headers = list(headers)
+    layout: Layout = {}
+    for key in (str, key_of, name_key):
+        wanted = {key(name): name for name in names if name not in layout}
+        for header in list(headers):
+            if (name := wanted.pop(key(header), None)) is not None:
+                layout[name] = {None: header}
+                headers.remove(header)
+    wanted = {name_key(name): name for name in names if name not in layout}
+    for header in headers:
+        cuts = [at for at, letter in enumerate(header) if letter == "." and name_key(header[:at]) in wanted]
+        if cuts:
+            layout.setdefault(wanted[name_key(header[: cuts[-1]])], {})[header[cuts[-1] + 1 :].strip()] = header
+    return layout
+
+
+def headers_of(layout: Layout) -> list[str]:
+    return [header for fields in layout.values() for header in fields.values()]
+
+
+def guessed_layout(columns: Columns, cells: Cells, classes: Collection[str], whole_names: Collection[str]) -> Layout:
+    """Columns that share a name before a dot are one source if together they make a vector. Other names stay whole."""
+    layout: Layout = {}
+    dotted = [header for header in columns if re.search(r".\.\S", header) and header not in whole_names]
+    taken = set(map(key_of, columns))
+    for headers in _grouped(dotted, lambda header: header.rpartition(".")[0]):
+        fields = {key_of(header.rpartition(".")[2]) for header in headers}
+        of_classes = len(fields) > 1 and fields == set(map(key_of, classes))
+        if fields == ANSWER_FIELDS or (of_classes and _is_vector([columns[h] for h in headers], cells, classes)):
+            layout |= _one_source(headers)
+    grouped = set(headers_of(layout))
+    for headers in _grouped([h for h in dotted if h not in grouped], lambda header: header.partition(".")[0]):
+        source = _one_source(headers)
+        is_free = taken.union(map(key_of, layout)).isdisjoint(map(key_of, source))
+        if is_free and _is_vector([columns[header] for header in headers], cells, classes):
+            layout |= source
+    grouped = set(headers_of(layout))
+    return layout | {header: {None: header} for header in columns if header not in grouped}
+
+
+def _grouped(headers: list[str], stem: Callable[[str], str]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for header in headers:
+        groups[key_of(stem(header))].append(header)
+    return list(groups.values())
+
+
+def _one_source(headers: list[str]) -> Layout:
+    parts = [header.split(".") for header in headers]
+    differ = [len(set(map(key_of, words))) > 1 for words in zip(*(own[:-1] for own in parts), strict=False)]
+    shared = [*differ, True].index(True)
+    fields: dict[str | None, str] = {".".join(own[shared:]).strip(): ".".join(own) for own in parts}
+    return {".".join(parts[0][:shared]).strip(): fields}
+
+
+def _is_vector(columns: list[Column], cells: Cells, classes: Collection[str]) -> bool:
+    """Numbers make a vector, unless each column is a vote by itself."""
+    if all(re.search(r"\.#\d+$", column.name) for column in columns):
+        return True
+    if len(columns) < 2 or not all(map(cells.is_numeric, columns)):
+        return False
+    if any(len(column.texts) > max(_FEW, len(classes) + _FEW) for column in columns):
+        return True
+    values = set().union(*map(cells.vocabulary, columns))
+    if values <= {"0", "1"} and (sum(column.matches(r"1(\.0*)?")[column.codes] for column in columns) <= 1).all():
+        return True  # Each row marks one class.
+    if not classes:
+        return not all(re.fullmatch(r"-?\d+", value) for value in values)
+    values.discard("-1")
+    are_classes = values <= set(classes) or (values == {"0", "1"} and no_and_yes(classes))
+    return not (are_classes and len(columns) <= _FEW)
+
+
+def role_of(column: Column, cells: Cells) -> str | None:
+    """Say why a column is no source, or return None if it may be one."""
+    name, filled = name_key(column.name), ~cells.gaps(column)
+    rows = int(column.counts[filled].sum())
+    if not (column.texts != "").any():
+        return EMPTY
+    if is_id_name(column.name):
+        return IDS
+    dates = column.counts[column.matches(f"(?i)(?:{_DAY})(?:[ t,]+{_TIME})?|{_TIME}")].sum()
+    if _DATE_NAME.fullmatch(name) or 2 * dates > rows:
+        return DATES
+    is_distinct, is_numeric = filled.sum() >= 0.95 * rows, cells.is_numeric(column)
+    sentences = column.counts[column.matches(r"(?:\S+\s+){3,}\S+")].sum()
+    if not is_numeric and (_NOTE_NAME.fullmatch(name) or (2 * sentences > rows and 2 * filled.sum() > rows >= _FEW)):
+        return NOTES
+    is_whole = column.counts[column.matches(r"\d+")].sum() >= 0.9 * rows
+    if is_distinct and rows > 2 and (is_whole or not is_numeric) and _NAME_IF_DISTINCT.fullmatch(name):
+        return IDS
+    if not is_distinct or rows < ENOUGH_TO_TELL:
+        return None
+    return IDS if not is_numeric or (is_whole and _numbers_name_rows(column)) else None
+
+
+def _numbers_name_rows(column: Column) -> bool:
+    """Tell whether distinct whole numbers are ids: padded with zeros, or too tightly packed to have been measured."""
+    digits = column.plain[column.matches(r"\d+")]
+    numbers, widths = digits.astype(float), digits.str.len()
+    if digits.str.match(r"0\d").any() or numbers.max() - numbers.min() < 2 * len(numbers):
+        return True
+    if widths.min() == widths.max() >= 5:
+        warnings.warn(
+            f"The column {column.name!r} is read as a source, but its numbers all differ and have {widths.min()} "
+            "digits. If it names the rows, say so with --id.",
+            stacklevel=2,
+        )
+    return False
+
+
+def ask_about_counts(columns: Columns, labels: pd.Series | None, cells: Cells) -> None:
+    """In a table that lists each pattern of answers once, a column of whole numbers says how often each was seen."""
+    candidates = [own for own in columns.values() if len(own.texts) > 2 and own.matches(r"\d+(\.0*)?").all()]
+    if not candidates or len(columns) < 3:
+        return
+    counts = max(candidates, key=lambda own: (bool(_COUNT_NAME.fullmatch(name_key(own.name))), len(own.texts)))
+    patterns = pd.DataFrame({header: own.codes for header, own in columns.items() if own is not counts})
+    patterns[counts.name] = 0 if labels is None else pd.factorize(labels)[0]
+    sizes = patterns.nunique()
+    if sizes.max() > _FEW or patterns.duplicated().any():
+        return
+    hint = (
+        f"every row is a different pattern, so {counts.name!r} seems to count them. Say --weight {counts.name} if it "
+        f"does, or --kind {counts.name}=measurement if it is a source."
+    )
+    # Among very many possible patterns, a few rows differ by chance.
+    unlikely = len(patterns) ** 2 >= 2 * np.prod(sizes.to_numpy(float))
+    if _COUNT_NAME.fullmatch(name_key(counts.name)) and (unlikely or "weight" not in name_key(counts.name)):
+        cells.journal.problem(hint)
+    elif unlikely:
+        warnings.warn(f"In {cells.source}, {hint}", stacklevel=2)

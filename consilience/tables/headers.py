@@ -1,0 +1,91 @@
+"""Find the header among the first rows of a file, and say what some names mean."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from consilience.core.wording import listing, show
+from consilience.tables.spelling import key_of, name_key, tidy
+
+#: Tells whether the key of a cell is a name that the header should have.
+Expected = Callable[[str], bool]
+Rows = Sequence[Sequence[str]]
+
+ID_HEADER = re.compile(
+    r"(.*[ _.-])?(id|uuid|guid|mrn)|id[ _-].*|identifier|index|row|column 1|unnamed: 0|__index_level_0__"
+)
+
+
+def is_id_name(header: str) -> bool:
+    return bool(ID_HEADER.fullmatch(key_of(header)) or re.search(r"[a-z]I[Dd]$", header))
+
+
+class Header(NamedTuple):
+    """Of several ways to read a file, the one with the greatest `evidence`, and then `width`, is the best."""
+
+    evidence: int
+    width: int
+    position: int
+
+
+def find_header(rows: Rows, expected: Expected) -> Header | None:
+    """The header is the fullest row with an `expected` name, or else the first that is half as full as any."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    most = max(filled, default=0)
+    full = [at for at, count in enumerate(filled) if count and 2 * count >= most and (count > 1 or most == 1)]
+    if not full:
+        return None
+    named = [at for at in full if any(expected(key_of(cell)) for cell in rows[at])]
+    at = (named or full)[0]
+    # A row of group names has gaps, which the names below it fill.
+    if at + 1 in full and filled[at + 1] > filled[at] + 1 and not any(map(_is_number, rows[at + 1])):
+        below = [key_of(cell) for cell in rows[at + 1]]
+        at += at + 1 in named or (not named and len(set(below)) == len(below))
+    usual = Counter(len(row) for row, count in zip(rows[at:], filled[at:], strict=True) if count).most_common(1)[0][0]
+    return Header(bool(named) + (usual > 1), min(filled[at], usual), at)
+
+
+def require_names(rows: Rows, expected: Expected, where: object) -> None:
+    """Refuse a first row that is data: numbers, or words that come again below."""
+    first = [key_of(cell) for cell in rows[0]]
+    counts_columns = len(first) > 2 and first in ([str(start + at) for at in range(len(first))] for start in (0, 1))
+    if counts_columns or any(map(expected, first)):
+        return
+    below = [[key_of(cell) for cell in row] for row in rows[1:]]
+    below = [row for row in below if row != first or len(set(first)) < len(first)]
+    like_data = [
+        _is_number(cell) or any(row[at : at + 1] == [cell] for row in below) for at, cell in enumerate(first) if cell
+    ]
+    # The first column may hold ids, which never come again.
+    if all(like_data[1:] or like_data) and (like_data[0] or re.search(r"\d", first[0])):
+        raise ValueError(
+            f"{where} seems to have no header: its first row is {listing(rows[0])}. Name the columns with --header, "
+            "as in --header a,b,c, or add a row of names."
+        )
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?", cell.strip()))
+
+
+def tidy_names(names: Sequence[object], key: Callable[[str], str], where: object) -> list[str]:
+    headers = [tidy(str(name)) or f"column {at + 1}" for at, name in enumerate(names)]
+    if (repeated := pd.Index(map(key, headers)).duplicated()).any():
+        raise ValueError(f"{where} has more than one column called {show(headers[repeated.argmax()])}. Rename one.")
+    return headers
+
+
+def find(frame: pd.DataFrame, name: str | None) -> str | None:
+    """Return the header that spells `name`, if there is one."""
+    if name is None or name in frame.columns:
+        return name
+    return next((header for key in (key_of, name_key) for header in frame.columns if key(header) == key(name)), None)
+
+
+def require(frame: pd.DataFrame, name: str, where: object) -> str:
+    if (header := find(frame, name)) is None:
+        raise ValueError(f"{where} has no column {show(name)}. Its columns are {listing(frame.columns, most=12)}.")
+    return header

@@ -1,0 +1,101 @@
+"""The columns that go with the sources: the true classes, the groups and the weights."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from consilience.core.wording import listing, show
+from consilience.tables.cells import Cells, Column
+from consilience.tables.columns import ENOUGH_TO_TELL
+from consilience.tables.spelling import GAPS, MINUS_SIGNS, WORDS_FOR_NONE, WORDS_FOR_UNKNOWN, gaps_with_meaning, is_slip
+
+_WHOLE = re.compile(r"0|-?[1-9]\d{0,17}")
+# A word may be a slip for one that is this many times as common, if it comes no more often than this.
+_TIMES_COMMONER, _MOST_SLIPS = 5, 3
+
+
+def spelt_classes(names: Sequence[str], cells: Cells) -> dict[str, Any]:
+    """Return the classes that the user listed, by their keys. Whole numbers are numbers."""
+    classes = {cells.key(name): name for name in names}
+    if len(classes) < len(names) or len(names) == 1:
+        raise ValueError(f"--classes lists {listing(names)}. Give two or more different classes.")
+    return {key: int(key) for key in classes} if all(map(_WHOLE.fullmatch, classes)) else classes
+
+
+def read_labels(column: Column, cells: Cells, listed: dict[str, Any] | None = None) -> pd.Series:
+    """Return each row's class, or None. The classes may be `listed`, by their keys."""
+    words = cells.vocabulary(column)
+    if listed:
+        unlisted = column.texts.map(cells.key).isin(words - listed.keys()).to_numpy(bool)
+        cells.refuse(column, unlisted, "which is not among --classes. Correct it, or list it there or with --missing")
+        return pd.Series(cells.words(column, dict(listed), listed), column.cells.index, object)
+    cells.ask_about_case(column)
+    if len(words) > ENOUGH_TO_TELL and cells.is_numeric(column) and any(re.search("[.,]", word) for word in words):
+        raise ValueError(f"The target {column.name!r} is continuous, but a fusion needs classes. Put it in bins.")
+    numbers = {word: int(word) for word in words if _WHOLE.fullmatch(word)}
+    if len(numbers) == len(words) > 1 and not cells.kept & set(column.texts.str.lower()):
+        return pd.Series(cells.words(column, dict[str, Any](numbers)), column.cells.index, object)
+    meant = gaps_with_meaning(words)
+    meant |= WORDS_FOR_UNKNOWN if meant >= WORDS_FOR_NONE else frozenset()
+    labels = pd.Series(cells.words(column, {}, meant), column.cells.index, object)
+    for slip in slips(labels, cells):
+        cells.journal.problem(f"{slip}. Correct it or, if it is a class, list it with --keep.")
+    return labels
+
+
+def slips(values: pd.Series, cells: Cells, known: Collection[str] = ()) -> list[str]:
+    """Describe the rare words that look like a common one mistyped, or that stand among numbers."""
+    counts = Counter(values.dropna())
+    rare = [word for word, count in counts.items() if count <= _MOST_SLIPS and cells.key(word) not in known]
+    rare = [word for word in rare if cells.key(word) not in cells.kept]
+    common = [word for word, count in counts.most_common(100) if count >= _TIMES_COMMONER]
+    numbered = len(common) > 1 and all(_WHOLE.fullmatch(str(word)) for word in common)
+    found = []
+    for word in sorted(rare[:100], key=str):
+        near = [
+            other
+            for other in common
+            if counts[other] >= _TIMES_COMMONER * counts[word] and is_slip(cells.key(word), cells.key(other))
+        ]
+        if near or (numbered and not _WHOLE.fullmatch(str(word))):
+            guess = f"which may be {show(near[0])} mistyped" if near else "among numbers"
+            found.append(f"{show(word)} is in row {(values == word).idxmax()}, {guess}")
+    return found
+
+
+def ask_about_gap_classes(labels: pd.Series, numeric: Collection[Column], named: Collection[str], cells: Cells) -> None:
+    """A class such as NA may be rows without a label, unless it is `named` elsewhere too."""
+    for label in labels.dropna().unique():
+        key = cells.key(label).casefold()
+        if key in GAPS - MINUS_SIGNS - cells.kept and key not in named:
+            mend = f"Say --missing {label} for no label, or --keep {label} for a class."
+            if gapped := [column.name for column in numeric if (column.untyped.texts.str.lower() == key).any()]:
+                cells.journal.problem(f"{show(label)} marks gaps in {gapped[0]!r}, but is in the target too. {mend}")
+            elif key in WORDS_FOR_UNKNOWN:
+                warnings.warn(f"{show(label)} in the target is read as a class. {mend}", stacklevel=2)
+
+
+def read_target(frame: pd.DataFrame, target: str, cells: Cells) -> pd.Series:
+    """Read the labels of a table whose other columns are no readings, and stop at any problem."""
+    labels = read_labels(Column(frame[target]), cells)
+    cells.journal.stop_at_problems(cells.source)
+    return labels
+
+
+def read_group(frame: pd.DataFrame, group: str | None, cells: Cells) -> pd.Series | None:
+    if group is None:
+        return None
+    return pd.Series(cells.words(Column(frame[group]), {}, GAPS - {""}), frame.index, object)
+
+
+def read_weights(column: Column, cells: Cells) -> pd.Series:
+    weights = pd.Series(cells.numbers(column), column.cells.index)
+    bad = np.zeros(len(column.texts), dtype=bool)
+    bad[column.codes[~(weights >= 0)]] = True
+    cells.refuse(column, bad & ~cells.non_numbers(column), "but a weight must be a number, 0 or more")
+    return weights

@@ -1,0 +1,85 @@
+"""The ways in which people write one word, one name, or nothing."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from typing import Any
+
+import pandas as pd
+
+_SPREADSHEET_ERRORS = "#n/a #na #div/0! #value! #ref! #name? #num! #null! #spill! #calc!"
+# These are gaps among numbers. Among words, they may be the negative of a test, a grade, or a class.
+MINUS_SIGNS = frozenset(["-", "--"])
+WORDS_FOR_NONE = frozenset(["none", "nil"])
+WORDS_FOR_UNKNOWN = frozenset(["na", "null", "missing"])
+GAPS = (
+    frozenset(["", "n/a", "n.a.", "nan", "<na>", "?", ".", "\\n", *_SPREADSHEET_ERRORS.split()])
+    | MINUS_SIGNS
+    | WORDS_FOR_NONE
+    | WORDS_FOR_UNKNOWN
+)
+NO_AND_YES = (
+    ("no", "yes"),
+    ("negative", "positive"),
+    ("false", "true"),
+    ("absent", "present"),
+    ("neg", "pos"),
+    ("n", "y"),
+    ("f", "t"),
+    ("-", "+"),
+    ("0", "1"),
+)
+
+
+def tidy(text: str) -> str:
+    """Drop invisible marks and stray spaces, and write each accented letter in one way."""
+    return " ".join(re.sub("[\ufeff\u200b\x00]", "", unicodedata.normalize("NFC", text)).split())
+
+
+def cased_key_of(value: Any) -> str:
+    """Return what the spellings of one word, or of one whole number, have in common if letter case matters."""
+    key = re.sub("[\u2212\u2013\u2014]", "-", unicodedata.normalize("NFKC", tidy(str(value))))
+    return re.sub(r"^(-?\d+)[.,]0+$|^([^.]*[^\W\d])\.$", r"\1\2", key)
+
+
+def key_of(value: Any) -> str:
+    """Return what all spellings of one word, or of one whole number, have in common."""
+    return cased_key_of(value).casefold()
+
+
+def name_key(name: Any) -> str:
+    """Programs write the spaces of a column's name as underscores or dots."""
+    return re.sub("[ _.]+", " ", key_of(name))
+
+
+def as_text(column: pd.Series) -> pd.Series:
+    if column.dtype.kind == "f":
+        column = column.convert_dtypes()
+    return column.astype("string[pyarrow]").fillna("").str.strip()
+
+
+def no_and_yes(keys: Collection[str]) -> tuple[str, str] | None:
+    """Return the pair of words for no and yes to which all of some keys belong, if there is one."""
+    return next((pair for pair in NO_AND_YES if keys and set(keys) <= set(pair)), None)
+
+
+def gaps_with_meaning(words: Collection[str]) -> frozenset[str]:
+    """Return the words for a gap that are values beside these other `words` of a column.
+
+    >>> sorted(gaps_with_meaning({"+", "++"}) & MINUS_SIGNS), sorted(gaps_with_meaning({"mild", "severe"}))
+    (['-', '--'], ['nil', 'none'])
+    """
+    signs = MINUS_SIGNS if any(re.fullmatch(r"\d?\(?[+±][-+/)\d]*", word) for word in words) else frozenset()
+    return signs if len(words) == 2 and no_and_yes(words) else signs | WORDS_FOR_NONE
+
+
+def is_slip(rare: str, common: str) -> bool:
+    """Tell whether one key may be another mistyped: cut short, or with a letter added, lost, changed or swapped."""
+    if re.findall(r"\d+", rare) != re.findall(r"\d+", common) and re.search(r"\d", common):
+        return False
+    if len(common) < 2 or not any(letter.isalpha() for letter in common):
+        return False
+    rare_less, common_less = ({word[:at] + word[at + 1 :] for at in range(len(word))} for word in (rare, common))
+    swapped = sorted(rare) == sorted(common)
+    changed = bool(rare_less & common_less) and (len(common) > 2 or swapped)
+    return changed or common in rare_less or rare in common_less or (len(rare) <= 3 and common.startswith(rare))

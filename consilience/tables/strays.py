@@ -1,0 +1,66 @@
+"""Rows that are no samples: empty ones, totals, and the units below a header."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from consilience.core.numerics import Booleans
+from consilience.core.wording import listing
+from consilience.tables.cells import Cells, Column
+
+_TOTAL = r"(?i)(?:grand |sub-?)?(?:totals?|sums?|means?|averages?|overall)(?: \(.*\))?:?"
+# A value stands alone if at most this many others of its column do, and the rest come this often on average.
+_MOST_ALONE, _REPEATS = 3, 4
+
+
+def totals(first: Column, ids: Column | None, cells: Cells) -> Booleans:
+    """Mark the rows that a word such as Total heads, in a place where it cannot be a reading."""
+    marked = np.zeros(len(first.cells), dtype=bool)
+    for column in filter(None, [ids, first]):
+        if column.cells.dtype.kind not in "fiu" and (column is ids or cells.is_numeric(column)):
+            marked |= column.matches(_TOTAL)[column.codes]
+    return marked
+
+
+def units(numeric: Collection[Column], others: Collection[Column], ids: Column | None, cells: Cells) -> Booleans:
+    """Mark the rows without an id that have words where numbers belong, and no number.
+
+    One such word beside other readings is a slip, and not a row of units.
+    """
+    rows = len(next(iter([*numeric, *others])).cells)
+    words, numbers = np.zeros((2, rows), dtype=int)
+    for column in numeric:
+        is_typed, own = ~np.isnan(column.typed), column.untyped
+        words[~is_typed] += cells.non_numbers(own)[own.codes]
+        numbers[~is_typed] += (own.with_point | own.with_comma)[own.codes]
+        numbers += is_typed
+    marked = (words > 0) & (numbers == 0)
+    if marked.any():
+        familiar = sum((~cells.gaps(own) & (own.counts > 1))[own.codes] for own in others)
+        marked &= (familiar == 0) & (True if ids is None else cells.gaps(ids)[ids.codes])
+    return marked
+
+
+def unlike_the_rest(columns: Collection[Column], ids: Column | None, cells: Cells, known: Collection[str]) -> Booleans:
+    """Mark the rows without an id whose categories are all their own, and ask about any other such row.
+
+    Values that are `known` to be real never count.
+    """
+    alone, shared = np.zeros((2, len(next(iter(columns)).cells)), dtype=int)
+    for column in columns:
+        filled = ~cells.gaps(column)
+        single = filled & (column.counts == 1)
+        if single.sum() <= _MOST_ALONE and _REPEATS * filled.sum() <= column.counts[filled].sum():
+            keys = [cells.key(text) for text in column.texts]
+            single &= np.array([keys.count(key) == 1 and key not in known for key in keys])
+            alone += single[column.codes]
+            shared += (filled & ~single)[column.codes]
+    odd = (alone >= 2) & (shared == 0)
+    unnamed = np.zeros_like(odd) if ids is None else cells.gaps(ids)[ids.codes]
+    for at in np.flatnonzero(odd & ~unnamed):
+        row = [column.texts[column.codes[at]] for column in columns]
+        cells.journal.problem(
+            f"row {next(iter(columns)).cells.index[at]} has {listing(filter(None, row), 5)}, unlike any other row. "
+            "If it is a total or gives units, delete it; if it is a sample, list its values with --keep."
+        )
+    return odd & unnamed

@@ -1,0 +1,152 @@
+"""From a table to answer for, to the `X` that a fitted fusion takes, a run of rows at a time."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+import consilience as cs
+from consilience.core.numerics import Booleans
+from consilience.core.wording import listing
+from consilience.tables import strays, values
+from consilience.tables.cells import Cells, Column
+from consilience.tables.columns import Layout, declared_layout, headers_of
+from consilience.tables.formats import is_empty
+from consilience.tables.headers import find, is_id_name, require
+from consilience.tables.layouts import Request, read_rows
+from consilience.tables.spelling import as_text, name_key
+
+if TYPE_CHECKING:
+    from consilience.models.fusion import Fusion
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """The sources of some rows, with their ids, if they have any, and the columns that are `carried` to the answers."""
+
+    X: Any
+    ids: pd.Series | None
+    carried: pd.DataFrame | None = None
+
+
+def read_new(request: Request, fusion: "Fusion", carry: Sequence[str] = ()) -> Iterator[NewRows]:
+    """Yield each run of rows, spelt as the `fusion` knows them."""
+    notes = getattr(fusion, "table_", {})
+    missing, case = (*request.dialect.missing, *notes.get("missing", ())), request.dialect.case or notes.get("case")
+    request = replace(request, dialect=replace(request.dialect, missing=missing, case=case))
+    cells, layout = request.cells(request.dialect), Layout()
+    classes = {cells.key(label): label for label in fusion.classes_.tolist()}
+
+    def is_source(key: str) -> bool:
+        return bool(declared_layout([key], fusion.sources_))
+
+    for frame in read_rows(request, is_source, notes.get("target"), notes.get("id"), notes.get("long", ())):
+        if not layout:
+            identifier, layout, carried = _arrangement(frame, request, fusion, carry, cells)
+        columns = {header: Column(frame[header]) for header in frame}
+        stray = _strays(frame, columns, identifier, layout, fusion, cells)
+        if stray.any():
+            # Without ids, only its place tells which row an answer is for, so every row keeps it.
+            frame = frame[~stray] if identifier else frame.mask(pd.Series(stray, frame.index), axis=0)
+            columns = {header: Column(frame[header]) for header in frame}
+        cells.survey([columns[header] for header in headers_of(layout)], frame.attrs.get("decimal", "."))
+        X = {
+            name: _readings(
+                {key: columns[header] for key, header in own.items()}, fusion.sources_[name], classes, cells
+            )
+            for name, own in layout.items()
+        }
+        cells.journal.stop_at_problems(cells.source)
+        if len(frame):
+            yield NewRows(X, as_text(frame[identifier]) if identifier else None, frame[carried])
+
+
+def _arrangement(
+    frame: pd.DataFrame, request: Request, fusion: "Fusion", carry: Sequence[str], cells: Cells
+) -> tuple[str | None, Layout, list[str]]:
+    """Return the id's header, the sources' headers, and those to carry."""
+    notes = getattr(fusion, "table_", {})
+    if request.identifier and "long" not in frame.attrs:
+        identifier: str | None = require(frame, request.identifier, cells.source)
+    else:
+        identifier = frame.attrs.get("id") or find(frame, notes.get("id"))
+    known = set(map(name_key, notes.get("other_columns", ())))
+    ignored = headers_of(declared_layout(frame.columns, request.ignore))
+    rest = [h for h in frame if h != identifier and h not in ignored and h not in notes.get("other_columns", ())]
+    layout = declared_layout(rest, fusion.sources_)
+    used = set(headers_of(layout))
+    unknown = [header for header in rest if header not in used and name_key(header) not in known]
+    identifier = identifier or next((h for h in unknown if is_id_name(h) and (as_text(frame[h]) != "").any()), None)
+
+    asked = declared_layout(frame.columns, carry)
+    if list(carry) == ["all"] and not asked:
+        wanted = set(frame.columns)
+    else:
+        wanted = {*headers_of(asked), *(require(frame, name, cells.source) for name in carry if name not in asked)}
+    unknown = [h for h in unknown if h != identifier and not re.fullmatch(r"column \d+", h)]
+    _check_names([h for h in unknown if h not in headers_of(asked)], layout, fusion, cells)
+    wanted |= {find(frame, name) for name in notes.get("carried", ())}.difference(ignored)
+    return identifier, layout, [header for header in frame if header in wanted and header != identifier]
+
+
+def _check_names(unknown: list[str], layout: Layout, fusion: "Fusion", cells: Cells) -> None:
+    absent = [name for name in fusion.sources_ if name not in layout]
+    if not layout or (absent and unknown):
+        raise ValueError(
+            f"{cells.source} lacks {listing(absent)} and has the unknown columns [{listing(unknown)}]. Correct any "
+            "misspelt name, or list the columns that are no source with --ignore."
+        )
+    if absent:
+        warnings.warn(f"There is no column for {listing(absent)}, which counts as missing in every row.", stacklevel=2)
+    if unknown:
+        cells.journal.remark(f"Not sources of this model: {listing(unknown)}.")
+
+
+def _strays(
+    frame: pd.DataFrame,
+    columns: Mapping[str, Column],
+    identifier: str | None,
+    layout: Layout,
+    fusion: "Fusion",
+    cells: Cells,
+) -> Booleans:
+    ids, worded, numeric = columns.get(identifier or ""), list[Column](), list[Column]()
+    for name, own in layout.items():
+        fields = {key: columns[header] for key, header in own.items()}
+        vote = values.vote_column(fields) if _states(fusion.sources_[name], fields, {}) is not None else None
+        worded += filter(None, [vote])
+        numeric += [column for column in fields.values() if column is not vote]
+    totals = strays.totals(columns[frame.columns[0]], ids, cells)
+    kinds = {"of totals": totals, "of units or notes": strays.units(numeric, worded, ids, cells) & ~totals}
+    if ids is not None:
+        kinds["with nothing in it"] = is_empty(frame)
+    for reason, rows in kinds.items():
+        cells.journal.skipped(reason, frame.index[rows])
+    return np.any(list(kinds.values()), axis=0)
+
+
+def _states(source: "cs.Source", fields: values.Fields, classes: Mapping[str, Any]) -> list[Any] | None:
+    """Return the values that a source's `vote_column` may hold, or None if it takes any number."""
+    if values.vote_column(fields) is None or source.ordered or isinstance(source, cs.Measurement):
+        return None
+    if len(fields) > 1:
+        return list(classes.values())
+    return None if source.states_ is None else list(source.states_)
+
+
+def _readings(fields: values.Fields, source: "cs.Source", classes: Mapping[str, Any], cells: Cells) -> Any:
+    states, column, words = _states(source, fields, classes), values.vote_column(fields), None
+    if states is not None and column is not None:
+        spellings = {cells.key(state): state for state in states}
+        takes_numbers = all(type(state) in (int, float) for state in states) or not isinstance(source, cs.Category)
+        are_words = len(fields) > 1 and any(isinstance(state, str) for state in states)
+        if are_words or not (
+            takes_numbers and cells.is_numeric(column) and not cells.non_numbers(column.untyped).any()
+        ):
+            words = cells.words(column, values.yes_or_no_as(spellings) | spellings, spellings)
+    known_fields = getattr(source, "_fields", None)
+    return values.readings(fields, words, cells, {cells.key(f): f for f in known_fields} if known_fields else classes)

@@ -1,0 +1,99 @@
+"""Parquet and netCDF, whose columns have names and types of their own."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import compute
+
+from consilience.core.wording import listing
+
+
+def read_parquet(path: Path, cells: int) -> Iterator[pd.DataFrame]:
+    """Read a file, or a folder of parts, in runs of about so many `cells`. A column of lists is a vector."""
+    from pyarrow import dataset, parquet
+
+    if path.is_dir() and not any(part.suffix.lower() in (".parquet", ".pq") for part in path.rglob("*")):
+        raise ValueError(f"{path} is a folder without Parquet files. For images, add --read; for tables, list them.")
+    whole = dataset.dataset(path, format="parquet", partitioning="hive")
+    widths = {field.name: _width(whole, field.name) for field in whole.schema if _is_list(field.type)}
+    rows = max(cells // max(len(whole.schema) + sum(widths.values()), 1), 1)
+    done = 0
+    for part in sorted(whole.get_fragments(), key=lambda part: re.sub(r"\d+", lambda n: n[0].zfill(20), part.path)):
+        with parquet.ParquetFile(part.path, buffer_size=2**16, pre_buffer=False) as file:
+            keys = dataset.get_partition_keys(part.partition_expression)
+            if differing := {*file.schema_arrow.names, *keys} ^ set(whole.schema.names):
+                raise ValueError(f"The parts of {path} differ in the columns {listing(sorted(differing))}.")
+            index, start = (file.schema_arrow.pandas_metadata or {}).get("index_columns", []), done
+            for batch in file.iter_batches(rows, use_threads=False):
+                frame = _flat_frame(pa.table(batch), widths, done).assign(**keys)
+                _name_rows(frame, index, done - start)
+                done += len(frame)
+                yield frame
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _width(whole: Any, name: str) -> int:
+    lengths = (compute.max(compute.list_value_length(batch[0])).as_py() for batch in whole.to_batches(columns=[name]))
+    return next(filter(None, lengths), 1)
+
+
+def _flat_frame(table: Any, widths: dict[str, int], done: int) -> pd.DataFrame:
+    names, columns = [], []
+    table = table.flatten()
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name not in widths:
+            names.append(name)
+            columns.append(column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column)
+            continue
+        lengths = compute.list_value_length(column).fill_null(0).to_numpy()
+        if (odd := (lengths != 0) & (lengths != widths[name])).any():
+            raise ValueError(
+                f"The column {name!r} has {lengths[odd][0]} values in row {done + odd.argmax() + 1}, and "
+                f"{widths[name]} in others. Give every row the same number."
+            )
+        values, starts = compute.list_flatten(column), np.cumsum(lengths) - lengths
+        names += [f"{name}.#{at}" for at in range(widths[name])]
+        columns += [values.take(pa.array(starts + at, mask=lengths == 0)) for at in range(widths[name])]
+    frame = pa.table(columns, names).to_pandas(integer_object_nulls=True)
+    return frame.set_axis(pd.RangeIndex(done + 1, done + len(frame) + 1))
+
+
+def _name_rows(frame: pd.DataFrame, index: list[Any], position: int) -> None:
+    """pandas stores an index as a column or, if it counts evenly, as its start and step."""
+    if len(index) == 1 and isinstance(index[0], str):
+        if not index[0].startswith("__index_level_"):
+            frame.attrs["id"] = index[0]
+    elif len(index) == 1 and index[0]["name"] and index[0]["name"] not in frame:
+        frame.insert(0, index[0]["name"], index[0]["start"] + index[0]["step"] * (position + np.arange(len(frame))))
+        frame.attrs["id"] = str(index[0]["name"])
+
+
+def read_netcdf(path: Path) -> Iterator[pd.DataFrame]:
+    import xarray as xr
+    from h5netcdf.legacyapi import default_fillvals
+
+    from consilience import table
+
+    try:
+        raw = xr.load_dataset(path, decode_cf=False)
+    except ValueError as error:
+        raise ValueError(f"{path} is not a whole netCDF file.") from error
+    # What was never written holds the format's default for its type, which the file need not declare.
+    for variable in raw.variables.values():
+        if variable.dtype.kind in "fiu" and variable.dtype.itemsize > 1:
+            unset = variable.dtype.type(default_fillvals[variable.dtype.str[1:]])
+            if (variable.to_numpy() == unset).any() and pd.isna(variable.attrs.get("_FillValue")):
+                variable.attrs["_FillValue"] = unset
+    dataset = xr.decode_cf(raw).reset_coords()
+    frame = table(dataset.drop_vars([name for name in dataset if not dataset[name].ndim]))
+    if not isinstance(frame.index, pd.RangeIndex):
+        frame = frame.rename_axis("id" if "id" not in frame else frame.index.name).reset_index()
+    yield frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
