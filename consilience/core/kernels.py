@@ -34,12 +34,17 @@ def inline(function: _F) -> _F:
     return _compiled(function, forceinline=True, _nrt=False)
 
 
-def _compiled(function: _F, **options: bool) -> _F:
+def _in_any_order(function: _F) -> _F:
+    """Like `inline`, for a sum that the compiler may reorder, and so vectorise."""
+    return _compiled(function, forceinline=True, _nrt=False, fastmath={"contract", "reassoc"})
+
+
+def _compiled(function: _F, **options: Any) -> _F:
     folder = cache_folder(function.__module__)
     # Numba reads this setting as it wraps a function. Other libraries' kernels must stay where they are.
     theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        wrapped = numba.njit(cache=folder is not None, **_OPTIONS, **options)(function)
+        wrapped = numba.njit(cache=folder is not None, **(_OPTIONS | options))(function)
     finally:
         numba.config.CACHE_DIR = theirs
     _NOTICE.kernels[wrapped] = folder is not None
@@ -125,17 +130,20 @@ def log(x: float) -> float:
     return -np.inf if x == 0.0 else twos * _LN2_HIGH + (series * ratio + twos * _LN2_LOW)
 
 
-@inline
+@_in_any_order
 def total_of(values: Floats) -> float:
-    """Sum in four strands, because a single running total must wait for each addition to finish."""
-    a = b = c = d = 0.0
-    whole = len(values) // 4
-    for group in range(whole):
-        a, b = a + values[4 * group], b + values[4 * group + 1]
-        c, d = c + values[4 * group + 2], d + values[4 * group + 3]
-    for rest in range(4 * whole, len(values)):
-        a += values[rest]
-    return (a + b) + (c + d)
+    total = 0.0
+    for at in range(len(values)):
+        total += values[at]
+    return total
+
+
+@_in_any_order
+def dot(a: Floats, b: Floats) -> float:
+    total = 0.0
+    for at in range(len(a)):
+        total += a[at] * b[at]
+    return total
 
 
 @inline

@@ -22,7 +22,6 @@ from consilience.models.engines.compiled import CompiledModel
 from consilience.models.engines.joined import explain_joined
 from consilience.models.engines.result import Result, labels_variable
 from consilience.models.model import FittedModel
-from consilience.models.trust.explanation import Sent
 
 
 class Evidence(NamedTuple):
@@ -57,24 +56,19 @@ class BayesEngine(Engine):
     def infer(self, batch: Batch, tempering: Tempering = _AS_FITTED, prior: Floats | None = None) -> xr.Dataset:
         model, compiled = self.model, self._compiled
         posterior, likelihood = (compiled.program([Output(kind, 0)], prior) for kind in ("posterior", "log_normaliser"))
-        apart = [leaf for position, leaf in enumerate(model.leaves) if position not in model.joined]
-        backwards = compiled.program([Output("backward", leaf) for leaf in apart])
         forwards = compiled.forwards(prior) if model.joined else None
         log_prior = log_of(model.prior if prior is None else prior)
         result, log_likelihood = Result(batch, model), np.empty((batch.rows, 1))
 
         def explain(rows: slice, observed: Observations, nu: Floats) -> None:
             likelihood.run(observed, None, log_likelihood[rows])
-            messages = np.empty((rows.stop - rows.start, backwards.width))
-            backwards.run(observed, None, messages)
-            sent = Sent(messages.reshape(len(messages), -1, len(log_prior)), observed.codes.T >= 0, nu.T, log_prior)
             if forwards is None:
-                return result.explain(rows, sent)
-            sent, fault = explain_joined(compiled, posterior, forwards, observed, sent, result.probability[rows])
+                return result.explain(rows, compiled.sent(observed, nu, log_prior))
+            sent, fault = explain_joined(compiled, posterior, forwards, observed, nu, result.probability[rows])
             result.explain(rows, sent)
             result.fault[rows, model.joined] = fault
 
-        width = len(model.leaves) * len(log_prior) + (forwards.width if forwards else 0)
+        width = len(model.leaves) * len(log_prior) + forwards.width if forwards else 2 * posterior.soft_width
         self._run(posterior, batch, tempering, result.probability, explain, width)
         return result.dataset().assign(log_likelihood=("sample", log_likelihood[:, 0]))
 

@@ -1,16 +1,18 @@
 """A fitted model's network, compiled, and the way from reports to its evidence."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from consilience.core.batch import Batch
 from consilience.core.exponents import Exponents
-from consilience.core.numerics import MISSING, Booleans, Floats
+from consilience.core.numerics import MISSING, Booleans, Floats, Integers, log_of
 from consilience.inference.program import Observations, Program
 from consilience.inference.schedule import Output, Port, smoothed
 from consilience.inference.tempering import Normalisation, normalised
 from consilience.models.model import FittedModel
+from consilience.models.trust.explanation import Sent
 from consilience.models.trust.messages import KERNELS, allowed, evidence, exponents
 from consilience.models.trust.reports import Likelihoods, Reports
 
@@ -52,6 +54,29 @@ class CompiledModel:
 
     def forwards(self, prior: Floats | None = None) -> Program:
         return self.program([Output("forward", leaf) for leaf in self.model.leaves], prior)
+
+    @cached_property
+    def _state_messages(self) -> tuple[Floats, Integers]:
+        """The log message of each code of each source of states, in one table, and the row at which each starts."""
+        tables = [
+            np.empty((0, len(self.model.classes)))
+            if port.soft
+            else smoothed(self._network.tables[port.node], port.smoothing).T
+            for port in self.ports
+        ]
+        return log_of(np.vstack(tables)), np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
+
+    def sent(self, observed: Observations, nu: Floats, log_prior: Floats) -> Sent:
+        """Return what the sources say about the class, in a model that joins none of them."""
+        (table, starts), rows = self._state_messages, observed.codes.shape[1]
+        chosen = observed.codes + starts[:, None]
+        if soft := [position for position, port in enumerate(self.ports) if port.soft]:
+            messages = np.empty((len(table) + rows * len(soft), len(log_prior)))
+            messages[: len(table)] = table
+            backwards = self.program([Output("backward", self.ports[position].node) for position in soft])
+            backwards.run(observed, None, messages[len(table) :].reshape(rows, -1))
+            table, chosen[soft] = messages, np.arange(len(table), len(messages)).reshape(rows, -1).T
+        return Sent(table, observed.codes.T >= 0, nu.T, log_prior, chosen.T)
 
     def predicted(self, forwards: Program, out: Floats) -> list[Floats]:
         """Split the answer of `forwards` into what the other sources predict for each source."""

@@ -4,22 +4,26 @@ import numpy as np
 
 from consilience.core.numerics import MISSING, Floats, log_of
 from consilience.inference.program import Observations, Program
+from consilience.inference.schedule import Output
 from consilience.models.engines.compiled import CompiledModel
 from consilience.models.trust.explanation import Sent
 from consilience.models.trust.joined import safe_log
 
 
 def explain_joined(
-    compiled: CompiledModel, posterior: Program, forwards: Program, observed: Observations, apart: Sent, fused: Floats
+    compiled: CompiledModel, posterior: Program, forwards: Program, observed: Observations, nu: Floats, fused: Floats
 ) -> tuple[Sent, Floats]:
-    """Add the joined sources to what those `apart` sent, and return their (rows, joined sources) fault too.
+    """Return what all sources sent, and the (rows, joined sources) fault of those that are joined.
 
     A joined source's message is the ratio of the posterior with it to the posterior without it.
     """
-    model, nu, (rows, classes) = compiled.model, np.ascontiguousarray(apart.nu.T), fused.shape
-    exponents = np.broadcast_to(apart.nu, (rows, len(nu))).copy()
+    model, (rows, classes) = compiled.model, fused.shape
+    exponents = np.broadcast_to(nu.T, (rows, len(nu))).copy()
     messages, fault = np.empty((rows, len(nu), classes)), np.zeros((rows, len(model.joined)))
-    messages[:, np.setdiff1d(np.arange(len(nu)), model.joined)] = apart.messages
+    apart = np.setdiff1d(np.arange(len(nu)), model.joined)
+    backwards = compiled.program([Output("backward", model.leaves[source]) for source in apart])
+    backwards.run(observed, None, plain := np.empty((rows, backwards.width)))
+    messages[:, apart] = plain.reshape(rows, -1, classes)
     out, without = np.empty((rows, forwards.width)), np.empty((rows, classes))
     forwards.run(observed, nu, out)
     predicted = compiled.predicted(forwards, out)
@@ -37,4 +41,4 @@ def explain_joined(
         np.divide(evidence @ floor, expected, out=fault[:, at], where=expected > 0)
     # With this in the prior's place, taking any one source out of the product leaves the true posterior without it.
     log_prior = safe_log(fused) - np.einsum("rs,rsk->rk", exponents, np.where(np.isfinite(messages), messages, 0))
-    return Sent(messages, apart.present, exponents, log_prior), np.minimum(fault, 1)
+    return Sent(messages, observed.codes.T >= 0, exponents, log_prior), np.minimum(fault, 1)

@@ -5,25 +5,33 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import entr
 
+from consilience.core.compiling import Kernels
 from consilience.core.numerics import Booleans, Floats, Integers
-from consilience.models.trust.messages import KERNELS
 from consilience.models.trust.numbers import Trust
 
+_KERNELS = Kernels("consilience.models.trust.explanation_kernels")
+# NumPy passes over each entry of each message about this often, and takes rows so many at a time as have this many.
+_WORK_OF_AN_ENTRY, _BLOCK_ENTRIES = 8, 2**18
 _LOWEST = -1e308
 
 
 class Sent(NamedTuple):
-    """(rows, sources, classes) untempered log `messages`, and what broadcasts to (rows, sources) or (rows, classes)."""
+    """(rows, sources, classes) untempered log `messages`, and what broadcasts to (rows, sources) or (rows, classes).
+
+    Sources of states send the same few messages again and again. So if the (rows, sources) array `chosen` is given,
+    `messages` is a table with one message a row, from which it picks.
+    """
 
     messages: Floats
     present: Booleans
     nu: Floats
     log_prior: Floats
+    chosen: Integers | None = None
 
 
 def rank(probability: Floats) -> tuple[Integers, Integers, Floats]:
     """Return each row's most probable class, its runner-up and its entropy. Ties go to the earlier class."""
-    if kernels := KERNELS.for_work(probability.size):
+    if kernels := _KERNELS.for_work(probability.size):
         (best, second), entropy = np.empty((2, len(probability)), dtype=np.intp), np.empty(len(probability))
         kernels.rank(probability, best, second, entropy)
         return best, second, entropy
@@ -43,14 +51,25 @@ def explain(sent: Sent, trust: Trust, best: Integers, second: Integers) -> tuple
     `others_i` is the posterior without source i. The allowance is 0 for a source that is alone, and `fault` is cut
     off at 1.
     """
-    messages, present = sent.messages, np.ascontiguousarray(sent.present)
-    nu, log_prior = np.broadcast_to(sent.nu, present.shape), np.broadcast_to(sent.log_prior, messages.shape[::2])
-    if kernels := KERNELS.for_work(messages.size):
-        answers = np.empty(len(present)), np.empty(present.shape), np.empty(present.shape)
-        known = trust.fault_rate, trust.allowance, trust.class_shares, log_prior
-        kernels.explain(np.ascontiguousarray(messages), present, nu, *known, best, second, *answers)
-        return answers
+    (rows, sources), classes = sent.present.shape, sent.messages.shape[-1]
+    table, nu = sent.messages.reshape(-1, classes), np.broadcast_to(sent.nu, (rows, sources))
+    chosen = np.arange(rows * sources, dtype=np.int32).reshape(rows, sources) if sent.chosen is None else sent.chosen
+    conflict, support, fault = np.empty(rows), np.empty((rows, sources)), np.empty((rows, sources))
+    if kernels := _KERNELS.for_work(_WORK_OF_AN_ENTRY * rows * sources * classes):
+        given = map(np.ascontiguousarray, (table, chosen.T, sent.present.T, nu.T))
+        known = trust.fault_rate, trust.allowance, trust.class_shares, np.array(sent.log_prior, order="C", ndmin=2)
+        if kernels.explain(*given, *known, best, second, conflict, support, fault):
+            return conflict, support, fault
+    log_prior, block = np.broadcast_to(sent.log_prior, (rows, classes)), max(1, _BLOCK_ENTRIES // (sources * classes))
+    for start in range(0, rows, block):
+        at = slice(start, start + block)
+        part = Sent(table[chosen[at]], sent.present[at], nu[at], log_prior[at])
+        conflict[at], support[at], fault[at] = _explain_block(part, trust, best[at], second[at])
+    return conflict, support, fault
 
+
+def _explain_block(sent: Sent, trust: Trust, best: Integers, second: Integers) -> tuple[Floats, Floats, Floats]:
+    messages, present, nu, log_prior, _ = sent
     rows, voiced = np.arange(len(present)), present & (nu > 0)
     company = voiced.sum(axis=1) - 1
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):

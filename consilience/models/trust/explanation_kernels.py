@@ -1,0 +1,207 @@
+"""`explanation.py` again, in Numba, for long batches.
+
+The posterior without a source is the whole posterior over that source's tempered message, which takes one exp for each
+source and class. Those loops are vectorised along the classes if there are many, and else across a block of rows.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from consilience.core.kernels import dot, exp, kernel, largest, log, total_of
+from consilience.core.numerics import Booleans, Floats, Integers
+
+_BLOCK_ROWS = 256
+_MANY_CLASSES = 12
+# A tempered message whose logarithms span more than this cannot be divided out: the quotient might overflow.
+_WIDEST_SPAN = 600.0
+
+
+class _Table(NamedTuple):
+    """Messages, scaled so that the largest entry of each is 1, with their logarithms and the span of those."""
+
+    logs: Floats
+    values: Floats
+    span: Floats
+    under_shares: Floats
+    mean: Floats
+
+
+@kernel
+def rank(probability: Floats, best: Integers, second: Integers, entropy: Floats) -> None:
+    terms = np.empty((_BLOCK_ROWS, probability.shape[1]))
+    for first in range(0, len(probability), _BLOCK_ROWS):
+        block = probability[first : first + _BLOCK_ROWS]
+        given, flat = block.ravel(), terms.ravel()
+        for at in range(len(given)):
+            flat[at] = -given[at] * log(given[at]) if given[at] > 0 else 0.0
+        for row in range(len(block)):
+            # No branch depends on the probabilities: it would be mispredicted.
+            top, next_best, highest, next_highest, total = 0, 0, block[row, 0], -1.0, terms[row, 0]
+            for label in range(1, block.shape[1]):
+                p, total = block[row, label], total + terms[row, label]
+                wins, places = p > highest, p > next_highest
+                next_best += places * (label - next_best) + wins * (top - label)
+                top += wins * (label - top)
+                highest, next_highest = max(highest, p), max(next_highest, min(highest, p))
+            best[first + row], second[first + row], entropy[first + row] = top, next_best, max(total, 0.0)
+
+
+@kernel
+def explain(
+    messages: Floats,
+    chosen: Integers,
+    present: Booleans,
+    nu: Floats,
+    fault_rate: Floats,
+    allowance: Floats,
+    shares: Floats,
+    log_prior: Floats,
+    best: Integers,
+    second: Integers,
+    conflict: Floats,
+    support: Floats,
+    fault: Floats,
+) -> bool:
+    """Fill the last three, and return whether that worked. It does not if a fallible source's message is too sharp.
+
+    `chosen`, `present` and `nu` are (sources, rows), and `log_prior` has one row or all.
+    """
+    table, (sources, rows), worked = _scaled(messages, shares), chosen.shape, True
+    entries, weights = np.empty((sources, _BLOCK_ROWS), np.uintp), np.empty((sources, _BLOCK_ROWS))
+    predicted, faults = np.empty((sources, _BLOCK_ROWS)), np.empty(_BLOCK_ROWS)
+    voices, agreement, fallible = np.empty(_BLOCK_ROWS), np.empty(_BLOCK_ROWS), fault_rate + allowance > 0
+    for first in range(0, rows, _BLOCK_ROWS):
+        count = min(_BLOCK_ROWS, rows - first)
+        voices[:] = 0.0
+        for source in range(sources):
+            heard, picked, given = present[source, first:], chosen[source, first:], nu[source, first:]
+            for row in range(count):
+                # The table's first message is flat, and stands for a missing one.
+                entries[source, row], weights[source, row] = (picked[row] + 1) * heard[row], given[row] * heard[row]
+                voices[row] += weights[source, row] > 0
+        prior = log_prior[first:] if len(log_prior) > 1 else log_prior
+        if len(shares) < _MANY_CLASSES:
+            _predict_across_rows(table, entries, weights, count, prior, fallible, agreement, predicted)
+        else:
+            _predict_along_classes(table, entries, weights, count, prior, fallible, agreement, predicted)
+        conflicts, tops, nexts = conflict[first:], best[first:], second[first:]
+        supports, all_faults = support[first:], fault[first:]
+        for row in range(count):
+            conflicts[row] = 1 - exp(agreement[row] / (voices[row] - 1)) if voices[row] > 1 else 0.0
+        for source in range(sources):
+            rate, allowed, too_sharp = fault_rate[source], allowance[source], False
+            for row in range(count):
+                entry, weight = entries[source, row], weights[source, row]
+                ahead, behind = table.logs[entry, np.uintp(tops[row])], table.logs[entry, np.uintp(nexts[row])]
+                supports[row, source] = weight * (ahead - behind) if (weight > 0) & (ahead != behind) else 0.0
+                too_sharp |= weight * table.span[entry] > _WIDEST_SPAN
+                faults[row] = (
+                    rate * table.under_shares[entry] + (1 - rate) * allowed * (voices[row] > 1) * table.mean[entry]
+                )
+            worked &= not (too_sharp and fallible[source])
+            for row in range(count):
+                counts = (entries[source, row] > 0) & (rate + allowed * (voices[row] > 1) > 0)
+                # Where the others contradict each other, they say nothing of this source.
+                share = rate if np.isnan(predicted[source, row]) else min(faults[row] / predicted[source, row], 1.0)
+                faults[row] = share if counts else 0.0
+            for row in range(count):
+                all_faults[row, source] = faults[row]
+    return worked
+
+
+@kernel
+def _scaled(messages: Floats, shares: Floats) -> _Table:
+    count, classes = len(messages) + 1, len(shares)
+    logs, values = np.empty((count, classes)), np.empty((count, classes))
+    span, under_shares, mean = np.zeros(count), np.empty(count), np.empty(count)
+    logs[0] = 0.0
+    for entry in range(1, count):
+        peak = largest(messages[entry - 1])
+        for label in range(classes):
+            logs[entry, label] = messages[entry - 1, label] - peak
+            values[entry, label] = -logs[entry, label]
+        span[entry] = largest(values[entry])
+    flat_logs, flat_values = logs.ravel(), values.ravel()
+    for at in range(len(flat_logs)):
+        flat_values[at] = exp(flat_logs[at])
+    for entry in range(count):
+        under_shares[entry], mean[entry] = dot(values[entry], shares), total_of(values[entry]) / classes
+    return _Table(logs, values, span, under_shares, mean)
+
+
+@kernel
+def _predict_along_classes(
+    table: _Table,
+    entries: Integers,
+    weights: Floats,
+    count: int,
+    log_prior: Floats,
+    fallible: Booleans,
+    agreement: Floats,
+    predicted: Floats,
+) -> None:
+    """Find the largest log product of the messages, and what the others predict for each source's message."""
+    logs, values, classes = table.logs, table.values, table.logs.shape[1]
+    total, others = np.empty(classes), np.empty(classes)
+    for row in range(count):
+        total[:] = 0.0
+        for source in range(len(entries)):
+            entry, weight = entries[source, row], weights[source, row]
+            if weight > 0:
+                for label in range(classes):
+                    total[label] += weight * logs[entry, label]
+        agreement[row] = largest(total)
+        for label in range(classes):
+            total[label] += log_prior[min(row, len(log_prior) - 1), label]
+        top = largest(total)
+        for label in range(classes):
+            total[label] -= top
+        for source in range(len(entries)):
+            entry, weight = entries[source, row], weights[source, row]
+            if entry > 0 and fallible[source]:
+                for label in range(classes):
+                    others[label] = exp(total[label] - (weight * logs[entry, label] if weight > 0 else 0.0))
+                predicted[source, row] = dot(others, values[entry]) / total_of(others)
+
+
+@kernel
+def _predict_across_rows(
+    table: _Table,
+    entries: Integers,
+    weights: Floats,
+    count: int,
+    log_prior: Floats,
+    fallible: Booleans,
+    agreement: Floats,
+    predicted: Floats,
+) -> None:
+    """The same, with the rows as the innermost loop."""
+    logs, values, (sources, classes) = table.logs, table.values, (len(entries), table.logs.shape[1])
+    tempered, total = np.empty((sources, classes, count)), np.zeros((classes, count))
+    top, sums, others = np.full(count, -1e308), np.empty(count), np.empty(count)
+    agreement[:] = -1e308
+    for label in range(classes):
+        for source in range(sources):
+            for row in range(count):
+                weight, message = weights[source, row], logs[entries[source, row], label]
+                tempered[source, label, row] = weight * message if weight > 0 else 0.0
+            for row in range(count):
+                total[label, row] += tempered[source, label, row]
+        for row in range(count):
+            agreement[row] = max(agreement[row], total[label, row])
+        for row in range(count):
+            total[label, row] += log_prior[min(row, len(log_prior) - 1), label]
+        for row in range(count):
+            top[row] = max(top[row], total[label, row])
+    for source in range(sources):
+        if fallible[source]:
+            sums[:], predicted[source] = 0.0, 0.0
+            for label in range(classes):
+                for row in range(count):
+                    others[row] = exp(total[label, row] - top[row] - tempered[source, label, row])
+                    sums[row] += others[row]
+                for row in range(count):
+                    predicted[source, row] += others[row] * values[entries[source, row], label]
+            for row in range(count):
+                predicted[source, row] /= sums[row]
