@@ -34,8 +34,8 @@ def inline(function: _F) -> _F:
     return _compiled(function, forceinline=True, _nrt=False)
 
 
-def _in_any_order(function: _F) -> _F:
-    """Like `inline`, for a sum that the compiler may reorder, and so vectorise."""
+def summing(function: _F) -> _F:
+    """Like `inline`, for sums that the compiler may reorder, and so vectorise. What it calls keeps its order."""
     return _compiled(function, forceinline=True, _nrt=False, fastmath={"contract", "reassoc"})
 
 
@@ -130,7 +130,7 @@ def log(x: float) -> float:
     return -np.inf if x == 0.0 else twos * _LN2_HIGH + (series * ratio + twos * _LN2_LOW)
 
 
-@_in_any_order
+@summing
 def total_of(values: Floats) -> float:
     total = 0.0
     for at in range(len(values)):
@@ -138,7 +138,7 @@ def total_of(values: Floats) -> float:
     return total
 
 
-@_in_any_order
+@summing
 def dot(a: Floats, b: Floats) -> float:
     total = 0.0
     for at in range(len(a)):

@@ -8,13 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from consilience.core.kernels import dot, exp, kernel, largest, log, total_of
+from consilience.core.kernels import dot, exp, inline, kernel, largest, log, summing, total_of
 from consilience.core.numerics import Booleans, Floats, Integers
 
 _BLOCK_ROWS = 256
 _MANY_CLASSES = 12
+# So many classes are padded to a multiple of this, which leaves no remainder for a slower loop.
+_VECTOR = 8
 # A tempered message whose logarithms span more than this cannot be divided out: the quotient might overflow.
 _WIDEST_SPAN = 600.0
+# The first message of a table is flat, and stands for a missing one.
+_FLAT = np.uintp(0)
 
 
 class _Table(NamedTuple):
@@ -77,7 +81,6 @@ def explain(
         for source in range(sources):
             heard, picked, given = present[source, first:], chosen[source, first:], nu[source, first:]
             for row in range(count):
-                # The table's first message is flat, and stands for a missing one.
                 entries[source, row], weights[source, row] = (picked[row] + 1) * heard[row], given[row] * heard[row]
                 voices[row] += weights[source, row] > 0
         prior = log_prior[first:] if len(log_prior) > 1 else log_prior
@@ -113,20 +116,20 @@ def explain(
 @kernel
 def _scaled(messages: Floats, shares: Floats) -> _Table:
     count, classes = len(messages) + 1, len(shares)
-    logs, values = np.empty((count, classes)), np.empty((count, classes))
+    width = classes if classes < _MANY_CLASSES else -(-classes // _VECTOR) * _VECTOR
+    logs, values, negated = np.zeros((count, width)), np.empty((count, width)), np.empty(classes)
     span, under_shares, mean = np.zeros(count), np.empty(count), np.empty(count)
-    logs[0] = 0.0
     for entry in range(1, count):
         peak = largest(messages[entry - 1])
         for label in range(classes):
             logs[entry, label] = messages[entry - 1, label] - peak
-            values[entry, label] = -logs[entry, label]
-        span[entry] = largest(values[entry])
+            negated[label] = -logs[entry, label]
+        span[entry] = largest(negated)
     flat_logs, flat_values = logs.ravel(), values.ravel()
     for at in range(len(flat_logs)):
         flat_values[at] = exp(flat_logs[at])
     for entry in range(count):
-        under_shares[entry], mean[entry] = dot(values[entry], shares), total_of(values[entry]) / classes
+        under_shares[entry], mean[entry] = dot(shares, values[entry]), total_of(values[entry, :classes]) / classes
     return _Table(logs, values, span, under_shares, mean)
 
 
@@ -142,14 +145,14 @@ def _predict_along_classes(
     predicted: Floats,
 ) -> None:
     """Find the largest log product of the messages, and what the others predict for each source's message."""
-    logs, values, classes = table.logs, table.values, table.logs.shape[1]
-    total, others = np.empty(classes), np.empty(classes)
+    logs, values, classes = table.logs, table.values, log_prior.shape[1]
+    total = np.empty(logs.shape[1])
     for row in range(count):
-        total[:] = 0.0
+        total[:classes], total[classes:] = 0.0, -np.inf
         for source in range(len(entries)):
             entry, weight = entries[source, row], weights[source, row]
             if weight > 0:
-                for label in range(classes):
+                for label in range(len(total)):
                     total[label] += weight * logs[entry, label]
         agreement[row] = largest(total)
         for label in range(classes):
@@ -160,9 +163,17 @@ def _predict_along_classes(
         for source in range(len(entries)):
             entry, weight = entries[source, row], weights[source, row]
             if entry > 0 and fallible[source]:
-                for label in range(classes):
-                    others[label] = exp(total[label] - (weight * logs[entry, label] if weight > 0 else 0.0))
-                predicted[source, row] = dot(others, values[entry]) / total_of(others)
+                predicted[source, row] = _expected(values[entry], total, weight, logs[entry if weight > 0 else _FLAT])
+
+
+@summing
+def _expected(values: Floats, log_posterior: Floats, weight: float, logs: Floats) -> float:
+    """Average `values` under the posterior that is left when one tempered message is divided out."""
+    weighted = total = 0.0
+    for label in range(len(values)):
+        chance = exp(log_posterior[label] - weight * logs[label])
+        weighted, total = weighted + chance * values[label], total + chance
+    return weighted / total
 
 
 @kernel
@@ -177,31 +188,35 @@ def _predict_across_rows(
     predicted: Floats,
 ) -> None:
     """The same, with the rows as the innermost loop."""
-    logs, values, (sources, classes) = table.logs, table.values, (len(entries), table.logs.shape[1])
-    tempered, total = np.empty((sources, classes, count)), np.zeros((classes, count))
-    top, sums, others = np.full(count, -1e308), np.empty(count), np.empty(count)
+    logs, (sources, classes) = table.logs, (len(entries), table.logs.shape[1])
+    messages, total = np.empty((sources, classes, count)), np.zeros((classes, count))
+    top, sums = np.full(count, -1e308), np.empty(count)
     agreement[:] = -1e308
     for label in range(classes):
         for source in range(sources):
             for row in range(count):
-                weight, message = weights[source, row], logs[entries[source, row], label]
-                tempered[source, label, row] = weight * message if weight > 0 else 0.0
+                messages[source, label, row] = logs[entries[source, row], label]
             for row in range(count):
-                total[label, row] += tempered[source, label, row]
+                total[label, row] += _tempered(messages[source, label, row], weights[source, row])
         for row in range(count):
-            agreement[row] = max(agreement[row], total[label, row])
+            agreement[row] = total[label, row] if total[label, row] > agreement[row] else agreement[row]
         for row in range(count):
             total[label, row] += log_prior[min(row, len(log_prior) - 1), label]
         for row in range(count):
-            top[row] = max(top[row], total[label, row])
+            top[row] = total[label, row] if total[label, row] > top[row] else top[row]
     for source in range(sources):
         if fallible[source]:
             sums[:], predicted[source] = 0.0, 0.0
             for label in range(classes):
                 for row in range(count):
-                    others[row] = exp(total[label, row] - top[row] - tempered[source, label, row])
-                    sums[row] += others[row]
-                for row in range(count):
-                    predicted[source, row] += others[row] * values[entries[source, row], label]
+                    message = messages[source, label, row]
+                    chance = exp(total[label, row] - top[row] - _tempered(message, weights[source, row]))
+                    sums[row] += chance
+                    predicted[source, row] += chance * exp(message)
             for row in range(count):
                 predicted[source, row] /= sums[row]
+
+
+@inline
+def _tempered(message: float, weight: float) -> float:
+    return weight * message if weight > 0 else 0.0
