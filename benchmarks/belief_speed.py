@@ -8,7 +8,7 @@ from functools import partial, reduce
 import evidencelib
 import numpy as np
 import pybelief
-from reporting import beside, seconds, table
+from reporting import against, one_core_seconds, table
 from speed import score_rows
 
 import consilience as cs
@@ -39,7 +39,7 @@ def peer_rates(scores):
         np.testing.assert_allclose(
             ev.combine_scores(scores[: len(theirs)], rule=rule)["probability"], theirs, atol=1e-9
         )
-        rates[peer] = len(theirs) / seconds(call)
+        rates[peer] = len(theirs) / one_core_seconds(call)
     return rates
 
 
@@ -51,8 +51,8 @@ def tables(data):
         "`BeliefFusion.published().predict_proba`": partial(cs.BeliefFusion.published().fit(X, y).predict_proba, X),
         "`BeliefFusion().predict_proba`": partial(cs.BeliefFusion().fit(X, y).predict_proba, X),
     }
-    rows = {label: beside(ROWS / seconds(call), rates) for label, call in calls.items()}
+    rows = {label: against(call, ROWS, rates) for label, call in calls.items()}
     for classes in (500, 2000):
-        time = seconds(partial(ev.combine_scores, stacked_scores(classes, 2000)), repeats=3)
-        rows[f"`combine_scores` on {classes:,} classes"] = beside(2000 / time, {})
+        call = partial(ev.combine_scores, stacked_scores(classes, 2000))
+        rows[f"`combine_scores` on {classes:,} classes"] = against(call, 2000, {})
     return {"belief speed": table(rows, "Call")}

@@ -13,7 +13,7 @@ from pgmpy.factors.discrete import TabularCPD
 from pgmpy.models import DiscreteBayesianNetwork
 from pgmpy.parameter_estimator import DiscreteEM
 from pgmpy.readwrite import BIFReader
-from reporting import beside, seconds, table, working_megabytes
+from reporting import against, one_core_seconds, table, working_megabytes
 from speed import VariableElimination, pyagrum_network
 
 import consilience as cs
@@ -56,10 +56,10 @@ def inference(model, rows, targets, hidden):
     ours = graph.infer(data[:200], targets)
     np.testing.assert_allclose(np.hstack([ours[name] for name in targets]), with_pyagrum(numbered), atol=1e-9)
     peers = {
-        "pyAgrum": 200 / seconds(partial(with_pyagrum, numbered), 3),
-        "pgmpy": 20 / seconds(partial(with_pgmpy, slow[:20]), 2),
+        "pyAgrum": 200 / one_core_seconds(partial(with_pyagrum, numbered), 3),
+        "pgmpy": 20 / one_core_seconds(partial(with_pgmpy, slow[:20]), 2),
     }
-    return beside(rows / seconds(partial(graph.infer, data, targets), repeats=5), peers)
+    return against(partial(graph.infer, data, targets), rows, peers)
 
 
 def learning(rng):
@@ -73,15 +73,15 @@ def learning(rng):
     model.add_cpds(*(TabularCPD(name, 4, rng.dirichlet(np.ones(4), 3).T, ["h"], [3]) for name in data))
     starts = {cpd.variable: cpd for cpd in model.get_cpds()}
     estimator = DiscreteEM(latent_card={"h": 3}, max_iter=EPOCHS, atol=0, init_cpds=starts, show_progress=False)
-    start = time.perf_counter()
+    start = time.process_time()
     theirs = DiscreteBayesianNetwork(model.edges(), latents={"h"}).fit(data, estimator=estimator)
-    their_time = time.perf_counter() - start
+    their_time = time.process_time() - start
 
     def ours():
         return cs.compile(model).fit(data, max_epochs=EPOCHS, tolerance=0)
 
     np.testing.assert_allclose(ours().to_pgmpy().get_cpds("s0").values, theirs.get_cpds("s0").values, atol=1e-9)
-    return beside(len(data) / seconds(ours), {"pgmpy": len(data) / their_time})
+    return against(ours, len(data), {"pgmpy": len(data) / their_time})
 
 
 def large(name):

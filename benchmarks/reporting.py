@@ -1,20 +1,38 @@
 """Time a call, and lay figures out as tables of text."""
 
+import os
 import time
 import tracemalloc
+from unittest.mock import patch
 
 import pandas as pd
+from threadpoolctl import threadpool_limits
+
+from consilience.core import compiling
 
 
-def seconds(call, repeats=7):
+def seconds(call, repeats=7, clock=time.perf_counter):
     """The best of several runs, after one that warms up."""
     call()
     times = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clock()
         call()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
+
+
+def one_core_seconds(call, repeats=5):
+    """The best CPU time on one thread, which other work on the machine hardly changes."""
+    with patch.dict(os.environ, NUMBA_NUM_THREADS="1"), threadpool_limits(1):
+        return seconds(call, repeats, time.process_time)
+
+
+def against(call, rows, peers):
+    """Time a call in its steady state, with kernels, on all cores and on one, beside the `peers`' rows a second."""
+    with patch.object(compiling, "WORTH_COMPILING", 0):
+        all_cores, one_core = beside(rows / seconds(call), peers), beside(rows / one_core_seconds(call), peers)
+    return {column: f"{cell} ({one_core[column]})" for column, cell in all_cores.items()}
 
 
 def working_megabytes(call):

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import pyagrum as gum
-from reporting import beside, seconds, table
+from reporting import against, beside, one_core_seconds, seconds, table
 from sklearn.naive_bayes import CategoricalNB
 
 import consilience as cs
@@ -106,11 +106,11 @@ def workload(make_rows, kind, classes, sources, rows):
     rates = {}
     for peer, (predict, given) in peers.items():
         np.testing.assert_allclose(predict(given), expected[: len(given)], atol=1e-9)
-        rates[peer] = len(given) / seconds(partial(predict, given), repeats=3)
+        rates[peer] = len(given) / one_core_seconds(partial(predict, given), repeats=3)
 
     calls = {"Naive `predict_proba`": naive.predict_proba, "Default `predict_proba`": default.predict_proba}
     calls["Default `infer`"] = default.infer
-    cells = {label: beside(rows / seconds(partial(call, X)), rates) for label, call in calls.items()}
+    cells = {label: against(partial(call, X), rows, rates) for label, call in calls.items()}
     if kind is cs.Category:
         predict, given = peers["CategoricalNB"]
         ours, theirs = (seconds(partial(*own), 500) for own in [(default.predict_proba, X[:1]), (predict, given[:1])])
