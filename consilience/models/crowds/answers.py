@@ -1,0 +1,120 @@
+"""Who said what about which item, as arrays with one entry an answer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.models.crowds.constants import REPETITION_PAIRS, RULE_LUCK, USUAL_REPETITION
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Answers:
+    """Triples of positions. Nothing here is as large as items by raters.
+
+    Attributes
+    ----------
+    item, rater, answer : (answers,) integer arrays
+        An answer is the position of the class that it names.
+    items, raters, classes : int
+        How many there are of each. Some may have no answer.
+    repetition : float
+        The share of a rater's further answer to an item that only repeats their first.
+    """
+
+    item: Integers
+    rater: Integers
+    answer: Integers
+    items: int
+    raters: int
+    classes: int
+    repetition: float = USUAL_REPETITION
+
+    @cached_property
+    def visit(self) -> Integers:
+        """A number for each answer, which one rater's answers to one item share."""
+        return np.unique(self.item.astype(np.int64) * self.raters + self.rater, return_inverse=True)[1]
+
+    @cached_property
+    def weight(self) -> Floats:
+        """What each answer counts as: 1, or less if the rater answered the item more than once."""
+        return 1 / (1 + self.repetition * (np.bincount(self.visit)[self.visit] - 1))
+
+    @cached_property
+    def _cells(self) -> tuple[Integers, Integers]:
+        return np.unique(self.rater.astype(np.int64) * self.classes + self.answer, return_inverse=True)
+
+    @property
+    def cells(self) -> Integers:
+        """Each `rater * classes + answer` that occurs, in order."""
+        return self._cells[0]
+
+    @property
+    def cell(self) -> Integers:
+        """The position of each answer among the `cells`."""
+        return self._cells[1]
+
+    @cached_property
+    def by_cell(self) -> csr_array:
+        """The (items, cells) weights of the answers."""
+        return csr_array((self.weight, (self.item, self.cell)), shape=(self.items, len(self.cells)))
+
+    @cached_property
+    def votes(self) -> Floats:
+        """The (items, classes) weight of the answers that name each class."""
+        flat = np.bincount(self.item * self.classes + self.answer, self.weight, self.items * self.classes)
+        return flat.reshape(self.items, self.classes).astype(float)
+
+    @cached_property
+    def heard(self) -> Floats:
+        """The weight of each item's answers."""
+        return self.votes.sum(axis=1)
+
+    def given(self, weights: Floats) -> Floats:
+        """Count each rater's answers, given how many items each item stands for."""
+        return np.bincount(self.rater, weights[self.item], self.raters).astype(float)
+
+    def majority(self) -> Floats:
+        """Return the (items, classes) verdict of a plain vote, in which ties are shared."""
+        leaders = np.isclose(self.votes, self.votes.max(axis=1, keepdims=True))
+        return leaders / leaders.sum(axis=1, keepdims=True)
+
+    def company(self) -> tuple[Floats, Floats]:
+        """For each answer, count the other raters' answers to its item: those that agree with it, and all."""
+        agreeing = _alike(self.item * self.classes + self.answer) - _alike(self.visit * self.classes + self.answer)
+        return agreeing, _alike(self.item) - _alike(self.visit)
+
+    def seen_repetition(self) -> float:
+        """Estimate `repetition`, from how much more often raters agree with themselves than with each other."""
+        own_pairs = (_alike(self.visit) - 1).sum() / 2
+        if not own_pairs:
+            return USUAL_REPETITION
+        agreeing, others = self.company()
+        own = (_alike(self.visit * self.classes + self.answer) - 1).sum() / 2 / own_pairs
+        between = (agreeing.sum() + 1) / (others.sum() + 2)
+        seen = max(0.0, (own - between) / (1 - between))
+        return float((own_pairs * seen + REPETITION_PAIRS * USUAL_REPETITION) / (own_pairs + REPETITION_PAIRS))
+
+
+def find_rules(cells: Integers, given: Floats, shape: tuple[int, int], items: float, *, singly: bool) -> Booleans:
+    """Mark the raters who name one class or keep silent, so that what tells is whether they speak.
+
+    `given` counts the answers in each of the `cells`, and `shape` is (raters, classes). A rater may also name one class
+    by luck or from laziness. So such raters are rules where the plain cases give most of the answers. Elsewhere the
+    plain cases are, if rules may come `singly`.
+    """
+    (rater, answer), named = np.divmod(cells, shape[1]), np.zeros(shape[0], dtype=int)
+    named[rater] = answer
+    totals = np.bincount(rater, given, shape[0])
+    single = (np.bincount(rater, minlength=shape[0]) == 1) & (totals < items)
+    shares = (np.bincount(answer, given, shape[1]) + 1) / (given.sum() + shape[1])
+    plainly = single & (shares[named] ** totals < RULE_LUCK)
+    return single if totals[plainly].sum() > totals[~single].sum() else plainly & singly
+
+
+def _alike(keys: Integers) -> Floats:
+    """Count the entries that have each entry's key."""
+    _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    return sizes[group].astype(float)

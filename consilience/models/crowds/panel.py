@@ -1,0 +1,137 @@
+"""Every rater's table of answers by true class, under a prior that they share.
+
+A row of a table has two parts: the hit rate, and how the errors fall among the other classes.
+
+    hit rate = (right + LIKENESS * centre) / (right + wrong + LIKENESS)
+    errors   = normalise(counts of each wrong answer + ERRORS_A_CLASS * (classes - 1) * typical errors)
+
+The centre is the typical hit rate for that class, with its odds multiplied by the rater's skill over all classes.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.models.crowds.constants import ERRORS_A_CLASS, LIKENESS, SKILL_ANSWERS, USUAL_HITS
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Panel:
+    """The counts, held only for the answers that each rater has given, so that their size follows the answers.
+
+    Attributes
+    ----------
+    typical_hits : (classes,) array
+    typical_errors : (classes, answers) array
+        These two describe a rater of whom nothing is known.
+    odds : (raters,) array
+        Each rater's odds of being right, over the typical odds.
+    right, wrong : (raters, classes) arrays
+        The answers to items of each true class.
+    cells : (cells,) integer array
+        Each `rater * classes + answer` that was given, in order.
+    counts : (cells, classes) array
+        The true classes of those answers. For one of the `rules`, its chance of firing in each class.
+    rules : (raters,) boolean array
+    """
+
+    typical_hits: Floats
+    typical_errors: Floats
+    odds: Floats
+    right: Floats
+    wrong: Floats
+    cells: Integers
+    counts: Floats
+    rules: Booleans
+
+    @classmethod
+    def counted(cls, cells: Integers, counts: Floats, rules: Booleans, class_counts: Floats, doubt: float = 0) -> Self:
+        """Learn from the `counts` of some `cells`, on items that have the `class_counts`.
+
+        `doubt` is the share of the counts that rests on nothing but the rules' own votes.
+        """
+        raters, classes = len(rules), counts.shape[1]
+        rater, answer = np.divmod(cells, classes)
+        names, is_rule = answer[:, None] == np.arange(classes), rules[rater]
+        right, wrong = sums_by(rater, counts * names, raters), sums_by(rater, counts * ~names, raters)
+        # A rater who answers thousands of items is still one rater, and must not define the typical one.
+        pooled = sums_by(answer, counts * ~is_rule[:, None] / (1 + (right + wrong)[rater] / LIKENESS), classes).T
+        hits, errors = _typical(pooled)
+        usual = SKILL_ANSWERS * prevalence_of(class_counts) @ hits
+        more_right = (right.sum(axis=1) + usual) / ((right + wrong) @ hits + usual)
+        more_wrong = (wrong.sum(axis=1) + SKILL_ANSWERS - usual) / (
+            (right + wrong) @ (1 - hits) + SKILL_ANSWERS - usual
+        )
+        panel = cls(
+            typical_hits=hits,
+            typical_errors=errors,
+            odds=more_right / more_wrong,
+            right=right,
+            wrong=wrong,
+            cells=cells,
+            counts=counts,
+            rules=rules,
+        )
+        if not is_rule.any():
+            return panel
+        counts = counts.copy()
+        counts[is_rule] = _firing(counts[is_rule], names[is_rule], class_counts, doubt)
+        return replace(panel, counts=counts)
+
+    def likelihoods(self, rater: Integers, answer: Integers, without: Floats | float = 0.0) -> Floats:
+        """Return the (answers, classes) chance of each answer under each true class. A new rater is -1.
+
+        `without` is what each answer itself added to the counts, if that is to be left out.
+        """
+        classes = len(self.typical_hits)
+        at = np.searchsorted(self.cells, rater * classes + answer).clip(max=len(self.cells) - 1)
+        given = (self.cells[at] == rater * classes + answer)[:, None]
+        # A rule that names another class is no longer the rater that was counted, and passes for a new one.
+        known = ((rater >= 0) & ~self.rules[rater])[:, None]
+        names, counts = answer[:, None] == np.arange(classes), self.counts[at] * given
+        right, wrong = (self.right[rater] - without * names) * known, (self.wrong[rater] - without * ~names) * known
+        centre = self.typical_hits * np.where(known, self.odds[rater, None], 1)
+        centre /= centre + 1 - self.typical_hits
+        hits, borrowed = (right + LIKENESS * centre) / (right + wrong + LIKENESS), ERRORS_A_CLASS * (classes - 1)
+        errors = (counts - without * given + borrowed * self.typical_errors.T[answer]) / (wrong + borrowed)
+        return np.where(given & ~known, counts, np.where(names, hits, (1 - hits) * errors))
+
+    def tables(self) -> Floats:
+        """Write out the (raters, classes, answers) tables. What a rule's row lacks of 1 is its silence."""
+        raters, classes = self.right.shape
+        rater, answer = np.divmod(np.arange(raters * classes), classes)
+        possible = ~self.rules[rater] | np.isin(rater * classes + answer, self.cells)
+        return (self.likelihoods(rater, answer) * possible[:, None]).reshape(raters, classes, classes).swapaxes(1, 2)
+
+
+def prevalence_of(class_counts: Floats) -> Floats:
+    return (class_counts + 1) / (class_counts + 1).sum()
+
+
+def sums_by(groups: Integers, values: Floats, size: int) -> Floats:
+    """Add up the rows of `values` in each group."""
+    return np.stack([np.bincount(groups, column, size) for column in values.T], axis=1).astype(float)
+
+
+def _typical(counts: Floats) -> tuple[Floats, Floats]:
+    """Draw each class's pooled counts towards the hit rate of all classes, and towards even errors."""
+    right, errors = np.diag(counts), (counts + ERRORS_A_CLASS) * (1 - np.eye(len(counts)))
+    overall = (right.sum() + USUAL_HITS[0]) / (counts.sum() + sum(USUAL_HITS))
+    hits = (right + len(counts) * overall) / (counts.sum(axis=1) + len(counts))
+    return hits, errors / errors.sum(axis=1, keepdims=True)
+
+
+def _firing(counts: Floats, names: Booleans, class_counts: Floats, doubt: float) -> Floats:
+    """Return the (rules, classes) chance that each rule fires.
+
+    Rules overlap little, so their agreement says little about any one of them. Each is therefore drawn towards the
+    precision of all: by as many firings as a rule has on average, where all the evidence is in `doubt`.
+    """
+    fired, others = counts.sum(axis=1, keepdims=True), prevalence_of(class_counts) * ~names
+    precision = (counts[names].sum() + USUAL_HITS[0]) / (fired.sum() + sum(USUAL_HITS))
+    common = np.where(names, precision, (1 - precision) * others / others.sum(axis=1, keepdims=True))
+    borrowed = SKILL_ANSWERS + doubt * fired.mean()
+    shares = (counts + borrowed * common) / (fired + borrowed)
+    return np.minimum(shares * (fired + 1) / (class_counts + 1), 1)

@@ -1,0 +1,145 @@
+"""A source that holds the answers of many raters, each of whom saw some of the items."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from consilience.core.numerics import Array, Floats, Integers
+from consilience.core.readings import Readings
+from consilience.core.wording import require_known, show
+from consilience.models.crowds.agreement import Others, Study, agree, normalised
+from consilience.models.crowds.answers import Answers
+from consilience.models.crowds.known import read_known
+from consilience.models.crowds.long_form import triples
+from consilience.models.crowds.panel import Panel, prevalence_of
+from consilience.models.crowds.shared_error import worth
+from consilience.models.data.training import Training
+from consilience.models.sources.base import Source
+
+# Learning holds a few arrays with a number for each class and item, or each class and distinct (rater, answer).
+MAX_CROWD_CELLS = 100_000_000
+
+
+class Crowd(Source):
+    """Answers in the long form: a table with the columns `item`, `rater` and `answer`.
+
+    Each item is a row of the fusion, and labels or other sources align with it by index. A rater may answer an item
+    more than once. One who was not there in `fit` is trusted like a typical rater. With T_r the table of rater r, and
+    rho the correlation of the raters' errors, an item with n answers a_r has
+
+        posterior = normalise((prevalence * prod_r T_r[:, a_r]) ** (1 / (1 + rho * (n - 1))))
+
+    Parameters
+    ----------
+    pseudo_count : mapping from a rater to a table, optional
+        Counts known from elsewhere, with a row for each true class and a column for each answer.
+
+    Attributes
+    ----------
+    raters_ : array
+    answers_ : array
+        How many answers each rater gave.
+    prevalence_ : array
+    correlation_ : float
+        rho, from 0 for raters who err independently to 1 for raters who always err together.
+    repetition_ : float
+        The same for one rater's repeated answers to an item.
+    """
+
+    threadsafe = True
+
+    def __init__(self, *, pseudo_count: Any = None) -> None:
+        self.pseudo_count = pseudo_count
+
+    def fit(self, readings: Readings, training: Training) -> Self:
+        self.fit_report(readings, training)
+        return self
+
+    def fit_report(
+        self, readings: Readings, training: Training, others: Others | None = None, start: Floats | None = None
+    ) -> Floats:
+        """Fit, with whatever `others` say of the same rows. A labelled row's report is made without its own fold."""
+        study = self._study(readings, training)
+        answers, weights = study.answers, study.counted[:, None]
+        found = agree(study, others, start)
+        beliefs, hedged = found.beliefs * weights, found.hedged * weights
+        self.answers_, self.correlation_ = answers.given(training.weights), found.correlation
+        self.panel_, self.prevalence_ = study.panel(beliefs), prevalence_of(beliefs.sum(axis=0))
+        self._hedged, self._hedged_prior = study.panel(hedged), prevalence_of(hedged.sum(axis=0))
+        report = self._report(answers, self._hedged)
+        for _, held in training.folds(training.labelled):
+            others_only = np.isin(np.arange(len(hedged)), held, invert=True)
+            report[held] = self._report(answers, study.panel(hedged * others_only[:, None]))[held]
+        return report
+
+    def report(self, readings: Readings) -> Floats:
+        return self._report(self.answers_in(readings), self._hedged)
+
+    def answers_in(self, readings: Readings) -> Answers:
+        """Number the answers as they were in `fit`. New raters come after the `raters_`."""
+        item, raters, values = triples(readings)
+        answer = _positions(values, self._classes)
+        unknown = (answer < 0) & (_positions(values, self._abstentions) < 0)
+        problem = "has the answers {values} in {rows}, which are no class. Those answers are left out."
+        rows = np.isin(np.arange(len(readings.values)), item[unknown])
+        readings.note(rows, problem, pd.unique(values[unknown])[:100].tolist())
+        rater = _positions(raters, self.raters_)
+        new, newcomers = pd.factorize(raters[rater < 0])
+        rater[rater < 0] = len(self.raters_) + new
+        return Answers(
+            item=item[answer >= 0],
+            rater=rater[answer >= 0],
+            answer=answer[answer >= 0],
+            items=len(readings.values),
+            raters=len(self.raters_) + len(newcomers),
+            classes=len(self._classes),
+            repetition=self.repetition_,
+        )
+
+    def known_counts(self) -> dict[int, Floats]:
+        """Return the (classes, answers) counts that were given, by the rater's position."""
+        classes, known = self._classes.tolist(), {}
+        for rater, table in (self.pseudo_count or {}).items():
+            counts = read_known(table, classes, classes, f"rater {show(rater)}")
+            require_known(counts.columns, classes, noun="class", where=f"The pseudo_count of rater {show(rater)}")
+            known[self.raters_.tolist().index(rater)] = counts.reindex(columns=classes, fill_value=0.0).to_numpy()
+        return known
+
+    def _study(self, readings: Readings, training: Training) -> Study:
+        if not (self.pseudo_count is None or isinstance(self.pseudo_count, Mapping)):
+            readings.refuse("is a Crowd, whose pseudo_count maps a rater to a table of counts, as in {'ann': table}.")
+        _, raters, values = triples(readings)
+        self._classes, distinct = training.classes, pd.unique(values)
+        self._abstentions = distinct[_positions(distinct, training.classes) < 0].astype(object)
+        if len(distinct) and len(self._abstentions) == len(distinct):
+            readings.refuse(f"has answers such as {show(distinct[0])}, none of which is a class. Spell them as in y.")
+        self.raters_, self.repetition_ = pd.unique(raters).astype(object), 0.0
+        require_known(self.pseudo_count or {}, self.raters_, noun="rater", where="pseudo_count")
+        answers = self.answers_in(readings)
+        if max(answers.items, len(answers.cells)) * answers.classes > MAX_CROWD_CELLS:
+            readings.refuse(
+                f"has {answers.items:,} items and {answers.classes:,} classes, which is past the limit of "
+                f"{MAX_CROWD_CELLS:,} for their product. Are the answers free text?"
+            )
+        self.repetition_ = answers.seen_repetition()
+        answers = replace(answers, repetition=self.repetition_)
+        return Study(answers=answers, labels=training.labels, weights=training.weights, known=self.known_counts())
+
+    def _report(self, answers: Answers, panel: Panel) -> Floats:
+        if not len(answers.item) or not len(panel.cells):
+            return np.full((answers.items, answers.classes), np.nan)
+        rater, answer = np.divmod(answers.cells, answers.classes)
+        logs = np.log(panel.likelihoods(np.where(rater < len(self.raters_), rater, -1), answer))
+        logits = (np.log(self._hedged_prior) + answers.by_cell @ logs) * worth(answers.heard, self.correlation_)[
+            :, None
+        ]
+        return np.where(answers.heard[:, None] > 0, normalised(logits) / self.prevalence_, np.nan)
+
+
+def _positions(values: Array, among: Array) -> Integers:
+    """Find each value, or give -1. Looking up only the distinct ones spares a Python object for every answer."""
+    codes, distinct = pd.factorize(values)
+    return pd.Index(among, dtype=object).get_indexer(pd.Index(distinct, dtype=object))[codes]
