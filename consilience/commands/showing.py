@@ -57,14 +57,18 @@ def description(fusion: Fusion) -> list[Any]:
         parts.append(
             f"Images are read by {fusion.reader_['name']}" + f", with {', '.join(detectors)}" * bool(detectors)
         )
-    summary = fusion.summary().to_pandas().reset_index()
+    summary = fusion.summary().to_dataframe().reset_index()
     return [*parts, "", _table(summary), "", *_meanings(summary), ""]
 
 
 def _result(result: xr.Dataset) -> list[Any]:
     if "findings" in result.attrs:
         scores = result["score"].sel(condition="sound", metric=["accuracy", "f1_macro", "log_loss"])
-        return [*result.attrs["findings"], "", _table(scores.mean(["repeat", "fold"]).to_pandas().reset_index())]
+        return [
+            *result.attrs["findings"],
+            "",
+            _table(pd.DataFrame(scores.mean(["repeat", "fold"]).to_pandas()).reset_index()),
+        ]
     if {"probability", "decision", "present", "conflict"} <= set(result.data_vars) and "sample" in result.dims:
         rows = result.sizes["sample"]
         first = result.isel(sample=slice(_SHOWN_ROWS)).assign_attrs(id=result.attrs.get("id", "sample"))

@@ -75,7 +75,7 @@ def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> 
         result = result.assign_coords(column=list(rows.carried.columns))
         result["carried"] = xr.Variable(("sample", "column"), rows.carried.to_numpy(object), fastpath=True)
     if rows.ids is None:
-        return result.assign_coords(sample=first_row + np.arange(len(heard)))
+        return result.assign_coords(sample=first_row + np.arange(len(best)))
     return result.assign_coords(sample=rows.ids.to_numpy(object)).assign_attrs(id=str(rows.ids.name))
 
 

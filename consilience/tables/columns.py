@@ -103,7 +103,7 @@ def _is_vector(columns: list[Column], cells: Cells, classes: Collection[str]) ->
     if any(len(column.texts) > max(_FEW, len(classes) + _FEW) for column in columns):
         return True
     values = set().union(*map(cells.vocabulary, columns))
-    if values <= {"0", "1"} and (sum(column.matches(r"1(\.0*)?")[column.codes] for column in columns) <= 1).all():
+    if values <= {"0", "1"} and np.sum([own.matches(r"1(\.0*)?")[own.codes] for own in columns], axis=0).max() <= 1:
         return True  # Each row marks one class.
     if not classes:
         return not all(re.fullmatch(r"-?\d+", value) for value in values)

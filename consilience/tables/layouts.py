@@ -125,7 +125,7 @@ def _joined(
         if (header := find(frame, target)) is not None:
             labels.append(as_text(frame.pop(header)).set_axis(ids))
         if path in longs:
-            parts[path] = _spread(frame, ids, *longs[path][1:], path, journal)
+            parts[path] = _spread(frame, ids, longs[path][1], longs[path][2], path, journal)
         else:
             name = stem if stems.count(stem) == 1 else f"{path.resolve().parent.name}/{stem}"
             parts[path] = _one_source(frame, ids, name, path)
