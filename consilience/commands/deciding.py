@@ -23,11 +23,14 @@ def policy_of(answering: Answering, fusion: Fusion) -> Policy:
             f"--abstain is {answering.abstain:g}, at which no row is ever left. It is the cost of no decision beside 1 "
             "for a wrong one, so 0.1 leaves the rows that are under 90% sure."
         )
+    thresholds = dict(_threshold(text, classes) for text in answering.threshold or ())
+    if len(thresholds) == len(classes):
+        raise ValueError("Every class has a --threshold. Leave one without, for the rows that reach none.")
     # A cost for one mistake overrules that for its whole class.
     costs = sorted((_cost(text, classes) for text in answering.cost or ()), key=lambda cost: isinstance(cost[0], tuple))
     return Policy(
         cost=dict(costs),
-        threshold=_threshold(answering.threshold, classes) if answering.threshold else None,
+        thresholds=thresholds,
         abstain=answering.abstain,
         coverage=answering.coverage,
         by_class=answering.by_class,

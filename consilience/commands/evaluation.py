@@ -1,14 +1,23 @@
 """The command `evaluate`."""
 
+import shlex
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from consilience.commands import training
 from consilience.commands.declarations import request_of
 from consilience.commands.options import Images, Learning, Reading
 from consilience.commands.terminal import Terminal
+from consilience.core.wording import listing
 from consilience.experiments import report
 from consilience.experiments.validation import default_models
+from consilience.tables.reading import TrainingTable
+
+_ENGINES = {"BayesFusion": "bayes", "BeliefFusion": "belief"}
+_MOST_COUNTED_ROWS = 1_000_000
 
 
 def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, folds: int, screen: Terminal) -> None:
@@ -17,12 +26,61 @@ def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, fol
     folder.mkdir(parents=True, exist_ok=True)
     request = request_of(reading)
     table, fusion = training.read(request, plan, images, [folder / name for name in report.OUTPUTS], screen.progress)
-    own = {"your model": fusion} if plan.model else {"published": fusion} if plan.preset else {}
-    sources = dict(fusion.sources or {})
-    with screen.progress.status("Evaluating") as status:
-        folds = folds if table.groups is None else min(folds, table.groups.nunique())
-        options: dict[str, Any] = {"models": own | default_models(), "groups": table.groups, "folds": folds}
-        result = report.evaluate(table.X, table.y, folder, sources=sources, progress=status.update, **options)
     screen.say(*training.account_of(table, request))
-    screen.say("Sources: " + ", ".join(f"{name} ({type(source).__name__})" for name, source in sources.items()))
-    screen.say(*result.attrs["findings"], f"The report is {folder / report.OUTPUTS[1]}.")
+    table, sources = _one_row_a_count(table), dict(fusion.sources or {})
+    own = {"your model": fusion} if plan.model else {"published": fusion} if plan.preset else {}
+    models = own | {name: model for name, model in default_models().items() if plan.engine in (None, _ENGINES[name])}
+    # Beside --model, the other fusions get its sources, which only Python can say.
+    plans = {} if plan.model else {name: replace(plan, engine=_ENGINES[name], preset=None) for name in _ENGINES}
+    plans |= dict.fromkeys(own, plan)
+    screen.warned_rows = "omitted"
+    with screen.steps("Evaluating") as progress:
+        result = report.evaluate(
+            table.X,
+            table.y,
+            folder,
+            models=models,
+            sources=sources,
+            groups=table.groups,
+            ids=table.ids,
+            folds=folds if table.groups is None else min(folds, table.groups.nunique()),
+            commands={name: _fit_command(reading, own, replace(images, pictures=None)) for name, own in plans.items()},
+            progress=progress,
+        )
+    kinds: dict[str, list[str]] = {}
+    for name, source in sources.items():
+        kinds.setdefault(type(source).__name__, []).append(name)
+    screen.say("Sources: " + "; ".join(f"{listing(names)} ({kind})" for kind, names in kinds.items()) + ".", "")
+    screen.say(*result.attrs["findings"], "")
+    screen.say(*(f"{purpose}\n  {command}" for purpose, command in result.attrs["commands"].items()))
+    screen.say(f"The report is {folder / report.OUTPUTS[1]}, with its figures as CSV beside it.")
+
+
+def _one_row_a_count(table: TrainingTable) -> TrainingTable:
+    """Folds are made of samples, so a row that counts several is written out that many times."""
+    if table.weights is None:
+        return table
+    if (table.weights % 1).any() or table.weights.sum() > _MOST_COUNTED_ROWS:
+        raise ValueError(
+            f"For evaluate, --weight must count rows: whole numbers, {_MOST_COUNTED_ROWS:,} in all at most."
+        )
+    rows = np.repeat(np.arange(len(table.weights)), table.weights.to_numpy(int))
+
+    def repeated(values: Any) -> Any:
+        return None if values is None else values.iloc[rows].reset_index(drop=True)
+
+    X = {name: repeated(values) for name, values in table.X.items()}
+    return replace(
+        table, X=X, y=repeated(table.y), ids=repeated(table.ids), groups=repeated(table.groups), weights=None
+    )
+
+
+def _fit_command(reading: Reading, *others: Any) -> str:
+    """Write the options again as they were given."""
+    words = ["consilience", "fit", *map(str, reading.tables)]
+    for group in (*others, replace(reading, tables=[])):
+        for field in fields(group):
+            given, option = getattr(group, field.name), "--id" if field.name == "identifier" else f"--{field.name}"
+            for value in given if isinstance(given, list) else filter(None, [given]):
+                words += [option.replace("_", "-")] + [str(value)] * (value is not True)
+    return shlex.join([*words, "-o", "model.nc"])

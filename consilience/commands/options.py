@@ -96,7 +96,8 @@ class Answering:
     carry: Annotated[str, Option(metavar="COLUMN,...|all", help="Columns to copy to the answers.")] = ""
     top: Annotated[int | None, Option(min=1, metavar="N", help="Also list the N most probable classes.")] = None
     threshold: Annotated[
-        str | None, Option(metavar="CLASS=P", help="Decide this class wherever its probability is at least P.")
+        list[str] | None,
+        Option(metavar="CLASS=P", help="Decide this class just where its probability is at least P. May be repeated."),
     ] = None
     cost: Annotated[
         list[str] | None,

@@ -15,11 +15,10 @@ from consilience.commands.options import Answering, Images, Reading, split
 from consilience.commands.showing import load_trusting
 from consilience.commands.terminal import Terminal
 from consilience.core.files import protect
-from consilience.core.wording import require_choice
+from consilience.core.wording import counted, require_choice
 from consilience.models.fusion import Fusion
 from consilience.models.inputs import of_sources
 from consilience.tables.answers import Policy, answers
-from consilience.tables.journal import counted
 from consilience.tables.layouts import Request
 from consilience.tables.streaming import NewRows, read_new
 from consilience.tables.writing import ENDINGS, write_answers
@@ -69,7 +68,7 @@ def deliver(parts: Iterable[xr.Dataset], output: Path | None) -> list[str]:
 
 
 def of_table(fusion: Fusion, request: Request, answering: Answering, screen: Terminal) -> Iterator[xr.Dataset]:
-    done, policy, screen.adds_rows = 0, policy_of(answering, fusion), True
+    done, policy, screen.warned_rows = 0, policy_of(answering, fusion), "added"
     with screen.progress.status("Predicting") as status:
         for rows in read_new(request, fusion, split(answering.carry)):
             result = answers(fusion, rows, done, policy)

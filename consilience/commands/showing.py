@@ -63,9 +63,11 @@ def description(fusion: Fusion) -> list[Any]:
 
 def _result(result: xr.Dataset) -> list[Any]:
     if "findings" in result.attrs:
+        commands = [line for step in result.attrs.get("commands", {}).items() for line in step]
         scores = result["score"].sel(condition="sound", metric=["accuracy", "f1_macro", "log_loss"])
         return [
             *result.attrs["findings"],
+            *commands,
             "",
             _table(pd.DataFrame(scores.mean(["repeat", "fold"]).to_pandas()).reset_index()),
         ]

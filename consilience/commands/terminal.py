@@ -3,9 +3,9 @@
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import typer
 from rich.console import Console
@@ -24,8 +24,8 @@ class Terminal:
     def __init__(self) -> None:
         plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
         self.out, self.progress = Console(**plain), Console(stderr=True, **plain)
-        #: Whether the rows of like warnings add up, as they do over the runs of one long file.
-        self.adds_rows = False
+        #: The rows that like warnings count add up over the runs of one long file, and mean nothing over folds.
+        self.warned_rows: Literal["first", "added", "omitted"] = "first"
         self._said: list[tuple[Console, Any]] = []
         self._warnings: dict[str, dict[str, str]] = {}
 
@@ -33,14 +33,22 @@ class Terminal:
         """What is said `aside` goes to standard error, since standard output may hold the answers."""
         self._said += [(self.progress if aside else self.out, part) for part in parts]
 
+    @contextmanager
+    def steps(self, first: str) -> Iterator[Callable[[str], None]]:
+        """Show which step of long work is under way. In a log, where nothing can move, each gets a line."""
+        with self.progress.status(first) as status:
+            yield status.update if self.progress.is_terminal else self.progress.print
+
     def warn(self, message: Any, *_: Any, **__: Any) -> None:
         text = " ".join(str(message).split())
+        if self.warned_rows == "omitted":
+            text = re.sub(rf"{_ROWS.pattern} \(first: [^)]*\)", "some held-out rows", text)
         topic = re.sub(r"(#(, | and )?)+( ?more)?|(?<=row)s", "", re.sub(rf"{_QUOTED}|-?\d+(?:[.,]\d+)*", "#", text))
         subject = next(iter(re.findall(_QUOTED, text)), "")
         earlier = self._warnings.setdefault(topic, {}).get(subject)
         if earlier is None:
             self._warnings[topic][subject] = text
-        elif self.adds_rows and (old := _ROWS.search(earlier)) and (new := _ROWS.search(text)):
+        elif self.warned_rows == "added" and (old := _ROWS.search(earlier)) and (new := _ROWS.search(text)):
             total = sum(int(match[1].replace(",", "")) for match in (old, new))
             self._warnings[topic][subject] = _ROWS.sub(f"{total:,} rows", earlier, count=1)
 

@@ -20,6 +20,10 @@ def listing(values: Iterable[Any], most: int = 8) -> str:
     return ", ".join(map(show, values[:most])) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * int(count != 1)}"
+
+
 def require_choice(value: Any, choices: Iterable[Any], name: str) -> None:
     if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
         raise ValueError(f"{name} is {show(value)}. Give one of {listing(choices, most=20)}.")

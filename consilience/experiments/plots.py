@@ -1,6 +1,6 @@
 """A Matplotlib figure for each kind of result. Names are drawn as they are, never as mathematics."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any, ParamSpec
 
@@ -117,6 +117,24 @@ def confusion(counts: xr.DataArray) -> Figure:
     ax.set_xticks(range(len(classes)), classes, rotation=30, ha="right")
     _list_down(ax, classes)
     ax.set(xlabel="decision", ylabel="truth")
+    return figure
+
+
+@_styled
+def precision_recall(curves: Mapping[str, Any], chosen: Any, share: float, title: str) -> Figure:
+    """Show tables of `recall` and `precision`, the `chosen` row of the first, and the class's `share` of all rows."""
+    figure = Figure((4.2, 3.9), layout="constrained")
+    ax = figure.subplots()
+    for at, curve in enumerate(curves.values()):
+        style: Any = {"color": "0.6"} if at else {"color": "C0", "linewidth": 2, "zorder": 3}
+        ax.step([0, *curve["recall"]], [curve["precision"].iloc[0], *curve["precision"]], where="pre", **style)
+    ax.axhline(share, color="0.4", linestyle=":")
+    ax.plot(chosen["recall"], chosen["precision"], "o", color="C3", zorder=4)
+    ax.set(xlim=(0, 1.02), ylim=(0, 1.03), xlabel="recall", ylabel="precision", title=_names([title], 40)[0])
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    names = [*_names(curves, 22), "chance", f"threshold {chosen['threshold']:g}"]
+    figure.legend(ax.lines, names, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -21,6 +21,14 @@ from consilience.models.sources.base import Source
 
 CONDITIONS = ["sound", "one missing", "one wrong"]
 MOST_RANKS = 10
+
+
+class Trial(NamedTuple):
+    """One fold's models, each `fitted` and with its test rows, and all `answers`, baselines too, by condition."""
+
+    fold: Fold
+    fitted: dict[str, tuple[Any, Inputs]]
+    answers: dict[str, list[Answer]]
 
 
 def default_models() -> dict[str, Fusion]:
@@ -59,23 +67,26 @@ def cross_validate(
         accuracy, `seconds` to predict, and `accuracy_without` each source for the first fusion. Summed over all folds:
         `confusion`, and the `calibration` curve.
     """
-    return validate(X, y, models, sources, groups, folds, repeats, seed, progress)[0]
+    models = default_models() if models is None else models
+    study = study_of(X, y, groups, sources, models)
+    return validate(study, models, folds=folds, repeats=repeats, seed=seed, progress=progress)
+
+
+def study_of(X: Any, y: Any, groups: Any, sources: Mapping[str, Source] | None, models: Mapping[str, Any]) -> Study:
+    return Study.of(X, y, groups, sources or declared_sources(models, X))
 
 
 def validate(
-    X: Any,
-    y: Any,
-    models: Mapping[str, Any] | None,
-    sources: Mapping[str, Source] | None,
-    groups: Any,
+    study: Study,
+    models: Mapping[str, Any],
+    *,
     folds: int,
-    repeats: int,
-    seed: int,
-    progress: Callable[[str], None] | None,
-) -> tuple[xr.Dataset, Fold]:
-    """Do `cross_validate`, and also return the last fold, whose base classifiers are fitted."""
-    models = default_models() if models is None else models
-    study = Study.of(X, y, groups, sources or declared_sources(models, X))
+    repeats: int = 1,
+    seed: int = 0,
+    progress: Callable[[str], None] | None = None,
+    keep: Callable[[Trial], None] | None = None,
+) -> xr.Dataset:
+    """Do `cross_validate`, and hand each fold's trial to `keep`."""
     baselines = [*COMBINED, *map(alone, study.sources)]
     if taken := [name for name in models if name in baselines]:
         raise ValueError(f"The baselines are called {listing(taken)} too. Give the models other names.")
@@ -86,7 +97,10 @@ def validate(
         for fold in study.folds(folds, seed + repeat):
             if progress:
                 progress(f"Fold {len(runs) + 1} of {folds * repeats}")
-            runs.append(_run(fold, models, np.random.default_rng([seed, len(runs)])))
+            trial = _trial(fold, models, np.random.default_rng([seed, len(runs)]))
+            runs.append(_measured(trial))
+            if keep:
+                keep(trial)
 
     def each(name: str, *dimensions: str) -> tuple[tuple[str, ...], Floats]:
         values = np.array([run[name] for run in runs])
@@ -114,7 +128,7 @@ def validate(
     notes = study.notes(folds, seed, repeats=repeats, models={name: repr(model) for name, model in models.items()})
     if fusions := [name for name, model in models.items() if isinstance(model, Fusion)]:
         notes["first_fusion"] = fusions[0]
-    return xr.Dataset(variables, coordinates, notes).transpose("model", ...), fold
+    return xr.Dataset(variables, coordinates, notes).transpose("model", ...)
 
 
 def declared_sources(models: Mapping[str, Any], X: Any) -> Mapping[str, Source] | None:
@@ -134,8 +148,8 @@ def top_n(truth: Integers, answer: Answer) -> Floats:
     return (answer.order[:, :MOST_RANKS] == truth[:, None]).cumsum(axis=1).mean(axis=0)
 
 
-def _run(fold: Fold, models: Mapping[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    names, truth, classes = list(fold.study.sources), fold.truth, len(fold.study.classes)
+def _trial(fold: Fold, models: Mapping[str, Any], rng: np.random.Generator) -> Trial:
+    names, truth = list(fold.study.sources), fold.truth
     unlucky, donors = rng.integers(len(names), size=len(truth)), rng.permutation(len(truth))
     present = np.array(
         [own.present() for own in all_readings(read_sources(fold.study.rows(fold.test)), names).values()]
@@ -148,20 +162,28 @@ def _run(fold: Fold, models: Mapping[str, Any], rng: np.random.Generator) -> dic
     def conditions(X: Inputs) -> list[Inputs]:
         return [X, replaced(X, failed, None), replaced(X, failed, take(X, donors))]
 
-    answers: list[list[Answer]] = []
-    seconds, without = [], np.full(len(names), np.nan)
-    for model in models.values():
-        fitted, test = fold.fit(model)
-        is_fusion = isinstance(fitted, Fusion)
-        answers.append([fold.answer(fitted, X, likelihood=True) for X in conditions(test)[: 3 if is_fusion else 1]])
-        start = time.perf_counter()
-        fold.answer(fitted, test)
-        seconds.append(time.perf_counter() - start)
-        if is_fusion and np.isnan(without).all():
-            dropped = [replaced(test, {name: np.ones(len(truth), dtype=bool)}, None) for name in names]
-            without = np.array([np.mean(fold.answer(fitted, X).order[:, 0] == truth) for X in dropped])
+    fitted, answers = {name: fold.fit(model) for name, model in models.items()}, dict[str, list[Answer]]()
+    for name, (model, test) in fitted.items():
+        tried = conditions(test) if isinstance(model, Fusion) else [test]
+        answers[name] = [fold.answer(model, X, likelihood=True) for X in tried]
     baselines = Baselines(fold)
-    answers += map(list, zip(*(baselines.answers(X).values() for X in conditions(baselines.test)), strict=True))
+    for X in conditions(baselines.test):
+        for name, answer in baselines.answers(X).items():
+            answers.setdefault(name, []).append(answer)
+    return Trial(fold, fitted, answers)
+
+
+def _measured(trial: Trial) -> dict[str, Any]:
+    fold, answers = trial.fold, list(trial.answers.values())
+    names, truth, classes = list(fold.study.sources), fold.truth, len(fold.study.classes)
+    seconds, without = [], np.full(len(names), np.nan)
+    for model, test in trial.fitted.values():
+        start = time.perf_counter()
+        fold.answer(model, test)
+        seconds.append(time.perf_counter() - start)
+        if isinstance(model, Fusion) and np.isnan(without).all():
+            dropped = [replaced(test, {name: np.ones(len(truth), dtype=bool)}, None) for name in names]
+            without = np.array([np.mean(fold.answer(model, X).order[:, 0] == truth) for X in dropped])
     scores = np.full((len(answers), len(CONDITIONS), len(METRICS)), np.nan)
     for position, own in enumerate(answers):
         scores[position, : len(own)] = [measure(truth, a.probability, a.order[:, 0], a.log_likelihood) for a in own]
@@ -169,7 +191,7 @@ def _run(fold: Fold, models: Mapping[str, Any], rng: np.random.Generator) -> dic
     return {
         "score": scores,
         "top_n": [top_n(truth, answer) for answer in sound],
-        "seconds": seconds + [np.nan] * (len(answers) - len(models)),
+        "seconds": seconds + [np.nan] * (len(answers) - len(seconds)),
         "without": without,
         "confusion": np.array([confusion_matrix(truth, a.order[:, 0], labels=np.arange(classes)) for a in sound]),
         "calibration": np.array([calibration(truth, answer.probability, answer.order[:, 0]) for answer in sound]),

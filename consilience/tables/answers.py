@@ -25,10 +25,10 @@ _DECIMALS = 6
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """How to decide, and what to list. `cost` and `abstain` are as in `decide`; `threshold` is (class, least)."""
+    """How to decide, and what to list. `cost` and `abstain` are as in `decide`."""
 
     cost: Mapping[Any, float] = field(default_factory=dict)
-    threshold: tuple[Any, float] | None = None
+    thresholds: Mapping[Any, float] = field(default_factory=dict)
     abstain: float | None = None
     coverage: float | None = None
     by_class: bool = False
@@ -82,10 +82,10 @@ def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> 
 def _decisions(result: xr.Dataset, best: Integers, policy: Policy) -> tuple[Integers, Booleans]:
     """Return the position of each row's class, and whether to abstain there."""
     labels, probability = result.indexes["label"], result["probability"].to_numpy()
-    if policy.threshold is not None:
-        at = labels.get_loc(policy.threshold[0])
-        other = np.where(np.arange(len(labels)) == at, -1, probability).argmax(axis=1)
-        best = np.where(probability[:, at] >= policy.threshold[1], at, other)
+    if policy.thresholds:
+        # A class that reaches its threshold goes before all that have none, and one that falls short after them.
+        least = np.array([policy.thresholds.get(label, np.nan) for label in labels])
+        best = (probability + 2 * (probability >= least) - 2 * (probability < least)).argmax(axis=1)
     elif policy.cost or policy.abstain is not None:
         choice = cs.decide(result, policy.cost or None, policy.abstain)
         best = labels.get_indexer(choice["decision"].to_numpy()) if policy.cost else best

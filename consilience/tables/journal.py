@@ -3,13 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from consilience.core.wording import listing
+from consilience.core.wording import counted, listing
 
 _MOST_SHOWN = 8
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _first_few(parts: Sequence[str], separator: str) -> str:

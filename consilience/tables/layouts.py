@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from consilience.core.wording import listing, show
+from consilience.core.wording import counted, listing, show
 from consilience.tables.cells import Cells, Dialect
 from consilience.tables.formats import is_empty, name_of, read_runs
 from consilience.tables.headers import Expected, find, is_id_name, require
-from consilience.tables.journal import Journal, counted
+from consilience.tables.journal import Journal
 from consilience.tables.spelling import GAPS, as_text, key_of, name_key, tidy
 
 # The usual names of the item, the source and the answer of the long form.

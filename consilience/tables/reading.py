@@ -30,7 +30,7 @@ from consilience.tables.columns import (
 from consilience.tables.formats import is_empty
 from consilience.tables.headers import find, require
 from consilience.tables.layouts import Request, read_rows, seems_long
-from consilience.tables.spelling import GAPS, as_text, key_of, no_and_yes
+from consilience.tables.spelling import GAPS, MINUS_SIGNS, WORDS_FOR_NONE, as_text, key_of, no_and_yes
 
 # Numbers that instruments and surveys write for "no reading".
 _PLACEHOLDERS = -9999, -999, -99, 999, 9999, 99999
@@ -215,7 +215,11 @@ def _strays(columns: Columns, used: list[str], identifier: str | None, cells: Ce
     rows = own[0].cells.index
     cells.journal.skipped("of totals", rows[totals])
     cells.journal.skipped("of units or notes", rows[units])
-    return totals | units
+    unread = strays.unread(own, cells, {*MINUS_SIGNS, *WORDS_FOR_NONE, *listed, *cells.kept}) & ~(totals | units)
+    cells.journal.skipped("with no reading and no label", rows[unread])
+    if (stray := totals | units | unread).all():
+        raise ValueError(f"{cells.source} has no row with a reading.")
+    return stray
 
 
 def _sources(

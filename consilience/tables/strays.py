@@ -22,6 +22,18 @@ def totals(first: Column, ids: Column | None, cells: Cells) -> Booleans:
     return marked
 
 
+def unread(columns: Collection[Column], cells: Cells, meant: Collection[str]) -> Booleans:
+    """Mark the rows that have only gaps in these columns. Words for a gap that may be `meant` as values are none."""
+    marked = np.ones(len(next(iter(columns)).cells), dtype=bool)
+    for column in columns:
+        if marked.any():
+            own, is_typed = column.untyped, ~np.isnan(column.typed)
+            gaps = cells.gaps(own) & (cells.is_numeric(column) | ~own.plain.str.lower().isin(meant).to_numpy(bool))
+            marked[~is_typed] &= gaps[own.codes]
+            marked[is_typed] = False
+    return marked
+
+
 def units(numeric: Collection[Column], others: Collection[Column], ids: Column | None, cells: Cells) -> Booleans:
     """Mark the rows without an id that have words where numbers belong, and no number.
 

@@ -15,10 +15,9 @@ from consilience.core.wording import listing
 from consilience.tables import strays, values
 from consilience.tables.cells import Cells, Column
 from consilience.tables.columns import Layout, declared_layout, headers_of
-from consilience.tables.formats import is_empty
 from consilience.tables.headers import find, is_id_name, require
 from consilience.tables.layouts import Request, read_rows
-from consilience.tables.spelling import as_text, name_key
+from consilience.tables.spelling import MINUS_SIGNS, WORDS_FOR_NONE, WORDS_FOR_UNKNOWN, as_text, name_key
 
 if TYPE_CHECKING:
     from consilience.models.fusion import Fusion
@@ -123,7 +122,11 @@ def _strays(
     totals = strays.totals(columns[frame.columns[0]], ids, cells)
     kinds = {"of totals": totals, "of units or notes": strays.units(numeric, worded, ids, cells) & ~totals}
     if ids is not None:
-        kinds["with nothing in it"] = is_empty(frame)
+        unnamed = (ids.texts == "").to_numpy(bool)[ids.codes] & ~kinds["of units or notes"] & ~totals
+        kinds["with no id and no reading"] = unnamed & (
+            unnamed.any()
+            and strays.unread([*numeric, *worded], cells, MINUS_SIGNS | WORDS_FOR_NONE | WORDS_FOR_UNKNOWN)
+        )
     for reason, rows in kinds.items():
         cells.journal.skipped(reason, frame.index[rows])
     return np.any(list(kinds.values()), axis=0)

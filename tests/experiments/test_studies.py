@@ -1,3 +1,4 @@
+import re
 from typing import ClassVar
 
 import numpy as np
@@ -114,7 +115,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path):
     assert result.attrs["findings"][0].startswith("Use ")
     assert "&lt;b&gt;$x^$" in page
     assert not any(text in page for text in ("<script", "<b>", "http://", "https://"))
-    assert page.count('src="data:image/png') == 7
+    assert not re.search(r'(src|href)="(?!data:)', page)
     xr.testing.assert_identical(cs.load(tmp_path / "out" / "results.nc"), result)
 
 

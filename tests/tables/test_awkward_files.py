@@ -105,3 +105,11 @@ def test_probabilities_without_labels_follow_their_sources():
     table, found = pd.read_csv("prob_nolabel.csv", index_col=0), answers("fuse prob_nolabel.csv --classes well,ill")
     assert set(found["decision"][(table > 0.5).all(axis=1).to_numpy()]) == {"ill"}
     assert set(found["decision"][(table < 0.5).all(axis=1).to_numpy()]) == {"well"}
+
+
+def test_evaluate_names_the_leak_and_counts_what_was_caught():
+    assert "'treated' is likely a leak" in said("evaluate leak.csv --target truth --folds 2 -o out")
+    run("evaluate rare.csv --target failure --folds 2 -o out")
+    rows = pd.read_csv("out/report-rows.csv")
+    caught = (rows["truth"] & rows["decision"]).sum()
+    assert f"caught {caught} of 12 rows" in cs.load("out/results.nc").attrs["findings"][0]

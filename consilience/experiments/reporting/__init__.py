@@ -1,0 +1,1 @@
+"""The parts of a report: held-out answers, what they show, and the sections that say it."""

@@ -1,0 +1,98 @@
+"""A report as a list of sections, and how it is written: one page that stands alone, and each table as CSV."""
+
+import base64
+import io
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from consilience.core.files import replacing
+from consilience.core.sheets import write_csv
+
+PAGE = "report.html"
+PERCENT, COUNT, POINTS = "{:.1%}", "{:,}", "{:+z.1f}"
+
+
+class Cell(NamedTuple):
+    """`bar` and `shade` are shares from 0 to 1."""
+
+    text: str
+    is_number: bool
+    bar: float | None
+    shade: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """The page shows the first `most_rows`, and the file `report-<name>.csv` has them all.
+
+    A column with one of the `formats` is numbers. The column `bar` is also drawn, and the rows `marked` stand out.
+    """
+
+    name: str
+    frame: pd.DataFrame
+    formats: Mapping[Any, str] = field(default_factory=dict)
+    most_rows: int = 30
+    bar: str | None = None
+    marked: Collection[int] = ()
+    shades: Any = None
+
+    @property
+    def file(self) -> str:
+        return file_of(self.name)
+
+    def rows(self) -> list[list[Cell]]:
+        shown = self.frame[: self.most_rows].astype(object)
+        return [
+            [
+                Cell(
+                    "" if pd.isna(value) else self.formats.get(header, "{}").format(value),
+                    header in self.formats,
+                    float(np.clip(value, 0, 1)) if header == self.bar and pd.notna(value) else None,
+                    None if self.shades is None or not at else float(self.shades[row, at - 1]),
+                )
+                for at, (header, value) in enumerate(zip(shown.columns, values, strict=True))
+            ]
+            for row, values in enumerate(shown.to_numpy())
+        ]
+
+
+class Chart(NamedTuple):
+    figure: Figure
+    description: str
+
+    def address(self) -> str:
+        buffer = io.BytesIO()
+        self.figure.savefig(buffer, format="png", dpi=200, metadata={"Software": None})
+        return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    charts: Sequence[Chart] = ()
+    tables: Sequence[Table] = ()
+
+
+def file_of(table: str) -> str:
+    return f"report-{table}.csv"
+
+
+def write(folder: Path, findings: Sequence[str], commands: Mapping[str, str], sections: Sequence[Section]) -> None:
+    """`commands` are shown below the `findings`, each under what it is for."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("consilience.experiments.reporting", "."), autoescape=True
+    )
+    page = environment.get_template(PAGE).render(findings=findings, commands=commands, sections=sections)
+    for table in (table for section in sections for table in section.tables):
+        with replacing(folder / table.file) as partial, partial.open("wb") as file:
+            write_csv([table.frame.round(6).rename(columns=str)], file)
+    with replacing(folder / PAGE) as partial:
+        partial.write_text(page, encoding="utf-8")

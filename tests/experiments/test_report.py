@@ -1,0 +1,144 @@
+"""What the report says, and that its figures are those of the rows."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from command_line import answers, run, votes
+from sklearn.dummy import DummyClassifier
+from sklearn.metrics import average_precision_score
+
+import consilience as cs
+from consilience import experiments
+from consilience.experiments.reporting.yardstick import Guesses, Yardstick, average_precision, rare_classes
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def evaluated(X, y, models=None):
+    result = experiments.evaluate(X, y, "out", folds=2, models=models or {"BayesFusion": cs.BayesFusion()})
+    return " ".join(result.attrs["findings"])
+
+
+def noisy(y, rng, right):
+    return np.where(rng.random(len(y)) < right, y, 1 - y)
+
+
+def test_average_precision_is_scikit_learn_s():
+    rng = np.random.default_rng(0)
+    wanted, score, kept = rng.random(200) < 0.2, rng.random(200).round(1), rng.random((3, 200)) < 0.8
+    expected = [average_precision_score(wanted[rows], score[rows]) for rows in kept]
+    np.testing.assert_allclose(average_precision(wanted, score, kept), expected)
+
+
+def test_the_error_of_a_gap_is_near_the_textbook_s():
+    rng = np.random.default_rng(0)
+    truth = rng.integers(2, size=4000)
+    first, second = (Guesses(noisy(truth, rng, right), None, None) for right in (0.9, 0.8))
+    gap = Yardstick.of(truth, np.array([], dtype=int), None).gap(first, second)
+    differences = (first.decision == truth).astype(int) - (second.decision == truth)
+    assert gap.size == pytest.approx(differences.mean())
+    assert gap.error == pytest.approx(differences.std() / np.sqrt(4000), rel=0.35)
+
+
+@pytest.mark.parametrize(
+    ("counts", "rare"),
+    [([970, 30], [1]), ([20, 930, 50], [2, 0]), ([490, 490, 20], [2]), ([600, 400], []), ([9] * 99, [])],
+)
+def test_which_classes_are_rare(counts, rare):
+    assert rare_classes(np.array(counts)).tolist() == rare
+
+
+def test_with_a_rare_class_it_opens_with_catches_and_its_commands_run():
+    rng = np.random.default_rng(0)
+    y = rng.random(1200) < 0.05
+    table = pd.DataFrame({name: rng.normal(1.2 * y).round(2) for name in ("heat", "hum", "load")})
+    table.assign(state=np.where(y, "worn out", "fine"), id=[f"M{row}" for row in range(1200)]).to_csv("my table.csv")
+    printed = run("evaluate 'my table.csv' --target state --id id --folds 2 -o out")
+    notes, rows = cs.load("out/results.nc").attrs, pd.read_csv("out/report-rows.csv")
+    assert "Fold 2 of 2" in printed.stderr
+    assert set(rows["id"][rows["truth"] == "worn out"]) == {f"M{row}" for row in np.flatnonzero(y)}
+    assert rows["conflict"].is_monotonic_decreasing
+    alarms = rows["truth"][rows["decision"] == "worn out"]
+    caught = (alarms == "worn out").sum()
+    assert (
+        f"caught {caught} of {y.sum()} rows of class 'worn out', at the cost of {len(alarms) - caught}"
+        in notes["findings"][0]
+    )
+    assert f"catches none and is right on {1 - y.mean():.1%}" in notes["findings"][0]
+    assert notes["measure"] == "average precision"
+    assert pd.read_csv("out/report-classes.csv")["recall"][0] == pytest.approx(caught / y.sum(), abs=1e-6)
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "Precision against recall" in page
+    assert not re.search(r"ν|\btold\b|Listing more", re.sub('"data:[^"]*"', "", page))
+
+    fit, predict = (shlex.split(command)[1:] for command in notes["commands"].values())
+    run(fit)
+    assert type(cs.load("model.nc")).__name__ == notes["best"]
+    shutil.copy("my table.csv", "new.csv")
+    run(predict)
+    assert "--threshold" in predict
+    assert (pd.read_csv("answers.csv")["decision"] == "worn out").sum() > (
+        answers("predict model.nc new.csv")["decision"] == "worn out"
+    ).sum()
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda y, rng: np.where(y, "antibiotic", "discharged"),
+        lambda y, rng: y + rng.random(len(y)),
+        lambda y, rng: np.where(y, rng.random(len(y)), np.nan),
+    ],
+    ids=["words", "a number", "filled in afterwards"],
+)
+@pytest.mark.filterwarnings("ignore:Source 'treated'")
+def test_a_leak_is_named_first(leak):
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=200)
+    assert evaluated({"a": noisy(y, rng, 0.95), "treated": leak(y, rng)}, y).startswith("'treated' is likely a leak")
+
+
+def test_it_says_when_fusing_does_not_help():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=600)
+    said = evaluated({"a": noisy(y, rng, 0.95), "b": noisy(y, rng, 0.55)}, y)
+    assert "Fusing does not help" in said
+    assert "leak" not in said
+    said = evaluated({"a": noisy(y, rng, 0.5), "b": noisy(y, rng, 0.5)}, y)
+    assert "nor does any source alone" in said
+    assert not re.search("Use |depends|dropped", said)
+
+
+def test_it_says_when_a_baseline_wins():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=300)
+    said = evaluated({name: noisy(y, rng, 0.8) for name in "abc"}, y, {"mine": DummyClassifier()})
+    assert "A baseline wins" in said
+    assert "Use mine" not in said
+
+
+def test_sources_that_repeat_each_other_are_not_all_dropped():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=600)
+    twin = noisy(y, rng, 0.9)
+    said = evaluated({"a": twin, "b": twin, "noise": rng.integers(2, size=600)}, y)
+    verdicts = pd.read_csv("out/report-sources.csv", index_col=0)["verdict"]
+    assert (verdicts[["a", "b"]] == "can be dropped").sum() == 1
+    assert "depends most" not in said
+
+
+def test_counts_are_evaluated_as_rows_and_old_tables_do_not_linger():
+    votes(100).groupby(["a", "b", "truth"]).size().rename("n").to_csv("counts.csv")
+    Path("out").mkdir()
+    Path("out/report-thresholds.csv").write_text("old")
+    run("evaluate counts.csv --target truth --weight n --folds 2 --engine bayes -o out")
+    assert cs.load("out/results.nc").attrs["rows"] == 100
+    assert {path.name for path in Path("out").iterdir()} <= set(experiments.report.OUTPUTS) - {"report-thresholds.csv"}
