@@ -17,6 +17,7 @@ nav:
       - belief.md
       - uncertainty.md
       - images.md
+      - report.md
       - experiments.md
       - scaling.md
   - Reference:

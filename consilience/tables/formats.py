@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 from collections.abc import Iterator
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -166,9 +166,11 @@ def _has_row_names(names: list[str], rows: Rows, separator: str, path: Path) -> 
 
 def _text_frame(run: Rows, names: list[str], first: int, journal: Journal, path: Path) -> pd.DataFrame:
     index = pd.RangeIndex(first, first + len(run))
-    columns = [*zip_longest(*run, fillvalue="")]
-    columns += [("",) * len(run)] * (len(names) - len(columns))
-    frame = pa.table([pa.array(cells, pa.large_string()) for cells in columns], list(map(str, range(len(columns)))))
+    rows = pa.array(run, pa.list_(pa.large_string()))
+    starts, lengths = rows.offsets.to_numpy()[:-1], np.diff(rows.offsets.to_numpy())
+    width = max(len(names), lengths.max())
+    columns = [rows.values.take(pa.array(starts + at, mask=lengths <= at)).fill_null("") for at in range(width)]
+    frame = pa.table(columns, list(map(str, range(width))))
     frame = frame.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow")).set_axis(index)
     if len(columns) > len(names) and (beyond := ~is_empty(frame.iloc[:, len(names) :])).any():
         raise ValueError(
@@ -177,7 +179,7 @@ def _text_frame(run: Rows, names: list[str], first: int, journal: Journal, path:
         )
     frame = frame.iloc[:, : len(names)].set_axis(names, axis=1)
     # A line without separators is no row of the table, unless the table has one column.
-    if len(names) > 1 and (blank := np.fromiter(map(len, run), int) <= 1).any():
+    if len(names) > 1 and (blank := lengths <= 1).any():
         blank &= is_empty(frame)
         journal.skipped("with nothing in it", index[blank])
         return frame[~blank]
