@@ -1,6 +1,6 @@
 """Draw from the posterior of a Pyro model, by SVI or NUTS."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,25 @@ with needing("pyro"):
 _SVI_STEPS = 600
 _WARMUP = 200
 _FEWEST_DRAWS = 4
+# With more unknowns than this, only the strongest correlations among them are kept.
+_MOST_DENSE = 100
+_RANK = 10
 
 Draws = tuple[dict[str, Any], dict[str, float]]
 
 
-def sample(model: Callable[[], Any], method: str, shape: tuple[int, int], seed: int) -> Draws:
-    """Return (chains, draws) draws of each site, and notes on how the sampling went."""
+def sample(
+    model: Callable[[], Any],
+    method: str,
+    shape: tuple[int, int],
+    seed: int,
+    start: Mapping[str, Any] | None = None,
+    particles: int = 1,
+) -> Draws:
+    """Return (chains, draws) draws of each site, and notes on how the sampling went.
+
+    The sites in `start` begin at its values. With several `particles`, SVI gives the model's sites a leading axis.
+    """
     if method not in ("svi", "nuts"):
         raise ValueError(f"method is {show(method)}. Give 'svi' or 'nuts'.")
     if shape[0] < 1 or shape[1] < _FEWEST_DRAWS:
@@ -29,25 +42,33 @@ def sample(model: Callable[[], Any], method: str, shape: tuple[int, int], seed: 
     # Pyro's parameters and torch's generator are global, and the caller's must come through untouched.
     with torch.random.fork_rng(devices=[]), pyro.get_param_store().scope():
         torch.manual_seed(seed)
-        if not pyro.poutine.trace(model).get_trace().stochastic_nodes:
+        trace = pyro.poutine.trace(model).get_trace()
+        unknowns = sum(trace.nodes[name]["value"].numel() for name in trace.stochastic_nodes)
+        if not unknowns:
             return {}, {}
-        return (_svi if method == "svi" else _nuts)(model, shape)
+        first = infer.autoguide.init_to_value(values=dict(start or {}), fallback=infer.autoguide.init_to_median)
+        if method == "nuts":
+            return _nuts(model, shape, full_mass=unknowns <= _MOST_DENSE, init_strategy=first)
+        if unknowns <= _MOST_DENSE:
+            return _svi(model, infer.autoguide.AutoMultivariateNormal(model, first), shape, particles)
+        return _svi(model, infer.autoguide.AutoLowRankMultivariateNormal(model, first, rank=_RANK), shape, particles)
 
 
-def _svi(model: Callable[[], Any], shape: tuple[int, int]) -> Draws:
+def _svi(model: Callable[[], Any], guide: Any, shape: tuple[int, int], particles: int) -> Draws:
     """Fit a multivariate normal, which keeps the correlation between sources that repeat each other."""
-    guide = infer.autoguide.AutoMultivariateNormal(model)
     optimiser = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.02 ** (1 / _SVI_STEPS), "clip_norm": 100.0})
-    svi = infer.SVI(model, guide, optimiser, infer.Trace_ELBO())
+    elbo = infer.Trace_ELBO(particles, max_plate_nesting=0, vectorize_particles=particles > 1)
+    guide()
+    svi = infer.SVI(model, guide, optimiser, elbo)
     losses = np.array([svi.step() for _ in range(_SVI_STEPS)]).reshape(6, -1).mean(axis=1)
     with torch.no_grad(), pyro.plate("chain", shape[0], dim=-2), pyro.plate("draw", shape[1], dim=-1):
         return guide(), {"elbo": -losses[-1], "elbo_change": losses[-2] - losses[-1]}
 
 
-def _nuts(model: Callable[[], Any], shape: tuple[int, int]) -> Draws:
+def _nuts(model: Callable[[], Any], shape: tuple[int, int], **settings: Any) -> Draws:
     chains, divergences = [], 0
     for _ in range(shape[0]):
-        mcmc = infer.MCMC(infer.NUTS(model, full_mass=True), shape[1], _WARMUP, disable_progbar=True)
+        mcmc = infer.MCMC(infer.NUTS(model, **settings), shape[1], _WARMUP, disable_progbar=True)
         mcmc.run()
         chains.append(mcmc.get_samples())
         divergences += len(mcmc.diagnostics()["divergences"]["chain 0"])

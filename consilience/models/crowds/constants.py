@@ -1,6 +1,6 @@
 """The constants of learning from agreement, each with its reason."""
 
-#: A rater's hit rates are drawn towards the typical ones by this many answers a class, and their skill by this many in all.
+#: A rater's hit rate for a class is drawn towards the typical one by this many answers, and their skill by this many.
 LIKENESS = 10.0
 SKILL_ANSWERS = 10.0
 #: Which wrong class a rater picks is drawn towards the typical choice by this many errors for each class. With fewer,
