@@ -120,22 +120,14 @@ class RaterModel:
     def _confusion(self) -> Any:
         """Draw the hierarchy, and return the (raters, classes, answers) tables."""
         import torch
-        from pyro.distributions import Beta, Dirichlet, LogNormal, Normal
+        from pyro.distributions import Beta, Dirichlet
 
         one, classes, raters = torch.tensor(1.0, dtype=torch.float64), self.classes, self.raters
         if not raters:
             return one.new_ones((0, classes, classes))
-        hit_prior = Beta(one, one)
-        if "hits" not in self.priors:
-            typical = self._site("typical_hits", Beta(6 * one, 2 * one), classes)
-            spread = self._site("spread", LogNormal(log(_USUAL_SPREAD) * one, one / 2))[..., None, None]
-            likeness = self._site("likeness", LogNormal(log(LIKENESS) * one, one / 2))[..., None, None]
-            log_odds = (
-                typical.logit()[..., None, :] + spread * self._site("skill", Normal(0 * one, one), raters)[..., None]
-            )
-            hit_prior = Beta(likeness * log_odds.sigmoid(), likeness * (-log_odds).sigmoid())
+        hits = self._site("hits", Beta(one, one), raters, classes) if "hits" in self.priors else self._hits()
         # A hit rate of exactly 0 or 1 would have no logarithm.
-        hits = self._site("hits", hit_prior, raters, classes).clamp(1e-12, 1 - 1e-12)[..., None]
+        hits = hits.clamp(1e-12, 1 - 1e-12)[..., None]
         errors = one.new_ones((classes, 1))
         if classes > 2:
             typical = self._site("typical_errors", Dirichlet(ERRORS_A_CLASS * one.expand(classes - 1)), classes)
@@ -145,6 +137,28 @@ class RaterModel:
         true, said = torch.arange(classes)[:, None], torch.arange(classes)
         errors = errors[..., true, (said - (said > true).long()).clamp(max=classes - 2)]
         return torch.where(true == said, hits, (1 - hits) * errors)
+
+    def _hits(self) -> Any:
+        """Draw the (raters, classes) hit rates.
+
+        A rater with few answers has hit rates that follow their skill closely, which samplers handle badly. So the
+        site, `hit_log_odds`, leaves out that part of the skill. The distribution of the rates is unchanged.
+        """
+        import torch
+        from pyro.distributions import Beta, LogNormal, Normal, TransformedDistribution, transforms
+
+        one = torch.tensor(1.0, dtype=torch.float64)
+        typical = self._site("typical_hits", Beta(6 * one, 2 * one), self.classes)
+        spread = self._site("spread", LogNormal(log(_USUAL_SPREAD) * one, one / 2))[..., None, None]
+        likeness = self._site("likeness", LogNormal(log(LIKENESS) * one, one / 2))[..., None, None]
+        skill = spread * self._site("skill", Normal(0 * one, one), self.raters)[..., None]
+        centre = typical.logit()[..., None, :] + skill
+        answers = self.rater.bincount(minlength=self.raters)[:, None] / self.classes
+        followed = skill * LIKENESS / (LIKENESS + answers)
+        rates = Beta(likeness * centre.sigmoid(), likeness * (-centre).sigmoid())
+        steps = [transforms.SigmoidTransform().inv, transforms.AffineTransform(-followed, 1.0)]
+        rest = self._site("hit_log_odds", TransformedDistribution(rates, steps), self.raters, self.classes)
+        return (followed + rest).sigmoid()
 
     def _site(self, name: str, default: Any, *shape: int) -> Any:
         """Draw an array of the `shape` from the user's prior, or else the `default`."""
