@@ -52,7 +52,7 @@ def accuracy(reader, documents, manifest):
         ("All", "`BeliefFusion`"): cs.BeliefFusion(default.sources),
         ("All", "Naive Bayes"): cs.BayesFusion.naive(default.sources),
         ("Six ratios", "`BayesFusion`"): cs.BayesFusion({name: default.sources[name] for name in published.sources}),
-        ("Six ratios", "The published preset"): published,
+        ("Six ratios", "The published model"): published,
     }
     y, groups, rows = manifest["label"].to_numpy(), manifest["group"].to_numpy(), {}
     for label, model in models.items():

@@ -12,7 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 from joblib import Parallel, delayed
-from scenes import overlap, roughly_scanned, scene
+from scenes import roughly_scanned, scene
 from scipy.optimize import minimize
 from scipy.special import logsumexp, softmax
 
@@ -21,12 +21,16 @@ from consilience.detectors.documents.cues import CANDIDATES, candidates
 from consilience.detectors.documents.orientation import faces_in_any_turn
 from consilience.detectors.images import read_image
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from pictures import overlap
+
 # These are photographs, and so have no known corners.
 NOT_SCANS = {f"other_{number:03}" for number in (2, 3, 4, 9, 23, 24, 25, 26, 27, 38, 39, 40)}
 PAPERS = [f"other_{number:03}_front.jpg" for number in (1, 5, 8, 12, 16, 17, 18, 29)]
 # The whole picture has no edges, and its form says little about whether it is a scan.
 OF_THE_WHOLE = ["start", "paper inside", "least paper inside", "lightness", "lines held", "text tilted", "face held"]
-OF_THE_WHOLE += ["margin", "widest margin"]
+OF_THE_WHOLE += ["margin", "widest margin", "printed paper inside", "least printed paper inside"]
+OF_THE_WHOLE += ["spread of text", "density of text"]
 NEVER, SHARPNESS, PENALTY = -1e4, 30, 0.1
 
 

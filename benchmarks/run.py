@@ -18,6 +18,7 @@ SECTIONS = [
     "classifiers",
     "documents",
     "leaf_images",
+    "photographs",
     "speed",
     "networks",
     "belief_speed",

@@ -155,10 +155,3 @@ def roughly_scanned(rng, page):
     page = cv2.warpAffine(page, matrix, page.shape[1::-1], borderMode=cv2.BORDER_REPLICATE)
     page = cv2.resize(np.rot90(page, rng.integers(4)), None, fx=rng.uniform(0.8, 1), fy=rng.uniform(0.8, 1))
     return (page * rng.uniform(0.6, 1) * (1 + 0.06 * clouds(rng, page.shape, (3, 3)))).clip(0, 255).astype(np.uint8)
-
-
-def overlap(first, second):
-    """Return the intersection over union of two quadrilaterals."""
-    first, second = np.float32(first), np.float32(second)
-    shared = cv2.intersectConvexConvex(first, second)[0]
-    return shared / (cv2.contourArea(first) + cv2.contourArea(second) - shared)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from consilience.models.inputs import table
     from consilience.models.sources.base import Source
     from consilience.models.sources.category import Category
+    from consilience.models.sources.embedding import Embedding
     from consilience.models.sources.features import Features
     from consilience.models.sources.measurement import Measurement
     from consilience.models.sources.scores import Scores
@@ -26,6 +27,7 @@ __all__ = [
     "BayesFusion",
     "BeliefFusion",
     "Category",
+    "Embedding",
     "Features",
     "Graph",
     "Measurement",
@@ -48,6 +50,7 @@ _MODULES = {
     "BayesFusion": "models.bayes",
     "BeliefFusion": "models.belief",
     "Category": "models.sources.category",
+    "Embedding": "models.sources.embedding",
     "Features": "models.sources.features",
     "Graph": "inference.graph",
     "Measurement": "models.sources.measurement",

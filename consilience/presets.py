@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
 
-from consilience.detectors import DocumentReader, ImageReader, LeafReader
+from consilience.detectors import DocumentReader, ImageReader, LeafReader, PlantReader
 from consilience.detectors.documents.orientation import MOST_LINES
+from consilience.detectors.leaves.plants import EMBEDDING
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
 from consilience.models.fusion import Fusion
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category
+from consilience.models.sources.embedding import Embedding
 from consilience.models.sources.features import Features
 from consilience.models.sources.measurement import Measurement
 
-__all__ = ["Preset", "documents", "leaves"]
+__all__ = ["Preset", "documents", "leaves", "plants"]
 
 
 class Preset(NamedTuple):
@@ -43,14 +45,23 @@ def leaves(organs: Sequence[str] = (), *, published: bool = False, **settings: A
     return preset_for(LeafReader(organs, **settings), published)
 
 
+def plants(organs: Sequence[str] = ("leaf", "bark"), **settings: Any) -> Preset:
+    """Return a `PlantReader` with these `organs` and `settings`, and a `BayesFusion` that can refuse unknown things."""
+    return preset_for(PlantReader(organs, **settings), published=False)
+
+
 def preset_for(reader: ImageReader, published: bool) -> Preset:
     if published and isinstance(reader, DocumentReader):
         reader = clone(reader).set_params(ratios_only=True, crop=False)
-        caps = {name: 75 if name == "barcode_back" else 95 for name in reader.get_feature_names_out()}
+        caps = {name: 75 if name == "barcode_back" else 95 for name in reader.get_feature_names_out()[:-1]}
         return Preset(reader, BayesFusion.naive({n: Measurement.published(caps[n]) for n in caps}, prior="uniform"))
+    if published and isinstance(reader, PlantReader):
+        raise ValueError("Neither publication has an embedding. For the model of Coquin et al., use --read leaves.")
     sources: dict[str, Source] = {}
-    for name, _, field in (column.partition(".") for column in reader.get_feature_names_out()):
-        if field:
+    for name, _, field in (column.partition(".") for column in reader.get_feature_names_out()[:-1]):
+        if isinstance(reader, PlantReader) and name.endswith(EMBEDDING):
+            sources[name] = Embedding()
+        elif field:
             sources[name] = Features(RandomForestClassifier() if published else None)
         else:
             sources[name] = Category(list(range(MOST_LINES + 1))) if name.startswith("mrz") else Measurement()

@@ -50,6 +50,37 @@ def card(*, face=True, zone=2):
     return page
 
 
+def desk(page, corners, *, thumb=False):
+    """A photograph of wood, keys and litter, with a page at these corners, of which a thumb may hide one."""
+    rng = np.random.default_rng(0)
+    grain = cv2.resize(rng.normal(1, 0.04, (80, 5)), (720, 960), interpolation=cv2.INTER_CUBIC)
+    image = (grain[..., None] * (170, 120, 80)).astype(np.uint8)
+    for x, y in np.ndindex(9, 3):
+        cv2.rectangle(image, (80 * x + 9 * y, 130 + 70 * y), (80 * x + 9 * y + 68, 190 + 70 * y), (75, 75, 80), -1)
+    for colour in rng.integers(90, 230, (8, 3)).tolist():
+        cv2.ellipse(image, (rng.uniform((0, 450), (720, 960)), (260, 50), rng.uniform(0, 180)), colour, -1)
+    if page is not None:
+        frame = Boxes.upright([0, 0, *page.shape[1::-1]], [1]).corners[0].astype(np.float32)
+        matrix = cv2.getPerspectiveTransform(frame, np.float32(corners))
+        cv2.warpPerspective(page, matrix, (720, 960), image, borderMode=cv2.BORDER_TRANSPARENT)
+    if thumb:
+        cv2.line(image, corners[1], np.add(corners[1], (200, -150)).tolist(), (220, 170, 140), 80)
+    return image
+
+
+def overlap(first, second):
+    """The intersection over union of two quadrilaterals."""
+    first, second = np.float32(first), np.float32(second)
+    shared = cv2.intersectConvexConvex(first, second)[0]
+    return shared / (cv2.contourArea(first) + cv2.contourArea(second) - shared)
+
+
+def bark(kind, seed):
+    """A close-up with furrows, rings or spots."""
+    cells = {"furrowed": (8, 60), "ringed": (60, 8), "spotted": (20, 20)}[kind]
+    return cv2.resize(np.random.default_rng(seed).integers(60, 160, (*cells, 3), dtype=np.uint8), (200, 200))
+
+
 def blobs(mask):
     figures = cv2.connectedComponentsWithStats(mask.astype(np.uint8))[2]
     left, top, width, height, _ = figures[1:][figures[1:, 4] > 30].T

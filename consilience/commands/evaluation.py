@@ -10,6 +10,7 @@ import numpy as np
 from consilience.commands import training
 from consilience.commands.declarations import request_of
 from consilience.commands.options import Images, Learning, Reading
+from consilience.commands.pictures import drawing
 from consilience.commands.terminal import Terminal
 from consilience.core.wording import listing
 from consilience.experiments import report
@@ -25,7 +26,9 @@ def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, fol
         raise ValueError("Name the column of true classes with --target.")
     folder.mkdir(parents=True, exist_ok=True)
     request = request_of(reading)
-    table, fusion = training.read(request, plan, images, [folder / name for name in report.OUTPUTS], screen.progress)
+    with drawing(images.pictures, screen.progress) as sketches:
+        outputs = [folder / name for name in report.OUTPUTS]
+        table, fusion = training.read(request, plan, images, outputs, screen.progress, sketches)
     screen.say(*training.account_of(table, request))
     table, sources = _one_row_a_count(table), dict(fusion.sources or {})
     own = {"your model": fusion} if plan.model else {"published": fusion} if plan.preset else {}

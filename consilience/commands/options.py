@@ -75,10 +75,13 @@ class Images:
 
     read: Annotated[
         str | None,
-        Option(metavar="documents|leaves", help="The table lists images. FILE.py:NAME names a reader of your own."),
+        Option(
+            metavar="documents|leaves|plants", help="The table lists images. FILE.py:NAME names a reader of your own."
+        ),
     ] = None
     models: Annotated[
-        Path | None, Option(metavar="DIR", help="The detectors' weights. By default, CONSILIENCE_MODELS.")
+        Path | None,
+        Option(metavar="DIR", help="The detectors' weights, or for plants a network. By default, CONSILIENCE_MODELS."),
     ] = None
     pictures: Annotated[Path | None, Option(metavar="DIR", help="Draw what was detected over each image, there.")] = (
         None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 import xarray as xr
 from rich.console import Console
 
@@ -12,13 +13,14 @@ from consilience.commands.deciding import policy_of
 from consilience.commands.declarations import request_of
 from consilience.commands.images import ImageOptions, read_images
 from consilience.commands.options import Answering, Images, Reading, split
+from consilience.commands.pictures import Sketches, drawing
 from consilience.commands.showing import load_trusting
 from consilience.commands.terminal import Terminal
 from consilience.core.files import protect
 from consilience.core.wording import counted, require_choice
 from consilience.models.fusion import Fusion
 from consilience.models.inputs import of_sources
-from consilience.tables.answers import Policy, answers
+from consilience.tables.answers import NO_READING, Policy, answers
 from consilience.tables.layouts import Request
 from consilience.tables.streaming import NewRows, read_new
 from consilience.tables.writing import ENDINGS, write_answers
@@ -34,15 +36,16 @@ def predict(
     fusion = load_trusting(model, trusted)
     if not isinstance(fusion, Fusion):
         raise ValueError(f"{model} holds a {type(fusion).__name__}, but predict needs a model that fit made.")
-    if images.read or fusion.reader_:
-        if answering.carry:
-            raise ValueError("--carry goes with a table of readings, and not with images.")
-        parts = _of_images(fusion, request, images, policy_of(answering, fusion), screen.progress)
-    else:
-        images.require_none()
-        parts = of_table(fusion, request, answering, screen)
-    summary = deliver(parts, answering.output)
-    screen.say(*request.journal.lines(), *summary, aside=True)
+    with drawing(images.pictures, screen.progress) as sketches:
+        if images.read or "name" in (fusion.reader_ or ()):
+            if answering.carry:
+                raise ValueError("--carry goes with a table of readings, and not with images.")
+            parts = _of_images(fusion, request, images, policy_of(answering, fusion), screen.progress, sketches)
+        else:
+            images.require_none()
+            parts = of_table(fusion, request, answering, screen)
+        summary = deliver(parts, answering.output)
+        screen.say(*request.journal.lines(), *summary, aside=True)
 
 
 def check_output(output: Path | None, inputs: Iterable[Path]) -> None:
@@ -80,21 +83,26 @@ def of_table(fusion: Fusion, request: Request, answering: Answering, screen: Ter
 
 
 def _of_images(
-    fusion: Fusion, request: Request, images: ImageOptions, policy: Policy, progress: Console
+    fusion: Fusion, request: Request, images: ImageOptions, policy: Policy, progress: Console, sketches: Sketches | None
 ) -> Iterator[xr.Dataset]:
-    from consilience.detectors import LeafReader, reader_of
+    from consilience.detectors import LeafReader, PlantReader, reader_of
     from consilience.tables.manifests import read_manifest
 
     if not fusion.reader_:
         raise ValueError("This model was fitted on a table, so it cannot read images. Leave out --read.")
     reader = images.reader() if images.read else None
-    # Only a reader from a file has settings of its own. The two names take theirs from the model.
-    if reader is None or (":" not in str(images.read) and type(reader).__name__ == fusion.reader_["name"]):
+    # Only a reader from a file has settings of its own. The built-in names take theirs from the model.
+    if reader is None or (":" not in str(images.read) and type(reader).__name__ == fusion.reader_.get("name")):
         reader = reader_of(fusion, models=images.models)
     fusion.require_reader(reader.identity())
     manifest = read_manifest(request, reader.parts, usual_id=getattr(fusion, "table_", {}).get("id"))
-    table, problems = read_images(reader, manifest.files.iloc[:, : len(reader.parts)], images.pictures, progress)
-    if isinstance(reader, LeafReader):
+    table, problems = read_images(reader, manifest.files.iloc[:, : len(reader.parts)], sketches, progress)
+    if isinstance(reader, LeafReader | PlantReader):
         policy = replace(policy, top=policy.top or _SPECIES_LISTED, votes=True)
     result = answers(fusion, NewRows(of_sources(table, fusion.sources_), manifest.ids), 0, policy)
-    yield result.assign(problem=result["problem"].where(problems.to_numpy(str) == "", problems.to_numpy(object)))
+    # Why an image failed says more than that its sources are missing, but adds to any other reason.
+    reasons = zip(problems, result["problem"].to_numpy(), strict=True)
+    both = [
+        own if own and other in ("", NO_READING) else "; ".join(filter(None, [own, other])) for own, other in reasons
+    ]
+    yield result.assign(problem=result["problem"].copy(data=np.array(both, dtype=object)))

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from sklearn.base import clone
@@ -10,6 +11,7 @@ import consilience as cs
 from consilience.commands.declarations import declared, file_of, request_of, source_kind
 from consilience.commands.images import ImageOptions, read_images
 from consilience.commands.options import Images, Learning, Reading, split
+from consilience.commands.pictures import Sketches, drawing
 from consilience.commands.showing import description
 from consilience.commands.terminal import Terminal
 from consilience.core.files import protect
@@ -23,10 +25,11 @@ from consilience.tables.reading import Roles, TrainingTable, read_training
 
 def fit(reading: Reading, plan: Learning, images: Images, output: Path, screen: Terminal) -> None:
     request = request_of(reading)
-    table, fusion = read(request, plan, images, [output], screen.progress)
-    cs.save(fitted(fusion, table, plan, screen.progress), output)
-    screen.say(*account_of(table, request), *description(fusion))
-    screen.say(f"Saved {output}." + " To read a source as another kind, use --kind NAME=KIND." * (not images.read))
+    with drawing(images.pictures, screen.progress) as sketches:
+        table, fusion = read(request, plan, images, [output], screen.progress, sketches)
+        cs.save(fitted(fusion, table, plan, screen.progress), output)
+        screen.say(*account_of(table, request), *description(fusion))
+        screen.say(f"Saved {output}." + " To read a source as another kind, use --kind NAME=KIND." * (not images.read))
 
 
 def fitted(fusion: Fusion, table: TrainingTable, plan: Learning, progress: Console) -> Fusion:
@@ -52,7 +55,12 @@ def _fusion(plan: Learning) -> Fusion:
 
 
 def read(
-    request: Request, plan: Learning, given: Images, outputs: list[Path], progress: Console
+    request: Request,
+    plan: Learning,
+    given: Images,
+    outputs: list[Path],
+    progress: Console,
+    sketches: Sketches | None = None,
 ) -> tuple[TrainingTable, Fusion]:
     """Read the training rows, and settle each source's kind: from --kind, the declared fusion, or its values."""
     fusion, kinds, images = _fusion(plan), dict(map(source_kind, plan.kind or ())), ImageOptions(**asdict(given))
@@ -61,7 +69,7 @@ def read(
     if images.read:
         if plan.weight or plan.classes:
             raise ValueError("--weight and --classes go with a table of readings, and not with --read.")
-        table, preset = _from_images(request, plan, images, outputs, progress)
+        table, preset = _from_images(request, plan, images, outputs, progress, sketches)
         fusion = preset if plan.preset else fusion
         known = dict(fusion.sources or preset.sources or {})
         require_known([*kinds, *known], preset.sources or (), noun="source", where="The declaration")
@@ -84,23 +92,32 @@ def read(
 
 
 def _from_images(
-    request: Request, plan: Learning, images: ImageOptions, outputs: list[Path], progress: Console
+    request: Request,
+    plan: Learning,
+    images: ImageOptions,
+    outputs: list[Path],
+    progress: Console,
+    sketches: Sketches | None,
 ) -> tuple[TrainingTable, Fusion]:
     """Return the rows of which some image could be read, and the preset's fusion."""
     from consilience import presets
     from consilience.tables.manifests import read_manifest
 
-    reader = images.reader()
-    manifest = read_manifest(request, reader.parts, plan.target, plan.group, training=True)
-    further = list(manifest.files.columns[len(reader.parts) :])
-    if further and str(images.read).lower() != "leaves":
+    reader: Any = images.reader()
+    of_plants = str(images.read).lower() in ("leaves", "plants")
+    parts = ("leaf", "bark") if of_plants else reader.parts
+    manifest = read_manifest(request, parts, plan.target, plan.group, training=True, any_parts=of_plants)
+    if of_plants:
+        organs = list(manifest.files.dropna(axis=1, how="all")) or ["leaf"]
+        reader.set_params(organs=[organ for organ in organs if organ != "leaf" or "leaf" in reader.organs])
+    elif further := list(manifest.files.columns[len(parts) :]):
         raise ValueError(
-            f"The column {further[0]!r} has images, but is none of {listing(reader.parts)}. Rename it, or --ignore it."
+            f"The column {further[0]!r} has images, but is none of {listing(parts)}. Rename it, or --ignore it."
         )
-    reader, fusion = presets.preset_for(reader.set_params(organs=further) if further else reader, bool(plan.preset))
+    reader, fusion = presets.preset_for(reader, bool(plan.preset))
     for output in outputs:
         protect(manifest.paths(), output)
-    X = read_images(reader, manifest.files, images.pictures, progress).table
+    X = read_images(reader, manifest.files[list(reader.parts)], sketches, progress).table
     usable = X.notna().any(axis=1)
     if not usable.any():
         raise ValueError("None of the images could be used.")

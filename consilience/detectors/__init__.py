@@ -1,4 +1,4 @@
-"""Images in, a table of sources out: identity documents and tree leaves."""
+"""Images in, a table of sources out: identity documents, tree leaves and bark."""
 
 from consilience.core.extras import needing
 
@@ -9,6 +9,7 @@ with needing("vision"):
     from consilience.detectors.documents.reader import DocumentReader
     from consilience.detectors.documents.text import EAST, PPOCR
     from consilience.detectors.images import MAX_PIXELS, ImageError
+    from consilience.detectors.leaves.plants import PlantReader
     from consilience.detectors.leaves.reader import LeafReader
     from consilience.detectors.reader import ImageReader
     from consilience.detectors.recorded import reader_of
@@ -23,6 +24,7 @@ __all__ = [
     "ImageError",
     "ImageReader",
     "LeafReader",
+    "PlantReader",
     "ScharrBarcodes",
     "YOLOv3",
     "YuNet",

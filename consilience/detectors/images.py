@@ -34,7 +34,7 @@ def read_image(image: Any) -> Pixels:
         if isinstance(image, Image.Image):
             if image.format not in _DEEP_FORMATS or not _is_unread(image):
                 return _decoded(image)
-            image = image.filename
+            image = vars(image)["filename"]
         # Given a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
         with open(image, "rb") as file, Image.open(file, formats=_FORMATS) as opened:
             _require_size(opened.height, opened.width)

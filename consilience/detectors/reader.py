@@ -17,6 +17,7 @@ from rich.progress import track
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from consilience.core.batch import POSITION
+from consilience.core.marks import MARK, mark_of
 from consilience.core.wording import listing, require_choice, show
 from consilience.detectors.images import ImageError, Pixels, read_image
 
@@ -99,7 +100,9 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
             track(done, "Reading images", len(index), console=console, transient=True, disable=not self.progress)
         )
         columns = self.get_feature_names_out()
-        table = pd.DataFrame(np.reshape([values for values, _ in rows], (-1, len(columns))), index, columns)
+        values = np.reshape([own for own, _ in rows], (-1, len(columns) - 1))
+        marks = np.where(np.isnan(values).all(axis=1), np.nan, mark_of(identity))
+        table = pd.DataFrame(np.column_stack([values, marks]), index, columns)
         table.attrs["reader"] = identity
         return Findings(table, pd.Series([problem for _, problem in rows], index, object, "problem"))
 
@@ -113,7 +116,9 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
             raise ImageError(f"{_name(image) or 'The image'}: {error}") from error
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
-        return np.array([column for part in self.parts for column in self._columns(part)], dtype=object)
+        """Name the columns of the sources, and last the one that marks which reader made a row."""
+        sources = [column for part in self.parts for column in self._columns(part)]
+        return np.array([*sources, f"{MARK}.{type(self).__name__}"], dtype=object)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -159,7 +164,9 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         found = [spelt.get(part.casefold()) for part in self.parts]
         found[0] = found[0] or spelt.get("file", X.columns[0] if X.shape[1] == 1 and not any(found) else None)
         if all(header is None for header in found):
-            raise ValueError(f"The images need a column {self.parts[0]!r} or 'file', but have {listing(X.columns)}.")
+            raise ValueError(
+                f"The images need one of the columns {listing([*self.parts, 'file'])}, but have {listing(X.columns)}."
+            )
         for column in X.columns.difference(found, sort=False) if None in found else ():
             if any(os.path.isfile(own) if isinstance(own, str) else _is_image(own) for own in X[column].dropna()[:1]):
                 raise ValueError(f"The column {show(column)} holds images, but is none of {listing(self.parts)}.")

@@ -7,12 +7,14 @@ from consilience.detectors.documents.faces import YOLOv3, YuNet
 from consilience.detectors.documents.onnx_detector import OnnxDetector
 from consilience.detectors.documents.reader import DocumentReader
 from consilience.detectors.documents.text import EAST, PPOCR
+from consilience.detectors.embeddings import DEFAULT_SHA256
+from consilience.detectors.leaves.plants import PlantReader
 from consilience.detectors.leaves.reader import LeafReader
 from consilience.detectors.reader import ImageReader
 from consilience.detectors.weights import Folder
 
 _KNOWN: dict[str, Any] = {
-    own.__name__: own for own in (DocumentReader, LeafReader, YuNet, YOLOv3, PPOCR, EAST, ScharrBarcodes)
+    own.__name__: own for own in (DocumentReader, LeafReader, PlantReader, YuNet, YOLOv3, PPOCR, EAST, ScharrBarcodes)
 }
 
 
@@ -20,11 +22,18 @@ def reader_of(fusion: Any, *, models: Folder = None) -> ImageReader:
     """Return a reader like the one whose table a fusion was fitted on, with its weights from the folder `models`."""
     if not (record := getattr(fusion, "reader_", None)):
         raise ValueError("This fusion was not fitted on a table from an image reader.")
+    if "name" not in record:
+        raise ValueError(
+            "This fusion was fitted on a table that had been joined or saved, which keeps only a mark of its reader. "
+            "Make the same reader again; on the command line, name it with --read."
+        )
     reader = _built(record)
-    return reader.set_params(models=models) if isinstance(reader, DocumentReader) else reader
+    return reader.set_params(models=models) if "models" in reader.get_params() else reader
 
 
 def _built(record: dict[str, Any]) -> Any:
+    if record["name"] == "Embedder":
+        return None if record["sha256"] == DEFAULT_SHA256 else record["file"]
     if (cls := _KNOWN.get(record["name"])) is None:
         raise ValueError(
             f"The model was fitted with {record['name']}, which is not part of consilience. Make the same reader "

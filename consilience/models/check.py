@@ -45,5 +45,7 @@ def cross_check(
         warnings.simplefilter("ignore", UserWarning)
         imputed, given = model.impute(X, nu, normalise=normalise), model.evidence(X, nu, normalise=normalise)
     forwards = {leaf: imputed[name].to_numpy() for leaf, name in zip(given.evidence, model.sources_, strict=True)}
-    posteriors = {CLASS_NODE: result["probability"].to_numpy()}
+    # The network knows only its classes, so the chance of none of them is taken out again.
+    known = result.get("known", 1)
+    posteriors = {CLASS_NODE: ((result["probability"] - (1 - known) / result.sizes["label"]) / known).to_numpy()}
     return compare(model.graph_, given.evidence, given.nu, posteriors, forwards, result["log_likelihood"])

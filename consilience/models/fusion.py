@@ -24,6 +24,7 @@ from consilience.models.data.provenance import recorded_reader, require_same_rea
 from consilience.models.data.settings import read_shares
 from consilience.models.data.training import shares_of
 from consilience.models.engines.base import Engine
+from consilience.models.engines.recognition import allowing_for_unknown, recognise
 from consilience.models.engines.result import labels_variable
 from consilience.models.learning.fitting import cross_fitted, fit_sources, table_priors
 from consilience.models.learning.rows import count_rows, most_kept
@@ -138,11 +139,12 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
     def predict_proba(self, X: Any) -> Floats:
         """Return the probability of each of `classes_` in each row."""
         batch = self._read(X)
-        return self._engine.probabilities(batch)
+        return allowing_for_unknown(self._engine.probabilities(batch), self.model_, batch)
 
     def predict(self, X: Any) -> Array:
         """Return the most probable class of each row."""
         batch = self._read(X)
+        recognise(self.model_, batch)
         return self.classes_[self._engine.ranked(batch, 1)[1][:, 0]]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -158,6 +160,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         require_count(n, "n")
         batch = self._read(X)
         probability, order = self._engine.ranked(batch, n)
+        probability = allowing_for_unknown(probability, self.model_, batch)
         variables = {
             "label": labels_variable(("sample", "rank"), self.classes_[order]),
             "probability": (("sample", "rank"), np.take_along_axis(probability, order, axis=1)),

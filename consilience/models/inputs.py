@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.sparse import issparse
 
 from consilience.core.batch import Batch, Column, align, as_array, column_of, require_unique
+from consilience.core.marks import MARK
 from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import listing, require_known, show
 
@@ -45,6 +46,7 @@ def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the f
         columns = {str(name): column_of(X[name], f"Source {show(name)}") for name in X if X[name] is not None}
     else:
         return _from_array(X, names, owner)
+    columns.pop(MARK, None)
     if names is not None:
         require_known(columns, names, noun="source", where="X")
     return align(dict[Hashable, Column](columns.items()), "Source")

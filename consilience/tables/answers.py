@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from consilience.models.fusion import Fusion
 
 NO_READING, ALL_UNFAMILIAR = "no source has a reading", "every reading is unfamiliar"
-ABSTAINED = "too uncertain to decide"
+ABSTAINED, UNKNOWN = "too uncertain to decide", "it is unlike every training picture"
 # Up to this many classes, each has a column of its own.
 _FEW_CLASSES = 20
 _DECIMALS = 6
@@ -47,12 +47,13 @@ def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> 
     best = pd.Index(classes).get_indexer(result["decision"].to_numpy())
     chosen, abstained = _decisions(result, best, policy)
     unfamiliar = result["unfamiliar"].to_numpy().any(axis=1) if "unfamiliar" in result else False
-    reasons = np.array(["", ABSTAINED, NO_READING, ALL_UNFAMILIAR], dtype=object)
-    decided = heard & ~abstained
+    reasons = np.array(["", ABSTAINED, NO_READING, ALL_UNFAMILIAR, UNKNOWN], dtype=object)
+    recognised = np.asarray(result.get("recognised", True))
+    decided = heard & ~abstained & recognised
     added = {
         "decision": _marked(classes, np.where(decided, chosen, -1)),
         "decided": decided,
-        "problem": reasons[np.where(heard, abstained, 2 + unfamiliar)],
+        "problem": reasons[np.where(recognised, np.where(heard, abstained, 2 + unfamiliar), 4)],
         "suspect": np.array([name or "" for name in fusion.suspect(result).to_numpy()], dtype=str),
     }
     result = result.assign({name: xr.Variable("sample", values, fastpath=True) for name, values in added.items()})

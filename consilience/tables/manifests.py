@@ -42,7 +42,9 @@ def read_manifest(
     *,
     training: bool = False,
     usual_id: str | None = None,
+    any_parts: bool = False,
 ) -> Manifest:
+    """A column of images under another name is taken for a misnamed part, unless there may be `any_parts`."""
     first, *others = request.paths
     if others or first.is_dir() or _IMAGE.search(first.name):
         if group or request.identifier:
@@ -60,14 +62,16 @@ def read_manifest(
         raise ValueError(f"The column {target!r} of {first} is empty, but images can only be learned from with labels.")
     headers = {part: find(frame, part) for part in parts}
     headers[parts[0]] = headers[parts[0]] or find(frame, "file")
-    if (main := headers[parts[0]]) is None:
-        raise ValueError(f"{first} needs a column {parts[0]!r} or 'file'. Its columns are {listing(frame.columns)}.")
+    if (main := next(filter(None, headers.values()), None)) is None:
+        raise ValueError(
+            f"{first} needs one of the columns {listing([*parts, 'file'])}. Its columns are {listing(frame.columns)}."
+        )
     texts = {header: as_text(frame[header]) for header in frame}
     texts = {header: text[~text.map(key_of).isin(cells.missing)] for header, text in texts.items()}
     for header, text in texts.items():
         if header not in (*headers.values(), target, group, identifier) and len(text) and all(map(_IMAGE.search, text)):
             headers[key_of(header).replace(".", "_")] = header
-    if (absent := [part for part in parts if not headers[part]]) and len(headers) > len(parts):
+    if (absent := [part for part in parts if not headers[part]]) and len(headers) > len(parts) and not any_parts:
         raise ValueError(
             f"{first} lacks {absent[0]!r}, but has images in {list(headers.values())[-1]!r}. "
             "Rename that column, or list it with --ignore."
@@ -78,9 +82,12 @@ def read_manifest(
         for part, header in headers.items()
     }
     identifier = identifier or find(frame, usual_id) or next((h for h in frame if ID_HEADER.fullmatch(key_of(h))), main)
+    ids = as_text(frame[identifier])
+    for header in filter(None, headers.values() if identifier == main else ()):
+        ids = ids.where(ids != "", as_text(frame[header]))
     return Manifest(
         pd.DataFrame(files, frame.index, dtype=object),
-        as_text(frame[identifier]).rename(identifier),
+        ids.rename(identifier),
         None if target is None else read_target(frame, target, cells),
         read_group(frame, group, cells),
     )

@@ -1,15 +1,17 @@
 """From the image of a page to its sources."""
 
+import io
+
 import cv2
 import numpy as np
 import pandas as pd
 import pytest
-from pictures import CODES, Lines, Portraits, card, with_code
+from pictures import CODES, Lines, Portraits, card, desk, overlap, with_code
 from sklearn.base import clone
 
 import consilience as cs
 from consilience import presets
-from consilience.detectors import DocumentReader, ScharrBarcodes, reader_of
+from consilience.detectors import DocumentReader, ImageError, ScharrBarcodes, reader_of
 from consilience.detectors.images import read_image
 
 READER = DocumentReader(face=Portraits(), text=Lines())
@@ -52,6 +54,51 @@ def test_a_margin_is_cropped(ground, angle):
     np.testing.assert_allclose(row(framed)[:7], row(card())[:7], atol=0.02)
 
 
+CORNERS = {
+    "askew": [(130, 330), (520, 260), (570, 500), (175, 575)],
+    "in perspective": [(170, 300), (530, 300), (570, 520), (130, 520)],
+    "on its side": [(500, 200), (520, 620), (255, 630), (240, 215)],
+    "with a corner outside": [(330, 330), (700, 270), (738, 505), (368, 565)],
+}
+
+
+@pytest.mark.parametrize("thumb", [False, True])
+@pytest.mark.parametrize("pose", CORNERS)
+def test_a_page_is_found_on_a_cluttered_desk(pose, thumb):
+    picture = desk(card(), CORNERS[pose], thumb=thumb)
+    page = READER.detect(picture)
+    assert overlap(page.corners * picture.shape[1::-1], CORNERS[pose]) > 0.95
+    np.testing.assert_allclose(page.face.centres[0] / page.image.shape[1::-1], (100 / 640, 0.4), atol=0.03)
+
+
+def test_the_slant_of_the_camera_does_not_change_the_aspect():
+    tilt = cv2.Rodrigues(np.array([0.6, 0.1, 0.0]))[0]
+    points = np.array([(-0.8, -0.5, 0), (0.8, -0.5, 0), (0.8, 0.5, 0), (-0.8, 0.5, 0)]) @ tilt.T + (0, 0, 2.8)
+    assert row(desk(card(), 800 * points[:, :2] / points[:, 2:] + (360, 480)))["aspect"] == pytest.approx(1.6, rel=0.03)
+
+
+def test_a_picture_without_a_page_is_a_problem():
+    table, problems = READER.read([desk(None, None), np.full((400, 640), 200, np.uint8)])
+    assert problems.str.contains("no page was found").all()
+    assert table.isna().all(axis=None)
+    with pytest.raises(ImageError, match="no page was found"):
+        READER.detect(desk(None, None))
+
+
+def test_the_published_ratios_are_shares_of_the_whole_picture():
+    framed = cv2.copyMakeBorder(card(), 200, 200, 320, 320, cv2.BORDER_CONSTANT, value=(120, 120, 120))
+    reader = presets.documents(published=True, face=Portraits(), text=Lines()).reader
+    np.testing.assert_allclose(reader.transform([framed]).iloc[0, :2], row(framed)[:2] / 4, rtol=0.03)
+
+
+def test_real_photographs(shared_data):
+    folder, reader = shared_data("document_photos"), DocumentReader(models=shared_data("models"))
+    frames = pd.read_csv(folder / "manifest.csv")[::8]
+    truths = frames.filter(regex=r"^[xy]\d").to_numpy().reshape(-1, 4, 2)
+    found = [reader.detect(folder / name).corners for name in frames["front"]]
+    assert np.mean([overlap(*pair) > 0.8 for pair in zip(found, truths, strict=True)]) > 0.8
+
+
 def printed():
     page = np.full((640, 1000, 3), 240, np.uint8)
     for line in range(14):
@@ -89,11 +136,36 @@ def test_a_saved_model_refuses_other_detectors(tmp_path):
         reader_of(fusion)
 
 
+def through_a_file(table):
+    return pd.read_csv(io.StringIO(table.to_csv(index=False, float_format="%.6g")))
+
+
+def joined(table):
+    return table.join(pd.DataFrame({"weight": np.arange(len(table)) % 2}))
+
+
+@pytest.mark.filterwarnings("ignore:Nothing can be learned")
+@pytest.mark.parametrize(
+    ("at_fit", "later"), [(through_a_file, through_a_file), (joined, joined), (pd.DataFrame.copy, through_a_file)]
+)
+def test_other_detectors_are_refused_after_a_join_or_a_file(at_fit, later, tmp_path):
+    pages, y = [card(zone=2), card(zone=0)], ["passport", "licence"]
+    own, other = READER.transform(pages), clone(READER).set_params(text=Lines(70)).transform(pages)
+    cs.save(cs.BayesFusion().fit(at_fit(pd.concat([own] * 4, ignore_index=True)), y * 4), tmp_path / "model.nc")
+    fusion = cs.load(tmp_path / "model.nc")
+    assert fusion.predict(later(own)).tolist() == fusion.predict(own).tolist() == y
+    for table in (later(other), other):
+        with pytest.raises(ValueError, match="another image reader"):
+            fusion.predict(table)
+    with pytest.raises(ValueError, match="different image readers"):
+        fusion.predict(pd.concat([own, other], ignore_index=True))
+
+
 def test_the_published_preset_has_six_ratios():
     reader, fusion = presets.documents(published=True, face=Portraits(), text=Lines())
     table = reader.transform([(card(face=face), card()) for face in (True, False) * 3])
     assert (
-        list(table)
+        list(table)[:-1]
         == list(fusion.sources)
         == [f"{a}_{b}" for b in ("front", "back") for a in ("face", "text", "barcode")]
     )

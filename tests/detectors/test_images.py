@@ -10,14 +10,16 @@ import cv2
 import numpy as np
 import pandas as pd
 import pytest
-from pictures import SPECIES, card, leaf
+from pictures import SPECIES, bark, card, desk, leaf
 from PIL import Image
 from typer.testing import CliRunner
 
 import consilience as cs
 from consilience.cli import app
+from consilience.commands.pictures import Sketches
 from consilience.detectors import ImageError, LeafReader
 from consilience.detectors.images import read_image
+from consilience.detectors.leaves import reader as leaf_reader
 
 COLOUR = card()
 GREY = np.asarray(Image.fromarray(COLOUR).convert("L"))
@@ -137,6 +139,30 @@ def test_a_folder_of_classes_to_answers(herbarium):
     assert (cs.load("all.nc")["problem"] != "").sum() == 1
 
 
+def test_fit_detects_once_and_saves_before_it_draws(herbarium, monkeypatch):
+    def interrupted(self):
+        raise KeyboardInterrupt
+
+    calls, find = [], leaf_reader.find_blade
+    monkeypatch.setattr(leaf_reader, "find_blade", lambda image: calls.append(1) or find(image))
+    monkeypatch.setattr(Sketches, "write", interrupted)
+    result = CliRunner().invoke(
+        app, ["fit", str(herbarium), "--read", "leaves", "--pictures", "drawn", "-o", "model.nc"]
+    )
+    assert result.exit_code != 0
+    assert (len(calls), cs.load("model.nc").classes_.tolist()) == (15, sorted(SPECIES))
+
+
+def test_a_manifest_with_only_bark():
+    y = ["furrowed", "ringed"] * 6
+    for at, kind in enumerate(y):
+        Image.fromarray(bark(kind, at)).save(f"{at}.png")
+    pd.DataFrame({"Bark": [f"{at}.png" for at in range(12)], "species": y}).to_csv("trees.csv", index=False)
+    run("fit", "trees.csv", "--read", "leaves", "--target", "species", "-o", "model.nc")
+    found = table_of(run("predict", "model.nc", "trees.csv"))
+    assert (found["Bark"][0], found["decision"].tolist()) == ("0.png", y)
+
+
 def test_a_manifest_as_a_spreadsheet_saves_it(herbarium):
     rows = [f"{name}\\{at}.PNG;{name.upper() if at == 1 else name};{name}/0.PNG" for name in SPECIES for at in range(5)]
     (manifest := herbarium / "list.csv").write_text("\n".join(["My leaves", "", "File;Species;Bark", *rows]), "utf-16")
@@ -159,6 +185,9 @@ def test_documents_with_detectors_of_ones_own(monkeypatch):
     found = table_of(run("predict", "model.nc", "scans", "--read", "my_readers.py:a"))
     assert found["decision"].tolist() == ["licence"] * 5 + ["passport"] * 5
     assert found["sources"].tolist()[:2] == [9, 13]
+    Image.fromarray(desk(None, None)).save("desk.png")
+    (empty,) = table_of(run("predict", "model.nc", "desk.png", "--read", "my_readers.py:a")).itertuples()
+    assert (empty.decision, "no page was found" in empty.problem) == ("", True)
     assert "darkest was 60" in run("predict", "model.nc", "scans", "--read", "my_readers.py:b", fails=True).stderr
     assert "--read FILE.py:NAME" in run("predict", "model.nc", "scans", fails=True).stderr
     assert "100.0%" in run("evaluate", "scans", "--read", "my_readers.py:a", "--folds", 2, "-o", "report").stdout

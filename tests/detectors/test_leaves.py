@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pandas as pd
 import pytest
-from pictures import SPECIES, leaf
+from pictures import SPECIES, bark, card, desk, leaf
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
@@ -49,6 +49,22 @@ def test_a_photograph_with_grain_and_uneven_light():
     np.testing.assert_allclose(proportions(image.clip(0, 255).astype(np.uint8)), (AREA, 40), rtol=0.06)
 
 
+@pytest.mark.parametrize("width", [0.3, 0.03], ids=["blade", "needle"])
+@pytest.mark.parametrize("light", ["spot", "shade"])
+def test_the_outline_follows_the_leaf_and_not_the_light(light, width):
+    y, x = np.ogrid[-1:1:600j, -1:1:600j]
+    lights = {"spot": 0.55 + 0.45 * np.exp(-4 * (x**2 + y**2)), "shade": 0.75 - 0.25 * np.tanh(6 * (x + y - 0.2))}
+    image = leaf(40, 220, width=width, stalk=0)[0]
+    lit = np.pad(image, [(80, 80), (80, 80), (0, 0)], mode="edge") * lights[light][..., None]
+    assert proportions(lit.astype(np.uint8))[0] == pytest.approx(proportions(image)[0], rel=0.15)
+
+
+def test_a_ruler_at_the_side_is_passed_over():
+    image = leaf(40)[0]
+    image[-50:], image[-50:-30, ::10] = (230, 200, 60), 0
+    np.testing.assert_allclose(proportions(image), (AREA, 40), rtol=0.06)
+
+
 def test_a_leaf_on_a_sheet_on_a_table():
     image = cv2.copyMakeBorder(leaf(40)[0], 80, 60, 150, 90, cv2.BORDER_CONSTANT, value=(110, 70, 40))
     np.testing.assert_allclose(proportions(image), (AREA, 40), rtol=0.06)
@@ -77,6 +93,7 @@ def test_an_image_without_a_leaf_is_flagged():
     text = cv2.putText(np.full((200, 900), 255, np.uint8), "one two three four five six", (20, 100), 0, 2, 0, 2)
     box = np.pad(np.zeros((200, 300), np.uint8), 50, constant_values=255)
     images = [np.zeros((99, 99), np.uint8), rng.integers(256, size=(300, 300, 3)), speck, text, box]
+    images += [bark("furrowed", 0), card(), desk(None, None), np.hstack([leaf()[0], leaf(teeth=30)[0]])]
     table, problems = LeafReader().read(images)
     assert problems.str.contains("no leaf").tolist() == [True] * len(images)
     assert table.isna().all(axis=None)
@@ -97,12 +114,9 @@ def test_a_pipeline_names_species_and_keeps_a_shuffled_index_apart():
 
 
 def test_bark_tells_apart_what_the_leaf_cannot():
-    rng = np.random.default_rng(0)
     y = ["furrowed", "ringed"] * 6
-    sizes = {"furrowed": (8, 60, 3), "ringed": (60, 8, 3)}
-    bark = [cv2.resize(rng.integers(60, 160, sizes[name], dtype=np.uint8), (200, 200)) for name in y]
     reader, fusion = presets.leaves(["bark"])
-    table = reader.transform({"leaf": [leaf(size=120)[0]] * 12, "bark": bark})
+    table = reader.transform({"leaf": [leaf(size=120)[0]] * 12, "bark": [bark(name, at) for at, name in enumerate(y)]})
     assert fusion.fit(table[:8], y[:8]).predict(table[8:]).tolist() == y[8:]
 
 
@@ -119,6 +133,15 @@ def test_real_scans(shared_data):
     manifest = pd.read_csv(shared_data("swedish_leaf") / "manifest.csv").groupby("label").head(10)
     table = LeafReader().transform(manifest["file"].map(shared_data("swedish_leaf").joinpath))
     assert cross_val_score(cs.BayesFusion(), table, manifest["label"], cv=2).mean() > 0.9
+
+
+def test_real_photographs_are_told_from_bark_and_documents(shared_data):
+    def refused(paths):
+        return (LeafReader().read(paths).problems != "").mean()
+
+    assert refused(sorted(shared_data("leaf_photos").glob("*/*"))[::15]) == 0
+    assert refused(sorted(shared_data("bark").glob("*/*"))[::30]) == 1
+    assert refused(sorted(shared_data("documents").glob("*.jpg"))[::15]) > 0.8
 
 
 def test_labels_align_by_index_wherever_the_input_has_one():

@@ -14,7 +14,7 @@ from consilience.detectors.documents.perspective import flattened
 from consilience.detectors.images import ImageError, Pixels, clockwise, with_long_side
 
 #: The corners of a picture, in shares of its width and height.
-WHOLE = np.float32([(0, 0), (1, 0), (1, 1), (0, 1)])
+WHOLE: Pixels = np.array([(0, 0), (1, 0), (1, 1), (0, 1)], np.float32)
 _LARGEST_SIDE = 1280
 # A page that covers this share of a picture is not cut out of it.
 _FILLS = 0.97

@@ -28,7 +28,7 @@ def candidates(image: Pixels, text: Boxes, faces: Boxes) -> tuple[Floats, dict[s
     return corners / scale, {
         "start": np.ones(len(corners)),
         **_of_edges(edges, corners, sides),
-        **_of_colours(image, corners, sides),
+        **_of_colours(image, corners, sides, text, weights),
         **_of_form(corners, edges.size),
         **_of_print(corners, text, weights, faces),
     }
@@ -56,7 +56,7 @@ def _of_edges(edges: Edges, corners: Floats, sides: Integers) -> dict[str, Float
     }
 
 
-def _of_colours(image: Pixels, corners: Floats, sides: Integers) -> dict[str, Floats]:
+def _of_colours(image: Pixels, corners: Floats, sides: Integers, text: Boxes, weights: Floats) -> dict[str, Floats]:
     """The paper's colours reach a page's sides, and stop there. They go on past a ruled line, or a panel."""
     image, free = cv2.medianBlur(image, 5), sides >= FRAME
     steps = np.roll(corners, -1, axis=1) - corners
@@ -71,17 +71,24 @@ def _of_colours(image: Pixels, corners: Floats, sides: Integers) -> dict[str, Fl
     def differing(first: Floats, second: Floats) -> Floats:
         return np.minimum(np.sqrt(np.einsum("...k,...k", first - second, first - second)) / _DIFFERENT, 1)
 
-    def like_paper(values: Floats) -> Floats:
+    def like(paper: Floats, values: Floats) -> Floats:
         alike = 1 - differing(values[:, :, ::2, None], paper[:, :, None])
         return np.sqrt(alike.mean(axis=3)).mean(axis=2)
 
-    step, inside, outside = differing(inner, outer).mean(axis=2), like_paper(inner), like_paper(far) * free
+    step, inside, outside = differing(inner, outer).mean(axis=2), like(paper, inner), like(paper, far) * free
+    written = np.zeros_like(inside)
+    if len(text):
+        # The corners of the longest lines show the paper that is printed on, wherever a candidate lies.
+        printed = sampled(image, text.corners[np.argsort(-weights)[:8]]).reshape(1, 1, -1, 3)
+        written = like(printed / 2, inner / 2)
     usual = np.sqrt(1 - differing(paper, paper.swapaxes(1, 2)).mean(axis=2)).mean(axis=1)
     return {
         "step in colour": (step * free).mean(axis=1),
         "least step": np.where(free, step, 1).min(axis=1),
         "paper inside": inside.mean(axis=1) - usual,
         "least paper inside": inside.min(axis=1) - usual,
+        "printed paper inside": written.mean(axis=1),
+        "least printed paper inside": written.min(axis=1),
         "paper outside": outside.mean(axis=1),
         "most paper outside": outside.max(axis=1),
         "lightness": np.median(paper[:, 0, :, 0], axis=1) / max(np.quantile(image[::8, ::8, 0], 0.95), 1),
@@ -103,7 +110,7 @@ def _of_form(corners: Floats, size: tuple[int, ...]) -> dict[str, Floats]:
 
 def _of_print(corners: Floats, text: Boxes, weights: Floats, faces: Boxes) -> dict[str, Floats]:
     """A page holds a face and most of the text, which runs along it, nearly fills it, and crosses none of its sides."""
-    square = np.float32([(0, 0), (1, 0), (1, 1), (0, 1)])
+    square = np.array([(0, 0), (1, 0), (1, 1), (0, 1)], np.float32)
     flatten = np.array([cv2.getPerspectiveTransform(own, square) for own in corners.astype(np.float32)])
     points = np.concatenate([text.corners, faces.corners]).reshape(-1, 2)
     flat = np.column_stack([points, np.ones(len(points))]) @ flatten.swapaxes(1, 2)
@@ -119,6 +126,8 @@ def _of_print(corners: Floats, text: Boxes, weights: Floats, faces: Boxes) -> di
     directions = np.diff(lines[:, :, :3], axis=2) @ [1, 1j]
     longer = np.where(np.abs(directions[..., 0]) > np.abs(directions[..., 1]), directions[..., 0], directions[..., 1])
     tilt = np.minimum(np.abs(np.sin(2 * np.angle(longer))), 0.3)
+    shares = (own / own.sum(axis=1, keepdims=True).clip(1e-3))[..., None]
+    variances = (shares * (lines**2).mean(axis=2)).sum(axis=1) - (shares * lines.mean(axis=2)).sum(axis=1) ** 2
     return {
         "text held": own.sum(axis=1),
         "lines held": np.log1p(held[:, : len(text)].sum(axis=1).clip(max=12)),
@@ -128,4 +137,6 @@ def _of_print(corners: Floats, text: Boxes, weights: Floats, faces: Boxes) -> di
         "face left out": ~(held & ~cut)[:, len(text) :].any(axis=1) * float(len(faces) > 0),
         "margin": gaps.mean(axis=1),
         "widest margin": gaps.max(axis=1),
+        "spread of text": np.sqrt(variances.min(axis=1).clip(0)),
+        "density of text": np.sqrt(held[:, : len(text)] @ text.areas / Boxes(corners, gaps[:, 0]).areas),
     }

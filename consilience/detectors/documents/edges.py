@@ -24,7 +24,7 @@ FRAME = 4
 
 def colours(image: Pixels) -> Pixels:
     """Return lightness and two opponent colours. These are doubled, as pale paper differs from a table by little."""
-    return cv2.cvtColor(image, cv2.COLOR_RGB2LAB).astype(np.float32) * np.float32([1, 2, 2]) - np.float32([0, 128, 128])
+    return (cv2.cvtColor(image, cv2.COLOR_RGB2LAB) * (1, 2, 2) - (0, 128, 128)).astype(np.float32)
 
 
 def sampled(image: Pixels, points: Floats) -> Floats:

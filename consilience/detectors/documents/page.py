@@ -13,43 +13,53 @@ from consilience.detectors.images import Pixels
 
 # benchmarks/page_weights.py fits these on simulated photographs, and prints them.
 QUADRILATERAL = {
-    "start": -5.5,
-    "cut off": -1.5,
-    "sides on the frame": -9.1,
-    "edge": 9.4,
-    "faintest edge": 4.2,
-    "edge past a corner": -15.6,
-    "step in colour": 0.1,
+    "start": -5.1,
+    "cut off": -1.7,
+    "sides on the frame": -8.4,
+    "edge": 8.7,
+    "faintest edge": 4.1,
+    "edge past a corner": -16.4,
+    "step in colour": 0.7,
     "least step": 3.4,
-    "paper inside": -4.5,
-    "least paper inside": 2.8,
-    "paper outside": -8.2,
-    "most paper outside": -0.8,
-    "lightness": 1.5,
-    "lighter inside": 3.4,
-    "skew": -12.3,
-    "odd form": -25.4,
-    "size": 1.4,
-    "text held": 0.1,
-    "lines held": 0.0,
-    "text cut": -0.9,
-    "text tilted": 1.3,
-    "face held": 1.4,
-    "face left out": -3.5,
-    "margin": -3.3,
-    "widest margin": 0.5,
+    "paper inside": -4.8,
+    "least paper inside": 0.5,
+    "printed paper inside": 0.2,
+    "least printed paper inside": 4.1,
+    "paper outside": -8.0,
+    "most paper outside": -1.0,
+    "lightness": 1.7,
+    "lighter inside": 3.2,
+    "skew": -12.2,
+    "odd form": -25.0,
+    "size": 1.9,
+    "text held": 0.2,
+    "lines held": -0.2,
+    "text cut": -0.7,
+    "text tilted": 1.5,
+    "face held": 1.9,
+    "face left out": -4.1,
+    "margin": 0.6,
+    "widest margin": -3.1,
+    "spread of text": -9.5,
+    "density of text": 1.4,
 }
 WHOLE_PICTURE = {
-    "start": 2.8,
-    "paper inside": -14.8,
-    "least paper inside": 4.2,
-    "lightness": 8.3,
-    "lines held": 2.0,
-    "text tilted": -45.5,
-    "face held": 3.1,
-    "margin": 0.8,
-    "widest margin": -32.8,
+    "start": -1.4,
+    "paper inside": -24.8,
+    "least paper inside": 1.2,
+    "lightness": 2.3,
+    "lines held": 1.8,
+    "text tilted": -47.7,
+    "face held": 4.3,
+    "margin": -12.5,
+    "widest margin": -25.7,
+    "printed paper inside": 3.1,
+    "least printed paper inside": 7.0,
+    "spread of text": -13.0,
+    "density of text": 17.8,
 }
+# A picture is no scan if a likely page covers less than this share of it, and yet holds this share of its text.
+_SMALL, _MOST_TEXT = 0.6, 0.75
 
 
 def find_page(image: Pixels, text: Boxes, faces: Boxes) -> Floats | None:
@@ -59,5 +69,8 @@ def find_page(image: Pixels, text: Boxes, faces: Boxes) -> Floats | None:
         np.sum([weight * cues[name] for name, weight in weights.items()], axis=0)
         for weights in (QUADRILATERAL, WHOLE_PICTURE)
     )
-    scores[0] = whole[0]
+    scores[0] = -np.inf
+    best = scores.argmax()
+    inset = scores[best] > 0 and np.exp(cues["size"][best]) < _SMALL and cues["text held"][best] > _MOST_TEXT
+    scores[0] = -np.inf if inset else whole[0]
     return corners[scores.argmax()] if scores.max() > 0 else None

@@ -1,21 +1,44 @@
-"""The record, in a table's attributes, of the image reader that made it."""
+"""The record of the image reader that made a table: whole in its attributes, and as a mark in a column."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
+
+from consilience.core.marks import MARK, mark_of
+
+_MEND = "Use the same detectors and settings, or fit again."
 
 
 def recorded_reader(X: Any) -> dict[str, Any] | None:
-    return X.attrs.get("reader") if isinstance(X, pd.DataFrame) else None
+    """Return the whole record. A table that has lost it, in a join or a file, gives only its `marks`."""
+    record, marks = X.attrs.get("reader") if isinstance(X, pd.DataFrame) else None, dict[str, int]()
+    for header in getattr(X, "columns", ()):
+        if isinstance(header, str) and header.startswith(f"{MARK}."):
+            values = np.asarray(X[header], dtype=float)
+            if len(found := np.unique(values[~np.isnan(values)])) > 1:
+                raise ValueError(f"The rows of X come from different image readers. {_MEND}")
+            marks |= {header.removeprefix(f"{MARK}."): int(mark) for mark in found}
+    return record if not marks or (record and _marks(record) == marks) else {"marks": marks}
 
 
 def require_same_reader(fitted: Mapping[str, Any] | None, given: Mapping[str, Any] | None) -> None:
-    if fitted and given and (difference := first_difference(fitted, given)):
+    if not (fitted and given):
+        return
+    if "marks" in fitted or "marks" in given:
+        old, new = _marks(fitted), _marks(given)
+        if not (shared := old.keys() & new.keys()) or any(old[name] != new[name] for name in shared):
+            raise ValueError(f"This model was fitted with another image reader, as the column {MARK} shows. {_MEND}")
+    elif difference := first_difference(fitted, given):
         raise ValueError(
-            "This model was fitted with another image reader: {} was {!r}, and is now {!r}. Use the same "
-            "detectors and settings, or fit again.".format(*difference)
+            "This model was fitted with another image reader: {} was {!r}, and is now {!r}. ".format(*difference)
+            + _MEND
         )
+
+
+def _marks(record: Mapping[str, Any]) -> dict[str, int]:
+    return record.get("marks") or {record["name"]: mark_of(record)}
 
 
 def first_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[str, Any, Any] | None:

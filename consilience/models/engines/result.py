@@ -5,6 +5,7 @@ import xarray as xr
 
 from consilience.core.batch import Batch
 from consilience.core.numerics import Array, Integers
+from consilience.models.engines.recognition import with_recognition
 from consilience.models.model import FittedModel
 from consilience.models.trust.explanation import Sent, explain, rank
 
@@ -39,7 +40,8 @@ class Result:
             "fault": (("sample", "source"), self.fault),
         }
         coordinates = {"source": list(self._model.sources), "label": self._model.classes}
-        return xr.Dataset(variables, coordinates).assign_coords(self._batch.coordinate())
+        result = xr.Dataset(variables, coordinates).assign_coords(self._batch.coordinate())
+        return with_recognition(result, self._model, self._batch)
 
 
 def labels_variable(dimensions: str | tuple[str, ...], labels: Array) -> xr.Variable:

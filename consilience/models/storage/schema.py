@@ -21,6 +21,7 @@ from consilience.models.learning.tables import TablePrior
 from consilience.models.model import FittedModel
 from consilience.models.sources.category import Category
 from consilience.models.sources.classifier import KernelDiscriminant
+from consilience.models.sources.embedding import Embedding, Likeness
 from consilience.models.sources.features import Features, Trained
 from consilience.models.sources.measurement import Measurement
 from consilience.models.sources.scores import Scores
@@ -105,9 +106,20 @@ def _random_state(parts: dict[str, Any]) -> np.random.RandomState:
     return rng
 
 
+def _embedding_parts(source: Embedding) -> dict[str, Any]:
+    return RECORDS["Features"].parts(source) | _LIKENESS.parts(source)
+
+
+def _embedding(parts: dict[str, Any]) -> Embedding:
+    source = _LIKENESS.build(parts)
+    vars(source).update(vars(RECORDS["Features"].build(parts)))
+    return source
+
+
+_LIKENESS = estimator(Embedding, "", likeness="_likeness")
 _DISCRIMINANT = "n_features_in classes log_prior mean scale coef intercept width dual weights rooted reach"
 
-RECORDS = {
+RECORDS: dict[str, Record] = {
     "BayesFusion": _fusion(
         BayesFusion, "sources structure latent_states prior nu fault_rate calibrate robustness random_state"
     ),
@@ -152,6 +164,8 @@ RECORDS = {
         hashes="_seen",
         held_out="_seen_reports",
     ),
+    "Embedding": Record(Embedding, _embedding_parts, _embedding),
+    "Likeness": value(Likeness, "landmarks width dual slope intercept least"),
     "Trained": Record(Trained, _trained_parts, _trained),
     "KernelDiscriminant": estimator(
         KernelDiscriminant,

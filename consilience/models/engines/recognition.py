@@ -1,0 +1,67 @@
+"""Whether a row is of any class that the model knows, as far as its embeddings tell."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xarray as xr
+from scipy.special import entr, expit, logit
+
+from consilience.core.batch import Batch
+from consilience.core.numerics import Booleans, Floats
+from consilience.models.model import FittedModel
+from consilience.models.sources.embedding import Embedding
+
+# Before it is looked at, a picture is of a known class with this chance.
+_KNOWN = 0.8
+# Some chance always remains, so that the classes' order is not lost in rounding.
+_LEAST_KNOWN = 1e-4
+_UNLIKE = "is unlike every training picture in {rows}, which may show none of the classes."
+
+
+@dataclass(frozen=True)
+class Recognition:
+    """`known` is each row's chance to be of some class. `unlike`, by row and source, is why a row is refused."""
+
+    known: Floats
+    unlike: Booleans
+
+    def spread(self, probability: Floats) -> Floats:
+        """Give every class the same part of the chance that it is none of them. Their order stays."""
+        known = self.known[:, None]
+        return known * probability + (1 - known) / probability.shape[1]
+
+
+def recognise(model: FittedModel, batch: Batch) -> Recognition | None:
+    """Warn of refused rows, or return None without embeddings. A row's pictures are independent evidence."""
+    if not any(isinstance(source, Embedding) for source in model.sources.values()):
+        return None
+    odds, least = np.zeros((2, batch.rows, len(model.sources)))
+    # The engine has already warned of whatever else is wrong with these readings.
+    quiet = replace(batch, ledger=replace(batch.ledger, notes=[]))
+    for at, (name, source) in enumerate(model.sources.items()):
+        if isinstance(source, Embedding) and name in batch.columns:
+            odds[:, at], least[:, at] = source.recognition(quiet.readings(name))
+    unlike = (odds < least) & (odds.sum(axis=1) < least.sum(axis=1))[:, None]
+    for name, rows in zip(model.sources, unlike.T, strict=True):
+        batch.ledger.note(name, _UNLIKE, rows, 0)
+    batch.ledger.warn()
+    known = np.maximum(expit(logit(_KNOWN) + odds.sum(axis=1)), _LEAST_KNOWN)
+    return Recognition(np.where(odds.any(axis=1), known, 1), unlike)
+
+
+def allowing_for_unknown(probability: Floats, model: FittedModel, batch: Batch) -> Floats:
+    return probability if (found := recognise(model, batch)) is None else found.spread(probability)
+
+
+def with_recognition(result: xr.Dataset, model: FittedModel, batch: Batch) -> xr.Dataset:
+    """Add `known` and `recognised` to a result, and mark the pictures that are refused as `unfamiliar`."""
+    if (found := recognise(model, batch)) is None:
+        return result
+    probability = found.spread(result["probability"].to_numpy())
+    return result.assign(
+        probability=(("sample", "label"), probability),
+        entropy=("sample", entr(probability).sum(axis=1)),
+        known=("sample", found.known),
+        recognised=("sample", ~found.unlike.any(axis=1)),
+        unfamiliar=(("sample", "source"), found.unlike | np.asarray(result.get("unfamiliar", False))),
+    )
