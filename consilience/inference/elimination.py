@@ -6,6 +6,7 @@ cliques would repay the search.
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import cycle, islice
 from math import inf, prod
 from random import Random
 from typing import NamedTuple
@@ -15,11 +16,11 @@ from consilience.inference.network import Network, Scope
 
 # One more try takes about as long as passing messages through this many clique states for each node.
 _STATES_OF_A_TRY = 20_000
-_MOST_TRIES = 24
+_MOST_TRIES, _SWEEPS = 26, 2
 # After each rule has had a try, their scores are shaken by this log-normal noise.
 _NOISE = 0.3
-# No noise brings a network within a budget that the rules miss by this factor.
-_HOPELESS = 100
+# The most that another rule, and that noise, has a chance to save. A budget missed by more is given up at once.
+_GAIN_BY_RULE, _GAIN_BY_NOISE = 1000, 4
 # No memory holds so many states, so counting stops here.
 _COUNTED_STATES = 10**15
 
@@ -61,23 +62,34 @@ def eliminate(
 
 
 def _search(neighbours: Neighbours, sizes: Sequence[int], max_states: float, known: Sequence[int]) -> Elimination:
-    def copy() -> Neighbours:
-        return {node: set(around) for node, around in neighbours.items()}
-
-    graph = copy()
-    if neighbours.keys() <= set(known):
-        first: Iterator[Scope] = (_remove(graph, node) for node in known if node in neighbours)
-    else:
-        first = _greedy(graph, sizes, _new_edges, None)
-    best = _counted(first, sizes, _COUNTED_STATES)
-    for tried in range(_MOST_TRIES):
-        repays = best.states > (tried + 1) * _STATES_OF_A_TRY * len(neighbours) or best.states > max_states
-        shaken = tried >= len(_RULES)
-        if not (neighbours and repays) or (shaken and best.states > min(_HOPELESS * max_states, _COUNTED_STATES)):
+    tries = _tries(neighbours, sizes, known)
+    best = _counted(next(tries), sizes, _COUNTED_STATES)
+    for tried, cliques in enumerate(islice(tries, _MOST_TRIES if neighbours else 0)):
+        repays = (
+            best.states > max(tried + 1 - _SWEEPS, 1) * _STATES_OF_A_TRY * len(neighbours) or best.states > max_states
+        )
+        gain = _GAIN_BY_RULE if tried < _SWEEPS + len(_RULES) else _GAIN_BY_NOISE
+        is_hopeless = tried >= _SWEEPS and best.states > min(gain * max_states, _COUNTED_STATES)
+        if is_hopeless or not repays:
             break
-        cliques = _greedy(copy(), sizes, _RULES[tried % len(_RULES)], Random(tried) if shaken else None)
         best = min(best, _counted(cliques, sizes, min(best.states, _COUNTED_STATES)), key=lambda found: found.states)
     return best
+
+
+def _tries(neighbours: Neighbours, sizes: Sequence[int], known: Sequence[int]) -> Iterator[Iterator[Scope]]:
+    """Yield the cliques of one order after another, the most promising first. Each is worked out only when read."""
+    is_known = neighbours.keys() <= set(known)
+    yield _in_order(neighbours, known) if is_known else _greedy(neighbours, sizes, _new_edges, None)
+    # A sweep from the leaves or from the roots suits grids, and networks that repeat over time.
+    yield _in_order(neighbours, sorted(neighbours, reverse=True))
+    yield _in_order(neighbours, sorted(neighbours))
+    for tried, rule in enumerate(cycle(_RULES)):
+        yield _greedy(neighbours, sizes, rule, Random(tried) if tried >= len(_RULES) else None)
+
+
+def _in_order(neighbours: Neighbours, order: Sequence[int]) -> Iterator[Scope]:
+    neighbours = {node: set(around) for node, around in neighbours.items()}
+    yield from (_remove(neighbours, node) for node in order if node in neighbours)
 
 
 def _counted(cliques: Iterator[Scope], sizes: Sequence[int], most: float) -> Elimination:
@@ -130,7 +142,7 @@ def _new_states_for_each_removed(neighbours: Neighbours, sizes: Sequence[int], n
 def _clique_states(neighbours: Neighbours, sizes: Sequence[int], node: int) -> float:
     """A node that adds no edge still goes first."""
     states = sizes[node] * prod(sizes[other] for other in neighbours[node])
-    return min(states, _COUNTED_STATES) if _new_edges(neighbours, sizes, node) else 0
+    return states if _new_edges(neighbours, sizes, node) else 0
 
 
 _Rule = Callable[[Neighbours, Sequence[int], int], float]
@@ -141,9 +153,12 @@ def _greedy(neighbours: Neighbours, sizes: Sequence[int], rule: _Rule, noise: Ra
     """Always remove the node that `rule` scores lowest, and of those the one with the smallest clique."""
 
     def rank(node: int) -> tuple[float, int, int]:
-        score = rule(neighbours, sizes, node) * (noise.lognormvariate(0, _NOISE) if noise else 1)
-        return score, sizes[node] * prod(sizes[other] for other in neighbours[node]), -node
+        states = sizes[node] * prod(sizes[other] for other in neighbours[node])
+        # A hub is slow to score, and cannot be removed yet.
+        score = rule(neighbours, sizes, node) if states <= _COUNTED_STATES else inf
+        return score * (noise.lognormvariate(0, _NOISE) if noise else 1), states, -node
 
+    neighbours = {node: set(around) for node, around in neighbours.items()}
     ranks = {node: rank(node) for node in neighbours}
     pending = sorted(ranks.values())
     while ranks:

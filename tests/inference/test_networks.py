@@ -55,6 +55,16 @@ def test_a_network_that_is_too_wide_is_refused_with_its_total_and_a_budget_that_
     assert_allclose(cs.compile(all_pairs(4), max_states=11_110).infer({}, "r0")["r0"], 0.1)
 
 
+def test_a_grid_is_swept_from_corner_to_corner():
+    side = 14
+    above = {
+        (r, c): [f"{a},{b}" for a, b in [(r - 1, c), (r, c - 1)] if min(a, b) >= 0] for r, c in np.ndindex(side, side)
+    }
+    grid = declare({f"{r},{c}": (parents, np.full([2] * (len(parents) + 1), 0.5)) for (r, c), parents in above.items()})
+    # Row by row, each clique has one row and one node more.
+    assert_allclose(cs.compile(grid, max_states=side**2 * 2 ** (side + 1)).infer({}, "3,3")["3,3"], 0.5)
+
+
 @pytest.fixture(scope="module", params=["water", "barley"])
 def large(request):
     path = Path(pgmpy.__file__).parent / "utils" / "example_models" / f"{request.param}.bif.gz"
@@ -92,11 +102,11 @@ def test_the_search_finds_a_valid_order_no_worse_than_its_first(seed, monkeypatc
         assert not scope or set(scope) <= set(best.cliques[min(map(best.order.index, scope))])
 
 
-def test_a_budget_that_the_first_order_misses_is_met_by_another(large):
+def test_a_budget_that_the_first_order_misses_is_met_by_another(large, monkeypatch):
+    monkeypatch.setattr("consilience.inference.elimination._STATES_OF_A_TRY", np.inf)
     network = cs.compile(large).network
-    nodes = range(len(network.names))
-    bad = [node for node in nodes if node not in network.leaves]
-    assert eliminate(network, nodes, 2e7, known=bad).states <= 2e7
+    first = eliminate(network, range(len(large))).states
+    assert eliminate(network, range(len(large)), max_states=first - 1).states < first
 
 
 def chain(length):
