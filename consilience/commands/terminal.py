@@ -14,8 +14,26 @@ TRACEBACK_VARIABLE = "CONSILIENCE_TRACEBACK"
 _USERS_ERRORS = MemoryError, ModuleNotFoundError, OSError, ValueError
 _QUOTED = r"""(?<!\w)'[^']*'|"[^"]*\""""
 _ROWS = re.compile(r"(\d[\d,]*) rows?(?= \(first)")
+# The library speaks of Python's arguments, for which the command line has options.
+_OUR_WORDS = {
+    r"The fusion requires y to be passed, but the target y is None": "There is no --target,",
+    r"Argument 'y'": "The target",
+    r"Argument 'groups'": "The column of --group",
+    r"Argument 'sample_weight'": "The column of --weight",
+    r"\bclasses=(?:\[[^\]]*\]|\.\.\.)?": "--classes",
+    r"Scores\(positive=\.\.\.\)": "--kind NAME=scores:CLASS",
+    r"Scores\(kind='logit'\)": "--kind NAME=logits",
+    r"\b(Category|Measurement|Features|Scores)\((?:classifier)?\)": r"--kind NAME=\1",
+}
 # Of warnings that differ only in their source, this many are printed whole.
 _MOST_ALIKE = 2
+
+
+def _in_our_words(message: Any) -> str:
+    text = " ".join(str(message).split())
+    for theirs, ours in _OUR_WORDS.items():
+        text = re.sub(theirs, ours, text)
+    return text
 
 
 class Terminal:
@@ -40,7 +58,7 @@ class Terminal:
             yield status.update if self.progress.is_terminal else self.progress.print
 
     def warn(self, message: Any, *_: Any, **__: Any) -> None:
-        text = " ".join(str(message).split())
+        text = _in_our_words(message)
         if self.warned_rows == "omitted":
             text = re.sub(rf"{_ROWS.pattern} \(first: [^)]*\)", "some held-out rows", text)
         topic = re.sub(r"(#(, | and )?)+( ?more)?|(?<=row)s", "", re.sub(rf"{_QUOTED}|-?\d+(?:[.,]\d+)*", "#", text))
@@ -80,7 +98,7 @@ def terminal() -> Iterator[Terminal]:
         except Exception as error:
             if os.environ.get(TRACEBACK_VARIABLE):
                 raise
-            text = " ".join(str(error).split())
+            text = _in_our_words(error)
             if not isinstance(error, _USERS_ERRORS):
                 text = (
                     f"consilience itself failed ({type(error).__name__}: {text}). That is a bug, and no fault of your "

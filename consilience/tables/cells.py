@@ -18,6 +18,7 @@ from consilience.tables.spelling import GAPS, as_text, cased_key_of, key_of, no_
 # A result such as <12.5 is read as this share beyond its limit, so that it ranks below a measured 12.5.
 _BEYOND_LIMIT = 1e-3
 _LIMIT = "(?:<=?|>=?|[≤≥]) ?"
+_UNSTATED_LIMIT = r"(?i)[<>≤≥] ?[a-z]+|bdl|blq|bloq|lod|loq|not detected|undetectable"
 _PLAIN_LETTERS = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | str.maketrans(
     "\u2212\u2013\u2014\u00a0\u202f\u2019", "---  '", "\ufeff\u200b\x00"
 )
@@ -157,7 +158,10 @@ class Cells:
     def _parsed(self, column: Column) -> Floats:
         text, gaps = column.plain, self.gaps(column)
         point, comma = column.with_point & ~gaps, column.with_comma & ~gaps
-        self.refuse(column, self.non_numbers(column), _NOT_A_NUMBER)
+        if (words := self.non_numbers(column)).any():
+            unstated = words & column.matches(_UNSTATED_LIMIT)
+            self.refuse(column, unstated, "a result beyond a limit. Write the limit as a number, as in <0.5")
+            self.refuse(column, words & ~unstated, _NOT_A_NUMBER)
         self._count_gaps(column, gaps)
         marks = self._marks[column.name] or set().union(*self._marks.values())
         mark = self.dialect.decimal or (min(marks) if len(marks) == 1 else None)

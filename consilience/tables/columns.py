@@ -29,6 +29,7 @@ _NAME_IF_DISTINCT = re.compile(
 _DATE_NAME = re.compile(r"(.* )?(date|datetime|timestamp|dob)|date .*")
 _NOTE_NAME = re.compile(r"(.* )?(notes|comments?|remarks?|memo|description)|note")
 _COUNT_NAME = re.compile(r"n|counts?|freq|frequency|total|wt|weights?|cases|num|number|(n|no|number) of .*")
+_WITH_UNIT = r"-?\d+(?:[.,]\d+ ?| )[A-Za-zµμ°€£$][^ ]{0,7}|-?\d+°[CF]?|[€£$] ?-?\d[\d.,]*"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _TIME = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[ap]m)? ?(?:z|utc|[+-]\d\d:?\d\d)?"
 _DAY = (
@@ -127,6 +128,12 @@ def role_of(column: Column, cells: Cells) -> str | None:
     sentences = column.counts[column.matches(r"(?:\S+\s+){3,}\S+")].sum()
     if not is_numeric and (_NOTE_NAME.fullmatch(name) or (2 * sentences > rows and 2 * filled.sum() > rows >= _FEW)):
         return NOTES
+    with_unit = column.matches(_WITH_UNIT)
+    if not is_numeric and with_unit.sum() > _FEW and 2 * column.counts[with_unit].sum() > rows:
+        cells.refuse(
+            column, with_unit, "a number with its unit. Move the unit to the header, or say --kind or --ignore"
+        )
+        return None
     is_whole = column.counts[column.matches(r"\d+")].sum() >= 0.9 * rows
     if is_distinct and rows > 2 and (is_whole or not is_numeric) and _NAME_IF_DISTINCT.fullmatch(name):
         return IDS
@@ -136,15 +143,16 @@ def role_of(column: Column, cells: Cells) -> str | None:
 
 
 def _numbers_name_rows(column: Column) -> bool:
-    """Tell whether distinct whole numbers are ids: padded with zeros, or too tightly packed to have been measured."""
+    """Tell whether distinct whole numbers are ids: padded with zeros, or a count with few gaps."""
     digits = column.plain[column.matches(r"\d+")]
     numbers, widths = digits.astype(float), digits.str.len()
-    if digits.str.match(r"0\d").any() or numbers.max() - numbers.min() < 2 * len(numbers):
+    spread = (numbers.max() - numbers.min()) / len(numbers)
+    if digits.str.match(r"0\d").any() or spread < (2 if numbers.min() <= 1 else 1.1):
         return True
-    if widths.min() == widths.max() >= 5:
+    if spread < 2 or widths.min() == widths.max() >= 5:
         warnings.warn(
-            f"The column {column.name!r} is read as a source, but its numbers all differ and have {widths.min()} "
-            "digits. If it names the rows, say so with --id.",
+            f"The column {column.name!r} is read as a source, but its whole numbers all differ. "
+            "If it names the rows, say so with --id.",
             stacklevel=2,
         )
     return False

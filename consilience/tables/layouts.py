@@ -88,14 +88,14 @@ def _long_columns(frame: pd.DataFrame, names: Sequence[str], target: str | None)
 def seems_long(frame: pd.DataFrame, labels: pd.Series | None) -> tuple[str, ...]:
     """Return the columns of an item, a source and an answer, if each row seems to be one source's answer on one item.
 
-    Such pairs hardly repeat, though items and sources do. Either the source is named like one, or all answer on all.
+    Such pairs hardly repeat, though items and sources do. Either their names say so, or all answer on all.
     """
     if not 3 <= frame.shape[1] <= 6 or len(frame) < 12:
         return ()
     codes = pd.DataFrame({header: pd.factorize(frame[header])[0] for header in frame})
     sizes = codes.nunique()
     for item, source in permutations(sizes.sort_values(ascending=False, kind="stable").index, 2):
-        is_named = _LONG_NAMES[1].fullmatch(name_key(source))
+        is_named = _LONG_NAMES[1].fullmatch(name_key(source)) or (is_id_name(item) and frame.shape[1] == 3)
         is_crossed = frame.shape[1] == 3 and len(frame) >= 0.9 * sizes[item] * sizes[source] and sizes[item] >= 5
         repeat = sizes[source] > 1 and 1.5 * max(sizes[item], sizes[source]) <= len(frame)
         if (is_named or is_crossed) and repeat and codes.duplicated([item, source]).mean() <= 0.1:

@@ -207,8 +207,9 @@ def _require_wide(rest: pd.DataFrame, frame: pd.DataFrame, named: dict[str, str]
 def _strays(columns: Columns, used: list[str], identifier: str | None, cells: Cells, listed: Mapping[str, Any]) -> Any:
     ids, own = columns.get(identifier or ""), [columns[header] for header in used]
     numeric = [column for column in own if cells.is_numeric(column)]
-    totals = strays.totals(next(iter(columns.values())), ids, cells)
-    units = strays.units(numeric, [column for column in own if column not in numeric], ids, cells) & ~totals
+    worded = [column for column in own if column not in numeric]
+    totals = strays.totals(next(iter(columns.values())), ids, cells) | strays.sums(numeric, worded, cells)
+    units = strays.units(numeric, worded, ids, cells) & ~totals
     kept = ~(totals | units)
     rest = own if kept.all() else [Column(column.cells[kept]) for column in own]
     units[kept] = strays.unlike_the_rest(rest, ids and Column(ids.cells[kept]), cells, {*listed, *cells.kept})

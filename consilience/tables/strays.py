@@ -3,12 +3,17 @@
 from collections.abc import Collection
 
 import numpy as np
+import pandas as pd
 
 from consilience.core.numerics import Booleans
 from consilience.core.wording import listing
 from consilience.tables.cells import Cells, Column
 
 _TOTAL = r"(?i)(?:grand |sub-?)?(?:totals?|sums?|means?|averages?|overall)(?: \(.*\))?:?"
+# These may be names too, so they count only in a table that has a total.
+_BESIDE_TOTAL = r"(?i)(?:sd|s\.d\.|sem|std|st\.? ?dev|standard deviation|median|min(?:imum)?|max(?:imum)?|count|n):?"
+# One of a few numbers may equal the sum of the others by chance.
+_MANY_TERMS, _ROUNDING = 8, 1e-4
 # A value stands alone if at most this many others of its column do, and the rest come this often on average.
 _MOST_ALONE, _REPEATS = 3, 4
 
@@ -18,8 +23,26 @@ def totals(first: Column, ids: Column | None, cells: Cells) -> Booleans:
     marked = np.zeros(len(first.cells), dtype=bool)
     for column in filter(None, [ids, first]):
         if column.cells.dtype.kind not in "fiu" and (column is ids or cells.is_numeric(column)):
-            marked |= column.matches(_TOTAL)[column.codes]
+            is_total = column.matches(_TOTAL)
+            marked |= (is_total | (is_total.any() & column.matches(_BESIDE_TOTAL)))[column.codes]
     return marked
+
+
+def sums(numeric: Collection[Column], others: Collection[Column], cells: Cells) -> Booleans:
+    """Mark the row that has no words, and whose numbers are each the sum of the rest of their column."""
+    rows = len(next(iter([*numeric, *others])).cells)
+    possible, shown = np.ones(rows, dtype=bool), np.zeros(rows, dtype=bool)
+    for column in others:
+        possible &= cells.gaps(column)[column.codes]
+    for column in numeric:
+        if not (possible.any() and (~cells.non_numbers(column.untyped)).all()):
+            return np.zeros(rows, dtype=bool)
+        values = pd.to_numeric(column.plain.str.replace(",", "."), errors="coerce").to_numpy(float, na_value=np.nan)
+        values = values[column.codes]
+        is_sum = np.isclose(values, np.nansum(values) - values, rtol=_ROUNDING, atol=0)
+        possible &= is_sum | np.isnan(values)
+        shown |= is_sum & ((values > 0).sum() > _MANY_TERMS) & (values >= np.nanmax(values, initial=0))
+    return possible & shown
 
 
 def unread(columns: Collection[Column], cells: Cells, meant: Collection[str]) -> Booleans:

@@ -84,8 +84,33 @@ def test_a_rare_class_is_no_slip(words):
 
 
 def test_a_row_unlike_all_others_is_asked_about():
-    write(votes(words=("0", "1")).drop(columns="id").to_csv(index=False) + "31,29,33,30\n")
+    write(votes().drop(columns="id").to_csv(index=False) + "31,29,33,30\n")
     with pytest.raises(ValueError, match="row 62 has '31', '29'"):
+        read()
+
+
+@pytest.mark.parametrize("ending", ["Mean,,,,,3.7\nSD,,,,,2.2\n", ",,,,,221.25\n", "Summe,,,,,221.25\n"])
+def test_summaries_below_the_table_are_skipped(ending):
+    write(votes(x=np.arange(60) / 8).to_csv(index=False) + ending)
+    table, printed = read()
+    assert (len(table.ids), "of totals" in printed) == (60, True)
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [([f"{n / 8} mg" for n in range(60)], "with its unit"), (["<LOD", *np.arange(59) / 8], "Write the limit")],
+)
+def test_numbers_with_words_are_never_taken_for_categories(cells, cause):
+    votes(x=cells)
+    with pytest.raises(ValueError, match=cause):
+        read()
+
+
+def test_a_long_table_under_any_names_is_noticed():
+    votes().melt(["id", "truth"], var_name="who", value_name="said")[::2].sample(frac=1, random_state=0).to_csv(
+        "table.csv", index=False
+    )
+    with pytest.raises(ValueError, match="--long id,who,said"):
         read()
 
 
