@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from consilience.models.decision import decide
     from consilience.models.fuse import fuse
     from consilience.models.inputs import table
+    from consilience.models.sources.answer import Answer
     from consilience.models.sources.base import Source
     from consilience.models.sources.category import Category
     from consilience.models.sources.embedding import Embedding
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Answer",
     "BayesFusion",
     "BeliefFusion",
     "Category",
@@ -47,6 +49,7 @@ __all__ = [
 
 # Each name is imported on first use: scikit-learn and xarray take seconds to load.
 _MODULES = {
+    "Answer": "models.sources.answer",
     "BayesFusion": "models.bayes",
     "BeliefFusion": "models.belief",
     "Category": "models.sources.category",

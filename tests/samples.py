@@ -49,3 +49,11 @@ def faulty(rng, values, rate):
     """Give the share `rate` of rows another row's values."""
     rows = np.arange(len(values))
     return values[np.where(rng.random(len(rows)) < rate, rng.permutation(rows), rows)]
+
+
+def machines(rows, seed=0):
+    """A machine fails when its power is too high or too low, which neither speed nor torque shows by itself."""
+    rng = np.random.default_rng(seed)
+    speed, share = rng.uniform(1000, 3000, rows), rng.uniform(0.6, 1.4, rows)
+    y = (abs(share - 1) > 0.22).astype(int)
+    return pd.DataFrame({"speed": speed, "torque": 80_000 * share / speed, "vote": votes(rng, y, 2, 0.65)}), y

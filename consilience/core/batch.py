@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.sparse import issparse
+from scipy.sparse import csr_matrix, issparse
 
 from consilience.core.numerics import Array, Integers
 from consilience.core.readings import Ledger, Readings
@@ -42,6 +42,11 @@ class Column:
         values[order >= 0] = found
         return values
 
+    def dtypes(self) -> list[Any]:
+        if not isinstance(self.values, pd.DataFrame):
+            return []
+        return list(self.values.dtypes if self.positions is None else self.values.dtypes.iloc[list(self.positions)])
+
     def _take(self, rows: slice | Integers) -> Array:
         if isinstance(self.values, np.ndarray):
             return self.values[rows]
@@ -71,7 +76,7 @@ class Batch:
 
     def readings(self, name: Hashable, rows: slice = slice(0, None)) -> Readings:
         column = self.columns[name]
-        return Readings(name, column.read(rows), column.fields, self.ledger, rows.start)
+        return Readings(name, column.read(rows), column.fields, self.ledger, rows.start, column.dtypes)
 
     def take(self, rows: Integers) -> "Batch":
         """Return some rows as a batch of their own."""
@@ -113,7 +118,12 @@ def as_array(values: Any, subject: str) -> Array:
             values = np.ma.filled(values.astype(float if values.dtype.kind in "fiu" else object), np.nan)
         elif isinstance(values, list | tuple):
             values = _from_rows(values, subject)
+        elif hasattr(values, "detach"):
+            # A torch tensor, whose gradient, device or narrow floats NumPy would refuse.
+            values = (values.double() if values.is_floating_point() else values).detach().cpu().numpy()
         values = np.asarray(values)
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
     if values.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {subject} holds complex numbers. Give their parts as columns.")
     return values
@@ -135,8 +145,23 @@ def _from_rows(rows: Sequence[Any], subject: str) -> Array:
     return np.array(rows, dtype=object) if values.dtype.kind in "US" else values
 
 
+def foreign_frame(values: Any) -> pd.DataFrame | None:
+    """Return a table of another make, such as Polars or Arrow, in pandas. Its index means nothing."""
+    if isinstance(values, np.ndarray | Mapping | list | pd.DataFrame | pd.Series):
+        return None
+    import narwhals
+
+    frame = narwhals.from_native(values, pass_through=True)
+    frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
+    return frame.to_pandas() if isinstance(frame, narwhals.DataFrame) else None
+
+
 def column_of(values: Any, subject: str) -> Column:
-    """Wrap an array, list, Series, DataFrame or DataArray."""
+    """Wrap an array, list, Series, DataFrame or DataArray. A sparse matrix becomes an array of its rows."""
+    if issparse(values) and values.ndim == 2:
+        return Column(np.fromiter(csr_matrix(values), object, values.shape[0]))
+    if (frame := foreign_frame(values)) is not None:
+        return Column(frame, tuple(frame.columns))
     if isinstance(values, xr.DataArray) and values.ndim in (1, 2):
         values = values.transpose("sample", ...) if "sample" in values.dims else values
         names = values.indexes.get(values.dims[1]) if values.ndim == 2 else None

@@ -1,15 +1,18 @@
 """What one source or node supplied for a run of rows, with the means to complain about it."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import issparse, vstack
 
-from consilience.core.numerics import Array, Booleans, Floats
+from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.wording import listing, show
+
+_UNFAMILIAR = "is unlike anything that it read in fit in {rows}. Those readings are unfamiliar, and count as missing."
 
 
 @dataclass(slots=True)
@@ -19,6 +22,8 @@ class Ledger:
     noun: str
     index: pd.Index | None
     notes: list[tuple[Hashable, str, int, int, list[Any]]] = field(default_factory=list)
+    #: The positions of rows in which a source's reading was set aside as unlike any in training.
+    unfamiliar: list[tuple[Hashable, Integers]] = field(default_factory=list)
 
     def row(self, position: int) -> str:
         return show(position if self.index is None else self.index[position])
@@ -58,6 +63,8 @@ class Readings:
     fields: tuple[Any, ...] | None
     ledger: Ledger
     start: int = 0
+    #: Returns the types that the fields had in the user's table, if they came from one.
+    dtypes: Callable[[], list[Any]] | None = None
 
     def refuse(self, problem: str) -> NoReturn:
         """Raise an error that names the source."""
@@ -74,6 +81,27 @@ class Readings:
     def note(self, rows: Booleans, problem: str, values: list[Any] | None = None) -> None:
         """Have the call warn once about some `rows`; see `Ledger.note`."""
         self.ledger.note(self.name, problem, rows, self.start, values)
+
+    def set_aside(self, rows: Booleans, problem: str = _UNFAMILIAR, values: list[Any] | None = None) -> Booleans:
+        """Mark some `rows` as unfamiliar, in the result and in a warning, and return them."""
+        if rows.any():
+            self.ledger.unfamiliar.append((self.name, self.start + np.flatnonzero(rows)))
+            self.note(rows, problem, values)
+        return rows
+
+    def is_sparse(self) -> bool:
+        """Whether each row is one row of a sparse matrix."""
+        is_column = self.values.dtype == object and self.values.size == len(self.values)
+        return is_column and any(map(issparse, self.values.ravel()[self.present()][:1]))
+
+    def hashes(self) -> Array:
+        """Return a number for each row, which is the same for equal rows."""
+        values = self.values
+        if self.is_sparse():
+            matrix, values = vstack(values.ravel()[self.present()]), np.zeros(len(values))
+            values[self.present()] = matrix @ np.cos(np.arange(matrix.shape[1]))
+        frame = pd.DataFrame(values.astype(float) if values.dtype.kind in "fiub" else values.astype(str))
+        return pd.util.hash_pandas_object(frame, index=False).to_numpy()
 
     def present(self) -> Booleans:
         """Mark the rows that hold at least one value."""

@@ -20,10 +20,11 @@ from consilience.models.engines.bayes import BayesEngine, Evidence, Tempering
 from consilience.models.fusion import Fusion
 from consilience.models.learning.fitting import learn
 from consilience.models.learning.state import Settings, TrainingState
-from consilience.models.learning.structure import skeleton_of
+from consilience.models.learning.structure import edges_and_latents, skeleton_of
 from consilience.models.learning.updating import new_rows
 from consilience.models.model import FittedModel
 from consilience.models.sources.base import Source
+from consilience.models.sources.measurement import Measurement
 
 if TYPE_CHECKING:
     from consilience.models.bridges.torch_module import FusionModule
@@ -59,6 +60,9 @@ class BayesFusion(Fusion):
     robustness : float
         The share of rows in which to expect some sources to fail, beyond what the training rows show. More protects
         better against a wrong source, and costs a little accuracy when none is wrong.
+    joint : bool
+        Add a term for what sources say only together, if held-out rows show that it helps. It is tried only when
+        `nu` and the calibration are learned, and there is no `structure`.
     random_state : int, RandomState or None
 
     Attributes
@@ -69,6 +73,8 @@ class BayesFusion(Fusion):
         The fitted sources.
     prior_, nu_, fault_rate_ : arrays
         By class, and by source. `nu_` holds with all sources present.
+    joint_ : bool
+        Whether the joint term is in use.
     graph_ : Graph
         A copy of the compiled network. Fitting it leaves the fusion as it is.
     """
@@ -87,6 +93,7 @@ class BayesFusion(Fusion):
         fault_rate: Any = "learn",
         calibrate: bool = True,
         robustness: float = CONSTANTS.robustness,
+        joint: bool = True,
         random_state: Any = 0,
     ) -> None:
         self.sources = sources
@@ -97,6 +104,7 @@ class BayesFusion(Fusion):
         self.fault_rate = fault_rate
         self.calibrate = calibrate
         self.robustness = robustness
+        self.joint = joint
         self.random_state = random_state
 
     @classmethod
@@ -111,6 +119,10 @@ class BayesFusion(Fusion):
     @property
     def fault_rate_(self) -> Floats:
         return self._fitted().trust.fault_rate.copy()
+
+    @property
+    def joint_(self) -> bool:
+        return self._fitted().joint is not None
 
     @property
     def graph_(self) -> Graph:
@@ -132,7 +144,8 @@ class BayesFusion(Fusion):
         Returns
         -------
         Dataset
-            `probability`, `decision`, `entropy`, `conflict`, `present`, `support`, `fault` and `log_likelihood`.
+            `probability`, `decision`, `entropy`, `conflict`, `present`, `unfamiliar`, `support`, `joint`, `fault` and
+            `log_likelihood`.
             If fully trusted sources rule out every class, the row gets the prior, a conflict of 1 and a warning.
         """
         batch, prior = self._read(X), None if prior is None else read_shares(prior, self.classes_.tolist(), "prior")
@@ -145,7 +158,7 @@ class BayesFusion(Fusion):
         goes with its most probable state, `<source>_value`. For a classifier, the states are the classes.
         """
         batch = self._read(X)
-        return self._engine.impute(batch, Tempering(nu, normalise))
+        return self._engine.impute(batch, Tempering(nu, normalise, joint=False))
 
     def context(self, label: Any) -> xr.Dataset:
         """Return what each source is expected to report, given the class: one distribution over its states."""
@@ -212,14 +225,25 @@ class BayesFusion(Fusion):
     def _settings(self, names: list[str], seed: int) -> Settings:
         if not (isinstance(self.robustness, Real) and 0 <= self.robustness < 1):
             raise ValueError(f"robustness is {show(self.robustness)}. Give a share of rows from 0 to below 1.")
+        nu = by_source(self.nu, names, "nu", most=MAX_EXPONENT)
         return Settings(
-            nu=by_source(self.nu, names, "nu", most=MAX_EXPONENT),
+            nu=nu,
             fault_rate=by_source(self.fault_rate, names, "fault_rate", most=1),
             calibrate=bool(self.calibrate),
             robustness=float(self.robustness),
             order=np.argsort(np.argsort(names)),
             seed=seed,
+            joint=bool(self.joint and self.calibrate and np.isnan(nu).all() and self.structure is None),
         )
+
+    def _prepare(self, sources: Mapping[str, Source]) -> None:
+        """Edges multiply the sizes of tables, so a measurement that they may join keeps a few plain levels."""
+        searched = self.structure is None or isinstance(self.structure, str)
+        edges = [] if searched else edges_and_latents(self.structure, self.latent_states)[0]
+        for name, source in sources.items():
+            joined = isinstance(self.structure, str) or any(name in edge for edge in edges)
+            if joined and isinstance(source, Measurement) and source.levels is None:
+                source.levels = CONSTANTS.levels[0]
 
     def _learned(
         self, state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats

@@ -44,7 +44,8 @@ class BeliefFusion(Fusion):
         - "confusion", "contextual_confusion": the confusion-set method, with a global or a contextual beta.
         - "contextual": contextual discounting, reinforcement or negating of each contour, by least squares.
     calibrate : bool
-        Calibrate the sources and weigh them for redundancy. If False, their probabilities are used as they are.
+        Calibrate the sources, weigh them for redundancy, and calibrate the answer. If False, their probabilities are
+        used as they are, and `probability` is the pignistic one.
     construction : {"inverse_pignistic", "ratio", "cumulative", "bayesian"}
     approximation : {"summation", "klx", "inner", "outer"} or None
     k : int
@@ -117,8 +118,8 @@ class BeliefFusion(Fusion):
         Returns
         -------
         Dataset
-            As from `BayesFusion.infer`, with the pignistic `probability`, and with the `belief` and `plausibility` of
-            each label and the flag `total_conflict` in place of `log_likelihood`. The attribute `rule` says which ran.
+            As from `BayesFusion.infer`, with each label's `belief`, `plausibility` and `pignistic` probability, and the
+            flag `total_conflict`, in place of `joint` and `log_likelihood`. The attribute `rule` says which ran.
         """
         batch = self._read(X)
         return self._engine.infer(batch)

@@ -9,6 +9,7 @@ from consilience.inference.check import check_graph, compare
 from consilience.inference.graph import Graph
 from consilience.inference.tempering import Normalisation
 from consilience.models.bayes import BayesFusion
+from consilience.models.engines.bayes import BayesEngine, Tempering
 from consilience.models.model import CLASS_NODE
 
 
@@ -43,8 +44,10 @@ def cross_check(
     with warnings.catch_warnings():
         # Whatever there is to say about these rows, infer has said.
         warnings.simplefilter("ignore", UserWarning)
-        imputed, given = model.impute(X, nu, normalise=normalise), model.evidence(X, nu, normalise=normalise)
-    forwards = {leaf: imputed[name].to_numpy() for leaf, name in zip(given.evidence, model.sources_, strict=True)}
+        # Unlike `impute`, a forward message in the network hears the joint term too.
+        imputed = BayesEngine(model.model_).impute(model.model_.read(X), Tempering(nu, normalise))
+        given = model.evidence(X, nu, normalise=normalise)
+    forwards = {leaf: imputed[name].to_numpy() for leaf, name in zip(given.evidence, model.sources_, strict=False)}
     # The network knows only its classes, so the chance of none of them is taken out again.
     known = result.get("known", 1)
     posteriors = {CLASS_NODE: ((result["probability"] - (1 - known) / result.sizes["label"]) / known).to_numpy()}

@@ -16,6 +16,24 @@ class Constants:
     kept_cells: int = 1_500_000
     kept_rows: tuple[int, int] = (500, 10_000)
 
+    #: Rows that agree in every reading are copies, and are merged, if at least this share of the rows
+    #: differ and at least this share of the repeats have one label. Otherwise they agree by chance.
+    distinct_share: float = 0.1
+    copied_label_share: float = 0.95
+    #: A value that would be in none of the labels with less than this chance, were it a class, is an abstention.
+    abstention_chance: float = 0.01
+
+    # Sensor models
+    #: A measurement has as many levels as the square root of its labelled rows, within these bounds. A confidence has
+    #: fewer, since each answer splits them again.
+    levels: tuple[int, int] = (10, 64)
+    confidence_rows: int = 50
+    most_confidence_levels: int = 12
+    #: A reading is unfamiliar if its fields lie a whole span beyond the training range, and this many times as far as
+    #: this share of the training rows lie beyond the rest.
+    familiar_margin: float = 3.0
+    familiar_share: float = 0.999
+
     # Tables
     #: A class's bell starts from this many rows of the pooled shares, and keeps this share of them to have tails.
     bell_rows: float = 1.0
@@ -35,6 +53,9 @@ class Constants:
     alone_sharpness: float = 0.5
     alone_bias: float = 0.3
     alone_fault_rate: float = 1.5
+    #: Scores may be far from probabilities, as a detector's or a reweighted classifier's are. Priors this much wider
+    #: are used if they fit better by twice what the Bayesian information criterion asks.
+    far_off: float = 10.0
     #: Votes are mislabelled if renaming them gains this much accuracy on other rows, and this many standard errors.
     renaming_gain: float = 0.1
     renaming_errors: float = 3.0
@@ -49,6 +70,8 @@ class Constants:
     #: That of the class shift is shared among the classifiers, since their shifts add up. One that has changed, or
     #: mistakes one class for another, gets the strong one to itself.
     class_shift: float = 5.0
+    upright: bool = True
+    resharpen: float = 0.0
     strong_class_shift: float = 2.5
     #: The class shift is left out where it would have more unknowns than this.
     most_shift_unknowns: int = 200_000
@@ -70,10 +93,39 @@ class Constants:
     #: Failures make some rows hopeless. With this leniency the fit gives up on those, and does not hedge on all.
     leniency: float = 0.25
 
+    # The joint term
+    #: It is tried only with this many labelled rows, and with no more sources times classes than this.
+    joint_rows: int = 300
+    most_joint_inputs: int = 1000
+    #: The hidden layers; Adam's rate, weight decay and most steps; and the share of each step in the running mean.
+    joint_widths: tuple[int, ...] = (48, 32)
+    joint_rate: float = 0.005
+    joint_decay: float = 0.1
+    joint_steps: int = 3000
+    joint_averaging: float = 0.02
+    #: The weight of rows with one wrong source, against 1 for sound rows, for each unit of `robustness`.
+    joint_failures: float = 0.8
+    #: It must take this share of the prior's entropy off the loss. A smaller gain is not worth its risk under drift.
+    joint_worth: float = 0.005
+
+    # Checks
+    #: A part that is optional, or a fall back, must win on held-out rows by this many standard errors.
+    clear_gain: float = 2.0
+    #: If one source beats the fusion, `robustness` is first multiplied by this.
+    fallback_robustness: float = 0.1
+    #: With fewer rows, a good source may well be right on all of them, or show no clear gain.
+    telling_rows: int = 50
+    #: The share of training rows in which `suspect` may name a source, which leaves room for new rows to differ.
+    false_alarms: float = 0.025
+
     # Change
     #: New rows show a change if their loss is above the old rows' by this many standard errors, and this many nats.
     change_errors: float = 3.0
     change_nats: float = 0.1
+    #: Fewer rows than this show nothing, since people pick out the odd ones. Nor does a batch of which this share are
+    #: mistakes, unless they are worse than the usual mistakes.
+    change_rows: int = 20
+    corrections_share: float = 0.75
     #: After a change, the old rows of a class count as this many.
     stale_rows: float = 1.0
     #: A source is failing if at least this share of its reports have gone bad, and that is this many standard errors.
@@ -81,8 +133,6 @@ class Constants:
     failing_errors: float = 3.0
 
     # Belief functions
-    #: A part that is optional must win on held-out rows by this many standard errors to be turned on.
-    clear_gain: float = 2.0
     #: The standard deviation of the logarithm of the masses' sharpness, and how much more their ranking counts than
     #: their probabilities.
     mass_sharpness: float = 0.5

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from consilience.core.readings import Readings
+from consilience.core.wording import listing
 from consilience.models.bridges.pgmpy_network import declared
 from consilience.models.data.labels import sorted_classes
 from consilience.models.data.settings import by_source, read_shares
@@ -56,6 +57,11 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
     shown = sorted_classes(prior.keys() if isinstance(prior, Mapping | pd.Series) else [])
     if not any(readings[name].fields for name in scored):
         width = max((readings[name].values.shape[1] for name in scored), default=0)
+        if width and isinstance(prior, Mapping | pd.Series) and list(prior.keys()) != shown.tolist():
+            raise ValueError(
+                f"The scores' columns have no names, and could be in the order of the prior ({listing(prior.keys())}) "
+                f"or sorted ({listing(shown)}). Give them as a DataFrame whose columns are the classes."
+            )
         shown = shown if len(shown) else sorted_classes(range(width) if set(votes) <= set(range(width)) else votes)
         if len(shown) < 2:
             raise ValueError(

@@ -26,21 +26,25 @@ from consilience.models.data.training import shares_of
 from consilience.models.engines.base import Engine
 from consilience.models.engines.recognition import allowing_for_unknown, recognise
 from consilience.models.engines.result import labels_variable
+from consilience.models.learning.checking import copies_the_label, knows_nothing
 from consilience.models.learning.fitting import cross_fitted, fit_sources, table_priors
 from consilience.models.learning.rows import count_rows, most_kept
 from consilience.models.learning.state import Settings, TrainingState
-from consilience.models.learning.updating import new_rows, still_valid
+from consilience.models.learning.updating import extended, new_rows, stale_sources
 from consilience.models.model import FittedModel
 from consilience.models.sources.base import Source
 from consilience.models.sources.problem import resolve
-from consilience.models.sources.scores import Scores
+from consilience.models.trust.explanation import doubt
 from consilience.models.trust.reports import Reports
 
-# A source that is related to the class in fewer of its reports than this says too little to be contradicted.
-_WORTH_DISPUTING = 0.05
 _FLAWLESS = (
     "is right on every training row. If its model was trained on these rows, it will be trusted too much: give "
-    "held-out scores, such as those of cross_val_predict, or declare it as Features(classifier)."
+    "held-out scores, such as those of cross_val_predict, or declare it as Features(classifier). If it is a copy of "
+    "the label, leave it out."
+)
+_USELESS = (
+    "On held-out rows the fusion does no better than the classes' shares alone, so its answers say little. Check that "
+    "the labels belong to these rows."
 )
 
 
@@ -67,6 +71,9 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
     ) -> FittedModel:
         """Learn a model from the `state`, which holds all the training rows at hand."""
 
+    def _prepare(self, sources: Mapping[str, Source]) -> None:
+        """Suit the fusion's copies of the sources to its settings, before they are fitted."""
+
     def require_feasible(self, sources: int, classes: Array) -> None:
         """Refuse settings that cannot work at this size. `fit` does so before it trains any classifier."""
 
@@ -91,13 +98,14 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         """The image reader whose table this model was fitted on, if any, with its settings and detectors."""
         return self._fitted().reader
 
-    def fit(self, X: Any, y: Any = None, *, groups: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, *, classes: Any = None, groups: Any = None, sample_weight: Any = None) -> Self:
         """Fit the sources, and learn how far to trust each.
 
         Rows whose label is None or NaN, or all rows if there is no `y`, teach through the sources' agreement.
         Rows of one of the `groups`, such as a batch, site or subject, are always held out together.
+        `classes` lists the classes in the order that `classes_` is to have; any other value of a vote is an abstention.
         """
-        return self._fit(X, y, groups, sample_weight, None)
+        return self._fit(X, y, groups, sample_weight, classes, keep_order=True)
 
     def partial_fit(
         self,
@@ -109,15 +117,15 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         groups: Any = None,
         sample_weight: Any = None,
     ) -> Self:
-        """Learn trust and tables again, with more labelled rows. Classifiers and quantisers stay as they are.
+        """Learn trust and tables again, with more labelled rows. Classifiers and levels stay; new categories join.
 
         Parameters
         ----------
         classes : sequence, optional
             All the classes, for a first call whose rows may not show them all.
         forget : "auto" or float
-            The share of their weight that the earlier rows lose, from 0 to 1. "auto" keeps them whole, unless the
-            fusion does clearly worse on the new rows; the earlier rows of those classes are then nearly forgotten.
+            The share of their weight that the earlier rows lose, from 0 to 1. "auto" keeps them whole, but
+            forgets the earlier reports of any source that does clearly worse on the new rows.
         """
         if forget != "auto" and not (isinstance(forget, Real) and 0 <= forget <= 1):
             raise ValueError(f"forget is {show(forget)}. Give 'auto', or a share from 0 to 1.")
@@ -127,14 +135,25 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             raise ValueError(
                 f"classes are {listing(classes)}, but were {listing(self.classes_)}. To add one, call fit."
             )
-        model, old = self.model_, self.training_
-        new = new_rows(model, old, self._read(X), y, groups, sample_weight)
-        valid = still_valid(model, old, new)
-        keep = valid if isinstance(forget, str) else np.full(len(valid), 1.0 - forget)
-        changed = old.settings.changed or bool(((valid < 1) & (keep < 1)).any())
-        settings = replace(self._settings(list(model.sources), old.settings.seed), changed=changed)
-        state = replace(old, rows=old.rows.faded(keep) + new, settings=settings)
-        return self._learn(state, model.sources, model.classes, model.reader)
+        batch = self._read(X)
+        sources, old = extended(self.model_, self.training_, batch)
+        model = self.model_
+        if any(
+            before.states_ != after.states_
+            for before, after in zip(model.sources.values(), sources.values(), strict=True)
+        ):
+            model = self._learned(old, sources, model.classes, model.prior)
+        new = new_rows(replace(model, sources=sources), old, batch, y, groups, sample_weight)
+        stale = stale_sources(model, old, new)
+        # A class that the new rows do not show has nothing to replace its old ones.
+        kept = (
+            old.rows.forgetting(stale, new.class_counts > 0)
+            if isinstance(forget, str)
+            else old.rows.faded(1.0 - forget)
+        )
+        changed = old.settings.changed or bool(stale.any() and forget)
+        settings = replace(self._settings(list(sources), old.settings.seed), changed=changed)
+        return self._learn(replace(old, rows=kept + new, settings=settings), sources, model.classes, self.reader_)
 
     def predict_proba(self, X: Any) -> Floats:
         """Return the probability of each of `classes_` in each row."""
@@ -171,13 +190,14 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         """Name the source that the others contradict in each row of a `result`, or None.
 
         A weak source has a high `fault` even when it agrees. So the suspect is the one whose `fault` has risen furthest
-        from its usual value towards 1, if it is more than halfway there.
+        from its usual value towards 1, if it is more than halfway there, and further than in all but a few
+        of the training rows. So a suspect can serve as an alarm.
         """
-        trust = self._fitted().trust
-        sound = (1 - trust.fault_rate) * (1 - trust.allowance)
-        fault = result["fault"].transpose(..., "source")
-        doubt = np.where(sound > _WORTH_DISPUTING, 1 - (1 - fault.to_numpy()) / np.where(sound > 0, sound, 1), 0)
-        names = np.array([*self.sources_, None])[np.where(doubt.max(axis=-1) > 0.5, doubt.argmax(axis=-1), -1), ...]
+        trust, fault = self._fitted().trust, result["fault"].transpose(..., "source")
+        doubts = doubt(fault.to_numpy(), trust)
+        # The graph rounds differently from the rows that set the alarm, and a tie with them is no alarm.
+        doubts = np.where(doubts > trust.alarm + 1e-9, doubts, 0)
+        names = np.array([*self.sources_, None])[np.where(doubts.any(axis=-1), doubts.argmax(axis=-1), -1), ...]
         layout = fault.isel(source=0, drop=True)
         return xr.Dataset({"suspect": labels_variable(tuple(map(str, layout.dims)), names)}, layout.coords)["suspect"]
 
@@ -195,7 +215,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         Returns
         -------
         Dataset over `source`
-            `kind`; the training `rows` in which it reported; its held-out `accuracy`; `nu`, with all sources present;
+            `kind`; the training `rows` in which it reported; its held-out `accuracy` and `auc`;
+            `nu`, with all sources present;
             `fault_rate`, as real rows show it; the `allowance` for further failure; and `gain`, the rise in held-out
             log loss without it, which is near 0 for a source that is useless or that others repeat.
             With `X`, also: the share of rows in which it is `missing`; `new_faults`, the share of its reports that
@@ -216,11 +237,12 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             variables |= diagnosis.changes(model.numbers, kept, self._reports(batch.take(np.sort(rows))))
         return xr.Dataset({k: ("source", np.array(v)) for k, v in variables.items()}, {"source": list(self.sources_)})
 
-    def predict_set(self, X: Any, coverage: float = 0.95) -> xr.DataArray:
+    def predict_set(self, X: Any, coverage: float = 0.95, *, by_class: bool = False) -> xr.DataArray:
         """Mark, over `sample` and `label`, a set of classes that holds the true one in the share `coverage` of rows.
 
         These are conformal sets, calibrated on held-out training rows with the same sources missing. The promise is
-        an average over rows like the training rows. The first call takes a few times as long as learning trust did.
+        an average over rows like the training rows, in which a rare class counts for little; `by_class` keeps it for
+        the rows of each class. The first call takes a few times as long as learning trust did.
         """
         if not (isinstance(coverage, Real) and 0 < coverage < 1):
             raise ValueError(f"coverage is {show(coverage)}. Give a share between 0 and 1, such as 0.95.")
@@ -232,8 +254,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         present = np.empty((len(self.sources_), batch.rows), dtype=bool)
         probability = self._engine.probabilities(batch, present)
         self._by_fold = self._by_fold or cross_fitted(self.model_, self.training_)
-        least = sets.thresholds(self._by_fold, self.training_, present, coverage)
-        chosen = probability >= np.minimum(least, probability.max(axis=1))[:, None]
+        least = sets.thresholds(self._by_fold, self.training_, present, coverage, by_class=by_class)
+        chosen = probability >= np.minimum(least, probability.max(axis=1, keepdims=True))
         return xr.DataArray(chosen, {"label": self.classes_}, ("sample", "label")).assign_coords(batch.coordinate())
 
     def require_reader(self, identity: Mapping[str, Any] | None) -> None:
@@ -282,12 +304,15 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         batch.ledger.warn()
         return reports
 
-    def _fit(self, X: Any, y: Any, groups: Any, sample_weight: Any, classes: Any) -> Self:
+    def _fit(self, X: Any, y: Any, groups: Any, sample_weight: Any, classes: Any, *, keep_order: bool = False) -> Self:
         seed, steady = int(check_random_state(self.random_state).randint(2**31 - 1)), bool(self.calibrate)
         rows = {"classes": classes, "groups": groups, "sample_weight": sample_weight}
-        problem = resolve(X, y, self.sources, **rows, seed=seed, steady=steady, owner=type(self).__name__)
+        problem = resolve(
+            X, y, self.sources, **rows, keep_order=keep_order, seed=seed, steady=steady, owner=type(self).__name__
+        )
         sources, training = problem.sources, problem.training
         self.require_feasible(len(sources), training.classes)
+        self._prepare(sources)
         settings, reports = self._settings(list(sources), seed), fit_sources(problem)
         priors = table_priors(sources, training.classes, learned=steady)
         counted, faults = count_rows(reports, priors, training, settings.nu)
@@ -300,10 +325,17 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         if isinstance(X, pd.DataFrame) and all(isinstance(header, str) for header in X.columns):
             self.feature_names_in_ = X.columns.to_numpy(dtype=object)
         if steady or np.isnan([settings.nu, settings.fault_rate]).any():
-            for name, flawless in zip(sources, diagnosis.flawless(self.training_.held_out().labelled()), strict=True):
-                if flawless and isinstance(sources[name], Scores):
-                    warnings.warn(f"Source {show(name)} {_FLAWLESS}", stacklevel=3)
+            self._warn_of_what_was_learned()
         return self
+
+    def _warn_of_what_was_learned(self) -> None:
+        kept = self.training_.held_out().labelled()
+        for (name, source), flawless in zip(self.sources_.items(), copies_the_label(kept), strict=True):
+            # A reading that was judged out of fold may simply be that good.
+            if flawless and not source.ordered and not source.reports_held_out:
+                warnings.warn(f"Source {show(name)} {_FLAWLESS}", stacklevel=4)
+        if self.calibrate and knows_nothing(self.model_.numbers, kept):
+            warnings.warn(_USELESS, stacklevel=4)
 
     def _learn(self, state: TrainingState, sources: Mapping[str, Source], classes: Array, reader: Any) -> Self:
         state = replace(state, class_shares=shares_of(state.rows.class_counts, steady=state.settings.calibrate))

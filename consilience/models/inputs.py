@@ -1,13 +1,14 @@
 """Read every form of `X` as one batch of named sources."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import issparse
 
-from consilience.core.batch import Batch, Column, align, as_array, column_of, require_unique
+from consilience.core.batch import Batch, Column, align, as_array, column_of, foreign_frame, require_unique
 from consilience.core.marks import MARK
 from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import listing, require_known, show
@@ -39,7 +40,12 @@ def table(X: Any) -> pd.DataFrame:
 
 def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the fusion") -> Batch:
     """Split `X` into sources, and align them. If their `names` are known, any other name is an error."""
-    if isinstance(X, pd.DataFrame) and not X.columns.identical(pd.RangeIndex(X.shape[1])):
+    frame = _from_records(X)
+    frame = foreign_frame(X) if frame is None else frame
+    if frame is not None:
+        grouped = group_headers(frame.columns, names).items()
+        columns = {name: replace(_from_frame(frame, name, fields), index=None) for name, fields in grouped}
+    elif isinstance(X, pd.DataFrame) and not X.columns.identical(pd.RangeIndex(X.shape[1])):
         require_unique(X.index, f"X, with the sources {listing(group_headers(X.columns, names))},")
         columns = {name: _from_frame(X, name, fields) for name, fields in group_headers(X.columns, names).items()}
     elif isinstance(X, Mapping) and not issparse(X):
@@ -83,6 +89,32 @@ def of_sources(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
     """Keep the columns of these sources."""
     groups = group_headers(frame.columns, list(names))
     return frame.iloc[:, [at for name, fields in groups.items() if name in names for at in fields.values()]]
+
+
+def _from_records(X: Any) -> pd.DataFrame | None:
+    """Make a table of one record, which is a mapping with a single value in it, or of a list of records."""
+    if isinstance(X, dict | pd.Series) and not issparse(X):
+        given = [value for _, value in X.items() if value is not None]
+        is_record = any(np.isscalar(value) or value is pd.NA or isinstance(value, dict) for value in given)
+        named = isinstance(X, dict) or all(isinstance(name, str) for name in X.index)
+        X = [dict(X)] if named and len(X) and (is_record or not given) else None
+    if not (isinstance(X, list | tuple) and X and all(isinstance(record, Mapping) for record in X)):
+        return None
+    frame = pd.DataFrame([dict(_cells(record)) for record in X]).infer_objects()
+    # A vector that is missing in one record must not become a column beside its fields.
+    parents = {header.rpartition(".")[0] for header in frame.columns}
+    return frame.drop(columns=[header for header in parents.intersection(frame) if frame[header].isna().all()])
+
+
+def _cells(record: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        if isinstance(value, Mapping | pd.Series):
+            yield from ((f"{name}.{field}", cell) for field, cell in value.items())
+        elif np.ndim(value):
+            cells = as_array(value, f"Source {show(name)}").ravel()
+            yield from ((f"{name}.{_POSITION.format(at)}", cell) for at, cell in enumerate(cells))
+        else:
+            yield str(name), value
 
 
 def _from_frame(frame: pd.DataFrame, name: str, fields: dict[Any, int]) -> Column:

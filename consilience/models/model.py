@@ -1,7 +1,7 @@
 """The fitted model: every number that prediction needs, and nothing of the training rows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,11 +16,12 @@ from consilience.models.inputs import read_sources
 from consilience.models.sources.base import Source
 from consilience.models.trust.corrections import BeliefRule
 from consilience.models.trust.joined import JoinedSources
+from consilience.models.trust.joint import JointTerm
 from consilience.models.trust.messages import Messages
 from consilience.models.trust.numbers import Numbers, Trust
 from consilience.models.trust.reports import Likelihoods, Report, Reports, States, report_of
 
-CLASS_NODE = "label"
+CLASS_NODE, JOINT_NODE = "label", "(joint)"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -28,13 +29,15 @@ class FittedModel:
     """Fitted sources, the network that holds the prior and their tables, and the trust in each.
 
     The class is node 0 of the `network`. Each source has a leaf, called by its name. If edges join the source, that
-    name is a node of its own, and the leaf below it is `<name>_report`. Only the belief engine has a `belief`.
+    name is a node of its own, and the leaf below it is `<name>_report`. A `joint` term has one more leaf.
+    Only the belief engine has a `belief`.
     """
 
     sources: Mapping[str, Source]
     classes: Array
     network: Network
     trust: Trust
+    joint: JointTerm | None = None
     belief: BeliefRule | None = None
     #: The image reader whose table this model was fitted on, if any, with its settings and detectors.
     reader: dict[str, Any] | None = None
@@ -75,7 +78,16 @@ class FittedModel:
             )
             for source, node, leaf in zip(joined.sources, joined.nodes, joined.leaves, strict=True):
                 tables[source] = np.exp(joined.log_message([(node, leaf)]))
-        return Numbers(prior=self.prior, trust=self.trust, tables=tuple(tables), joined=joined)
+        return Numbers(prior=self.prior, trust=self.trust, tables=tuple(tables), joined=joined, joint=self.joint)
+
+    def with_joint(self, joint: JointTerm) -> "FittedModel":
+        network = Network(
+            names=(*self.network.names, JOINT_NODE),
+            states=(*self.network.states, self.network.states[0]),
+            parents=(*self.network.parents, (0,)),
+            tables=(*self.network.tables, np.eye(len(self.classes))),
+        )
+        return replace(self, joint=joint, network=network)
 
     def read(self, X: Any, owner: str = "the fusion") -> Batch:
         require_same_reader(self.reader, recorded_reader(X))

@@ -82,6 +82,7 @@ def test_a_base_classifier_is_fitted_once_a_fold_for_all_models():
     assert len(Counted.fits) == 2 * 6
 
 
+@pytest.mark.filterwarnings("ignore:On held-out rows")
 def test_with_shuffled_labels_every_pipeline_is_at_chance():
     rng = np.random.default_rng(0)
     data, labels = forest(600)

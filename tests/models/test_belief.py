@@ -16,11 +16,16 @@ from consilience.models.trust.corrections import Correction
 
 def test_the_result_has_the_layout_of_the_bayesian_one():
     belief, bayes = (engine(four_kinds()).fit(X, y).infer(X_new) for engine in (cs.BeliefFusion, cs.BayesFusion))
-    assert set(belief) == set(bayes) - {"log_likelihood"} | {"belief", "plausibility", "total_conflict"}
+    assert set(belief) == set(bayes) - {"log_likelihood", "joint"} | {
+        "belief",
+        "plausibility",
+        "pignistic",
+        "total_conflict",
+    }
     assert belief.attrs["rule"] == "dpcr"
     xr.testing.assert_allclose(belief[["present", "fault", "conflict"]], bayes[["present", "fault", "conflict"]])
     assert (
-        (belief["belief"] <= belief["probability"] + 1e-12) & (belief["probability"] <= belief["plausibility"] + 1e-12)
+        (belief["belief"] <= belief["pignistic"] + 1e-12) & (belief["pignistic"] <= belief["plausibility"] + 1e-12)
     ).all()
     assert (belief["decision"] == bayes["decision"]).mean() > 0.9
 

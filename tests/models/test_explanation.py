@@ -20,7 +20,7 @@ def plainly(logs, present, nu, prior, trust, best, second):
     for i in np.flatnonzero(present):
         rate, doubt = trust.fault_rate[i], trust.allowance[i] * (len(voiced) > 1)
         others = np.log(prior) + sum(message for j, message in tempered.items() if j != i)
-        unrelated = rate * trust.class_shares @ messages[i] + (1 - rate) * doubt * messages[i].mean()
+        unrelated = rate * trust.class_shares @ messages[i] + (1 - rate) * doubt * trust.failure_shares @ messages[i]
         if rate + doubt > 0:
             with np.errstate(divide="ignore"):
                 fault[i] = min(unrelated / (softmax(others) @ messages[i]), 1) if others.max() > -np.inf else rate
@@ -31,9 +31,9 @@ def plainly(logs, present, nu, prior, trust, best, second):
 @pytest.mark.parametrize("zeros", ["nowhere", "in infallible sources", "anywhere"])
 def test_an_explanation_follows_its_definition(classes, zeros, both_paths):
     rng, rows = np.random.default_rng(classes), 300
-    prior, shares = rng.dirichlet(np.ones(classes), 2)
+    prior, shares, failures = rng.dirichlet(np.ones(classes), 3)
     rates, allowances = np.array([[0, 0, 0.1, 0, 0.2], [0, 0, 0, 0.3, 0.1]])
-    trust = SimpleNamespace(fault_rate=rates, allowance=allowances, class_shares=shares)
+    trust = SimpleNamespace(fault_rate=rates, allowance=allowances, class_shares=shares, failure_shares=failures)
     table, chosen = rng.normal(size=(5, 4, classes)) * 3, rng.integers(4, size=(rows, 5)) + 4 * np.arange(5)
     vetoing = table[: {"nowhere": 0, "in infallible sources": 2, "anywhere": 5}[zeros]]
     vetoing[(rng.random(vetoing.shape) < 0.7) & (vetoing < vetoing.max(axis=2, keepdims=True))] = -np.inf

@@ -96,6 +96,7 @@ def test_classifiers_and_quantisers_stay_as_they_are():
     assert_allclose(fusion.training_.rows.class_counts.sum(), 600)
 
 
+@pytest.mark.filterwarnings("ignore:On held-out rows")
 def test_training_rows_that_come_again_are_still_held_out():
     noise, y = np.random.default_rng(0).normal(size=(300, 40)), np.arange(300) % 2
     fusion = cs.BayesFusion({"s": cs.Features()}).fit({"s": noise}, y)

@@ -114,7 +114,6 @@ def changed(name, value, row=7):
         (changed("camera", [-0.1, 0.6, 0.5]), "'camera' has -0.1 in row 7.*kind='logit'"),
         (changed("camera", [np.inf, 0, 0]), "'camera' has inf in row 7.*Clip"),
         (changed("camera", [20, 30, 50]), "'camera' has 20.0 in row 7.*percentages"),
-        (changed("camera", [0, 0, 0]), "'camera'.*row 7.*rules out every class"),
         (changed("height", np.inf), "'height' has inf in row 7.*Write NaN"),
         (changed("height", "tall"), "'height' has 'tall' in row 7.*number"),
         (changed("margin", [0, -np.inf, 0]), "'margin' has -inf in row 7"),

@@ -17,7 +17,7 @@ def exemptions(fusion):
     return {"check_sample_weight_equivalence_on_dense_data": reason} if fusion.calibrate else {}
 
 
-@pytest.mark.filterwarnings("ignore:Source .* never did in fit")
+@pytest.mark.filterwarnings("ignore:Source .* never did in fit", "ignore:On held-out rows")
 @parametrize_with_checks(
     [cs.BayesFusion(), cs.BayesFusion.naive(), cs.BeliefFusion()], expected_failed_checks=exemptions
 )
@@ -31,13 +31,13 @@ def test_settings_of_sources_can_be_searched():
     grid = {"height__levels": [1, 5], "margin__estimator__C": [1e-9, 1]}
     search = GridSearchCV(fusion, grid, cv=3, scoring="neg_log_loss").fit(cs.table(X), y)
     assert search.best_params_ == {"height__levels": 5, "margin__estimator__C": 1}
-    assert fusion.sources["height"].levels == 10
+    assert fusion.sources["height"].levels is None
 
 
 def test_a_source_can_be_replaced_without_touching_the_declaration():
     sources = four_kinds()
     fusion = cs.BayesFusion(sources).set_params(height=cs.Measurement(3))
-    assert (clone(fusion).sources["height"].levels, sources["height"].levels) == (3, 10)
+    assert (clone(fusion).sources["height"].levels, sources["height"].levels) == (3, None)
 
 
 def test_groups_reach_fit_by_metadata_routing():

@@ -71,6 +71,7 @@ def test_the_objective_is_the_loss_of_the_array_function(fusion):
     assert loss == pytest.approx(Messages(fusion.model_.numbers, reports).losses(reports.present).sum())
 
 
+@pytest.mark.filterwarnings("ignore:Source .vote. is right on every")
 def test_fault_rates_of_every_kind_are_recovered_from_real_rows_alone():
     rng = np.random.default_rng(0)
     y = rng.integers(4, size=4000)
@@ -175,7 +176,8 @@ def test_groups_are_held_out_of_the_tables_too():
     subject = np.repeat(np.arange(60), 8)
     y = subject % 2
     X = {"name": [f"person {number}" for number in subject], "vote": votes(rng, y, 2, 0.8)}
-    assert cs.BayesFusion().fit(X, y).summary()["accuracy"][0] == 1
+    with pytest.warns(UserWarning, match="'name' is right on every"):
+        assert cs.BayesFusion().fit(X, y).summary()["accuracy"][0] == 1
     assert cs.BayesFusion().fit(X, y, groups=subject).summary()["accuracy"][0] < 0.7
 
 

@@ -5,15 +5,14 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import nnls
 from scipy.special import softmax
+from sklearn.metrics import roc_auc_score
 
-from consilience.core.numerics import Array, Booleans, Floats
+from consilience.core.numerics import Array, Floats, Integers
 from consilience.models.constants import CONSTANTS
 from consilience.models.trust.messages import Messages
 from consilience.models.trust.numbers import Numbers
 from consilience.models.trust.reports import Reports
 
-# With fewer rows, a good source may well be right on all of them.
-_SUSPICIOUS_ROWS = 50
 # Where the rows cannot tell which of two sources failed, this ridge shares the blame.
 _RIDGE = 0.1
 # Watching sources costs the square of their number, so many sources get fewer rows.
@@ -30,20 +29,33 @@ def _accuracies(reports: Reports) -> Floats:
     return _mean(reports.probabilities.argmax(axis=2) == reports.labels, reports.present * reports.weights)
 
 
-def flawless(reports: Reports) -> Booleans:
-    """Mark the sources that are so accurate on labelled rows that they have probably seen them before."""
-    return (_accuracies(reports) >= 0.999) & (reports.present.sum(axis=1) >= _SUSPICIOUS_ROWS)
+def _auc(probabilities: Floats, labels: Integers, weights: Floats) -> float:
+    """Return the area under the ROC curve of each class against the rest, averaged over the classes."""
+    areas = [
+        roc_auc_score(labels == label, probabilities[:, label], sample_weight=weights)
+        for label in np.unique(labels)
+        if (labels != label).any()
+    ]
+    return float(np.mean(areas)) if areas else np.nan
 
 
 def merits(numbers: Numbers, reports: Reports) -> dict[str, Floats]:
-    """Return each source's `accuracy` alone, and its `gain`: the rise in the fusion's log loss without it."""
+    """Return each source's `accuracy` and `auc` alone, and its `gain`: the rise in the fusion's log loss without it."""
     messages = Messages(replace(numbers, prior=numbers.trust.class_shares), reports)
     sources = np.arange(len(reports.present))
 
     def loss(without: int) -> Floats:
         return _mean(messages.losses(reports.present & (sources != without)[:, None]), reports.weights)
 
-    return {"accuracy": _accuracies(reports), "gain": np.array(list(map(loss, sources.tolist()))) - loss(-1)}
+    areas = [
+        _auc(probabilities[heard], reports.labels[heard], reports.weights[heard])
+        for probabilities, heard in zip(reports.probabilities, reports.present, strict=True)
+    ]
+    return {
+        "accuracy": _accuracies(reports),
+        "auc": np.array(areas),
+        "gain": np.array(list(map(loss, sources.tolist()))) - loss(-1),
+    }
 
 
 def changes(numbers: Numbers, old: Reports, new: Reports) -> dict[str, Array]:

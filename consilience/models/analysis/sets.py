@@ -15,8 +15,10 @@ _MAX_PATTERNS = 256
 _ENOUGH_ROWS = 100
 
 
-def thresholds(models: Mapping[int, FittedModel], state: TrainingState, present: Booleans, coverage: float) -> Floats:
-    """Return, for each row of the (sources, rows) `present`, the least probability of a class in its set.
+def thresholds(
+    models: Mapping[int, FittedModel], state: TrainingState, present: Booleans, coverage: float, *, by_class: bool
+) -> Floats:
+    """Return, for each row of the (sources, rows) `present`, the least probability of each class in its set.
 
     That is the level which the true class reaches in the share `coverage` of the kept rows, when the same sources are
     hidden from them and each fold is fused by the one of the `models` that the other folds taught.
@@ -33,15 +35,18 @@ def thresholds(models: Mapping[int, FittedModel], state: TrainingState, present:
     keys = np.ascontiguousarray(np.packbits(present, axis=0).T)
     patterns, group = np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_inverse=True)
     group = group if len(patterns) <= _MAX_PATTERNS else present.sum(axis=0)
-    least, rng = np.empty(len(group)), np.random.default_rng(0)
+    least, rng = np.empty((len(group), len(prior) if by_class else 1)), np.random.default_rng(0)
     for number in np.unique(group):
         rows = np.flatnonzero(group == number)
         wanted = present[:, rng.choice(rows, len(labels))]
         shown = np.split(wanted & had, cuts, axis=1)
         fused = np.concatenate(list(map(FittedModel.fused, models.values(), parts, shown)))
         complete = (had >= wanted).all(axis=0)
-        used = complete if complete.sum() >= _ENOUGH_ROWS else slice(None)
-        least[rows] = _lower_bound(fused[np.arange(len(labels)), labels][used], weights[used], coverage)
+        scores = fused[np.arange(len(labels)), labels]
+        for column in range(least.shape[1]):
+            among = (labels == column) | (not by_class)
+            used = among & complete if (among & complete).sum() >= _ENOUGH_ROWS else among
+            least[rows, column] = _lower_bound(scores[used], weights[used], coverage)
     return least
 
 

@@ -23,6 +23,8 @@ class Training:
         How many rows each one counts as.
     groups : (rows,) integer array or None
         Rows of one group always share a fold.
+    weighted : bool
+        Whether the user gave the weights. Otherwise they differ only where copies of a row were merged.
     class_shares : (K,) array
         The share of each class. None is 0.
     """
@@ -31,6 +33,7 @@ class Training:
     labels: Integers
     weights: Floats
     groups: Integers | None = None
+    weighted: bool = False
     seed: int = 0
     class_shares: Floats
 

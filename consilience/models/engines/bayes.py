@@ -22,6 +22,7 @@ from consilience.models.engines.compiled import CompiledModel
 from consilience.models.engines.joined import explain_joined
 from consilience.models.engines.result import Result, labels_variable
 from consilience.models.model import FittedModel
+from consilience.models.trust.joined import safe_log
 
 
 class Evidence(NamedTuple):
@@ -32,10 +33,11 @@ class Evidence(NamedTuple):
 
 
 class Tempering(NamedTuple):
-    """The exponents that a caller gave in place of the fitted ones."""
+    """The exponents that a caller gave in place of the fitted ones, and whether the joint term is to speak."""
 
     nu: Any = None
     normalise: Normalisation | None = None
+    joint: bool = True
 
 
 _AS_FITTED = Tempering()
@@ -44,11 +46,13 @@ _AS_FITTED = Tempering()
 class BayesEngine(Engine):
     def __init__(self, model: FittedModel) -> None:
         self.model, self._compiled = model, CompiledModel(model)
+        weights = () if model.joint is None else model.joint.weights
+        self._joint_width = max((layer.shape[1] + layer[:, 0].size for layer in weights), default=0)
 
     def probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
         def note_presence(rows: slice, observed: Observations, nu: Floats) -> None:
             if present is not None:
-                present[:, rows] = observed.codes >= 0
+                present[:, rows] = observed.codes[: len(present)] >= 0
 
         out = np.empty((batch.rows, len(self.model.classes)))
         return self._run(self._compiled.posterior, batch, _AS_FITTED, out, note_presence)
@@ -59,18 +63,23 @@ class BayesEngine(Engine):
         forwards = compiled.forwards(prior) if model.joined else None
         log_prior = log_of(model.prior if prior is None else prior)
         result, log_likelihood = Result(batch, model), np.empty((batch.rows, 1))
+        joint = np.zeros(batch.rows)
 
         def explain(rows: slice, observed: Observations, nu: Floats) -> None:
             likelihood.run(observed, None, log_likelihood[rows])
             if forwards is None:
-                return result.explain(rows, compiled.sent(observed, nu, log_prior))
+                best, second = result.explain(rows, compiled.sent(observed, nu, log_prior))
+                if model.joint is not None:
+                    logs, at = safe_log(observed.likelihoods[:, posterior.spans[-1]]), np.arange(len(best))
+                    joint[rows] = nu[-1] * (logs[at, best] - logs[at, second])
+                return
             sent, fault = explain_joined(compiled, posterior, forwards, observed, nu, result.probability[rows])
             result.explain(rows, sent)
             result.fault[rows, model.joined] = fault
 
         width = len(model.leaves) * len(log_prior) + forwards.width if forwards else 2 * posterior.soft_width
         self._run(posterior, batch, tempering, result.probability, explain, width)
-        return result.dataset().assign(log_likelihood=("sample", log_likelihood[:, 0]))
+        return result.dataset().assign(joint=("sample", joint), log_likelihood=("sample", log_likelihood[:, 0]))
 
     def impute(self, batch: Batch, tempering: Tempering) -> xr.Dataset:
         forwards = self._compiled.forwards()
@@ -89,7 +98,9 @@ class BayesEngine(Engine):
 
     def evidence(self, batch: Batch, tempering: Tempering) -> Evidence:
         model, exponents = self.model, self._exponents(batch, tempering)
-        observed, nu = self._compiled.observe(batch, slice(0, batch.rows), exponents, tempering.normalise)
+        observed, nu = self._compiled.observe(
+            batch, slice(0, batch.rows), exponents, tempering.normalise, joint=tempering.joint
+        )
         batch.ledger.warn()
         given = Evidence({}, {})
         for position, port in enumerate(self._compiled.ports):
@@ -127,12 +138,12 @@ class BayesEngine(Engine):
         exponents = self._exponents(batch, tempering)
 
         def work(rows: slice) -> None:
-            observed, nu = self._compiled.observe(batch, rows, exponents, tempering.normalise)
+            observed, nu = self._compiled.observe(batch, rows, exponents, tempering.normalise, joint=tempering.joint)
             batch.ledger.note(None, IMPOSSIBLE, program.run(observed, nu, out[rows]), rows.start)
             if then:
                 then(rows, observed, nu)
 
         threaded = batch.rows > 1 and self.model.is_threadsafe(batch)
-        for_chunks(work, batch.rows, program.row_cost + extra_width, threaded=threaded)
+        for_chunks(work, batch.rows, program.row_cost + extra_width + self._joint_width, threaded=threaded)
         batch.ledger.warn()
         return out

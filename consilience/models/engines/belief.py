@@ -27,8 +27,8 @@ class BeliefEngine(Engine):
     def probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
         out = np.empty((batch.rows, len(self.model.classes)))
 
-        def keep(rows: slice, inputs: MassInputs, fused: Floats, conflict: Booleans) -> None:
-            out[rows] = fused[:, PIGNISTIC]
+        def keep(rows: slice, inputs: MassInputs, fused: Floats, probability: Floats, conflict: Booleans) -> None:
+            out[rows] = probability
             if present is not None:
                 present[:, rows] = inputs.sent.present.T
 
@@ -39,27 +39,31 @@ class BeliefEngine(Engine):
         classes = len(self.model.classes)
         out, best = np.empty((batch.rows, classes)), np.empty((batch.rows, min(n, classes)), dtype=np.intp)
 
-        def keep(rows: slice, inputs: MassInputs, fused: Floats, conflict: Booleans) -> None:
-            out[rows], best[rows] = fused[:, PIGNISTIC], _ranking(fused, inputs)[:, :n]
+        def keep(rows: slice, inputs: MassInputs, fused: Floats, probability: Floats, conflict: Booleans) -> None:
+            out[rows], best[rows] = probability, _ranking(probability, inputs)[:, :n]
 
         self._run(batch, 1, keep)
         return out, best
 
     def infer(self, batch: Batch) -> xr.Dataset:
         result, in_conflict = Result(batch, self.model), np.empty(batch.rows, dtype=bool)
-        belief, plausibility = np.empty((2, *result.probability.shape))
+        belief, plausibility, pignistic = np.empty((3, *result.probability.shape))
 
-        def keep(rows: slice, inputs: MassInputs, fused: Floats, conflict: Booleans) -> None:
-            result.probability[rows], in_conflict[rows] = fused[:, PIGNISTIC], conflict
+        def keep(rows: slice, inputs: MassInputs, fused: Floats, probability: Floats, conflict: Booleans) -> None:
+            result.probability[rows], in_conflict[rows] = probability, conflict
             belief[rows], plausibility[rows] = fused[:, BELIEF], fused[:, PLAUSIBILITY]
-            result.explain(rows, inputs.sent, _ranking(fused, inputs))
+            pignistic[rows] = fused[:, PIGNISTIC]
+            result.explain(rows, inputs.sent, _ranking(probability, inputs))
 
         self._run(batch, 3, keep)
-        added = {"belief": (("sample", "label"), belief), "plausibility": (("sample", "label"), plausibility)}
-        dataset = result.dataset().assign(added).assign(total_conflict=("sample", in_conflict))
+        added = {"belief": belief, "plausibility": plausibility, "pignistic": pignistic}
+        dataset = result.dataset().assign({name: (("sample", "label"), values) for name, values in added.items()})
+        dataset = dataset.assign(total_conflict=("sample", in_conflict))
         return dataset.assign_attrs(rule=self.rule.pipeline.rule_name)
 
-    def _run(self, batch: Batch, channels: int, keep: Callable[[slice, MassInputs, Floats, Booleans], None]) -> None:
+    def _run(
+        self, batch: Batch, channels: int, keep: Callable[[slice, MassInputs, Floats, Floats, Booleans], None]
+    ) -> None:
         """Fuse a chunk at a time, and hand each to `keep`."""
         model, pipeline = self.model, self.rule.pipeline
 
@@ -69,15 +73,16 @@ class BeliefEngine(Engine):
             fused, conflict = pipeline.run(inputs.probabilities, inputs.sent.present, inputs.reliability, channels)
             fused[conflict | ~inputs.sent.present.any(axis=1), PIGNISTIC] = model.prior
             batch.ledger.note(None, TOTAL_CONFLICT, conflict, rows.start)
-            keep(rows, inputs, fused, conflict)
+            heard = inputs.sent.present.sum(axis=1) * ~conflict
+            keep(rows, inputs, fused, self.rule.calibrated(fused[:, PIGNISTIC], heard), conflict)
 
         threaded = isinstance(pipeline.rule, Rule) and model.is_threadsafe(batch)
         for_chunks(work, batch.rows, 4 * len(model.sources) * len(model.classes), threaded=threaded)
         batch.ledger.warn()
 
 
-def _ranking(fused: Floats, inputs: MassInputs) -> Integers:
+def _ranking(probability: Floats, inputs: MassInputs) -> Integers:
     """Summation leaves many classes tied. Those go by the sources' mean probability."""
     present = inputs.sent.present
     mean = (inputs.probabilities * present[..., None]).sum(axis=1) / np.maximum(present.sum(axis=1), 1)[:, None]
-    return ranking(fused[:, PIGNISTIC], mean)
+    return ranking(probability, mean)

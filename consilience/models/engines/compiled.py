@@ -11,14 +11,14 @@ from consilience.core.numerics import MISSING, Booleans, Floats, Integers, log_o
 from consilience.inference.program import Observations, Program
 from consilience.inference.schedule import Output, Port, smoothed
 from consilience.inference.tempering import Normalisation, normalised
-from consilience.models.model import FittedModel
+from consilience.models.model import JOINT_NODE, FittedModel
 from consilience.models.trust.explanation import Sent
-from consilience.models.trust.messages import KERNELS, allowed, evidence, exponents
-from consilience.models.trust.reports import Likelihoods, Reports
+from consilience.models.trust.messages import KERNELS, Messages, allowed, evidence, exponents, log_softmax
+from consilience.models.trust.reports import Likelihoods, Report, Reports
 
 
 class CompiledModel:
-    """The programs that answer for a model. Port i of each belongs to source i.
+    """The programs that answer for a model. Port i of each belongs to source i, and any last one to the joint term.
 
     A classifier's evidence is worked out row by row. That of a state is worked out once, here: its leaf gets a column
     for each state's message in company, followed by one for each message alone.
@@ -34,10 +34,16 @@ class CompiledModel:
                 continue
             alone, self._offsets[at] = smoothed(tables[leaf], source.smoothing), len(states[leaf])
             # The last columns are the declared table, from which a forward message is read.
-            blocks = [allowed(alone.T, trust.allowance[at]).T, alone, *([tables[leaf]] if source.smoothing else [])]
+            blocks = [
+                allowed(alone.T, trust.allowance[at], trust.failure_shares).T,
+                alone,
+                *([tables[leaf]] if source.smoothing else []),
+            ]
             tables[leaf] = np.hstack(blocks)
             states[leaf] = tuple(range(tables[leaf].shape[1]))
             ports.append(Port(leaf))
+        if model.joint is not None:
+            ports.append(Port(model.network.numbers[JOINT_NODE], soft=True))
         self._network, self.ports = replace(model.network, states=tuple(states), tables=tuple(tables)), tuple(ports)
         self._programs: dict[tuple[Output, ...], Program] = {}
         self.posterior = self.program([Output("posterior", 0)])
@@ -62,21 +68,21 @@ class CompiledModel:
             np.empty((0, len(self.model.classes)))
             if port.soft
             else smoothed(self._network.tables[port.node], port.smoothing).T
-            for port in self.ports
+            for port in self.ports[: len(self.model.sources)]
         ]
         return log_of(np.vstack(tables)), np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
 
     def sent(self, observed: Observations, nu: Floats, log_prior: Floats) -> Sent:
         """Return what the sources say about the class, in a model that joins none of them."""
         (table, starts), rows = self._state_messages, observed.codes.shape[1]
-        chosen = observed.codes + starts[:, None]
-        if soft := [position for position, port in enumerate(self.ports) if port.soft]:
+        chosen = observed.codes[: len(starts)] + starts[:, None]
+        if soft := np.flatnonzero(self.model.trust.is_classifier).tolist():
             messages = np.empty((len(table) + rows * len(soft), len(log_prior)))
             messages[: len(table)] = table
             backwards = self.program([Output("backward", self.ports[position].node) for position in soft])
             backwards.run(observed, None, messages[len(table) :].reshape(rows, -1))
             table, chosen[soft] = messages, np.arange(len(table), len(messages)).reshape(rows, -1).T
-        return Sent(table, observed.codes.T >= 0, nu.T, log_prior, chosen.T)
+        return Sent(table, observed.codes[: len(starts)].T >= 0, nu[: len(starts)].T, log_prior, chosen.T)
 
     def predicted(self, forwards: Program, out: Floats) -> list[Floats]:
         """Split the answer of `forwards` into what the other sources predict for each source."""
@@ -85,13 +91,19 @@ class CompiledModel:
         return [part / part.sum(axis=1, keepdims=True) for part in parts]
 
     def observe(
-        self, batch: Batch, rows: slice, given: Exponents | None = None, normalise: Normalisation | None = None
+        self,
+        batch: Batch,
+        rows: slice,
+        given: Exponents | None = None,
+        normalise: Normalisation | None = None,
+        *,
+        joint: bool = True,
     ) -> tuple[Observations, Floats]:
-        """Return the evidence and the exponents of one chunk."""
+        """Return the evidence and the exponents of one chunk. Unless `joint`, that term is missing."""
         model, names = self.model, list(self.model.sources)
         observed = self.posterior.blank(rows.stop - rows.start)
-        for port, name in enumerate(names):
-            report = model.report(port, name, batch, rows)
+        reports = [model.report(port, name, batch, rows) for port, name in enumerate(names)]
+        for port, report in enumerate(reports):
             if isinstance(report, Likelihoods):
                 observed.likelihoods[:, self.posterior.spans[port]] = report.values
                 observed.codes[port] = MISSING * np.isnan(report.values[:, 0])
@@ -99,10 +111,29 @@ class CompiledModel:
                 observed.codes[port] = report.values
         nu = model.trust.nu_alone[:, None].copy()
         nu = nu if given is None else given.over(nu, names, rows)
+        present = observed.codes[: len(names)] >= 0
+        heard = present if nu.all() else present & (nu > 0)
         if self._adapts:
-            nu = self._adapt(observed, observed.codes >= 0 if nu.all() else (observed.codes >= 0) & (nu > 0))
+            nu = self._adapt(Observations(observed.codes[: len(names)], observed.likelihoods), heard)
             nu = given.over(nu, names, rows) if given is not None and given.given else nu
-        return observed, nu if normalise is None else normalised(nu, observed.codes >= 0, normalise)
+        nu = nu if normalise is None else normalised(nu, present, normalise)
+        if model.joint is not None:
+            nu = np.vstack([np.broadcast_to(nu, heard.shape), self._observe_joint(observed, reports, heard, joint)])
+        return observed, nu
+
+    def _observe_joint(self, observed: Observations, by_source: list[Report], heard: Booleans, wanted: bool) -> Floats:
+        """Write the evidence of the joint term's leaf, and return its exponent."""
+        numbers, shares = self.model.numbers, self.model.trust.class_shares
+        if numbers.joint is None or not wanted:
+            return np.zeros(heard.shape[1])
+        reports = Reports.of(by_source, numbers.tables, shares)
+        messages, nu = Messages(numbers, reports).sent(heard)
+        inputs = numbers.joint.inputs(reports, nu[..., None] * messages, heard, shares)
+        observed.likelihoods[:, self.posterior.spans[-1]] = (
+            np.exp(log_softmax(numbers.joint.log_message(inputs) + np.log(shares))) / shares
+        )
+        observed.codes[-1] = np.where(inputs.exponent > 0, 0, MISSING)
+        return inputs.exponent
 
     def _adapt(self, observed: Observations, heard: Booleans) -> Floats:
         """Turn reports into evidence, in place, and return the exponents. Both depend on who is `heard`."""
@@ -129,6 +160,8 @@ class CompiledModel:
             table, source = model.network.tables[model.leaves[position]], [*model.sources.values()][position]
             states = table.shape[1]
             vectors = smoothed((codes[:, None] % states == np.arange(states)).astype(float), source.smoothing)
-            allowance = np.where(codes < states, model.trust.allowance[position], 0)[:, None]
-            vectors = (1 - allowance) * vectors + allowance * (vectors @ table.mean(axis=0))[:, None]
+            if self._offsets[position]:
+                allowance = np.where(codes < states, model.trust.allowance[position], 0)[:, None]
+                unrelated = vectors @ (model.trust.failure_shares @ table)
+                vectors = (1 - allowance) * vectors + allowance * unrelated[:, None]
         return np.where(codes[:, None] >= 0, vectors, np.nan)

@@ -21,21 +21,26 @@ class Result:
         self._entropy, self._conflict = np.empty(batch.rows), np.empty(batch.rows)
         self._present, self._support, self.fault = np.empty(by_source, bool), np.empty(by_source), np.empty(by_source)
 
-    def explain(self, rows: slice, sent: Sent, ranked: Integers | None = None) -> None:
-        """Complete rows whose `probability` is written. `ranked` orders the classes, if ties are not by position."""
+    def explain(self, rows: slice, sent: Sent, ranked: Integers | None = None) -> tuple[Integers, Integers]:
+        """Complete rows whose `probability` is written, and return their best two classes. `ranked` breaks ties."""
         best, second, self._entropy[rows] = rank(self.probability[rows])
         if ranked is not None:
             best[:], second[:] = ranked[:, :2].T
         self._decision[rows], self._present[rows] = self._model.classes[best], sent.present
         self._conflict[rows], self._support[rows], self.fault[rows] = explain(sent, self._model.trust, best, second)
+        return best, second
 
     def dataset(self) -> xr.Dataset:
+        unfamiliar, names = np.zeros(self._present.shape, dtype=bool), list(self._model.sources)
+        for name, rows in self._batch.ledger.unfamiliar:
+            unfamiliar[rows, names.index(str(name))] = True
         variables = {
             "probability": (("sample", "label"), self.probability),
             "decision": labels_variable("sample", self._decision),
             "entropy": ("sample", self._entropy),
             "conflict": ("sample", self._conflict),
             "present": (("sample", "source"), self._present),
+            "unfamiliar": (("sample", "source"), unfamiliar),
             "support": (("sample", "source"), self._support),
             "fault": (("sample", "source"), self.fault),
         }

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Literal, get_args
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 from scipy.special import softmax
 
 from consilience.core.numerics import Booleans, Floats, Integers
@@ -24,6 +24,47 @@ _POWERS = np.geomspace(0.7, 8, 15)
 
 
 def learn_belief_rule(
+    numbers: Numbers, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
+) -> BeliefRule:
+    rule, labelled = _corrected(numbers, reports, pipeline, correction, calibrate=calibrate), reports.labelled()
+    if not calibrate or not len(labelled.labels) or len(labelled.present) < 2:
+        return rule
+    # A rare class is drawn more often than its share, and weighed down again.
+    favour = labelled.weights * numbers.trust.class_shares[labelled.labels] ** -0.5
+    chances = np.minimum(
+        favour * np.clip(_TRIAL_WORK * 10 // pipeline.work(len(labelled.present)), *_TRIAL_ROWS) / favour.sum(), 1
+    )
+    drawn = np.random.default_rng(0).random(len(chances)) < chances
+    return _with_calibration(rule, Messages(numbers, replace(labelled, weights=labelled.weights / chances).take(drawn)))
+
+
+def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
+    """Fit the step from pignistic to calibrated probabilities, on rows as they are and with sources left out."""
+    reports, numbers = messages.reports, messages.numbers
+    fewer = reports.present & (np.random.default_rng(0).random(reports.present.shape) < 0.6)
+    pignistic = np.concatenate([rule.fused(messages, present) for present in (reports.present, fewer)])
+    heard, labels = np.append(reports.present.sum(axis=0), fewer.sum(axis=0)), np.tile(reports.labels, 2)
+    weights = reports.weights / reports.weights.mean() * (numbers.prior / numbers.trust.class_shares)[reports.labels]
+    weights = np.append(weights, weights * CONSTANTS.dropout_share) * (heard > 1)
+    logs, truth = np.log(pignistic + LEAST_MESSAGE), np.eye(pignistic.shape[1])[labels]
+    company = np.log(np.maximum(heard, 1) / 2)
+    spreads = np.append([1.0, 0.5], np.full(pignistic.shape[1], CONSTANTS.alone_bias))
+
+    def loss(x: Floats, spreads: Floats) -> tuple[float, Floats]:
+        probability = replace(rule, calibration=x * spreads).calibrated(pignistic, heard)
+        pull = weights[:, None] * (probability - truth)
+        by_power = (pull * logs).sum(axis=1) * np.exp(x[0] * spreads[0] + x[1] * spreads[1] * company)
+        gradient = np.append([by_power.sum(), by_power @ company], pull.sum(axis=0))
+        return x @ x / 2 - weights @ np.log((probability * truth).sum(axis=1) + 1e-300), gradient * spreads + x
+
+    # A bias that is only noise would overturn the rule's close calls, so it must earn its place.
+    choices, bounds = (spreads * (np.arange(len(spreads)) < 2), spreads), [(-4, 4)] * 2 + [(None, None)] * len(truth.T)
+    plain, biased = (minimize(loss, 0 * spreads, (choice,), "L-BFGS-B", True, bounds=bounds) for choice in choices)
+    earned = plain.fun - biased.fun > (len(truth.T) - 1) / 2 * np.log(len(reports.labels))
+    return replace(rule, calibration=biased.x * spreads if earned else plain.x * choices[0])
+
+
+def _corrected(
     numbers: Numbers, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
 ) -> BeliefRule:
     reports, sources, by_row = reports.labelled(), len(reports.present), correction in ("auto", "discount")

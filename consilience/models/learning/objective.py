@@ -78,7 +78,7 @@ class Objective:
         ratios = np.exp(values["sharpness"][source] * self._logs[source] + values["bias"][source][:, None])
         ratios /= ratios.sum(axis=0) * self._shares
         factors = np.ones(1) if shift is None else np.exp(np.minimum(shift.T @ self._centred[source], 100))
-        evidence = ((1 - allowance) * ratios + allowance * ratios.mean(axis=0)) * factors
+        evidence = ((1 - allowance) * ratios + allowance * (self._trust.failure_shares @ ratios)) * factors
         return ratios, factors, evidence, (1 - rate) * evidence + (rate * (self._shares.T @ evidence) + LEAST_MESSAGE)
 
     def _backward(
@@ -93,8 +93,8 @@ class Objective:
         by_evidence = (1 - rate) * by_message + rate * total * shares
         by_allowed = by_evidence * factors
         total = by_allowed.sum(axis=0)
-        gradient["allowance"][source] = total @ ratios.mean(axis=0) - np.vdot(by_allowed, ratios)
-        by_logit = ((1 - allowance) * by_allowed + allowance * total / len(shares)) * ratios
+        gradient["allowance"][source] = total @ (self._trust.failure_shares @ ratios) - np.vdot(by_allowed, ratios)
+        by_logit = ((1 - allowance) * by_allowed + allowance * total * self._trust.failure_shares[:, None]) * ratios
         by_logit -= ratios * shares * by_logit.sum(axis=0)
         gradient["bias"][source] = by_logit.sum(axis=1)
         gradient["sharpness"][source] = np.vdot(by_logit, self._logs[source])

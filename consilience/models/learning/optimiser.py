@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 from scipy.special import expit, logit
 
 from consilience.core.numerics import Floats
@@ -42,6 +42,37 @@ class Unknown:
             values, slopes = self.centre + step, np.ones_like(step)
         return np.where(self.free, values, self.centre), slopes * self.free
 
+    def by_step(self, gradient: Floats, slopes: Floats) -> Floats:
+        return gradient * slopes
+
+    def least(self) -> Floats:
+        """Return the lower bound of each entry of `x`."""
+        return np.full(1 + self.centre.size, -np.inf)
+
+
+@dataclass(frozen=True)
+class UprightShift(Unknown):
+    """Class shifts. In those that are `upright`, each row's diagonal is at least the mean of its other entries."""
+
+    upright: Any = None
+    shares: Any = None
+
+    def at(self, x: Floats) -> tuple[Floats, Floats]:
+        values, slopes = super().at(x)
+        return values + np.eye(len(self.shares)) * (values * self._others()).sum(axis=2, keepdims=True), slopes
+
+    def by_step(self, gradient: Floats, slopes: Floats) -> Floats:
+        return gradient + self._others() * np.diagonal(gradient, axis1=1, axis2=2)[..., None]
+
+    def least(self) -> Floats:
+        return np.append(
+            -np.inf, np.where(self.upright[:, None, None] & np.eye(len(self.shares), dtype=bool), 0, -np.inf)
+        )
+
+    def _others(self) -> Floats:
+        weights = self.shares * (1 - np.eye(len(self.shares)))
+        return self.upright[:, None, None] * (weights / weights.sum(axis=1, keepdims=True))
+
 
 def most_probable(
     objective: Callable[[Values], tuple[float, Values]], fixed: Values, unknowns: Mapping[str, Unknown]
@@ -58,11 +89,13 @@ def most_probable(
         loss, gradient = objective(values)
         parts: list[Any] = []
         for name, unknown in unknowns.items():
-            by_step = (gradient[name] * slopes[name]).ravel()
+            by_step = unknown.by_step(gradient[name], slopes[name]).ravel()
             parts += [[unknown.common * by_step.sum()], unknown.apart * by_step]
         return float(loss + x @ x / 2), np.concatenate(parts) + x
 
     x = np.zeros(cuts[-1])
     if any(np.any(unknown.free) for unknown in unknowns.values()):
-        x = minimize(penalised, x, jac=True, method="L-BFGS-B", options={"maxiter": _MAX_STEPS, "ftol": _TOLERANCE}).x
+        bounds = Bounds(np.concatenate([unknown.least() for unknown in unknowns.values()]))
+        options = {"maxiter": _MAX_STEPS, "ftol": _TOLERANCE}
+        x = minimize(penalised, x, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
     return unpack(x)[0]

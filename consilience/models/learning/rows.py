@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from consilience.core.numerics import Array, Floats, Integers
+from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.training import Training
 from consilience.models.learning.agreement import consensus, expected_counts
@@ -60,24 +60,31 @@ class TrainingRows:
         """Thin the kept rows by priority sampling (Duffield et al. 2007), which keeps weighted sums unbiased."""
         limit, stands_for = most_kept(len(self.reports), len(self.class_counts)), self.stands_for
         # Labelled rows go first: only they can teach the exponents.
-        priority = stands_for / (1 - np.random.default_rng(seed).random(len(stands_for)))
+        # A rare class keeps more than its share, or it might keep no row at all.
+        favour = np.where(self.labels >= 0, (self.class_counts[self.labels] + 1) ** -0.5, 1)
+        priority = favour * stands_for / (1 - np.random.default_rng(seed).random(len(stands_for)))
         order = np.lexsort((-priority, self.labels < 0))
         order = order[stands_for[order] > 0]
         if len(order) > limit:
             thinned = (self.labels < 0) == (self.labels[order[limit]] < 0)
-            stands_for = np.where(thinned, np.maximum(stands_for, priority[order[limit]]), stands_for)
+            stands_for = np.where(thinned, np.maximum(stands_for, priority[order[limit]] / favour), stands_for)
         return replace(self, stands_for=stands_for).take(np.sort(order[:limit]))
 
-    def faded(self, keep: Floats) -> Self:
-        """Scale the weight of each class's rows by `keep`."""
-        by_row = np.where(self.labels >= 0, keep[self.labels], keep.min())
-        return replace(
-            self,
-            class_counts=self.class_counts * keep,
-            counts={source: counts * keep[:, None] for source, counts in self.counts.items()},
-            weights=self.weights * by_row,
-            stands_for=self.stands_for * by_row,
-        )
+    def faded(self, keep: float) -> Self:
+        """Scale the weight of all rows by `keep`."""
+        scaled = {name: getattr(self, name) * keep for name in ("class_counts", "weights", "stands_for")}
+        return replace(self, counts={source: counts * keep for source, counts in self.counts.items()}, **scaled)
+
+    def forgetting(self, stale: Booleans, classes: Booleans) -> Self:
+        """Forget what the `stale` sources reported in rows of some `classes`. The other sources keep those rows."""
+        rows, counts, reports = (self.labels < 0) | classes[self.labels], dict(self.counts), list(self.reports)
+        for source in np.flatnonzero(stale).tolist():
+            reports[source] = reports[source].without(rows)
+            if source in counts:
+                totals = np.maximum(counts[source].sum(axis=1, keepdims=True), CONSTANTS.stale_rows)
+                counts[source] = counts[source] * np.where(classes[:, None], CONSTANTS.stale_rows / totals, 1)
+        forgotten = replace(self, counts=counts, reports=tuple(reports))
+        return forgotten.take(np.any([report.present for report in reports], axis=0))
 
     def __add__(self, new: "TrainingRows") -> "TrainingRows":
         pairs, by_row = zip(self.reports, new.reports, strict=True), ("labels", "folds", "weights", "stands_for")
@@ -113,13 +120,18 @@ def count_rows(
         beliefs *= (counted * ~known)[:, None]
         class_counts += beliefs.sum(axis=0)
         counts = {at: seen + expected_counts(states[at], beliefs, seen.shape[1]) for at, seen in counts.items()}
+    folds = np.zeros(len(labels), dtype=np.intp)
+    folds[weights > 0] = training.fold_numbers(np.flatnonzero(weights > 0))
+    spoke = [report.present for report in reports]
+    for source in (source for source, prior in priors.items() if prior.silent):
+        spoke[source] &= reports[source].values < len(priors[source].votes) - 1
     rows = TrainingRows(
         class_counts=class_counts,
         counts=counts,
-        rows_seen=np.array([np.count_nonzero(report.present & (weights > 0)) for report in reports]),
+        rows_seen=np.array([np.count_nonzero(heard & (weights > 0)) for heard in spoke]),
         reports=tuple(reports),
         labels=labels,
-        folds=training.fold_numbers(np.arange(len(labels))),
+        folds=folds,
         weights=weights,
         stands_for=weights,
         digests=(sha256(np.array([labels, *(one.values for one in states.values())], np.int32).data).digest(),),

@@ -16,7 +16,7 @@ class Settings:
     """What the user fixed. `nu` and `fault_rate` are NaN where they are to be learned.
 
     `order` ranks the sources by name, and `seed` seeds the simulated faults. `changed` says that the sources were seen
-    to change after they were trained, so that large corrections are to be expected.
+    to change after they were trained, so that large corrections are to be expected. `joint` allows a joint term.
     """
 
     nu: Floats
@@ -26,6 +26,7 @@ class Settings:
     order: Integers
     seed: int
     changed: bool = False
+    joint: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +41,7 @@ class TrainingState:
 
     def frequencies(self, source: int, left_out: Floats | float = 0.0) -> Floats:
         """Return how often each class gives each state of a source, with some of its counts `left_out`."""
-        counts, prior = self.rows.counts[source], self.priors[source]
-        rest = np.maximum(counts - left_out, 0)
-        # A bell follows the rows that it was fitted on, so it must not see those left out.
-        return tables.frequencies(rest, prior.pseudo_counts(rest if prior.ordered else counts))
+        return self.priors[source].table(np.maximum(self.rows.counts[source] - left_out, 0))
 
     def table(self, source: int, left_out: Floats | float = 0.0) -> Floats:
         """A given fault rate goes on top of the frequencies; a learned one is already in the counts."""
@@ -53,13 +51,21 @@ class TrainingState:
     def held_out(self, rows: TrainingRows | None = None, *, counted: bool = True) -> Reports:
         """Return some rows, by default the kept ones. If they were `counted`, each fold is left out of the tables."""
         rows = rows or self.rows
-        likelihoods = list(rows.reports)
+        likelihoods, by_source = list(rows.reports), list(rows.reports)
         for source, prior in self.priors.items():
             report, values = rows.reports[source], np.full((len(rows.labels), len(self.class_shares)), np.nan)
+            if prior.silent:
+                report = by_source[source] = report.without(report.values == len(prior.votes) - 1)
             for fold in np.unique(rows.folds):
                 held = (rows.folds == fold) & report.present
-                table = self.table(source, rows.counted(source, held) * counted)
+                table = self.table(source, rows.counted(source, rows.folds == fold) * counted)
                 values[held] = smoothed(table, prior.smoothing).T[report.values[held]]
             likelihoods[source] = Likelihoods(values)
         reports = Reports.of(likelihoods, [None] * len(likelihoods), self.class_shares)
-        return replace(reports, by_source=rows.reports, labels=rows.labels, weights=rows.stands_for)
+        return replace(
+            reports,
+            by_source=tuple(by_source),
+            labels=rows.labels,
+            weights=rows.stands_for,
+            folds=rows.folds if counted else None,
+        )

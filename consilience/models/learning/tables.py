@@ -7,6 +7,7 @@ from scipy.special import gammaln, ndtri, softmax
 
 from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.models.constants import CONSTANTS
+from consilience.models.learning.levels import graded_pattern, smooth_levels
 
 # The weights, in rows, that the data may give to a table's prior.
 _STRENGTHS = 2.0 ** np.arange(-1, 14)
@@ -26,12 +27,30 @@ class TablePrior:
         The chance that a reported state is really any of the others.
     ordered : bool
         Whether the states are levels of one quantity, so that neighbours are likely to be alike.
+    fine, graded_levels, silent
+        As in `Source`.
     """
 
     votes: Integers
     pseudo_count: float | None
     smoothing: float = 0.0
     ordered: bool = False
+    fine: bool = False
+    graded_levels: int = 0
+    silent: bool = False
+
+    def table(self, counts: Floats) -> Floats:
+        """Return how often each class gives each state."""
+        if self.graded_levels:
+            levels, votes = self.graded_levels, self.votes[:: self.graded_levels]
+            by_answer = TablePrior(votes, None).table(counts.reshape(len(counts), -1, levels).sum(axis=2))
+            return smooth_levels(
+                counts, [(graded_pattern(counts, by_answer, self.votes, levels), 0)], levels, levels - 1
+            )
+        if self.fine and counts.shape[1] > 1:
+            patterns = [(np.ones_like(counts), 0), (_bells(counts), 2 * counts.any(axis=1).sum() - 2)]
+            return smooth_levels(counts, patterns, counts.shape[1], counts.shape[1])
+        return frequencies(counts, self.pseudo_counts(counts))
 
     def pseudo_counts(self, counts: Floats) -> Floats:
         """Return the parameters of the Dirichlet prior of each row of `counts`."""
@@ -103,7 +122,7 @@ def unlikely_cells(table: Floats, class_shares: Floats, rows: float) -> Booleans
     unrelated = np.outer(class_shares, class_shares @ table)
     ratios = np.divide(class_shares[:, None] * table, unrelated, out=np.ones_like(table), where=unrelated > 0)
     order = np.argsort(ratios, axis=None)
-    last = order[np.searchsorted(np.cumsum(unrelated.ravel()[order]), CONSTANTS.unlikely_share)]
+    last = order[np.searchsorted(np.cumsum(unrelated.ravel()[order]), CONSTANTS.unlikely_share * unrelated.sum())]
     rarest = cells = ratios <= ratios.ravel()[last] * (1 + 1e-9)
     for _ in range(3):
         share = fault_share(table, class_shares, cells)

@@ -1,6 +1,7 @@
 """Learn a `Trust` from labelled, held-out reports: first each source alone, then all of them together."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -9,7 +10,7 @@ from scipy.special import softmax
 from consilience.core.numerics import Booleans, Floats
 from consilience.models.constants import CONSTANTS
 from consilience.models.learning.objective import Objective
-from consilience.models.learning.optimiser import Unknown, most_probable
+from consilience.models.learning.optimiser import Unknown, UprightShift, Values, most_probable
 from consilience.models.learning.overlap import error_correlations, with_overlap
 from consilience.models.learning.scenarios import real_rows, simulate
 from consilience.models.learning.state import Settings
@@ -50,18 +51,12 @@ def _fit_alone(reports: Reports, settings: Settings, trust: Trust) -> Trust:
     for source in np.flatnonzero(trust.is_classifier & reports.present.any(axis=1)).tolist():
         at, heard = slice(source, source + 1), reports.present[source]
         single = replace(reports, by_source=(), probabilities=reports.probabilities[at], present=reports.present[at])
-        single = replace(single.take(heard), weights=_counted(reports.weights[heard]))
-        is_open = np.isnan(settings.fault_rate[source])
-        unknowns = {
-            "sharpness": Unknown(sharpness[at], "log", CONSTANTS.alone_sharpness, free=settings.calibrate),
-            "bias": Unknown(bias[at], "linear", CONSTANTS.alone_bias, free=settings.calibrate),
-            "fault_rate": Unknown(fault_rate[at], "logit", CONSTANTS.alone_fault_rate, free=is_open),
-        }
-        if settings.calibrate and classes**2 <= CONSTANTS.most_shift_unknowns and _is_mislabelled(single):
-            unknowns["class_shift"] = Unknown(np.zeros((1, classes, classes)), "linear", CONSTANTS.strong_class_shift)
-        if settings.calibrate or is_open:
-            objective = Objective(single.probabilities, trust.take(at), real_rows(single))
-            found = most_probable(objective, {"allowance": np.zeros(1), "nu": np.ones((2, 1))}, unknowns)
+        single = single.take(heard)
+        # Where a source is missing says nothing, so its rows are weighed as if it had reported in all.
+        totals = [np.bincount(rows.labels, rows.weights, classes) for rows in (reports, single)]
+        single = replace(single, weights=_counted(single.weights * ((totals[0] + 1) / (totals[1] + 1))[single.labels]))
+        if settings.calibrate or np.isnan(settings.fault_rate[source]):
+            found = _calibration(single, trust.take(at), settings.calibrate, np.isnan(settings.fault_rate[source]))
             sharpness[at], bias[at], fault_rate[at] = found["sharpness"], found["bias"], found["fault_rate"]
             shifts |= {source: found["class_shift"][0]} if "class_shift" in found else {}
     trust = replace(trust, sharpness=sharpness, sharpness_alone=sharpness, bias=bias, fault_rate=fault_rate)
@@ -71,9 +66,39 @@ def _fit_alone(reports: Reports, settings: Settings, trust: Trust) -> Trust:
     return replace(trust, class_shift=stacked, class_shift_alone=stacked)
 
 
-def _is_mislabelled(single: Reports) -> bool:
-    """Tell whether one source reliably gives a class another's name, which would otherwise pass for faults."""
-    classes, votes = single.probabilities.shape[2], single.probabilities[0].argmax(axis=1)
+def _calibration(single: Reports, trust: Trust, calibrate: bool, learn_faults: bool) -> Values:
+    """Fit one classifier's sharpness, bias and fault rate, and a class shift if it has its classes mixed up."""
+    objective, classes = Objective(single.probabilities, trust, real_rows(single)), len(trust.class_shares)
+    fixed = {"allowance": np.zeros(1), "nu": np.ones((2, 1)), "fault_rate": trust.fault_rate}
+
+    def unknowns(around: Values, width: float = 1.0) -> dict[str, Unknown]:
+        return {
+            "sharpness": Unknown(around["sharpness"], "log", CONSTANTS.alone_sharpness * width**0.5, free=calibrate),
+            "bias": Unknown(around["bias"], "linear", CONSTANTS.alone_bias * width, free=calibrate),
+        }
+
+    start, extra = {"sharpness": trust.sharpness, "bias": trust.bias}, {}
+    if calibrate:
+        near, far = (most_probable(objective, fixed, unknowns(start, width)) for width in (1, CONSTANTS.far_off))
+        if objective(near)[0] - objective(far)[0] > classes * np.log(single.weights.sum() + CONSTANTS.ample_rows):
+            start = far
+        if classes**2 <= CONSTANTS.most_shift_unknowns and _is_mislabelled(single, trust.class_shares):
+            start = {"sharpness": trust.sharpness, "bias": trust.bias}
+            extra["class_shift"] = Unknown(np.zeros((1, classes, classes)), "linear", CONSTANTS.strong_class_shift)
+    extra["fault_rate"] = Unknown(trust.fault_rate, "logit", CONSTANTS.alone_fault_rate, free=learn_faults)
+    return most_probable(objective, fixed, unknowns(start) | extra)
+
+
+def _is_mislabelled(single: Reports, shares: Floats) -> bool:
+    """Tell whether one source reliably gives a class another's name, which would otherwise pass for faults.
+
+    Each class counts alike, and a vote goes to the score that is highest for its class. So neither a rare class nor
+    scores that are all too high pass for a mix-up.
+    """
+    weights = single.weights / shares[single.labels]
+    logs = np.log(single.probabilities[0] + CONSTANTS.floor / len(shares))
+    classes, votes = len(shares), (logs - np.average(logs, axis=0, weights=weights)).argmax(axis=1)
+    single = replace(single, weights=weights / weights.mean())
     half, renamed = np.random.default_rng(0).random(len(votes)) < 0.5, votes.copy()
     for rows in (half, ~half):
         counts = States(votes[rows]).counts(single.labels[rows], single.weights[rows], (classes, classes))
@@ -105,7 +130,10 @@ def _fit_together(reports: Reports, settings: Settings, trust: Trust) -> Trust:
             if not trust.class_shift_alone.size:
                 trust = replace(trust, class_shift_alone=np.zeros((len(free), classes, classes)))
             spread = max(CONSTANTS.class_shift / tuned.sum(), CONSTANTS.strong_class_shift * settings.changed)
-            unknowns["class_shift"] = Unknown((trust.class_shift_alone * nu[0, :, None, None])[tuned], "linear", spread)
+            centre = (trust.class_shift_alone * nu[0, :, None, None])[tuned]
+            # Unless it is known to be off, a source's word for a class must never count against that class.
+            upright = ~centre.any(axis=(1, 2)) & (not settings.changed) & CONSTANTS.upright
+            unknowns["class_shift"] = UprightShift(centre, "linear", spread, upright=upright, shares=trust.class_shares)
         rng = np.random.default_rng(settings.seed)
         scenarios = simulate(reports, trust.is_classifier, settings.robustness, settings.order, rng)
         leniency = CONSTANTS.leniency if settings.robustness else 0.0
@@ -132,13 +160,23 @@ def _rescale(reports: Reports, trust: Trust, free: Booleans) -> Trust:
     """
     reports = reports.take(reports.present.sum(axis=0) > 1)
     nu, alone = exponents(trust, reports.present)
-    messages = log_messages(trust, reports.probabilities, alone)
-    scaled, rest = (np.einsum("sr,srk->rk", nu * part[:, None], messages) for part in (free, ~free))
     truth = reports.labels[:, None] == np.arange(len(trust.class_shares))
 
-    def loss(log_scale: float) -> float:
-        errors = softmax(np.log(trust.class_shares) + rest + np.exp(log_scale) * scaled, axis=1) - truth
-        return float(2 * reports.weights @ (errors**2).sum(axis=1) + (log_scale / CONSTANTS.rescaling) ** 2 / 2)
+    def best_scale(trial: Trust) -> Any:
+        messages = log_messages(trial, reports.probabilities, alone)
+        scaled, rest = (np.einsum("sr,srk->rk", nu * part[:, None], messages) for part in (free, ~free))
 
-    scale = np.where(free, np.exp(minimize_scalar(loss, bounds=(-2, 2)).x), 1)
-    return replace(trust, nu_all=trust.nu_all * scale, nu_few=trust.nu_few * scale)
+        def loss(log_scale: float) -> float:
+            errors = softmax(np.log(trust.class_shares) + rest + np.exp(log_scale) * scaled, axis=1) - truth
+            return float(2 * reports.weights @ (errors**2).sum(axis=1) + (log_scale / CONSTANTS.rescaling) ** 2 / 2)
+
+        return minimize_scalar(loss, bounds=(-2, 2), options={"xatol": 1e-4})
+
+    trials = [
+        replace(trust, sharpness=trust.sharpness * (trust.sharpness_alone / trust.sharpness) ** back)
+        for back in (0, 0.5, 1)[: 3 if CONSTANTS.resharpen else 1]
+    ]
+    found = list(map(best_scale, trials))
+    best = int(np.argmin([one.fun + CONSTANTS.resharpen * at for at, one in enumerate(found)]))
+    scale = np.where(free, np.exp(found[best].x), 1)
+    return replace(trials[best], nu_all=trust.nu_all * scale, nu_few=trust.nu_few * scale)

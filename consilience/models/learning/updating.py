@@ -1,4 +1,4 @@
-"""Take in more labelled rows, and judge whether they show the earlier ones to be stale."""
+"""Take in more labelled rows, and judge whether they show what was learned of a source to be stale."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,16 +7,32 @@ import numpy as np
 
 from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
-from consilience.core.numerics import Floats
+from consilience.core.numerics import MISSING, Booleans, Floats, Integers
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.labels import encode_labels, read_groups, read_labels
 from consilience.models.data.training import Training
 from consilience.models.inputs import all_readings
+from consilience.models.learning.fitting import table_priors
 from consilience.models.learning.rows import TrainingRows, count_rows
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
+from consilience.models.sources.base import Source
 from consilience.models.trust.messages import Messages
-from consilience.models.trust.reports import report_of
+from consilience.models.trust.reports import Reports, States, report_of
+
+
+def extended(model: FittedModel, state: TrainingState, batch: Batch) -> tuple[dict[str, Source], TrainingState]:
+    """Let the sources take in readings that they never saw, and make room in the counts for any new states."""
+    readings, counts, reports = all_readings(batch, list(model.sources)), {}, list(state.rows.reports)
+    sources = {name: source.extended(readings[name]) for name, source in model.sources.items()}
+    for at, (old, new) in enumerate(zip(model.sources.values(), sources.values(), strict=True)):
+        if old.states_ and new.states_:
+            positions = {name: position for position, name in enumerate(new.states_)}
+            moved = np.array([*(positions.get(name, 0) for name in old.states_), MISSING])
+            counts[at], reports[at] = np.zeros((len(model.classes), len(positions))), States(moved[reports[at].values])
+            np.add.at(counts[at].T, moved[:-1], state.rows.counts[at].T)
+    priors = table_priors(sources, model.classes, learned=state.settings.calibrate)
+    return sources, replace(state, priors=priors, rows=replace(state.rows, counts=counts, reports=tuple(reports)))
 
 
 def new_rows(
@@ -39,23 +55,41 @@ def new_rows(
     return count_rows(reports, state.priors, training, state.settings.nu)[0]
 
 
-def still_valid(model: FittedModel, state: TrainingState, new: TrainingRows) -> Floats:
-    """Return how much of each class's old weight to keep: all, unless the fusion does clearly worse on new rows."""
-    keep, numbers = np.ones(len(model.classes)), replace(model.numbers, prior=state.class_shares)
+def stale_sources(model: FittedModel, state: TrainingState, new: TrainingRows) -> Booleans:
+    """Mark the sources whose reports fit their class clearly worse than they did.
+
+    Each source is judged by itself, within each class, and by its message, which knows nothing of the prior. So neither
+    missing sources nor another mix of classes passes for a change.
+    """
+    numbers, stale = replace(model.numbers, joint=None), np.zeros(len(model.sources), dtype=bool)
     old, fresh = state.held_out().labelled(), state.held_out(new, counted=False).labelled()
-    if len(fresh.labels) < 2 or len(old.labels) < 2:
-        return keep
-    before, after = (Messages(numbers, reports).losses(reports.present) for reports in (old, fresh))
-    # Comparing within each class keeps a batch of hard classes from passing for a change.
-    totals = np.bincount(old.labels, old.weights, len(keep))
-    usual = np.bincount(old.labels, old.weights * before, len(keep)) / np.where(totals > 0, totals, 1)
-    excess = (after - usual[fresh.labels])[totals[fresh.labels] > 0]
-    if len(excess) > 1:
-        error = np.sqrt(max(excess.var(), before.var()) / len(excess) + before.var() / len(before))
-        if excess.mean() > max(CONSTANTS.change_errors * error, CONSTANTS.change_nats):
-            # A class that the new rows do not show has nothing to replace its old ones.
-            changed = (new.class_counts > 0) & (state.rows.class_counts > 0)
-            keep[changed] = np.minimum(
-                CONSTANTS.stale_rows * fresh.weights.mean() / state.rows.class_counts[changed], 1
-            )
-    return keep
+    if min(len(old.labels), len(fresh.labels)) < CONSTANTS.change_rows:
+        return stale
+    parts = [Messages(numbers, reports) for reports in (old, fresh)]
+    losses = [-part.alone[:, np.arange(len(part.reports.labels)), part.reports.labels] for part in parts]
+    wrong = [part.log_posterior(part.reports.present).argmax(axis=1) != part.reports.labels for part in parts]
+    # Corrections are picked for being mistakes, so they are compared with the earlier mistakes.
+    picked = wrong[1].mean() >= CONSTANTS.corrections_share and wrong[0].sum() >= CONSTANTS.change_rows
+    strata = [2 * reports.labels + mistakes * picked for reports, mistakes in zip((old, fresh), wrong, strict=True)]
+    for source in range(len(stale)):
+        before, after = (_heard(*parts, source) for parts in zip((old, fresh), losses, strata, strict=True))
+        stale[source] = _is_worse(before, after, 2 * len(model.classes))
+    return stale
+
+
+def _heard(reports: Reports, losses: Floats, strata: Integers, source: int) -> tuple[Floats, Integers, Floats]:
+    heard = reports.present[source]
+    return losses[source, heard], strata[heard], reports.weights[heard]
+
+
+def _is_worse(before: tuple[Floats, Integers, Floats], after: tuple[Floats, Integers, Floats], count: int) -> bool:
+    (losses, strata, weights), (new_losses, new_strata, _) = before, after
+    totals, sizes = np.bincount(strata, weights, count), np.bincount(strata, minlength=count)
+    usual = np.bincount(strata, weights * losses, count) / np.where(totals > 0, totals, 1)
+    compared = sizes[new_strata] > 1
+    excess, new_sizes = (new_losses - usual[new_strata])[compared], np.bincount(new_strata[compared], minlength=count)
+    if len(excess) < CONSTANTS.change_rows:
+        return False
+    variance = max(excess.var(), (losses - usual[strata]).var())
+    error = np.sqrt(variance * (1 / len(excess) + ((new_sizes / len(excess)) ** 2 / np.maximum(sizes, 1)).sum()))
+    return bool(excess.mean() > max(CONSTANTS.change_errors * error, CONSTANTS.change_nats))

@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator
 
-from consilience.core.numerics import Array
+from consilience.core.numerics import Array, Floats
 from consilience.core.readings import Readings
 from consilience.models.data.training import Training
+
+_MOST_DESCRIBED = 64
 
 
 class Source(BaseEstimator, ABC):
@@ -30,6 +33,13 @@ class Source(BaseEstimator, ABC):
     states_: Sequence[Any] | None = None
     #: Whether the states are levels of one quantity, in order.
     ordered: ClassVar[bool] = False
+    #: For states that are answers, each split by confidence: how many states an answer has. The last has none.
+    graded_levels: Any = 0
+    #: Whether the levels are so fine that the table must be smoothed along them.
+    fine_: bool = False
+    #: Whether the last state is silence: counted in training, so that a vote for only some classes has weight, but
+    #: never reported.
+    silent_: bool = False
     #: The count added to each cell of the table of states by class. None leaves it to the engine.
     pseudo_count: float | None = None
     #: The chance that a reported state is really any of the others.
@@ -41,7 +51,10 @@ class Source(BaseEstimator, ABC):
 
     @abstractmethod
     def report(self, readings: Readings) -> Array:
-        """Return positions in `states_` with -1 where missing, or (rows, classes) likelihoods with rows of NaN."""
+        """Return positions in `states_` with -1 where missing, or (rows, classes) likelihoods with rows of NaN.
+
+        To disbelieve a reading that is unlike any in `fit`, call `readings.set_aside` and report it as missing.
+        """
 
     def fit_report(self, readings: Readings, training: Training) -> Array:
         """Fit, and report on the training rows. A source that learns from the labels must report out of fold here."""
@@ -50,6 +63,21 @@ class Source(BaseEstimator, ABC):
     def report_held_out(self, readings: Readings) -> Array:
         """Like `report`, for rows that trust is to be learned from, some of which may have been in `fit`."""
         return self.report(readings)
+
+    @property
+    def reports_held_out(self) -> bool:
+        """Whether `fit_report` itself makes sure that no report comes from a model that saw the row."""
+        return self.needs_labels
+
+    def extended(self, readings: Readings) -> Self:
+        """Return the source that `partial_fit` is to use from these readings on: itself, or a copy with more states."""
+        return self
+
+    def state_features(self, classes: Sequence[Any]) -> Floats:
+        """Describe each state by a row of numbers of about unit size, for what it says together with other sources."""
+        states = self.states_ or []
+        is_vote = set(states[: len(states) - self.silent_]) <= set(classes)
+        return np.empty((len(states), 0)) if is_vote or len(states) > _MOST_DESCRIBED else np.eye(len(states))
 
     def classes_named(self, readings: Readings, classes: Array) -> list[Any]:
         """Return the classes that the readings name beyond the `classes` of the labels, to be answers too."""

@@ -1,6 +1,7 @@
 """A source that reports one of a few values."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any, Self
 
 import numpy as np
@@ -14,12 +15,14 @@ from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 
 MAX_STATES = 10_000
+_SILENT = "(silent)"
 
 
 class Category(Source):
     """A vote, or any other categorical reading.
 
-    A value that was neither declared nor seen in `fit` counts as missing, with a warning.
+    A value that was neither declared nor seen in `fit` is unfamiliar, and counts as missing. NaN is missing too.
+    Any other value that is no class, such as -1 for an abstention, is a state whose meaning is learned.
 
     Parameters
     ----------
@@ -59,7 +62,31 @@ class Category(Source):
             readings.reject(self._coder.encode(values)[0] == UNKNOWN, mend)
         # A node needs a state, even for a source that was never heard.
         self.states_ = states or ["unheard"]
+        # Among the rows in which a rule fires, it always says the same. What tells is how often it fires in each class.
+        self.silent_ = set() < set(states) < set(training.classes.tolist()) and not readings.present().all()
+        self.states_ = [*self.states_, *[_SILENT] * self.silent_]
         return self
+
+    @property
+    def values_(self) -> list[Any]:
+        return self._coder.states or ["unheard"]
+
+    def fit_report(self, readings: Readings, training: Training) -> Integers:
+        return self.fit(readings, training).report_held_out(readings)
+
+    def report_held_out(self, readings: Readings) -> Integers:
+        codes = self.report(readings)
+        return np.where(codes >= 0, codes, len(self.values_)) if self.silent_ else codes
+
+    def extended(self, readings: Readings) -> Self:
+        values = readings.single()
+        new = distinct_values(values[self._coder.encode(values)[0] == UNKNOWN])
+        if self.states is not None or not new or len(self.values_) + len(new) > MAX_STATES:
+            return self
+        extended = copy(self)
+        extended._coder = StateCoder([*self._coder.states, *new])
+        extended.states_ = [*extended.values_, *[_SILENT] * self.silent_]
+        return extended
 
     def report(self, readings: Readings) -> Integers:
         values = readings.single()
@@ -67,7 +94,7 @@ class Category(Source):
         if any_unknown:
             unknown = codes == UNKNOWN
             problem = "reported {values} in {rows}, which it never did in fit. Those readings count as missing."
-            readings.note(unknown, problem, pd.unique(values[unknown])[:100].tolist())
+            readings.set_aside(unknown, problem, pd.unique(values[unknown])[:100].tolist())
             codes[unknown] = MISSING
         return codes
 

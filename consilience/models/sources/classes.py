@@ -1,10 +1,12 @@
 """Find the classes, and a first guess at their shares, when `y` does not give them all."""
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from consilience.core.numerics import MISSING, Array, Floats
 from consilience.core.readings import Readings
@@ -12,6 +14,7 @@ from consilience.core.wording import listing
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.labels import sorted_classes
 from consilience.models.data.training import Training
+from consilience.models.sources.answer import Answer, answers_of
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category, distinct_values
 from consilience.models.sources.columns import class_named
@@ -25,9 +28,14 @@ def find_classes(
     found = {label for name, source in sources.items() for label in source.classes_named(readings[name], shown)}
     labels = int(y.present().sum())
     if labels < len(y.values) and not complete:
-        votes = [
-            set(distinct_values(r.single()[r.present()])) for n, r in readings.items() if type(sources[n]) is Category
+        given = [
+            answers_of(readings[name]) if isinstance(source, Answer) else readings[name]
+            for name, source in sources.items()
+            if type(source) in (Category, Answer)
         ]
+        votes = [set(distinct_values(voter.single()[voter.present()])) for voter in given]
+        abstentions = set() if found else _abstentions(given, set().union(*votes), shown, labels)
+        votes = [values - abstentions for values in votes]
         # A categorical reading that is no vote has values of its own, which no other source gives.
         shared = {value for value, count in Counter(v for values in votes for v in values).items() if count > 1}
         if not found and labels < CONSTANTS.ample_rows / 2 * len(shared) and shared.issuperset(shown.tolist()):
@@ -49,6 +57,20 @@ def find_classes(
     if len(classes) < 2 or (len(shown) < 2 and labels == len(y.values)):
         y.refuse(f"holds one class only ({listing(shown if len(shown) else classes)}). Give at least two classes.")
     return classes
+
+
+def _abstentions(voters: list[Readings], values: set[Any], shown: Array, labels: int) -> set[Any]:
+    """Find the values that are no class: -1 beside 0 and 1, and any too common to have escaped the labels."""
+    unshown = values.difference(shown.tolist())
+    found = {-1} & unshown if values >= {0, 1} else set()
+    if found and not labels:
+        warnings.warn(
+            "A vote of -1 is read as an abstention. To settle whether it is a class, give classes=.", stacklevel=6
+        )
+    if labels and unshown:
+        shares = pd.concat([pd.Series(voter.single()) for voter in voters]).value_counts(normalize=True)
+        found |= unshown.intersection(shares.index[(1 - shares) ** labels < CONSTANTS.abstention_chance])
+    return found
 
 
 def _typed_like(names: set[Any], votes: list[Any]) -> set[Any]:

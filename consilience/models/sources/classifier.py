@@ -44,12 +44,16 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         self.landmarks = landmarks
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         X, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         weights = _check_sample_weight(sample_weight, X)
         X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0] / weights[weights > 0].mean()
         self.classes_, labels = np.unique(y, return_inverse=True)
+        # A row's copy would give it away when it is left out, so copies become one row of their joint weight.
+        _, first, copy_of = np.unique(np.column_stack([X @ np.cos(np.arange(X.shape[1])), labels]), True, True, axis=0)
+        X, labels, weights = X[np.sort(first)], labels[np.sort(first)], np.bincount(copy_of, weights)[np.argsort(first)]
+        weights = weights / weights.mean()
         counts = np.bincount(labels, weights)
         self.log_prior_ = np.log(counts / counts.sum())
         self.rooted_ = _tamed_by_a_root(X)

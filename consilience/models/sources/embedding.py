@@ -36,12 +36,12 @@ class Embedding(Features):
 
     def fit(self, readings: Readings, training: Training) -> Self:
         super().fit(readings, training)
-        self._likeness = Likeness.of(self._read(readings), training)
+        self.range_, self._likeness = None, Likeness.of(self._read(readings, None).values, training)
         return self
 
     def fit_report(self, readings: Readings, training: Training) -> Floats:
         reports = super().fit_report(readings, training)
-        self._likeness = Likeness.of(self._read(readings), training)
+        self.range_, self._likeness = None, Likeness.of(self._read(readings, None).values, training)
         return reports
 
     def recognition(self, readings: Readings) -> tuple[Floats, Floats]:
@@ -51,7 +51,7 @@ class Embedding(Features):
         """
         odds, least = np.zeros((2, len(readings.values)))
         if self._likeness is not None and readings.present().any():
-            vectors = self._read(readings)
+            vectors = self._read(readings, None).values
             rows = np.isfinite(vectors).all(axis=1)
             odds[rows], least[rows] = self._likeness.log_odds(vectors[rows]), self._likeness.least
         return odds, least

@@ -1,40 +1,45 @@
 """A source that reports a vector, through a classifier of its own."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
+from scipy.sparse import csr_matrix, vstack
 from sklearn.base import clone, is_classifier
-from sklearn.utils import get_tags
-from sklearn.utils.validation import has_fit_parameter
 
-from consilience.core.numerics import Array, Floats, Integers
+from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import listing, show
 from consilience.models.data.training import Training
+from consilience.models.sources import estimators
 from consilience.models.sources.base import Source
 from consilience.models.sources.classifier import KernelDiscriminant
+from consilience.models.sources.columns import class_named
+from consilience.models.sources.ranges import Range
 
 # So many training rows, those with the smallest hashes, are recognised if they come again.
 REMEMBERED_ROWS = 10_000
 
 
 class Features(Source):
-    """A vector of numbers, from which a classifier learns the class.
+    """A vector, or anything else from which a classifier learns the class.
 
     The fusion learns from reports made out of fold: each training row is scored by a copy of the classifier that has
     not seen it. New rows are scored by one more copy, fitted on all rows.
 
     A row of NaN is missing. In a row with only some NaN, the gaps get the training median, with a warning, unless the
-    classifier takes NaN itself.
+    classifier takes NaN or holds an imputer. A vector of numbers far beyond their training ranges is unfamiliar, and
+    counts as missing.
 
     Parameters
     ----------
     estimator : scikit-learn classifier, optional
-        It is cloned, and seeded by the fusion if it has no seed of its own. Without `predict_proba`, its
-        `decision_function` is read as logits. By default, a `KernelDiscriminant`.
+        It gets the columns as they came: with their names and types, as text, or sparse. It is cloned, and seeded by
+        the fusion if it has no seed of its own. Without `predict_proba`, its `decision_function` is read as logits.
+        A `FrozenEstimator` is used as it is, so give `fit` rows that it has not seen. By default, a
+        `KernelDiscriminant`, which takes numbers.
 
     Attributes
     ----------
@@ -42,6 +47,7 @@ class Features(Source):
     """
 
     needs_labels = True
+    range_: Range | None = None
     _final: "Trained"
     _seen: Array
 
@@ -52,19 +58,37 @@ class Features(Source):
     def estimator_(self) -> Any:
         return self._final.classifier
 
+    @property
+    def reports_held_out(self) -> bool:
+        return not estimators.is_frozen(self.estimator)
+
+    def classes_named(self, readings: Readings, classes: Array) -> list[Any]:
+        if not estimators.is_frozen(self.estimator):
+            return []
+        named, shown = [class_named(label, classes) for label in self.estimator.classes_.tolist()], classes.tolist()
+        foreign = [label for label in named if label not in shown]
+        if foreign and not set(shown) <= set(named):
+            readings.refuse(
+                f"has a model of the classes {listing(named)}, but the labels are {listing(shown)}. Spell them alike."
+            )
+        return foreign
+
     def fit(self, readings: Readings, training: Training) -> Self:
         self._fit(readings, training)
         return self
 
     def fit_report(self, readings: Readings, training: Training) -> Floats:
-        values, present = self._fit(readings, training)
-        reports = np.full((len(values), self._class_count), np.nan)
-        for seen, held_out in training.folds(present & training.labelled):
-            reports[held_out] = self._train(values, training, seen, readings).ratios(values[held_out])
-        if (unlabelled := present & ~training.labelled).any():
-            reports[unlabelled] = self._final.ratios(values[unlabelled])
-        trained = present & training.labelled
-        self._seen, first = (part[:REMEMBERED_ROWS] for part in np.unique(_hashes(values[trained]), return_index=True))
+        readings = self._fit(readings, training)
+        values, present = readings.values, readings.present()
+        reports, trained = np.full((len(values), self._class_count), np.nan), present & training.labelled
+        trained &= self.reports_held_out
+        for seen, held_out in training.folds(trained):
+            reports[held_out] = self._train(readings, training, seen).ratios(values[held_out])
+        if (rest := present & ~trained).any():
+            reports[rest] = self._final.ratios(values[rest])
+        self._seen, first = (
+            part[:REMEMBERED_ROWS] for part in np.unique(readings.hashes()[trained], return_index=True)
+        )
         self._seen_reports = reports[trained][first]
         return reports
 
@@ -72,7 +96,7 @@ class Features(Source):
         """A row that the classifier was trained on gets the report that it had out of fold."""
         reports, present = self.report(readings), readings.present()
         if len(self._seen) and present.any():
-            hashes = _hashes(self._read(readings))
+            hashes = self._read(readings, self._final.form).hashes()
             at = np.minimum(np.searchsorted(self._seen, hashes), len(self._seen) - 1)
             seen = self._seen[at] == hashes
             reports[seen] = self._seen_reports[at[seen]]
@@ -84,33 +108,38 @@ class Features(Source):
         return reports
 
     def report(self, readings: Readings) -> Floats:
-        reports = np.full((len(readings.values), self._class_count), np.nan)
-        present = readings.present()
+        reports, present = np.full((len(readings.values), self._class_count), np.nan), readings.present()
         if present.any() and self.estimator_ is not None:
-            reports[present] = self._final.ratios(self._read(readings)[present])
+            values = self._read(readings, self._final.form).values
+            if self.range_ is not None:
+                present &= ~readings.set_aside(self.range_.unfamiliar(values))
+            if present.any():
+                reports[present] = self._final.ratios(values[present])
         return reports
 
-    def _fit(self, readings: Readings, training: Training) -> tuple[Floats, Array]:
+    def extended(self, readings: Readings) -> Self:
+        extended = copy(self)
+        if self.range_ is not None and readings.present().any():
+            extended.range_ = self.range_.extended(self._read(readings, self._final.form).values)
+        return extended
+
+    def _fit(self, readings: Readings, training: Training) -> Readings:
         template = KernelDiscriminant() if self.estimator is None else self.estimator
         if isinstance(template, type) or not hasattr(template, "__sklearn_tags__") or not is_classifier(template):
             readings.refuse(f"has the estimator {template!r}. Give a classifier, such as RandomForestClassifier().")
-        unseeded = [k for k, v in template.get_params().items() if k.endswith("random_state") and v is None]
-        self._template = clone(template).set_params(**dict.fromkeys(unseeded, training.seed))
-        self._takes_gaps = get_tags(template).input_tags.allow_nan
+        self._template, self._takes_gaps = estimators.prepared(template, training.seed), estimators.takes_gaps(template)
         self._fields, self._class_count = readings.fields, len(training.classes)
-        self._width = readings.numbers().shape[1]
-        values, present = self._read(readings), readings.present()
-        self._seen = np.empty(0, np.uint64)
-        self._final = self._train(values, training, np.flatnonzero(present & training.labelled), readings)
-        return values, present
+        self._form = None if self.estimator is None else Form.of(readings)
+        self._width = _cells(readings, self._form).shape[1]
+        readings, self._seen = self._read(readings, self._form), np.empty(0, np.uint64)
+        taught = readings.present() & training.labelled
+        self.range_ = Range.of(readings.values[taught]) if readings.values.dtype == np.float64 else None
+        self._final = self._train(readings, training, np.flatnonzero(taught))
+        return readings
 
-    def _read(self, readings: Readings) -> Floats:
-        """Return the features in the order that they had in fit."""
-        values = readings.numbers()
-        readings.reject(np.isinf(values), "A feature must be finite. Write NaN if it is missing.")
-        if not self._takes_gaps:
-            problem = "lacks some features in {rows}. Each gap was filled with that feature's training median."
-            readings.note(readings.incomplete(), problem)
+    def _read(self, readings: Readings, form: "Form | None") -> Readings:
+        """Return the readings as (rows, fields), in the order that the fields had in fit."""
+        values = _cells(readings, form)
         if readings.fields is not None and self._fields is not None:
             given, expected = [list(map(str, fields)) for fields in (readings.fields, self._fields)]
             if differing := [field for field in [*given, *expected] if (field in given) != (field in expected)]:
@@ -118,60 +147,130 @@ class Features(Source):
             values = values if given == expected else values[:, [given.index(field) for field in expected]]
         if values.shape[1] != self._width:
             readings.refuse(f"has {values.shape[1]} columns, but had {self._width} in fit. Give the same columns.")
-        return values
+        readings = replace(readings, values=values, fields=self._fields)
+        if values.dtype == np.float64:
+            readings.reject(np.isinf(values), "A feature must be finite. Write NaN if it is missing.")
+            if not self._takes_gaps:
+                problem = "lacks some features in {rows}. Each gap was filled with that feature's training median."
+                readings.note(readings.incomplete(), problem)
+        return readings
 
-    def _train(self, values: Floats, training: Training, rows: Integers, readings: Readings) -> "Trained":
-        counts = np.bincount(training.labels[rows], minlength=self._class_count).astype(float)
-        if np.count_nonzero(counts) < 2:
-            return Trained(None, None, training.classes, counts)
-        medians = None if self._takes_gaps else pd.DataFrame(values[rows]).median().fillna(0).to_numpy()
-        classifier, weights, options = clone(self._template), training.weights[rows], {}
-        if np.ptp(training.weights) > 0:
-            name, last = classifier.steps[-1] if hasattr(classifier, "steps") else (None, classifier)
-            if not has_fit_parameter(last, "sample_weight"):
-                readings.refuse(
-                    f"has a {type(last).__name__}, which takes no sample_weight. Use another, or no weights."
-                )
-            options = {"sample_weight" if name is None else f"{name}__sample_weight": weights}
-            counts = np.bincount(training.labels[rows], weights, self._class_count)
+    def _train(self, readings: Readings, training: Training, rows: Integers) -> "Trained":
+        values, labels, weights = readings.values[rows], training.labels[rows], training.weights[rows]
+        weights = weights if training.weighted else np.ones(len(rows))
+        frozen, fills = not self.reports_held_out, values.dtype == np.float64 and not self._takes_gaps
+        counts = training.class_shares if frozen else np.bincount(labels, weights, self._class_count).astype(float)
+        if np.count_nonzero(counts) < 2 or not len(rows):
+            return Trained(None, None, training.classes, counts, self._form)
+        medians = pd.DataFrame(values).median().fillna(0).to_numpy() if fills else None
+        trained, options = (
+            Trained(clone(self._template), medians, training.classes, counts, self._form),
+            dict[str, Any](),
+        )
+        if training.weighted and not frozen:
+            if (argument := estimators.weight_argument(trained.classifier)) is None:
+                kind = type(estimators.last_step(trained.classifier)).__name__
+                readings.refuse(f"has a {kind}, which takes no sample_weight. Use another, or no weights.")
+            options = {argument: weights}
+        if self.estimator is None and training.groups is not None:
+            options["groups"] = training.groups[rows]
         try:
-            classifier.fit(_filled(values[rows], medians), training.classes[training.labels[rows]], **options)
+            trained.classifier.fit(trained.given(values), training.classes[labels], **options)
         except ValueError as error:
             raise ValueError(f"The classifier of source {show(readings.name)} could not be fitted: {error}") from error
-        return Trained(classifier, medians, training.classes, counts)
+        return trained
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """How the columns came to `fit`, which is how a user's estimator gets them.
+
+    `types` has "number", "text" or the list of its categories for each column. `example` is one row of text and
+    categories, with 1 for each number. `sparse` is the width of a sparse matrix, or 0.
+    """
+
+    fields: tuple[Any, ...] | None
+    types: tuple[Any, ...]
+    example: tuple[Any, ...]
+    sparse: int
+
+    @classmethod
+    def of(cls, readings: Readings) -> Self:
+        present = readings.present()
+        if readings.is_sparse():
+            return cls(fields=None, types=("text",), example=(), sparse=readings.values[present][0].shape[1])
+        frame = pd.DataFrame(readings.values[present]).infer_objects()
+        declared = (readings.dtypes() if readings.dtypes else []) or frame.dtypes
+        types = tuple(
+            dtype.categories.tolist()
+            if isinstance(dtype, pd.CategoricalDtype)
+            else "number"
+            if dtype.kind in "fiub"
+            else "text"
+            for dtype in declared
+        )
+        example = [1.0 if kind == "number" else next(iter(frame[at].dropna()), None) for at, kind in enumerate(types)]
+        return cls(fields=readings.fields, types=types, example=tuple(example), sparse=0)
+
+    @property
+    def is_numbers(self) -> bool:
+        return all(kind == "number" for kind in self.types)
+
+    def given(self, values: Array) -> Any:
+        if self.sparse:
+            return vstack(values[:, 0], "csr") if values.dtype == object else csr_matrix(values)
+        if self.fields is None:
+            return values[:, 0] if self.types == ("text",) else values
+        frame = pd.DataFrame(np.where(pd.isna(values), np.nan, values), columns=list(self.fields))
+        kinds = zip(self.fields, self.types, strict=True)
+        return frame if self.is_numbers else frame.astype({f: _dtype(kind) for f, kind in kinds if kind != "text"})
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A fitted classifier, with the weight of each class among the rows that it saw."""
+    """A fitted classifier, with the weight of each class in the rows that it saw. With no `form`, it takes floats."""
 
     classifier: Any
     medians: Floats | None
     classes: Array
     counts: Floats
+    form: Form | None = None
 
-    def ratios(self, values: Floats) -> Floats:
-        """Divide the probabilities by the training mix. A class that was never seen gets the neutral ratio 1."""
+    def given(self, values: Array) -> Any:
+        values = values if self.medians is None else np.where(np.isnan(values), self.medians, values)
+        return values if self.form is None else self.form.given(values)
+
+    def ratios(self, values: Array) -> Floats:
+        """Divide the probabilities by the training shares. A class that was never seen gets the neutral ratio 1."""
         ratios = np.ones((len(values), len(self.classes)))
         if self.classifier is not None:
-            known = pd.Index(self.classes).get_indexer(self.classifier.classes_)
-            probabilities = _probabilities(self.classifier, _filled(values, self.medians))
-            ratios[:, known] = probabilities * (self.counts.sum() / self.counts[known])
+            named = [class_named(label, self.classes) for label in np.asarray(self.classifier.classes_).tolist()]
+            known = pd.Index(self.classes).get_indexer(named)
+            probabilities = estimators.probabilities(self.classifier, self.given(values))
+            ratios[:, known] = probabilities * (self.counts[known].sum() / self.counts[known])
         return ratios
 
+    def probe(self) -> Floats:
+        """Score a few made-up rows, by which to tell that the classifier still works as it did."""
+        form = self.form
+        if form is not None and not form.is_numbers and not form.sparse:
+            return self.ratios(np.array([form.example], dtype=object))
+        width = self.classifier.n_features_in_ if form is None else form.sparse or len(form.types)
+        centre = np.full(width, float(form is not None)) if self.medians is None else self.medians
+        return self.ratios(centre * (1 + np.sin(np.arange(8)[:, None] * (1 + np.arange(width))) / 2))
 
-def _hashes(values: Floats) -> Array:
-    return pd.util.hash_pandas_object(pd.DataFrame(values), index=False).to_numpy()
+
+def _dtype(kind: Any) -> Any:
+    return float if kind == "number" else pd.CategoricalDtype(kind)
 
 
-def _filled(values: Floats, medians: Floats | None) -> Floats:
-    return values if medians is None else np.where(np.isnan(values), medians, values)
-
-
-def _probabilities(classifier: Any, values: Floats) -> Floats:
-    if hasattr(classifier, "predict_proba"):
-        return classifier.predict_proba(values)
-    if hasattr(classifier, "decision_function"):
-        logits = classifier.decision_function(values)
-        return softmax(np.column_stack([-logits / 2, logits / 2]) if logits.ndim == 1 else logits, axis=1)
-    return (classifier.predict(values)[:, None] == classifier.classes_).astype(float)
+def _cells(readings: Readings, form: Form | None) -> Array:
+    """Return (rows, fields) floats or, if the estimator takes other things too, objects."""
+    if form is not None and not form.is_numbers:
+        return readings.values.astype(object).reshape(len(readings.values), -1)
+    if not readings.is_sparse():
+        return readings.numbers()
+    present: Booleans = readings.present()
+    dense = np.full((len(present), readings.values[present][0].shape[1]), np.nan)
+    dense[present] = vstack(readings.values[present]).toarray()
+    return dense

@@ -5,6 +5,7 @@ import pandas as pd
 
 from consilience.core.numerics import Array
 from consilience.core.readings import Readings
+from consilience.models.sources.answer import Answer, has_answers
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category
 from consilience.models.sources.columns import named_classes
@@ -19,11 +20,15 @@ _SUM_TOLERANCE = 0.05
 
 
 def infer_kind(readings: Readings, classes: Array) -> Source:
-    """Probabilities of the classes are `Scores`, and other vectors `Features`.
+    """Probabilities of the classes are `Scores`, an answer and a confidence `Answer`, and other vectors `Features`.
 
     Single values are a `Category` if they are words, classes or a few whole numbers, and otherwise a `Measurement`.
     """
     present = readings.present()
+    if has_answers(readings):
+        return Answer()
+    if readings.is_sparse():
+        return Features()
     if readings.values.ndim == 2 and readings.values.shape[1] > 1:
         values, named = readings.numbers()[present], named_classes(readings, classes)
         if named is None:

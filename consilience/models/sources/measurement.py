@@ -1,18 +1,22 @@
 """A source that reports one number."""
 
 from collections.abc import Sequence
-from itertools import count, pairwise
+from copy import copy
+from itertools import pairwise
 from numbers import Integral
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+from scipy.special import ndtri
 
 from consilience.core.numerics import MISSING, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.models.constants import CONSTANTS
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import MAX_STATES
-from consilience.models.sources.quantisers import percentiles, quantile_edges, uniform_edges
+from consilience.models.sources.quantisers import fitted_edges, intervals, percentiles, quantile_edges, uniform_edges
+from consilience.models.sources.ranges import Range
 
 _INFINITE = "A measurement must be finite. Write NaN if it is missing."
 
@@ -20,10 +24,14 @@ _INFINITE = "A measurement must be finite. Write NaN if it is missing."
 class Measurement(Source):
     """One number, cut into levels. A value beyond the training range falls in the nearest level.
 
+    By default the labels place the levels, so that a rare class has its own, and a value that lies more than the whole
+    training range beyond it is unfamiliar and counts as missing.
+
     Parameters
     ----------
-    levels : int
-    quantiser : {"quantile", "uniform"}
+    levels : int, optional
+        So many levels, placed without the labels. "quantile" and "uniform" have 10 unless it is given.
+    quantiser : {"auto", "quantile", "uniform"}
         "quantile" puts about as many training rows in each level. "uniform" is the quantiser of Buonanno et al.
         (2021): equal steps from 0 to the `cap`-th percentile.
     cap : float
@@ -38,12 +46,13 @@ class Measurement(Source):
     """
 
     threadsafe = ordered = True
+    range_: Range | None = None
 
     def __init__(
         self,
-        levels: int = 10,
+        levels: int | None = None,
         *,
-        quantiser: Literal["quantile", "uniform"] = "quantile",
+        quantiser: Literal["auto", "quantile", "uniform"] = "auto",
         cap: float = 95.0,
         pseudo_count: float | None = None,
         smoothing: float = 0.0,
@@ -60,10 +69,11 @@ class Measurement(Source):
         return cls(quantiser="uniform", cap=cap, pseudo_count=0, smoothing=1e-5)
 
     def fit(self, readings: Readings, training: Training) -> Self:
-        if not (isinstance(self.levels, Integral) and 1 <= self.levels <= MAX_STATES):
+        levels = CONSTANTS.levels[0] if self.levels is None else self.levels
+        if not (isinstance(levels, Integral) and 1 <= int(levels) <= MAX_STATES):
             readings.refuse(f"has levels={self.levels!r}. Give a whole number from 1 to {MAX_STATES:,}.")
-        if self.quantiser not in ("quantile", "uniform"):
-            readings.refuse(f"has quantiser={self.quantiser!r}. Give 'quantile' or 'uniform'.")
+        if self.quantiser not in ("auto", "quantile", "uniform"):
+            readings.refuse(f"has quantiser={self.quantiser!r}. Give 'auto', 'quantile' or 'uniform'.")
         if not 50 < self.cap <= 100:
             readings.refuse(f"has cap={self.cap!r}. Give a percentile above 50 and up to 100, such as 95.")
         values = _numbers(readings)
@@ -71,13 +81,19 @@ class Measurement(Source):
         order = np.argsort(values)
         order = order[~np.isnan(values[order]) & (training.weights[order] > 0)]
         values, weights = values[order], training.weights[order]
+        labels, automatic = training.labels[order], self.quantiser == "auto"
+        self.range_ = Range.of(values[:, None]) if automatic else None
+        labelled = bool((labels >= 0).sum() > min(len(labels) / 2, CONSTANTS.levels[0] ** 2))
+        self.fine_ = automatic and labelled and self.levels is None and self.pseudo_count is None
         if not len(values) or values[0] == values[-1]:
             self.edges_: Floats = np.empty(0)
+        elif self.fine_:
+            self.edges_ = fitted_edges(values, labels, weights)
         elif self.quantiser == "uniform":
-            self.edges_ = uniform_edges(values, weights, self.levels, self.cap)
+            self.edges_ = uniform_edges(values, weights, levels, self.cap)
         else:
-            self.edges_ = quantile_edges(values, weights, self.levels)
-        self.states_ = _intervals(self.edges_)
+            self.edges_ = quantile_edges(values, weights, levels)
+        self.states_ = intervals(self.edges_)
         cuts = [0, *np.searchsorted(values, self.edges_, side="right"), len(values)]
         # An empty level is stood for by its upper edge, or the last by the next number above its lower.
         edges = [*self.edges_, np.nextafter(self.edges_[-1], np.inf) if len(self.edges_) else np.nan]
@@ -90,7 +106,22 @@ class Measurement(Source):
     def report(self, readings: Readings) -> Integers:
         values = _numbers(readings)
         readings.reject(np.isinf(values), _INFINITE)
-        return np.where(np.isnan(values), MISSING, np.searchsorted(self.edges_, values))
+        missing = np.isnan(values)
+        if self.range_ is not None:
+            missing |= readings.set_aside(self.range_.unfamiliar(values[:, None]))
+        return np.where(missing, MISSING, np.searchsorted(self.edges_, values))
+
+    def extended(self, readings: Readings) -> Self:
+        extended = copy(self)
+        extended.range_ = self.range_ and self.range_.extended(_numbers(readings)[:, None])
+        return extended
+
+    def state_features(self, classes: Sequence[Any]) -> Floats:
+        """The level's typical value, which keeps laws such as a product, and its rank, which tames a long tail."""
+        values = np.nan_to_num(self._medians)
+        spread = np.subtract(*np.quantile(values, [0.84, 0.16])) / 2 or 1.0
+        ranks = ndtri((np.arange(len(values)) + 0.5) / len(values))
+        return np.column_stack([np.clip((values - np.median(values)) / spread, -4, 4), ranks])
 
     def typical_readings(self) -> Sequence[float]:
         return self._medians
@@ -99,9 +130,3 @@ class Measurement(Source):
 def _numbers(readings: Readings) -> Floats:
     values = readings.single()
     return values if values.dtype == np.float64 else readings.numbers()[:, 0]
-
-
-def _intervals(edges: Floats) -> list[str]:
-    """Name each level by its interval, with enough digits to tell the edges apart."""
-    digits = next(digits for digits in count(4) if len({f"{edge:.{digits}g}" for edge in edges}) == len(edges))
-    return [f"({low:.{digits}g}, {high:.{digits}g}]" for low, high in pairwise([-np.inf, *edges, np.inf])]

@@ -5,18 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import clone
 
 from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
+from consilience.core.numerics import Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import show
+from consilience.models.constants import CONSTANTS
 from consilience.models.data.labels import encode_labels, read_classes, read_groups, read_labels, sorted_classes
 from consilience.models.data.training import Training, shares_of
 from consilience.models.inputs import all_readings, read_sources
 from consilience.models.sources.base import Source
 from consilience.models.sources.classes import find_classes, scored_counts
 from consilience.models.sources.kinds import infer_kind
+from consilience.models.sources.measurement import Measurement
 from consilience.models.sources.scores import Scores
 
 # The dimensions of results, which a variable named after a source would clash with.
@@ -46,12 +50,14 @@ def resolve(
     sample_weight: Any = None,
     infer_rest: bool = False,
     seed: int = 0,
+    keep_order: bool = False,
     steady: bool = True,
     owner: str = "the fusion",
 ) -> Problem:
     """Infer the kinds, unless they are `declared`, and find the classes. `shares_of` says what `steady` does.
 
-    A source that is not declared beside others that are is an error, unless `infer_rest`.
+    A source that is not declared beside others that are is an error, unless `infer_rest`. Given `classes` are sorted,
+    unless `keep_order`.
     """
     _require_declaration(declared or None if infer_rest else declared)
     known, declared = declared or {}, None if infer_rest else declared
@@ -62,21 +68,47 @@ def resolve(
     require_within_limits(len(names), 0)
     labels, readings = read_labels(y, batch), all_readings(batch, names)
     shown = read_classes(labels) if classes is None else sorted_classes(classes)
+    order = pd.Index(shown).get_indexer(list(dict.fromkeys(classes))) if keep_order and classes is not None else None
     require_within_limits(len(names), len(shown))
     sources = {name: clone(known[name]) if name in known else infer_kind(readings[name], shown) for name in names}
     classes = find_classes(shown, labels, sources, readings, complete=classes is not None)
+    if order is not None:
+        classes = np.concatenate([shown[order].astype(classes.dtype), classes[~pd.Index(classes).isin(shown)]])
+    if not steady:
+        # Fine levels need the smoothing that only a calibrated fusion gives.
+        for source in sources.values():
+            if isinstance(source, Measurement) and source.quantiser == "auto":
+                source.quantiser = "quantile"
     classifiers = sum(isinstance(source, Scores) or source.needs_labels for source in sources.values())
     require_within_limits(len(names), len(classes), classifiers * len(classes))
     codes, weights = encode_labels(labels, classes), read_weights(sample_weight, batch)
     if steady:
         # Weights are counts of rows, so ones that were scaled to sum to 1 would leave everything to the priors.
         weights = weights / min(weights[weights > 0].mean(), 1)
+    groups, weighted = read_groups(groups, batch), bool(np.ptp(weights) > 0)
+    if steady and groups is None and any(s.needs_labels or isinstance(s, Measurement) for s in sources.values()):
+        weights = _merged_copies(list(readings.values()), codes, weights)
     counts = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes)).astype(float)
     if (codes < 0).any():
         counts += scored_counts(sources, readings, classes, weights * (codes < 0))
-    shares, groups = shares_of(counts, steady=steady), read_groups(groups, batch)
-    training = Training(classes=classes, labels=codes, weights=weights, groups=groups, seed=seed, class_shares=shares)
+    shares = shares_of(counts, steady=steady)
+    training = Training(
+        classes=classes, labels=codes, weights=weights, groups=groups, weighted=weighted, seed=seed, class_shares=shares
+    )
     return Problem(batch=batch, readings=readings, sources=sources, training=training)
+
+
+def _merged_copies(readings: list[Readings], labels: Integers, weights: Floats) -> Floats:
+    """Move the weight of a row's copies, as in a bootstrap sample, onto it. Held out apart, they would leak."""
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(dict(enumerate(map(Readings.hashes, readings)))), index=False)
+    _, first, group = np.unique(hashes.to_numpy(), return_index=True, return_inverse=True)
+    rows, alike = np.arange(len(labels)), labels[first[group]] == labels
+    repeats = first[group] != rows
+    few = len(first) < max(CONSTANTS.distinct_share * len(rows), CONSTANTS.telling_rows)
+    if few or not repeats.any() or alike[repeats].mean() < CONSTANTS.copied_label_share:
+        return weights
+    merged = np.bincount(np.where(alike, first[group], rows), weights, len(rows))
+    return merged * (np.count_nonzero(merged) / np.count_nonzero(weights))
 
 
 def require_within_limits(sources: int, classes: int, states: int = 0) -> None:

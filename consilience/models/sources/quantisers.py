@@ -1,8 +1,15 @@
 """Choose the edges between the levels of a measurement. A value's level is the number of edges strictly below it."""
 
-import numpy as np
+from itertools import count, pairwise
 
-from consilience.core.numerics import Floats
+import numpy as np
+from scipy.special import xlogy
+
+from consilience.core.numerics import Floats, Integers
+from consilience.models.constants import CONSTANTS
+
+# The search for cuts holds this many counts at most.
+_MOST_CELLS = 2_000_000
 
 
 def percentiles(values: Floats, weights: Floats, shares: Floats | float) -> Floats:
@@ -48,10 +55,55 @@ def quantile_edges(values: Floats, weights: Floats, levels: int) -> Floats:
     edges = (distinct[:-1] / 2 + distinct[1:] / 2)[frequent[:-1] | frequent[1:]]
     rest = ~np.isin(values, distinct[frequent])
     if rest.any():
-        count = levels - len(edges)
+        left = levels - len(edges)
         if frequent.any():
-            count = min(count, int(np.sqrt(np.maximum(weights[rest], 1).sum())))
-        edges = np.append(edges, percentiles(values[rest], weights[rest], np.arange(1, count) / max(count, 1)))
-    # Of several edges in the same gap between values, one is enough.
-    edges = np.sort(edges[edges < values[-1]])
+            left = min(left, int(np.sqrt(np.maximum(weights[rest], 1).sum())))
+        edges = np.append(edges, percentiles(values[rest], weights[rest], np.arange(1, left) / max(left, 1)))
+    return _one_a_gap(values, np.sort(edges))
+
+
+def _one_a_gap(values: Floats, edges: Floats) -> Floats:
+    """Of several edges in the same gap between values, keep the first."""
+    edges = edges[edges < values[-1]]
     return edges[np.unique(np.searchsorted(values, edges, side="right"), return_index=True)[1]]
+
+
+def fitted_edges(values: Floats, labels: Integers, weights: Floats) -> Floats:
+    """Place half of the levels by the rows and half equally by class, and add an edge wherever the class changes."""
+    known = labels >= 0
+    totals = np.bincount(labels[known], weights[known])
+    levels = int(np.clip(np.sqrt(known.sum()), *CONSTANTS.levels))
+    # A class of a few rows cannot fill levels of its own.
+    boosts = totals.sum() / np.count_nonzero(totals) / np.maximum(totals, levels * weights.mean())
+    edges = quantile_edges(values, weights * (1 + np.where(known, boosts[labels], 1)), levels)
+    return _one_a_gap(values, np.append(_cuts(values[known], labels[known], weights[known], levels // 4), edges))
+
+
+def _cuts(values: Floats, labels: Integers, weights: Floats, most: int) -> list[float]:
+    """Split sorted values while a split tells more about the class than it costs to state (Fayyad and Irani 1993)."""
+    classes, distinct = labels.max() + 1, np.cumsum(np.append(0, np.diff(values) > 0))
+    runs = distinct // (1 + distinct[-1] * classes // _MOST_CELLS)
+    counts = np.bincount(runs * classes + labels, weights / weights.mean(), (runs[-1] + 1) * classes)
+    below = np.vstack([np.zeros(classes), counts.reshape(-1, classes).cumsum(axis=0)])
+
+    def nats(seen: Floats) -> Floats:
+        seen = np.maximum(seen, 0)
+        return xlogy(seen.sum(axis=-1), seen.sum(axis=-1)) - xlogy(seen, seen).sum(axis=-1)
+
+    cuts, parts = list[float](), [(0, len(below) - 1)]
+    while parts and len(cuts) < most:
+        start, stop = parts.pop(0)
+        inner, whole = below[start + 1 : stop], below[stop] - below[start]
+        gains = nats(whole) - nats(inner - below[start]) - nats(below[stop] - inner)
+        if len(gains) and gains.max() > np.log(len(gains)) + np.count_nonzero(whole) * np.log(3):
+            cut = start + 1 + int(gains.argmax())
+            row = np.searchsorted(runs, cut)
+            cuts.append(values[row - 1] / 2 + values[row] / 2)
+            parts += [(start, cut), (cut, stop)]
+    return cuts
+
+
+def intervals(edges: Floats) -> list[str]:
+    """Name each level by its interval, with enough digits to tell the edges apart."""
+    digits = next(digits for digits in count(4) if len({f"{edge:.{digits}g}" for edge in edges}) == len(edges))
+    return [f"({low:.{digits}g}, {high:.{digits}g}]" for low, high in pairwise([-np.inf, *edges, np.inf])]

@@ -103,10 +103,12 @@ class Scores(Source):
             scores = values[:, np.argsort(positions)]
         if self.kind == "logit":
             self._check(readings, values)
-            scores = softmax(scores, axis=1)
+            scores = softmax(np.where(np.isneginf(scores).all(axis=1, keepdims=True), np.nan, scores), axis=1)
         totals, most = scores @ np.ones(scores.shape[1]), 1e300 if self.kind == "likelihood" else _MAX_PROBABILITY
-        if scores.size and not (totals.min() > 0 and scores.min() >= 0 and scores.max() <= most):
+        is_plain = not scores.size or (totals.min() > 0 and scores.min() >= 0 and scores.max() <= most)
+        if not is_plain and self.kind != "logit":
             self._check(readings, values)
+        totals = np.where(totals > 0, totals, np.nan)
         scale = np.where(np.isnan(totals), np.nan, 1) if self.kind == "likelihood" else 1 / totals
         ratios = scores * scale[:, None]
         if self.kind != "likelihood":
@@ -146,6 +148,6 @@ class Scores(Source):
         self._check_range(readings, values)
         readings.note(readings.incomplete(), "lacks some of its scores in {rows}. Those reports count as missing.")
         nothing = -np.inf if self.kind == "logit" else 0
-        readings.reject(
-            (values == nothing).all(axis=1), "That rules out every class. Make the row NaN if it is missing."
+        readings.note(
+            (values == nothing).all(axis=1), "rules out every class in {rows}. Those reports count as missing."
         )

@@ -19,14 +19,17 @@ from consilience.models.learning.state import Settings, TrainingState
 from consilience.models.learning.structure import edges_and_latents
 from consilience.models.learning.tables import TablePrior
 from consilience.models.model import FittedModel
+from consilience.models.sources.answer import Answer
 from consilience.models.sources.category import Category
 from consilience.models.sources.classifier import KernelDiscriminant
 from consilience.models.sources.embedding import Embedding, Likeness
-from consilience.models.sources.features import Features, Trained
+from consilience.models.sources.features import Features, Form, Trained
 from consilience.models.sources.measurement import Measurement
+from consilience.models.sources.ranges import Range
 from consilience.models.sources.scores import Scores
 from consilience.models.storage.codec import Record
 from consilience.models.trust.corrections import BeliefRule
+from consilience.models.trust.joint import JointTerm
 from consilience.models.trust.numbers import Trust
 from consilience.models.trust.reports import Likelihoods, States
 
@@ -77,25 +80,18 @@ def _graph(parts: dict[str, Any]) -> Graph:
     return graph
 
 
-_TRAINED = value(Trained, "classifier medians classes counts")
-
-
-def _probe(trained: Trained) -> Any:
-    """Score a few made-up rows around the training medians."""
-    centre = np.zeros(trained.classifier.n_features_in_) if trained.medians is None else trained.medians
-    turns = np.arange(8)[:, None] * (1 + np.arange(len(centre)))
-    return trained.ratios(centre * (1 + np.sin(turns) / 2))
+_TRAINED = value(Trained, "classifier medians classes counts form")
 
 
 def _trained_parts(trained: Trained) -> dict[str, Any]:
-    return _TRAINED.parts(trained) | ({} if trained.classifier is None else {"probe": _probe(trained)})
+    return _TRAINED.parts(trained) | ({} if trained.classifier is None else {"probe": trained.probe()})
 
 
 def _trained(parts: dict[str, Any]) -> Trained:
     """scikit-learn promises nothing across its versions, so a classifier must show that it still answers as it did."""
     probe = parts.pop("probe", None)
     trained = _TRAINED.build(parts)
-    if probe is not None and not np.allclose(_probe(trained), probe, rtol=1e-5, atol=1e-8, equal_nan=True):
+    if probe is not None and not np.allclose(trained.probe(), probe, rtol=1e-5, atol=1e-8, equal_nan=True):
         raise ValueError(f"its {type(trained.classifier).__name__} no longer gives the answers that it gave when saved")
     return trained
 
@@ -121,7 +117,7 @@ _DISCRIMINANT = "n_features_in classes log_prior mean scale coef intercept width
 
 RECORDS: dict[str, Record] = {
     "BayesFusion": _fusion(
-        BayesFusion, "sources structure latent_states prior nu fault_rate calibrate robustness random_state"
+        BayesFusion, "sources structure latent_states prior nu fault_rate calibrate robustness joint random_state"
     ),
     "BeliefFusion": _fusion(
         BeliefFusion,
@@ -129,19 +125,24 @@ RECORDS: dict[str, Record] = {
     ),
     "Graph": Record(Graph, _graph_parts, _graph),
     # The fitted model
-    "FittedModel": value(FittedModel, "sources classes network trust belief reader"),
+    "FittedModel": value(FittedModel, "sources classes network trust joint belief reader"),
     "Network": value(Network, "names states parents tables"),
     "Trust": value(
         Trust,
-        "class_shares is_classifier fault_rate floor bias sharpness sharpness_alone class_shift class_shift_alone "
-        "allowance nu_all nu_few nu_alone overlap_with overlap overlap_spread",
+        "class_shares failure_shares alarm is_classifier fault_rate floor bias sharpness sharpness_alone class_shift "
+        "class_shift_alone allowance nu_all nu_few nu_alone overlap_with overlap overlap_spread",
     ),
-    "BeliefRule": value(BeliefRule, "pipeline sharpness reliability confusions confusion_beta contexts"),
+    "JointTerm": value(JointTerm, "descriptions expected folds weights biases"),
+    "BeliefRule": value(BeliefRule, "pipeline sharpness reliability confusions confusion_beta contexts calibration"),
     "Pipeline": value(Pipeline, "frame construction approximation k rule"),
     "Rule": value(Rule, "name alpha delta lam"),
     "Confusion": Record(Confusion, lambda stored: {"counts": stored.counts}, lambda parts: Confusion(parts["counts"])),
     # Its sources
-    "Category": estimator(Category, "states pseudo_count smoothing", state_names="states_", seen="_coder"),
+    "Category": estimator(
+        Category, "states pseudo_count smoothing", state_names="states_", seen="_coder", silent="silent_"
+    ),
+    "Answer": estimator(Answer, "", state_names="states_", answers="answers_", edges="edges_"),
+    "Range": value(Range, "low high reach"),
     "StateCoder": Record(StateCoder, lambda coder: {"states": coder.states}, lambda parts: StateCoder(parts["states"])),
     "Measurement": estimator(
         Measurement,
@@ -149,6 +150,8 @@ RECORDS: dict[str, Record] = {
         state_names="states_",
         edges="edges_",
         medians="_medians",
+        fine="fine_",
+        range="range_",
     ),
     "Scores": estimator(
         Scores, "kind positive prior", shares="prior_", classes="_classes", scored="_known", detected="_positive"
@@ -157,6 +160,7 @@ RECORDS: dict[str, Record] = {
         Features,
         "estimator",
         trained="_final",
+        range="range_",
         takes_gaps="_takes_gaps",
         fields="_fields",
         class_count="_class_count",
@@ -166,6 +170,7 @@ RECORDS: dict[str, Record] = {
     ),
     "Embedding": Record(Embedding, _embedding_parts, _embedding),
     "Likeness": value(Likeness, "landmarks width dual slope intercept least"),
+    "Form": value(Form, "fields types example sparse"),
     "Trained": Record(Trained, _trained_parts, _trained),
     "KernelDiscriminant": estimator(
         KernelDiscriminant,
@@ -180,7 +185,7 @@ RECORDS: dict[str, Record] = {
     ),
     "States": value(States, "values"),
     "Likelihoods": value(Likelihoods, "values"),
-    "TablePrior": value(TablePrior, "votes pseudo_count smoothing ordered"),
-    "Settings": value(Settings, "nu fault_rate calibrate robustness order seed changed"),
+    "TablePrior": value(TablePrior, "votes pseudo_count smoothing ordered fine graded_levels silent"),
+    "Settings": value(Settings, "nu fault_rate calibrate robustness order seed changed joint"),
     "RandomState": Record(np.random.RandomState, lambda rng: {"state": rng.get_state()}, _random_state),
 }

@@ -53,6 +53,8 @@ def _trust(parts: Parts, state: TrainingState) -> Trust:
     others[kept], shares[kept] = overlap["others"], overlap["shares"]
     return Trust(
         class_shares=parts.pop("mix"),
+        failure_shares=np.full(classes, 1 / classes),
+        alarm=np.full(sources, 0.5),
         is_classifier=np.array([source not in state.priors for source in range(sources)]),
         class_shift=shift,
         class_shift_alone=alone,

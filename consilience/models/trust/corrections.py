@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
-from consilience.core.numerics import Booleans, Floats, log_of
+from consilience.core.numerics import Booleans, Floats, Integers, log_of
 from consilience.evidence.estimation import Confusion, Kind, corrected_contours
 from consilience.evidence.pipeline import Pipeline
 from consilience.evidence.tuples import PIGNISTIC
@@ -35,6 +36,8 @@ class BeliefRule:
         Fixed betas. If None, each report is discounted by how much likelier it is at fault than the least suspect.
     confusions, contexts
         For each source, what the confusion-set or the contextual correction needs, if that is on.
+    calibration : (2 + classes,) array or None
+        Turns pignistic probabilities into calibrated ones; see `calibrated`.
     """
 
     pipeline: Pipeline
@@ -43,6 +46,7 @@ class BeliefRule:
     confusions: tuple[Confusion | None, ...] = ()
     confusion_beta: Literal["global", "contextual"] = "global"
     contexts: tuple[tuple[Kind, Floats], ...] = ()
+    calibration: Floats | None = None
 
     def inputs(self, messages: Messages, present: Booleans) -> MassInputs:
         trust, prior = messages.numbers.trust, messages.numbers.prior
@@ -69,10 +73,19 @@ class BeliefRule:
         least = np.where(sent.present & (sent.nu > 0), fault, 1).min(axis=1, keepdims=True)
         return MassInputs(probabilities, 1 - np.maximum(fault - least, 0), sent)
 
+    def calibrated(self, pignistic: Floats, heard: Integers) -> Floats:
+        """Where n > 1 sources are `heard`, return `softmax(exp(a) * (n / 2)**b * log(pignistic) + bias)`."""
+        if self.calibration is None:
+            return pignistic
+        a, b, *bias = self.calibration
+        logits = np.exp(a + b * np.log(np.maximum(heard, 1) / 2))[:, None] * np.log(pignistic + LEAST_MESSAGE) + bias
+        return np.where(heard[:, None] > 1, softmax(logits, axis=1), pignistic)
+
     def fused(self, messages: Messages, present: Booleans) -> Floats:
         probabilities, reliability, sent = self.inputs(messages, present)
         pignistic = self.pipeline.run(probabilities, sent.present, reliability, 1)[0][:, PIGNISTIC]
-        return np.where(sent.present.any(axis=1, keepdims=True), pignistic, messages.numbers.prior)
+        heard = sent.present.sum(axis=1)
+        return np.where(heard[:, None] > 0, self.calibrated(pignistic, heard), messages.numbers.prior)
 
     def _tempered(self, messages: Messages, present: Booleans, sharpness: float) -> Floats:
         """Raise each message to its exponent. Discounting takes the place of the allowance here."""

@@ -13,6 +13,8 @@ _KERNELS = Kernels("consilience.models.trust.explanation_kernels")
 # NumPy passes over each entry of each message about this often, and takes rows so many at a time as have this many.
 _WORK_OF_AN_ENTRY, _BLOCK_ENTRIES = 8, 2**18
 _LOWEST = -1e308
+# A source that is related to the class in fewer of its reports than this says too little to be contradicted.
+_WORTH_DISPUTING = 0.05
 
 
 class Sent(NamedTuple):
@@ -46,7 +48,7 @@ def explain(sent: Sent, trust: Trust, best: Integers, second: Integers) -> tuple
 
         support_i = nu_i * (log m_i[d] - log m_i[r])
         conflict  = 1 - (max_c prod_i (m_i[c] / max m_i) ** nu_i) ** (1 / (n - 1))
-        fault_i   = (fault_rate_i * shares @ m_i + (1 - fault_rate_i) * allowance_i * mean(m_i)) / (others_i @ m_i)
+        fault_i   = (fault_rate_i * shares @ m_i + (1 - fault_rate_i) * allowance_i * failures @ m_i) / (others_i @ m_i)
 
     `others_i` is the posterior without source i. The allowance is 0 for a source that is alone, and `fault` is cut
     off at 1.
@@ -57,7 +59,13 @@ def explain(sent: Sent, trust: Trust, best: Integers, second: Integers) -> tuple
     conflict, support, fault = np.empty(rows), np.empty((rows, sources)), np.empty((rows, sources))
     if kernels := _KERNELS.for_work(_WORK_OF_AN_ENTRY * rows * sources * classes):
         given = map(np.ascontiguousarray, (table, chosen.T, sent.present.T, nu.T))
-        known = trust.fault_rate, trust.allowance, trust.class_shares, np.array(sent.log_prior, order="C", ndmin=2)
+        known = (
+            trust.fault_rate,
+            trust.allowance,
+            trust.class_shares,
+            trust.failure_shares,
+            np.array(sent.log_prior, order="C", ndmin=2),
+        )
         if kernels.explain(*given, *known, best, second, conflict, support, fault):
             return conflict, support, fault
     log_prior, block = np.broadcast_to(sent.log_prior, (rows, classes)), max(1, _BLOCK_ENTRIES // (sources * classes))
@@ -86,8 +94,14 @@ def _explain_block(sent: Sent, trust: Trust, best: Integers, second: Integers) -
         others[vetoes.sum(axis=1, keepdims=True) > vetoes] = -np.inf
         peak = others.max(axis=2)
         others, scaled = np.exp(others - peak[..., None]), np.exp(scaled)
-        rate, doubt = trust.fault_rate, trust.allowance * (company > 0)[:, None]
-        unrelated = rate * (scaled @ trust.class_shares) + (1 - rate) * doubt * scaled.mean(axis=2)
+        rate, allowance = trust.fault_rate, trust.allowance * (company > 0)[:, None]
+        unrelated = rate * (scaled @ trust.class_shares) + (1 - rate) * allowance * (scaled @ trust.failure_shares)
         fault = np.minimum(unrelated * others.sum(axis=2) / (others * scaled).sum(axis=2), 1)
     # Where the others contradict each other, they say nothing of this source.
-    return conflict, support, np.where(present & (rate + doubt > 0), np.where(peak > _LOWEST, fault, rate), 0)
+    return conflict, support, np.where(present & (rate + allowance > 0), np.where(peak > _LOWEST, fault, rate), 0)
+
+
+def doubt(fault: Floats, trust: Trust) -> Floats:
+    """Return how far each source's `fault`, on the last axis, has risen from its usual value towards 1."""
+    sound = (1 - trust.fault_rate) * (1 - trust.allowance)
+    return np.where(sound > _WORTH_DISPUTING, 1 - (1 - fault) / np.where(sound > 0, sound, 1), 0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from consilience.core.kernels import dot, exp, inline, kernel, largest, log, summing, total_of
+from consilience.core.kernels import dot, exp, inline, kernel, largest, log, summing
 from consilience.core.numerics import Booleans, Floats, Integers
 
 _BLOCK_ROWS = 256
@@ -28,7 +28,7 @@ class _Table(NamedTuple):
     values: Floats
     span: Floats
     under_shares: Floats
-    mean: Floats
+    under_failures: Floats
 
 
 @kernel
@@ -60,6 +60,7 @@ def explain(
     fault_rate: Floats,
     allowance: Floats,
     shares: Floats,
+    failure_shares: Floats,
     log_prior: Floats,
     best: Integers,
     second: Integers,
@@ -71,7 +72,7 @@ def explain(
 
     `chosen`, `present` and `nu` are (sources, rows), and `log_prior` has one row or all.
     """
-    table, (sources, rows), worked = _scaled(messages, shares), chosen.shape, True
+    table, (sources, rows), worked = _scaled(messages, shares, failure_shares), chosen.shape, True
     entries, weights = np.empty((sources, _BLOCK_ROWS), np.uintp), np.empty((sources, _BLOCK_ROWS))
     predicted, faults = np.empty((sources, _BLOCK_ROWS)), np.empty(_BLOCK_ROWS)
     voices, agreement, fallible = np.empty(_BLOCK_ROWS), np.empty(_BLOCK_ROWS), fault_rate + allowance > 0
@@ -100,7 +101,8 @@ def explain(
                 supports[row, source] = weight * (ahead - behind) if (weight > 0) & (ahead != behind) else 0.0
                 too_sharp |= weight * table.span[entry] > _WIDEST_SPAN
                 faults[row] = (
-                    rate * table.under_shares[entry] + (1 - rate) * allowed * (voices[row] > 1) * table.mean[entry]
+                    rate * table.under_shares[entry]
+                    + (1 - rate) * allowed * (voices[row] > 1) * table.under_failures[entry]
                 )
             worked &= not (too_sharp and fallible[source])
             for row in range(count):
@@ -114,11 +116,11 @@ def explain(
 
 
 @kernel
-def _scaled(messages: Floats, shares: Floats) -> _Table:
+def _scaled(messages: Floats, shares: Floats, failure_shares: Floats) -> _Table:
     count, classes = len(messages) + 1, len(shares)
     width = classes if classes < _MANY_CLASSES else -(-classes // _VECTOR) * _VECTOR
     logs, values, negated = np.zeros((count, width)), np.empty((count, width)), np.empty(classes)
-    span, under_shares, mean = np.zeros(count), np.empty(count), np.empty(count)
+    span, under_shares, under_failures = np.zeros(count), np.empty(count), np.empty(count)
     for entry in range(1, count):
         peak = largest(messages[entry - 1])
         for label in range(classes):
@@ -129,8 +131,8 @@ def _scaled(messages: Floats, shares: Floats) -> _Table:
     for at in range(len(flat_logs)):
         flat_values[at] = exp(flat_logs[at])
     for entry in range(count):
-        under_shares[entry], mean[entry] = dot(shares, values[entry]), total_of(values[entry, :classes]) / classes
-    return _Table(logs, values, span, under_shares, mean)
+        under_shares[entry], under_failures[entry] = dot(shares, values[entry]), dot(failure_shares, values[entry])
+    return _Table(logs, values, span, under_shares, under_failures)
 
 
 @kernel

@@ -22,7 +22,15 @@ def calibrate(trust: Trust, source: int, likelihoods: Floats, column: int, alone
         shift if shift.any() else shift[:0] for shift in (trust.class_shift_alone[source], trust.class_shift[source])
     ]
     numbers = trust.floor, trust.bias, trust.sharpness_alone, trust.sharpness, trust.allowance
-    _calibrate(likelihoods, column, alone, trust.class_shares, *(values[source] for values in numbers), *shifts)
+    _calibrate(
+        likelihoods,
+        column,
+        alone,
+        trust.class_shares,
+        trust.failure_shares,
+        *(values[source] for values in numbers),
+        *shifts,
+    )
 
 
 def log_messages(trust: Trust, probabilities: Floats, alone: Booleans, fault_rate: Floats, least: float) -> Floats:
@@ -79,6 +87,7 @@ def _calibrate(
     column: int,
     alone: Booleans,
     shares: Floats,
+    failure_shares: Floats,
     floor: float,
     bias: Floats,
     sharpness_alone: float,
@@ -106,7 +115,8 @@ def _calibrate(
             peak, doubt = largest(r), 0.0 if lone else allowance
             for label in range(classes):
                 r[label] = exp(r[label] - peak) * inverse[label]
-            level = doubt * total_of(r) / classes
+                terms[label] = r[label] * failure_shares[label]
+            level = doubt * total_of(terms)
             for label in range(classes):
                 values[label] = (1 - doubt) * r[label] + level
         shifts = centred[:rows] @ shift if len(shift) else centred[:0]

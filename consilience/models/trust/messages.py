@@ -1,9 +1,9 @@
 """The step from reports to messages, in the array API, so that it serves NumPy, torch and ONNX alike.
 
-With p a source's posterior by itself, and s the classes' shares in training:
+With p a source's posterior by itself, s the classes' shares in training, and f their shares among failures:
 
     r = softmax(sharpness * log(p + floor) + bias) / s                            calibration
-    e = ((1 - allowance) * r + allowance * mean(r)) * exp((p - s) @ class_shift)  evidence, scaled so that s @ e = 1
+    e = ((1 - allowance) * r + allowance * (f @ r)) * exp((p - s) @ class_shift)  evidence, scaled so that s @ e = 1
     m = (1 - fault_rate) * e + fault_rate                                         the message
 
 `kernels.py` repeats this for long batches, and `learning/objective.py` with its gradient. Tests hold them equal.
@@ -26,10 +26,10 @@ KERNELS = Kernels("consilience.models.trust.kernels")
 LEAST_MESSAGE = 1e-12
 
 
-def allowed(likelihoods: Any, allowance: Any) -> Any:
-    """Draw likelihoods, whose last axis is the class, towards their own mean."""
-    mean = array_namespace(likelihoods).mean(likelihoods, axis=-1, keepdims=True)
-    return (1 - allowance) * likelihoods + allowance * mean
+def allowed(likelihoods: Any, allowance: Any, failure_shares: Any) -> Any:
+    """Draw likelihoods, whose last axis is the class, towards that of a report on some other row."""
+    unrelated = array_namespace(likelihoods).sum(likelihoods * failure_shares, axis=-1, keepdims=True)
+    return (1 - allowance) * likelihoods + allowance * unrelated
 
 
 def log_softmax(logits: Any) -> Any:
@@ -44,7 +44,7 @@ def evidence(trust: Trust, probabilities: Any, alone: Any) -> Any:
     sharpness = xp.where(alone, trust.sharpness_alone[:, None, None], trust.sharpness[:, None, None])
     logits = sharpness * safe_log(probabilities + trust.floor[:, None, None]) + trust.bias[:, None, :]
     ratios = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True)) / trust.class_shares
-    result = allowed(ratios, xp.where(alone, 0.0, trust.allowance[:, None, None]))
+    result = allowed(ratios, xp.where(alone, 0.0, trust.allowance[:, None, None]), trust.failure_shares)
     if trust.class_shift.shape[1]:
         centred = probabilities - trust.class_shares
         result = result * xp.exp(xp.where(alone, centred @ trust.class_shift_alone, centred @ trust.class_shift))
@@ -96,6 +96,9 @@ def combine(numbers: Numbers, reports: Reports, messages: Any, nu: Any) -> Any:
             leaves.append((node, xp.exp(nu[source, :, None] * safe_log(reports.by_source[source].likelihoods(leaf)))))
             logits = logits - tempered[source, ...]
         logits = logits + joined.log_message(leaves)
+    if (joint := numbers.joint) is not None:
+        inputs = joint.inputs(reports, tempered, nu > 0, numbers.trust.class_shares)
+        logits = logits + inputs.exponent[:, None] * joint.log_message(inputs, reports.folds)
     return log_softmax(logits)
 
 
@@ -115,13 +118,13 @@ class Messages:
         return log_messages(self.numbers.trust, self.reports.probabilities, np.zeros_like(self.reports.present[0]))
 
     @cached_property
-    def _alone(self) -> Floats:
+    def alone(self) -> Floats:
         return log_messages(self.numbers.trust, self.reports.probabilities, np.ones_like(self.reports.present[0]))
 
     def sent(self, present: Booleans) -> tuple[Floats, Floats]:
         """Return the (sources, rows, classes) log messages, and the exponents."""
         nu, alone = exponents(self.numbers.trust, present)
-        return np.where(alone[:, None], self._alone, self._in_company) if alone.any() else self._in_company, nu
+        return np.where(alone[:, None], self.alone, self._in_company) if alone.any() else self._in_company, nu
 
     def log_posterior(self, present: Booleans) -> Floats:
         return combine(self.numbers, self.reports, *self.sent(present))

@@ -8,14 +8,19 @@ import numpy as np
 
 from consilience.core.numerics import Array, Booleans, Floats
 from consilience.models.trust.joined import JoinedSources
+from consilience.models.trust.joint import JointTerm
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trust:
-    """The trust in each source. `messages.py` has the formulas. Arrays are by source, but for `class_shares`.
+    """The trust in each source. `messages.py` has the formulas. Arrays are by source, but for the shares.
 
     Attributes
     ----------
+    class_shares, failure_shares
+        The share of each class in training, and among the classes that a source names once it has failed.
+    alarm
+        The `doubt` above which the source is a suspect.
     is_classifier
         Whether the source reports likelihoods. Any other has its calibration and its real faults in its table.
     floor, sharpness, bias, class_shift
@@ -31,6 +36,8 @@ class Trust:
     """
 
     class_shares: Any
+    failure_shares: Any
+    alarm: Any
     is_classifier: Any
     fault_rate: Any
     floor: Any
@@ -53,6 +60,9 @@ class Trust:
         sources = len(nu)
         return cls(
             class_shares=class_shares,
+            # By this rule two sources that are certain of a class outweigh its prior, however rare it is.
+            failure_shares=np.sqrt(class_shares) / np.sqrt(class_shares).sum(),
+            alarm=np.full(sources, 0.5),
             is_classifier=is_classifier,
             fault_rate=fault_rate,
             bias=np.zeros((sources, len(class_shares))),
@@ -79,7 +89,7 @@ class Trust:
 
     def take(self, sources: Any) -> Self:
         """Return the calibration of some sources. Their exponents need the whole."""
-        names = [field.name for field in fields(self) if field.name != "class_shares"]
+        names = [field.name for field in fields(self) if not field.name.endswith("_shares")]
         return replace(self, **{name: getattr(self, name)[sources] for name in names})
 
 
@@ -91,6 +101,7 @@ class Numbers:
     trust: Trust
     tables: tuple[Any, ...]
     joined: JoinedSources | None = None
+    joint: JointTerm | None = None
 
 
 def converted(value: Any, convert: Callable[[str, Array], Any], name: str = "") -> Any:

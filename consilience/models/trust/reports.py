@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from array_api_compat import array_namespace
 
-from consilience.core.numerics import Array, Floats, Integers
+from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class States:
         """Look each state up in a (states, ...) table. Missing rows may get anything."""
         xp = array_namespace(self.values)
         return xp.take(table, xp.where(self.present, self.values, xp.zeros_like(self.values)), axis=0)
+
+    def without(self, rows: Booleans) -> "States":
+        return States(np.where(rows, MISSING, self.values))
 
     def counts(self, labels: Integers, weights: Floats, shape: tuple[int, ...]) -> Floats:
         """Weigh the labelled rows in each (class, state) cell."""
@@ -45,6 +48,9 @@ class Likelihoods:
     def likelihoods(self, table: Any) -> Any:
         return self.values
 
+    def without(self, rows: Booleans) -> "Likelihoods":
+        return Likelihoods(np.where(rows[:, None], np.nan, self.values))
+
 
 Report = States | Likelihoods
 
@@ -63,7 +69,7 @@ class Reports:
     probabilities : (sources, rows, classes) array
         Each source's posterior by itself, under the classes' shares in training. Those shares, where it is missing.
     present : (sources, rows) boolean array
-    labels, weights : (rows,) arrays
+    labels, weights, folds : (rows,) arrays
         For training rows only.
     """
 
@@ -72,6 +78,7 @@ class Reports:
     present: Any
     labels: Any = None
     weights: Any = None
+    folds: Any = None
 
     @classmethod
     def of(cls, reports: Sequence[Report], tables: Sequence[Any], class_shares: Any) -> Self:
@@ -91,6 +98,7 @@ class Reports:
             present=self.present[:, rows],
             labels=None if self.labels is None else self.labels[rows],
             weights=None if self.weights is None else self.weights[rows],
+            folds=None if self.folds is None else self.folds[rows],
         )
 
     def labelled(self) -> Self:

@@ -1,0 +1,80 @@
+"""Judge a fitted trust on held-out rows: against its best source, against the prior, and for false alarms."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from consilience.core.numerics import Booleans, Floats
+from consilience.models.constants import CONSTANTS
+from consilience.models.trust.explanation import Sent, doubt, explain
+from consilience.models.trust.messages import Messages
+from consilience.models.trust.numbers import Numbers, Trust
+from consilience.models.trust.reports import Reports
+
+# An exponent that leaves a source heard, but without a say.
+_FAINT = 1e-3
+
+
+def errors_ahead(gains: Floats, weights: Floats) -> float:
+    """Return the weighted mean of some rows' `gains`, in standard errors."""
+    if not weights.any():
+        return 0.0
+    mean = np.average(gains, weights=weights)
+    return float(mean / max(np.linalg.norm(weights * (gains - mean)) / weights.sum(), 1e-9))
+
+
+def better_source(numbers: Numbers, reports: Reports) -> int | None:
+    """Return the best source, if it clearly beats the fusion by itself."""
+    messages, rows = Messages(numbers, reports), np.arange(len(reports.labels))
+    alone = (
+        np.where(reports.present, messages.alone[:, rows, reports.labels], 0) + np.log(numbers.prior)[reports.labels]
+    )
+    best = int((alone @ reports.weights).argmax())
+    gains = (alone[best] + messages.losses(reports.present)) * reports.present[best]
+    return best if errors_ahead(gains, reports.weights) > CONSTANTS.clear_gain else None
+
+
+def following(trust: Trust, best: int) -> Trust:
+    """Let the `best` source answer as if alone wherever it reports. The others are fused where it does not."""
+    is_best, count = np.arange(len(trust.nu_all)) == best, len(trust.nu_all)
+    return replace(
+        trust,
+        nu_all=np.where(is_best, 1, _FAINT),
+        nu_few=np.where(is_best, 1, trust.nu_all),
+        overlap_with=np.full((count, 1), best),
+        overlap=np.ones((count, 1)),
+        overlap_spread=np.zeros(count),
+        allowance=np.where(is_best, 0, trust.allowance),
+        sharpness=np.where(is_best, trust.sharpness_alone, trust.sharpness),
+        class_shift=np.where(is_best[:, None, None], trust.class_shift_alone, trust.class_shift),
+    )
+
+
+def knows_nothing(numbers: Numbers, reports: Reports) -> bool:
+    """Tell whether enough rows show no clear gain over the prior."""
+    shares = numbers.trust.class_shares
+    gains = -np.log(shares)[reports.labels] - Messages(replace(numbers, prior=shares), reports).losses(reports.present)
+    enough = len(gains) >= CONSTANTS.telling_rows and np.ptp(reports.labels) > 0
+    return bool(enough) and errors_ahead(gains, reports.weights) < CONSTANTS.clear_gain
+
+
+def copies_the_label(reports: Reports) -> Booleans:
+    """Mark the sources that are right on nearly every row of every class, over enough rows to be suspicious."""
+    truth = reports.labels[:, None] == np.arange(reports.probabilities.shape[2])
+    right = reports.present & (reports.probabilities.argmax(axis=2) == reports.labels)
+    heard, right = reports.present @ truth.astype(float), right @ truth.astype(float)
+    varied = heard.sum(axis=1) - heard.max(axis=1) >= CONSTANTS.telling_rows / 5
+    return (right >= 0.999 * heard).all(axis=1) & (heard.sum(axis=1) >= CONSTANTS.telling_rows) & varied
+
+
+def alarm_levels(numbers: Numbers, reports: Reports) -> Floats:
+    """Return the doubt above which each source is a suspect, so that few rows like these have one."""
+    messages, nu = Messages(numbers, reports).sent(reports.present)
+    sent, unranked = (
+        Sent(messages.swapaxes(0, 1), reports.present.T, nu.T, np.log(numbers.prior)),
+        np.zeros(nu.shape[1], np.intp),
+    )
+    doubts = doubt(explain(sent, numbers.trust, unranked, unranked)[2], numbers.trust)
+    weights = np.broadcast_to(reports.weights[:, None], doubts.shape)
+    level = 1 - CONSTANTS.false_alarms / len(nu)
+    return np.maximum(np.quantile(doubts, level, axis=0, weights=weights, method="inverted_cdf"), numbers.trust.alarm)

@@ -1,0 +1,125 @@
+"""Learn the joint term, and keep it only if held-out rows show that it helps."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import entr
+
+from consilience.core.numerics import MISSING, Booleans, Floats, Integers
+from consilience.models.constants import CONSTANTS
+from consilience.models.learning.checking import errors_ahead
+from consilience.models.learning.perceptron import Examples, Perceptron, train
+from consilience.models.learning.state import Settings
+from consilience.models.sources.base import Source
+from consilience.models.trust.joint import JointTerm
+from consilience.models.trust.messages import Messages
+from consilience.models.trust.numbers import Numbers
+from consilience.models.trust.reports import Reports
+
+
+def learn_joint(
+    numbers: Numbers, reports: Reports, sources: Mapping[str, Source], classes: list[object], settings: Settings
+) -> JointTerm | None:
+    """Train one network for each fold of the labelled, held-out `reports`, on the other folds."""
+    (count, rows), folds = reports.present.shape, np.unique(reports.folds)
+    enough = rows >= max(CONSTANTS.joint_rows, CONSTANTS.ample_rows * len(classes)) and len(folds) > 1
+    if not enough or count < 2 or count * len(classes) > CONSTANTS.most_joint_inputs:
+        return None
+    rules = np.array([source.silent_ for source in sources.values()])
+    described = [source.state_features(classes) for source in sources.values()]
+    usual = max(np.median(reports.present[~rules].sum(axis=0)), 1)
+    term = JointTerm(descriptions=tuple(d if d.shape[1] else None for d in described), expected=~rules / usual)
+
+    # The networks are trained with the sources sorted by name, so that the order of declaration changes nothing.
+    rng, by_name = np.random.default_rng(settings.seed), np.argsort(settings.order)
+    copies, shares = _copies(reports, rules, settings, rng)
+    parts = [_examples(term, numbers, reports, donors) for donors in copies]
+    columns = _columns_by_name(by_name, len(classes), [d.shape[1] for d in described])
+    examples = Examples(*map(np.concatenate, zip(*parts, strict=True)))
+    examples = examples._replace(
+        features=examples.features.take(columns, axis=1), parts=examples.parts.take(by_name, axis=1)
+    )
+    fold_of = np.tile(reports.folds, len(copies))
+    taught, favour = np.outer(shares, reports.weights).ravel(), numbers.trust.class_shares[examples.labels] ** -0.5
+    nets, gains = list[Perceptron](), np.zeros(rows)
+    for done, fold in enumerate(folds, start=1):
+        nets.append(train(examples, taught * (fold_of != fold), taught * (fold_of == fold), favour, rng))
+        held, seen = np.flatnonzero(reports.folds == fold), reports.folds <= fold
+        gains[held] = Perceptron(nets[-1].sizes).losses(examples.take(held)) - nets[-1].losses(examples.take(held))
+        # The bar rises fold by fold, so that a hopeless term costs little time.
+        if errors_ahead(gains[seen], reports.weights[seen]) <= CONSTANTS.clear_gain * (done - 0.9) / (len(folds) - 0.9):
+            return None
+    if np.average(gains, weights=reports.weights) < CONSTANTS.joint_worth * entr(numbers.trust.class_shares).sum():
+        return None
+    layers = [
+        [np.array([net.layers[depth][part] for net in nets], float) for depth in range(len(nets[0].layers))]
+        for part in (0, 1)
+    ]
+    outputs = np.append(np.arange(len(classes)), len(classes) + settings.order)
+    layers[0][0] = layers[0][0][:, np.argsort(columns)]
+    layers[0][-1], layers[1][-1] = layers[0][-1][..., outputs], layers[1][-1][..., outputs]
+    weights, biases = (tuple(map(np.ascontiguousarray, part)) for part in layers)
+    return replace(term, folds=folds, weights=weights, biases=biases)
+
+
+def _columns_by_name(by_name: Integers, classes: int, widths: list[int]) -> Integers:
+    """Return the columns of `JointInputs.features`, as they would be with the sources sorted by name."""
+    blocks = np.split(
+        np.arange((len(widths) + 2) * classes + sum(widths)), np.cumsum([classes] * (len(widths) + 2) + widths)
+    )
+    return np.concatenate([blocks[at] for at in [*by_name, len(widths), len(widths) + 1, *(len(widths) + 2 + by_name)]])
+
+
+def _copies(
+    reports: Reports, rules: Booleans, settings: Settings, rng: np.random.Generator
+) -> tuple[list[Integers], Floats]:
+    """Return copies of the rows as (sources, rows) donors, and the weight of each. The first is real, and only judges.
+
+    A gap is never evidence. So in the others each gap is filled from a row of the same class, and the row then takes
+    the gaps of a random row. Some have one source report on another row, and one has more gaps.
+    """
+    (sources, rows), labels = reports.present.shape, reports.labels
+    filled = np.tile(np.arange(rows), (sources, 1))
+    for source in np.argsort(settings.order).tolist():
+        heard = reports.present[source] | rules[source]
+        for label in np.unique(labels[~heard]):
+            gaps, known = ~heard & (labels == label), np.flatnonzero(heard & (labels == label))
+            filled[source, gaps] = rng.choice(known if len(known) else np.flatnonzero(heard | ~heard.any()), gaps.sum())
+
+    def sound(dropped: float = 0.0) -> Integers:
+        kept = reports.present[:, rng.permutation(rows)] & (rng.random(filled.shape)[settings.order] >= dropped)
+        return np.where(kept | rules[:, None], filled, MISSING)
+
+    def wrong() -> Integers:
+        donors, unlucky = sound(), settings.order[:, None] == rng.integers(sources, size=rows)
+        others = rng.choice(rows, rows, p=reports.weights / reports.weights.sum())
+        return np.where(unlucky & (donors >= 0), filled[:, others], donors)
+
+    failing, count = CONSTANTS.joint_failures * settings.robustness, 3
+    copies = [
+        np.tile(np.arange(rows), (sources, 1)),
+        sound(),
+        sound(min(0.3, 2 / sources)),
+        *(wrong() for _ in range(count)),
+    ]
+    return copies, np.array([0, 1, CONSTANTS.dropout_share, *[failing / count] * count])
+
+
+def _examples(term: JointTerm, numbers: Numbers, reports: Reports, donors: Integers) -> Examples:
+    sources, trust = np.arange(len(donors))[:, None], numbers.trust
+    spoilt = Reports(
+        by_source=tuple(
+            replace(one, values=one.values[rows]) for one, rows in zip(reports.by_source, donors, strict=True)
+        ),
+        probabilities=reports.probabilities[sources, donors],
+        present=reports.present[sources, donors] & (donors >= 0),
+    )
+    messages, nu = Messages(numbers, spoilt).sent(spoilt.present)
+    tempered = nu[..., None] * messages
+    values = (
+        *term.inputs(spoilt, tempered, nu > 0, trust.class_shares),
+        np.log(trust.class_shares) + tempered.sum(axis=0),
+    )
+    features, parts, exponent, logits = (part.astype(np.float32) for part in values)
+    return Examples(features, parts, exponent, logits, reports.labels)

@@ -1,0 +1,49 @@
+"""Tell readings that are unlike any in training."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from consilience.core.numerics import Floats
+from consilience.models.constants import CONSTANTS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Range:
+    """The least and the greatest of each field in training, and how many spans beyond them a row may lie."""
+
+    low: Any
+    high: Any
+    reach: float
+
+    @classmethod
+    def of(cls, values: Floats) -> Self | None:
+        """Find the range of (rows, fields) values, which may have gaps."""
+        values = values[~np.isnan(values).all(axis=1)]
+        if len(values) < 3:
+            return None
+        lowest, highest = (np.partition(sign * values, 1, axis=0)[:2] * sign for sign in (1, -1))
+        # Each row is judged by the range without the extremes, which shows how far a familiar row can stray.
+        strayed = cls(low=lowest[1], high=highest[1], reach=0).excess(values)
+        # A few rows show little of the range.
+        least = np.sqrt(values.shape[1]) * (1 + (CONSTANTS.ample_rows / len(values)) ** 2)
+        reach = max(least, CONSTANTS.familiar_margin * np.quantile(strayed, CONSTANTS.familiar_share))
+        return cls(low=lowest[0], high=highest[0], reach=float(reach))
+
+    def excess(self, values: Any) -> Any:
+        """Return the length of each row's step beyond the range, in spans. A field that never varied has no say."""
+        xp, span = array_namespace(values), self.high - self.low
+        beyond = xp.maximum(self.low - values, values - self.high) / xp.where(span > 0, span, xp.inf)
+        return xp.sqrt(xp.sum(xp.where(beyond > 0, xp.clip(beyond, max=1e15), 0.0) ** 2, axis=1))
+
+    def unfamiliar(self, values: Any) -> Any:
+        return self.excess(values) > self.reach
+
+    def extended(self, values: Floats) -> Self:
+        """Take in labelled rows, if enough of them are unfamiliar to show a new normal and not a few slips."""
+        if self.unfamiliar(values).sum() < CONSTANTS.change_rows:
+            return self
+        low, high = np.fmin(self.low, np.fmin.reduce(values)), np.fmax(self.high, np.fmax.reduce(values))
+        return type(self)(low=low, high=high, reach=self.reach)
