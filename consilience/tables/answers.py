@@ -60,11 +60,12 @@ def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> 
     with warnings.catch_warnings():
         # `infer` has warned of these readings.
         warnings.filterwarnings("ignore", "Source ")
-        own = fusion.source_probabilities(rows.X).to_numpy() if policy.votes else None
+        tied = "belief" in result and _has_ties(probability[heard], policy.top or 0)
+        own = fusion.source_probabilities(rows.X).to_numpy() if policy.votes or tied else None
         if policy.coverage is not None:
             options = {"by_class": True} if policy.by_class else {}
             result["in_set"] = fusion.predict_set(rows.X, policy.coverage, **options).variable
-    if own is not None:
+    if own is not None and policy.votes:
         result["vote"] = ("sample", "source"), np.where(np.isnan(own[..., 0]), "", classes.astype(str)[own.argmax(2)])
         result["vote_probability"] = ("sample", "source"), own.max(axis=2)
     if policy.top is not None:
@@ -99,6 +100,11 @@ def _marked(classes: Array, positions: Integers) -> Array:
     if classes.dtype.kind in "fiub":
         return np.append(classes.astype(np.result_type(classes, np.int8)), min(classes.min().item(), 0) - 1)[positions]
     return np.append(classes.astype(object), "")[positions]
+
+
+def _has_ties(probability: Floats, ranks: int) -> bool:
+    """Tell whether a listed class after the first ties with the next."""
+    return ranks > 1 and bool((np.diff(np.sort(-probability, axis=1)[:, 1 : ranks + 1]) == 0).any())
 
 
 def _ranking(probability: Floats, best: Integers, own: Floats | None) -> Integers:
