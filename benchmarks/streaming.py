@@ -1,9 +1,8 @@
-"""The peak memory of `consilience predict` on 1 and on 10 million rows. Needs Linux, and 3 GB of disk."""
+"""The cost of whole commands, from 300 rows to 10 million. Needs Linux, and 3 GB of disk."""
 
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,28 +13,56 @@ import numpy as np, pandas as pd, pyarrow as pa, consilience as cs
 from pyarrow import csv, parquet
 rng = np.random.default_rng(0)
 y = rng.integers(3, size=1_000_000)
-X = pd.DataFrame({"height": rng.normal(y).round(3), "width": rng.normal(y).round(3), "vote": np.array(list("abc"))[y]})
+def vote():
+    return np.array(list("abc"))[np.where(rng.random(len(y)) < 0.6, y, rng.integers(3, size=len(y)))]
+X = pd.DataFrame({"height": rng.normal(y).round(3), "width": rng.normal(y).round(3), "vote": vote()})
 cs.save(cs.BayesFusion().fit(X[:5000], y[:5000]), "model.nc")
 part = pa.Table.from_pandas(X)
 for millions in (1, 10):
     csv.write_csv(pa.concat_tables([part] * millions), f"{millions}.csv")
     parquet.write_table(pa.concat_tables([part] * millions), f"{millions}.parquet")
+six = X.assign(depth=rng.normal(y).round(3), second=vote(), third=vote(), truth=np.array(list("abc"))[y])
+six[:300].to_csv("small.csv", index=False)
+six[:10_000].to_csv("medium.csv", index=False)
 """
+COMMANDS = {
+    "`fit`, 300 rows": "fit small.csv --target truth -o small.nc",
+    "`predict`, 300 rows": "predict small.nc small.csv -o out.csv",
+    "`evaluate`, 10,000 rows": "evaluate medium.csv --target truth -o report",
+}
+
+
+def cost(command, folder, **environment):
+    """Return a process's CPU seconds and peak megabytes."""
+    child = subprocess.Popen(command, cwd=folder, env=os.environ | environment, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(status, command)
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3
+
+
+def first_run_seconds(command, folder, repeats):
+    def once():
+        with TemporaryDirectory() as cache:
+            return cost(command, folder, NUMBA_CACHE_DIR=cache)[0]
+
+    return min(once() for _ in range(repeats))
 
 
 def tables(data):
-    rows = {}
+    program, streaming, commands = Path(sys.executable).with_name("consilience"), {}, {}
     with TemporaryDirectory() as folder:
         # Another process writes the files, because a child's peak counts what its parent held.
         subprocess.run([sys.executable, "-c", WRITE], cwd=folder, check=True)
+        imports = first_run_seconds([sys.executable, "-c", "import pandas, sklearn.linear_model, xarray"], folder, 3)
+        for label, line in COMMANDS.items():
+            seconds = first_run_seconds([program, *line.split()], folder, 1 if "evaluate" in line else 3)
+            commands[label] = {"Seconds": f"{seconds:.1f}", "Against the imports": f"{seconds / imports:.1f}×"}
         for label, source, output in [("CSV to CSV", "csv", "out.csv"), ("Parquet to netCDF", "parquet", "out.nc")]:
-            rows[label] = {}
+            streaming[label] = {}
             for millions in (1, 10):
-                command = [Path(sys.executable).with_name("consilience"), "predict", "model.nc", f"{millions}.{source}"]
-                start, child = time.perf_counter(), subprocess.Popen([*command, "-o", output], cwd=folder)
-                _, status, usage = os.wait4(child.pid, 0)
-                if status:
-                    raise subprocess.CalledProcessError(status, command)
-                cost = f"{time.perf_counter() - start:.0f} s, {usage.ru_maxrss / 1e3:.0f} MB"
-                rows[label][f"{millions * 10**6:,} rows"] = cost
-    return {"streaming": table(rows, "`consilience predict`")}
+                seconds, megabytes = cost(
+                    [program, "predict", "model.nc", f"{millions}.{source}", "-o", output], folder
+                )
+                streaming[label][f"{millions * 10**6:,} rows"] = f"{seconds:.0f} s, {megabytes:.0f} MB"
+    return {"streaming": table(streaming, "`consilience predict`"), "commands": table(commands, "Command")}

@@ -11,7 +11,7 @@ from consilience.core.wording import require_choice
 from consilience.tables.cells import Dialect
 from consilience.tables.layouts import Request
 
-_KINDS = "category", "measurement", "features", "scores", "logits", "likelihoods"
+_KINDS = "category", "answer", "measurement", "features", "scores", "logits", "likelihoods"
 
 
 def request_of(reading: Reading) -> Request:

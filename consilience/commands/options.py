@@ -60,7 +60,7 @@ class Learning:
         list[str] | None,
         Option(
             metavar="NAME=KIND",
-            help="Read a source as category, measurement, features, scores, logits or likelihoods; "
+            help="Read a source as category, answer, measurement, features, scores, logits or likelihoods; "
             "scores:CLASS for a detector's single score. May be repeated.",
         ),
     ] = None

@@ -34,7 +34,7 @@ def fit(reading: Reading, plan: Learning, images: Images, output: Path, screen: 
 
 def fitted(fusion: Fusion, table: TrainingTable, plan: Learning, progress: Console) -> Fusion:
     with progress.status(f"Fitting {len(fusion.sources or ())} sources"):
-        fusion.partial_fit(table.X, table.y, table.classes, groups=table.groups, sample_weight=table.weights)
+        fusion.fit(table.X, table.y, classes=table.classes, groups=table.groups, sample_weight=table.weights)
     fusion.table_ = table.notes | {"target": plan.target}
     return fusion
 

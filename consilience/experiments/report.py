@@ -1,6 +1,7 @@
 """Evaluate some data, and write the findings for someone who must decide what to do."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,10 @@ def evaluate(
     folder.mkdir(parents=True, exist_ok=True)
     study = study_of(X, y, groups, sources, models)
     held_out, ids = HeldOut(study), _labelled_ids(X, y, ids, list(study.sources))
-    result = validate(study, models, folds=folds, seed=seed, progress=progress, keep=held_out.add)
+    with warnings.catch_warnings():
+        # The report says these things itself, from all folds.
+        warnings.filterwarnings("ignore", "On held-out rows the fusion does no better|Source .* is right on every")
+        result = validate(study, models, folds=folds, seed=seed, progress=progress, keep=held_out.add)
     if progress:
         progress("Writing the report")
     seen = Assessment(result, held_out, ids)

@@ -149,7 +149,8 @@ def top_n(truth: Integers, answer: Answer) -> Floats:
 
 
 def _trial(fold: Fold, models: Mapping[str, Any], rng: np.random.Generator) -> Trial:
-    names, truth = list(fold.study.sources), fold.truth
+    # In sorted order, the same sources fail however the table's columns are arranged.
+    names, truth = sorted(fold.study.sources), fold.truth
     unlucky, donors = rng.integers(len(names), size=len(truth)), rng.permutation(len(truth))
     present = np.array(
         [own.present() for own in all_readings(read_sources(fold.study.rows(fold.test)), names).values()]

@@ -46,7 +46,7 @@ def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> 
     heard = result["present"].to_numpy().any(axis=1)
     best = pd.Index(classes).get_indexer(result["decision"].to_numpy())
     chosen, abstained = _decisions(result, best, policy)
-    unfamiliar = result["unfamiliar"].to_numpy().any(axis=1) if "unfamiliar" in result else False
+    unfamiliar = result["unfamiliar"].to_numpy().any(axis=1)
     reasons = np.array(["", ABSTAINED, NO_READING, ALL_UNFAMILIAR, UNKNOWN], dtype=object)
     recognised = np.asarray(result.get("recognised", True))
     decided = heard & ~abstained & recognised
@@ -63,8 +63,7 @@ def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> 
         tied = "belief" in result and _has_ties(probability[heard], policy.top or 0)
         own = fusion.source_probabilities(rows.X).to_numpy() if policy.votes or tied else None
         if policy.coverage is not None:
-            options = {"by_class": True} if policy.by_class else {}
-            result["in_set"] = fusion.predict_set(rows.X, policy.coverage, **options).variable
+            result["in_set"] = fusion.predict_set(rows.X, policy.coverage, by_class=policy.by_class).variable
     if own is not None and policy.votes:
         result["vote"] = ("sample", "source"), np.where(np.isnan(own[..., 0]), "", classes.astype(str)[own.argmax(2)])
         result["vote_probability"] = ("sample", "source"), own.max(axis=2)

@@ -116,7 +116,7 @@ def _strays(
     ids, worded, numeric = columns.get(identifier or ""), list[Column](), list[Column]()
     for name, own in layout.items():
         fields = {key: columns[header] for key, header in own.items()}
-        vote = values.vote_column(fields) if _states(fusion.sources_[name], fields, {}) is not None else None
+        vote = values.vote_column(fields) if _known_values(fusion.sources_[name]) is not None else None
         worded += filter(None, [vote])
         numeric += [column for column in fields.values() if column is not vote]
     totals = strays.totals(columns[frame.columns[0]], ids, cells)
@@ -132,24 +132,19 @@ def _strays(
     return np.any(list(kinds.values()), axis=0)
 
 
-def _states(source: "cs.Source", fields: values.Fields, classes: Mapping[str, Any]) -> list[Any] | None:
-    """Return the values that a source's `vote_column` may hold, or None if it takes any number."""
-    if values.vote_column(fields) is None or source.ordered or isinstance(source, cs.Measurement):
-        return None
-    if len(fields) > 1:
-        return list(classes.values())
-    return None if source.states_ is None else list(source.states_)
+def _known_values(source: "cs.Source") -> Sequence[Any] | None:
+    """Return the values that a source knows, or None if it takes any number."""
+    source = source.answers_ if isinstance(source, cs.Answer) else source
+    return source.values_ if isinstance(source, cs.Category) else None if source.ordered else source.states_
 
 
 def _readings(fields: values.Fields, source: "cs.Source", classes: Mapping[str, Any], cells: Cells) -> Any:
-    states, column, words = _states(source, fields, classes), values.vote_column(fields), None
-    if states is not None and column is not None:
-        spellings = {cells.key(state): state for state in states}
-        takes_numbers = all(type(state) in (int, float) for state in states) or not isinstance(source, cs.Category)
-        are_words = len(fields) > 1 and any(isinstance(state, str) for state in states)
-        if are_words or not (
-            takes_numbers and cells.is_numeric(column) and not cells.non_numbers(column.untyped).any()
-        ):
+    known, column, words = _known_values(source), values.vote_column(fields), None
+    if known is not None and column is not None:
+        # A source of the user's own may turn numbers into states with names.
+        takes_words = isinstance(source, cs.Category | cs.Answer) and any(type(v) not in (int, float) for v in known)
+        if takes_words or cells.non_numbers(column.untyped).any():
+            spellings = {cells.key(value): value for value in known}
             words = cells.words(column, values.yes_or_no_as(spellings) | spellings, spellings)
     known_fields = getattr(source, "_fields", None)
     return values.readings(fields, words, cells, {cells.key(f): f for f in known_fields} if known_fields else classes)

@@ -16,9 +16,9 @@ Fields = Mapping[str | None, Column]
 
 def vote_column(fields: Fields) -> Column | None:
     """Return the column of a source that may hold words: its only one, or its answer."""
-    if len(fields) == 1:
-        return next(iter(fields.values()))
     by_key = {key_of(name): column for name, column in fields.items()}
+    if len(fields) == 1 and "confidence" not in by_key:
+        return next(iter(fields.values()))
     return by_key["answer"] if by_key.keys() == ANSWER_FIELDS else None
 
 

@@ -99,7 +99,6 @@ def test_with_a_rare_class_it_opens_with_catches_and_its_commands_run():
     ],
     ids=["words", "a number", "filled in afterwards"],
 )
-@pytest.mark.filterwarnings("ignore:Source 'treated'")
 def test_a_leak_is_named_first(leak):
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=200)

@@ -59,10 +59,11 @@ def test_a_bad_option_is_explained(table, options, cause):
     assert cause in refusal(f"predict model.nc table.csv {options}")
 
 
-def test_sets_are_those_of_python(table):
-    sets = cs.load("model.nc").predict_set(table[["a", "b", "c"]], 0.99)
+@pytest.mark.parametrize("option", ["", "--by-class"])
+def test_sets_are_those_of_python(table, option):
+    sets = cs.load("model.nc").predict_set(table[["a", "b", "c"]], 0.97, by_class=bool(option))
     expected = ["|".join(sets["label"].values[row]) for row in sets.values]
-    assert answers("predict model.nc table.csv --coverage 0.99")["set"].tolist() == expected
+    assert answers(f"predict model.nc table.csv --coverage 0.97 {option}")["set"].tolist() == expected
 
 
 def test_the_best_classes_come_from_one_pass(table, monkeypatch):
@@ -81,6 +82,38 @@ def test_without_ids_every_row_keeps_its_place(table):
     assert cs.load("out.nc")["decision"].values.tolist() == ["ash", "", "", "oak", ""]
     write("a\nash\n\noak\n")
     assert answers("predict model.nc table.csv")["decision"].tolist() == ["ash", "", "oak"]
+
+
+@pytest.mark.parametrize("engine", ["bayes", "belief"])
+def test_unfamiliar_readings_are_named(engine):
+    votes(temp=np.arange(60) % 2 + np.linspace(20, 21, 60))
+    run(f"fit table.csv --target truth --engine {engine} -o model.nc")
+    write("a,temp\nyes,21.5\nyes,-999\nfog,294.2\n")
+    found = answers("predict model.nc table.csv")
+    assert found["unfamiliar"].tolist() == ["", "temp", "a|temp"]
+    assert found["decision"].tolist() == ["yes", "yes", ""]
+    assert found["problem"][2] == "every reading is unfamiliar"
+
+
+def test_answers_with_confidences_and_rules_are_read_as_in_fit():
+    table = votes(words=("None", "some"))
+    table = table.assign(**{"gpt.answer": table["a"], "gpt.confidence": np.linspace(0.5, 1, 60)}).drop(columns="a")
+    table["c"] = table["c"].where(table["c"] == "some")
+    table.to_csv("table.csv", index=False)
+    assert "gpt Answer" in said("fit table.csv --target truth -o model.nc")
+    table.assign(**{"gpt.answer": table["gpt.answer"].str.upper()}).to_csv("new.csv", index=False)
+    expected = cs.load("model.nc").predict_proba(table.drop(columns=["id", "truth"]))
+    assert_allclose(answers("predict model.nc new.csv")[["p_None", "p_some"]].astype(float), expected, atol=1e-6)
+
+
+def test_tied_classes_are_listed_as_the_belief_engine_ranks_them():
+    rng = np.random.default_rng(0)
+    X = cs.table({name: pd.DataFrame(rng.dirichlet([0.2] * 12, 60)) for name in "ab"})
+    fusion = cs.BeliefFusion.published().fit(X, np.arange(60) % 12)
+    cs.save(fusion, "model.nc")
+    X.to_csv("new.csv", index=False)
+    found = answers("predict model.nc new.csv --top 12").filter(like="label_").astype(int)
+    assert found.to_numpy().tolist() == fusion.top(X, 12)["label"].values.tolist()
 
 
 def test_text_stays_text_in_a_workbook_and_in_a_csv():
@@ -112,7 +145,7 @@ def test_a_weight_counts_as_so_many_rows():
 def test_classes_can_be_listed():
     votes()
     run("fit table.csv --target truth --classes yes,no,maybe -o model.nc")
-    assert sorted(cs.load("model.nc").classes_) == ["maybe", "no", "yes"]
+    assert cs.load("model.nc").classes_.tolist() == ["yes", "no", "maybe"]
     assert "'no' in row 2" in refusal("fit table.csv --target truth --classes yes,maybe -o model.nc")
 
 

@@ -17,6 +17,8 @@ from consilience.models.inputs import all_readings, read_sources
 COMMONEST = "the commonest class"
 NEEDED, SPARE, COVERED = "needed", "can be dropped", "keep"
 SUGGESTED = "best balance"
+# How much sound rows count in the choice of a model, beside those with one source missing and one wrong.
+_WEIGHTS = 4 / 6, 1 / 6, 1 / 6
 _RECALLS = 0.5, 0.8, 0.95
 
 
@@ -58,11 +60,15 @@ class Assessment:
         """The best of the models, with sound rows counting most. Of those that chance cannot part, the earliest."""
         own = self.scores[self.scores["role"] == "model"][CONDITIONS]
         own = own if len(own) else self.scores[self.scores["role"] == "baseline"][CONDITIONS]
-        worth = (own["sound"] + own.mean(axis=1, skipna=False).fillna(0)) / 2
+        weights = pd.Series(_WEIGHTS, CONDITIONS)
+        worth = own.fillna(0) @ weights
         winner = worth.idxmax()
-        return next(
-            m for m in worth.index if worth[winner] - worth[m] <= max(self.gap(winner, m).error, NEGLIGIBLE / 2)
-        )
+
+        def chance(model: str) -> float:
+            pairs = [[self.held_out.guesses(name, condition) for name in (winner, model)] for condition in CONDITIONS]
+            return float(weights @ [self.yardstick.gap(a, b).error if a and b else 0 for a, b in pairs])
+
+        return next(model for model in worth.index if worth[winner] - worth[model] <= max(chance(model), NEGLIGIBLE))
 
     @cached_property
     def is_informative(self) -> bool:

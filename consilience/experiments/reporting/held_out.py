@@ -35,7 +35,7 @@ class HeldOut:
     def guesses(self, model: str, condition: str = "sound") -> Guesses | None:
         """A model that is no fusion is tried only on sound rows."""
         parts = self._guesses.get((model, condition))
-        return parts and Guesses.joined(parts)  # type: ignore[return-value]
+        return Guesses.joined(parts) if parts else None
 
     def commonest(self) -> Guesses:
         rows, shares = len(self.study.truth), self.counts / self.counts.sum()
