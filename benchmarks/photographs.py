@@ -120,6 +120,6 @@ def plants(data):
 
 
 def tables(data):
-    warnings.filterwarnings("ignore", "Nothing can be learned|.*unlike every training picture")
+    warnings.filterwarnings("ignore", "Nothing can be learned|.*unlike every training picture|.*lacks some features")
     cv2.setNumThreads(1)
     return {"document photographs": documents(data), "not leaves": refusals(data), **plants(data)}

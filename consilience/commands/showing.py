@@ -52,8 +52,9 @@ def description(fusion: Fusion) -> list[Any]:
     parts: list[Any] = [
         f"{type(fusion).__name__}{rule}, for {len(fusion.classes_)} classes: {listing(fusion.classes_)}"
     ]
-    if fusion.reader_:
-        detectors = [own["name"] for own in fusion.reader_.values() if isinstance(own, dict) and "name" in own]
+    if fusion.reader_ and "name" in fusion.reader_:
+        records = [own for own in fusion.reader_.values() if isinstance(own, dict) and "name" in own]
+        detectors = [own["file" if own["name"] == "Embedder" else "name"] for own in records]
         parts.append(
             f"Images are read by {fusion.reader_['name']}" + f", with {', '.join(detectors)}" * bool(detectors)
         )

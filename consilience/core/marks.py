@@ -2,11 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-#: The column is called `_reader.<the reader's name>`. It is no source.
+#: The column is called `_reader.<field>`. It is no source.
 MARK = "_reader"
+
+
+def field_of(name: str, organs: Iterable[str]) -> str:
+    """Name a reader's mark, so that the tables of two readers with different sources can be joined."""
+    return "_".join([name, *organs])
 
 
 def mark_of(identity: Mapping[str, Any]) -> int:

@@ -17,7 +17,7 @@ from rich.progress import track
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from consilience.core.batch import POSITION
-from consilience.core.marks import MARK, mark_of
+from consilience.core.marks import MARK, field_of, mark_of
 from consilience.core.wording import listing, require_choice, show
 from consilience.detectors.images import ImageError, Pixels, read_image
 
@@ -118,7 +118,8 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """Name the columns of the sources, and last the one that marks which reader made a row."""
         sources = [column for part in self.parts for column in self._columns(part)]
-        return np.array([*sources, f"{MARK}.{type(self).__name__}"], dtype=object)
+        field = field_of(type(self).__name__, getattr(self, "organs", ()))
+        return np.array([*sources, f"{MARK}.{field}"], dtype=object)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -50,10 +50,11 @@ def test_a_photograph_with_grain_and_uneven_light():
 
 
 @pytest.mark.parametrize("width", [0.3, 0.03], ids=["blade", "needle"])
-@pytest.mark.parametrize("light", ["spot", "shade"])
+@pytest.mark.parametrize("light", ["spot", "shade", "hard shadow"])
 def test_the_outline_follows_the_leaf_and_not_the_light(light, width):
     y, x = np.ogrid[-1:1:600j, -1:1:600j]
     lights = {"spot": 0.55 + 0.45 * np.exp(-4 * (x**2 + y**2)), "shade": 0.75 - 0.25 * np.tanh(6 * (x + y - 0.2))}
+    lights["hard shadow"] = np.where(x + y / 3 > 0.05, 0.65, 1)
     image = leaf(40, 220, width=width, stalk=0)[0]
     lit = np.pad(image, [(80, 80), (80, 80), (0, 0)], mode="edge") * lights[light][..., None]
     assert proportions(lit.astype(np.uint8))[0] == pytest.approx(proportions(image)[0], rel=0.15)

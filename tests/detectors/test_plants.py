@@ -96,6 +96,16 @@ def test_descriptors_drop_out_where_there_is_no_outline(garden):
     assert problems.tolist() == ["", ""]
 
 
+def test_the_tables_of_two_organs_can_be_joined(garden):
+    folder, trees = garden
+    leaves, trunks = (
+        PlantReader([organ], embedding=folder / "net.onnx").transform(trees[organ].map(folder.joinpath))
+        for organ in ("leaf", "bark")
+    )
+    fusion = presets.plants(embedding=folder / "net.onnx").fusion.fit(leaves.join(trunks), trees["species"])
+    assert fusion.score(trunks, trees["species"]) == 1
+
+
 def test_an_onnx_network_needs_no_torch(garden):
     code = (
         "import sys; sys.modules['transformers'] = None\n"

@@ -1,4 +1,4 @@
-"""Follow the ground under a leaf through uneven light and soft shadows."""
+"""Follow the ground under a leaf through uneven light and shadows."""
 
 import cv2
 import numpy as np
@@ -8,28 +8,43 @@ from consilience.detectors.images import Pixels, with_long_side
 
 # In a copy with this longer side, light changes slowly, and even a blurred leaf begins within a pixel or two.
 _SIDE, _NEAR = 128, 1.5
-# The ground goes on where the colour differs from that nearby by less than this many levels of 255.
-_GRADUAL = 12.0
+# The ground goes on where the colour differs from that nearby by less than this share of the picture's sharpest step,
+# within these levels of 255.
+_GRADUAL, _LEVELS = 0.2, (4.0, 12.0)
+# It stops where five pixels span this share of that step, as they do where a leaf's own shadow leads up to it.
+_STEEP = 0.3
+# A hard shadow leaves at least this share of the light, and covers this share of the rim, which no leaf does.
+_DEEPEST, _WIDE = 0.35, 0.1
 
 
 def lit(image: Pixels, rim: Ground) -> Ground:
     """Spread the ground inwards from the `rim` for as long as its colour changes gradually, and on under the leaf."""
     small = with_long_side(image, _SIDE).astype(np.float32)
-    known = _lengths(small - cv2.resize(rim.colour, small.shape[1::-1])) < max(_GRADUAL, rim.noise)
-    known[2:-2, 2:-2] = False
+    steps = _lengths(cv2.morphologyEx(small, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8)))
+    calm = steps < _STEEP * steps.max()
+    gradual = float(np.clip(_GRADUAL * steps.max(), *_LEVELS))
+    known = calm & _seeds(small, cv2.resize(rim.colour, small.shape[1::-1]), max(gradual, rim.noise))
     if not known.any():
         return rim
     for _ in range(_SIDE):
         nearby, weight = _mean_nearby(small, known)
-        more = (weight > 0.02) & ~known & (_lengths(small - nearby) < _GRADUAL)
+        more = (weight > 0.02) & calm & ~known & (_lengths(small - nearby) < gradual)
         if not more.any():
             break
         known |= more
-    # The pixels next to the leaf hold some of it.
-    clear = cv2.erode(known.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
-    colour = _spread(small, clear if clear.any() else known)
-    share = np.concatenate([known[0], known[-1], known[:, 0], known[:, -1]]).mean()
-    return Ground(cv2.resize(colour, image.shape[1::-1]), rim.covariance, max(rim.share, float(share)))
+    colour = _spread(small, known)
+    return Ground(cv2.resize(colour, image.shape[1::-1]), rim.covariance, rim.share)
+
+
+def _seeds(image: Pixels, colour: Pixels, tolerance: float) -> Pixels:
+    """Mark the pixels of the rim that have the ground's `colour`, or its hue on the other side of a shadow's edge."""
+    rim = np.ones(image.shape[:2], dtype=bool)
+    rim[2:-2, 2:-2] = False
+    same = rim & (_lengths(image - colour) < tolerance)
+    light = image.sum(axis=2) / np.maximum(colour.sum(axis=2), 1)
+    shaded = rim & ~same & (_lengths(image - light[..., None] * colour) < tolerance)
+    shaded &= (light > _DEEPEST) & (light < 1 / _DEEPEST)
+    return same | shaded if shaded.sum() > _WIDE * rim.sum() else same
 
 
 def _mean_nearby(image: Pixels, known: Pixels) -> tuple[Pixels, Pixels]:

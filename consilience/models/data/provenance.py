@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from consilience.core.marks import MARK, mark_of
+from consilience.core.marks import MARK, field_of, mark_of
 
 _MEND = "Use the same detectors and settings, or fit again."
 
@@ -38,7 +38,7 @@ def require_same_reader(fitted: Mapping[str, Any] | None, given: Mapping[str, An
 
 
 def _marks(record: Mapping[str, Any]) -> dict[str, int]:
-    return record.get("marks") or {record["name"]: mark_of(record)}
+    return record.get("marks") or {field_of(record["name"], record.get("organs", ())): mark_of(record)}
 
 
 def first_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
