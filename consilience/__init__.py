@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from consilience.inference.graph import Graph, compile
     from consilience.models.bayes import BayesFusion
     from consilience.models.belief import BeliefFusion
+    from consilience.models.bridges.rater_model import RaterModel
     from consilience.models.check import cross_check
     from consilience.models.data.training import Training
     from consilience.models.decision import decide
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from consilience.models.sources.answer import Answer
     from consilience.models.sources.base import Source
     from consilience.models.sources.category import Category
+    from consilience.models.sources.crowd import Crowd
     from consilience.models.sources.embedding import Embedding
     from consilience.models.sources.features import Features
     from consilience.models.sources.measurement import Measurement
@@ -29,10 +31,12 @@ __all__ = [
     "BayesFusion",
     "BeliefFusion",
     "Category",
+    "Crowd",
     "Embedding",
     "Features",
     "Graph",
     "Measurement",
+    "RaterModel",
     "Readings",
     "Scores",
     "Source",
@@ -53,10 +57,12 @@ _MODULES = {
     "BayesFusion": "models.bayes",
     "BeliefFusion": "models.belief",
     "Category": "models.sources.category",
+    "Crowd": "models.sources.crowd",
     "Embedding": "models.sources.embedding",
     "Features": "models.sources.features",
     "Graph": "inference.graph",
     "Measurement": "models.sources.measurement",
+    "RaterModel": "models.bridges.rater_model",
     "Readings": "core.readings",
     "Scores": "models.sources.scores",
     "Source": "models.sources.base",

@@ -19,6 +19,7 @@ from consilience.core.batch import Batch
 from consilience.core.numerics import Array, Floats
 from consilience.core.wording import listing, require_count, show
 from consilience.models.analysis import diagnosis, sets
+from consilience.models.analysis.raters import describe_raters
 from consilience.models.data.labels import read_labels
 from consilience.models.data.provenance import recorded_reader, require_same_reader
 from consilience.models.data.settings import read_shares
@@ -152,6 +153,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             else old.rows.faded(1.0 - forget)
         )
         changed = old.settings.changed or bool(stale.any() and forget)
+        if stale.any() if isinstance(forget, str) else forget:
+            old = replace(old, priors={at: replace(prior, borrowed=None) for at, prior in old.priors.items()})
         settings = replace(self._settings(list(sources), old.settings.seed), changed=changed)
         return self._learn(replace(old, rows=kept + new, settings=settings), sources, model.classes, self.reader_)
 
@@ -237,6 +240,19 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             variables |= diagnosis.changes(model.numbers, kept, self._reports(batch.take(np.sort(rows))))
         return xr.Dataset({k: ("source", np.array(v)) for k, v in variables.items()}, {"source": list(self.sources_)})
 
+    def raters(self) -> xr.Dataset:
+        """Describe each rater of any `Crowd`, and each source that is a column of votes, in the order of the sources.
+
+        Returns
+        -------
+        Dataset over `rater`, the true `label` and the `answer`
+            How many `answers` each gave; their `accuracy`; their `confusion`, whose rows sum to 1; for each class their
+            `sensitivity`, the chance of naming it when it is true, and `specificity`, that of not naming it when it is
+            false; and each class's `prevalence`. A rater with few answers is drawn towards the typical one. Where
+            `is_rule`, the rest of a row of `confusion` is silence, and `accuracy` is that of the times it fires.
+        """
+        return describe_raters(self._fitted(), self.training_)
+
     def predict_set(self, X: Any, coverage: float = 0.95, *, by_class: bool = False) -> xr.DataArray:
         """Mark, over `sample` and `label`, a set of classes that holds the true one in the share `coverage` of rows.
 
@@ -315,7 +331,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         self._prepare(sources)
         settings, reports = self._settings(list(sources), seed), fit_sources(problem)
         priors = table_priors(sources, training.classes, learned=steady)
-        counted, faults = count_rows(reports, priors, training, settings.nu)
+        counted, faults, priors = count_rows(reports, priors, training, settings.nu, list(sources.values()))
         state = TrainingState(
             rows=counted, priors=priors, settings=settings, class_shares=training.class_shares, expected_faults=faults
         )

@@ -12,6 +12,7 @@ from consilience.core.batch import Batch, Column, align, as_array, column_of, fo
 from consilience.core.marks import MARK
 from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import listing, require_known, show
+from consilience.models.crowds import long_form
 
 # `table` writes the i-th column of a bare array as "name.#i", which cannot be mistaken for the class i.
 _POSITION = "#{}"
@@ -40,6 +41,8 @@ def table(X: Any) -> pd.DataFrame:
 
 def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the fusion") -> Batch:
     """Split `X` into sources, and align them. If their `names` are known, any other name is an error."""
+    if long_form.stands_alone(X, names):
+        X = {names[0] if names else "crowd": X}
     frame = _from_records(X)
     frame = foreign_frame(X) if frame is None else frame
     if frame is not None:
@@ -49,7 +52,8 @@ def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the f
         require_unique(X.index, f"X, with the sources {listing(group_headers(X.columns, names))},")
         columns = {name: _from_frame(X, name, fields) for name, fields in group_headers(X.columns, names).items()}
     elif isinstance(X, Mapping) and not issparse(X):
-        columns = {str(name): column_of(X[name], f"Source {show(name)}") for name in X if X[name] is not None}
+        subjects = {name: f"Source {show(name)}" for name in X if X[name] is not None}
+        columns = {str(name): long_form.grouped(column_of(X[name], about), about) for name, about in subjects.items()}
     else:
         return _from_array(X, names, owner)
     columns.pop(MARK, None)

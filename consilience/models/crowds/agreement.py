@@ -9,7 +9,7 @@ import numpy as np
 from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.models.constants import CONSTANTS
 from consilience.models.crowds.answers import Answers, find_rules
-from consilience.models.crowds.constants import MOST_HEDGE
+from consilience.models.crowds.constants import MAJORITY_ANSWERS
 from consilience.models.crowds.panel import Panel, prevalence_of
 from consilience.models.crowds.shared_error import shared_error, worth
 
@@ -135,7 +135,9 @@ def agree(
     log_prior = np.broadcast_to(log_prior, beliefs.shape)
     correlation = shared_error(answers, panel, before * np.minimum(weights, 1), log_prior, study.weights)
     # Raters who share their errors look right to each other. The plain majority does not rest on their looking so.
-    hedge = np.minimum(1 - worth(answers.heard, correlation), MOST_HEDGE) * ~labelled
+    hedge = (
+        np.minimum(1 - worth(answers.heard, correlation), MAJORITY_ANSWERS / np.maximum(answers.heard, 1)) * ~labelled
+    )
     hedged = beliefs + hedge[:, None] * (answers.majority() - beliefs)
     return Agreement(beliefs=beliefs, hedged=hedged, correlation=correlation)
 

@@ -1,5 +1,6 @@
 """A table of (item, rater, answer) as a column with one cell an item, so that it lines up with any other source."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -30,6 +31,21 @@ def is_long(headers: Any) -> bool:
     return headers is not None and set(FIELDS) <= set(headers)
 
 
+def stands_alone(X: Any, names: Sequence[str] | None) -> bool:
+    """Tell whether `X` is itself a table in the long form, for a fusion whose only source is a crowd."""
+    is_sole = names is None or (len(names) == 1 and names[0] not in FIELDS)
+    return is_sole and isinstance(X, pd.DataFrame) and X.shape[1] == len(FIELDS) and is_long(X.columns)
+
+
+def grouped(column: Column, subject: str) -> Column:
+    """Bring a column to one cell an item, if it is a table in the long form."""
+    return (
+        by_item(column.values, subject)
+        if isinstance(column.values, pd.DataFrame) and is_long(column.fields)
+        else column
+    )
+
+
 def by_item(table: pd.DataFrame, subject: str) -> Column:
     """Group the answers by item, in order of appearance. An item whose answers are all empty keeps its place."""
     if table.columns.has_duplicates:
@@ -51,6 +67,11 @@ def holds_answers(readings: Readings) -> bool:
     """Tell whether some readings came from `by_item`."""
     values = readings.values
     return values.ndim == 1 and values.dtype == object and any(type(cell) is ItemAnswers for cell in values)
+
+
+def all_answers(readings: Readings) -> Readings:
+    """Return a crowd's answers one after another, whoever gave them."""
+    return Readings(readings.name, triples(readings)[2], None, readings.ledger)
 
 
 def triples(readings: Readings) -> tuple[Integers, Array, Array]:

@@ -14,12 +14,14 @@ from consilience.models.constants import CONSTANTS
 from consilience.models.learning import tables
 from consilience.models.learning.agreement import consensus
 from consilience.models.learning.checking import alarm_levels, better_source, following
+from consilience.models.learning.crowds import crowd_report, warn_if_unidentified
 from consilience.models.learning.joined import learn_joined
 from consilience.models.learning.joint import learn_joint
 from consilience.models.learning.state import Settings, TrainingState
 from consilience.models.learning.trust import learn_trust
 from consilience.models.model import FittedModel, network_of
 from consilience.models.sources.base import Source
+from consilience.models.sources.crowd import Crowd
 from consilience.models.sources.problem import Problem, require_within_limits
 from consilience.models.trust.numbers import Numbers, Trust
 from consilience.models.trust.reports import Report, Reports, report_of
@@ -29,12 +31,20 @@ def fit_sources(problem: Problem) -> list[Report]:
     """Fit the problem's sources, and return their held-out reports on its rows."""
     sources, readings, training = problem.sources, problem.readings, problem.training
     taught = [name for name, source in sources.items() if source.needs_labels and not training.labelled.any()]
-    reports = {
-        name: report_of(sources[name].fit_report(readings[name], training)) for name in sources if name not in taught
-    }
+    crowds = {name: source for name, source in sources.items() if isinstance(source, Crowd)}
+    first = [name for name in sources if name not in taught and name not in crowds]
+    reports = {name: report_of(sources[name].fit_report(readings[name], training)) for name in first}
+
+    def so_far() -> tuple[list[Source], list[Report], dict[int, tables.TablePrior]]:
+        fitted = {name: sources[name] for name in reports}
+        return list(fitted.values()), list(reports.values()), table_priors(fitted, training.classes, learned=True)
+
+    for name, crowd in crowds.items():
+        reports[name] = report_of(crowd_report(crowd, readings[name], training, *so_far()))
+    if not (taught or training.labelled.any()):
+        warn_if_unidentified(*so_far(), training)
     if taught:
-        priors = table_priors({name: sources[name] for name in reports}, training.classes, learned=True)
-        beliefs, _ = consensus(list(reports.values()), priors, training, np.ones(len(reports)))
+        beliefs = consensus(*so_far(), training, np.ones(len(reports))).beliefs
         heard = np.any([report.present for report in reports.values()], axis=0)
         guessed = replace(training, labels=np.where(heard, beliefs.argmax(axis=1), MISSING))
         reports |= {name: report_of(sources[name].fit_report(readings[name], guessed)) for name in taught}
@@ -57,7 +67,7 @@ def table_priors(sources: Mapping[str, Source], classes: Array, *, learned: bool
                     for state in (source.typical_readings() if source.graded_levels else source.states_)
                 ]
             ),
-            pseudo_count=1.0 if source.pseudo_count is None and not learned else source.pseudo_count,
+            pseudo_count=1.0 if source.flat_count is None and not learned else source.flat_count,
             smoothing=source.smoothing,
             ordered=source.ordered,
             fine=source.fine_,
@@ -108,7 +118,9 @@ def _plain_trust(state: TrainingState, counted: Mapping[int, Floats]) -> Trust:
         faults[source] = tables.fault_share(table[:, :spoken], shares, unlikely)
     is_classifier = np.array([source not in counted for source in range(len(faults))])
     fault_rate = np.where(np.isnan(settings.fault_rate), faults, settings.fault_rate)
-    return Trust.plain(shares, is_classifier, np.nan_to_num(settings.nu, nan=1.0), fault_rate)
+    trust = Trust.plain(shares, is_classifier, np.nan_to_num(settings.nu, nan=1.0), fault_rate)
+    agreed = [state.priors[source].nu if source in counted else 1.0 for source in range(len(faults))]
+    return replace(trust, nu_all=np.where(np.isnan(settings.nu), agreed, settings.nu))
 
 
 def _checked(numbers: Numbers, kept: Reports, settings: Settings, plain: Trust) -> Numbers:

@@ -71,7 +71,7 @@ def _first_guess(
             )
         else:
             base = state.class_shares @ alone[name]
-        given = sources[name].pseudo_count if name in alone else 1.0
+        given = sources[name].flat_count if name in alone else 1.0
         tables.append(np.broadcast_to(base, shape))
         pseudo_counts.append(given if given is not None else base * shape[-1] if state.settings.calibrate else 1.0)
     return replace(skeleton, tables=tuple(tables)), pseudo_counts

@@ -10,8 +10,9 @@ import numpy as np
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.training import Training
-from consilience.models.learning.agreement import consensus, expected_counts
+from consilience.models.learning.agreement import consensus, expected_counts, known_counts
 from consilience.models.learning.tables import TablePrior
+from consilience.models.sources.base import Source
 from consilience.models.trust.reports import Report, States
 
 
@@ -103,23 +104,26 @@ def most_kept(sources: int, classes: int) -> int:
 
 
 def count_rows(
-    reports: Sequence[Report], priors: dict[int, TablePrior], training: Training, nu: Floats
-) -> tuple[TrainingRows, Floats]:
-    """Count some rows. Return them, and the fault rate to expect of each classifier."""
+    reports: Sequence[Report],
+    priors: dict[int, TablePrior],
+    training: Training,
+    nu: Floats,
+    sources: Sequence[Source] = (),
+) -> tuple[TrainingRows, Floats, dict[int, TablePrior]]:
+    """Count some rows. Return them, the fault rate to expect of each classifier, and the priors after agreement.
+
+    The first rows come with their `sources`, whose known counts are added.
+    """
     labels, weights, classes, known = training.labels, training.weights, len(training.classes), training.labels >= 0
     states = {source: States(reports[source].values) for source in priors}
     counts = {at: states[at].counts(labels, weights, (classes, len(prior.votes))) for at, prior in priors.items()}
     class_counts = np.bincount(labels[known], weights[known], classes).astype(float)
     faults = np.full(len(reports), CONSTANTS.usual_fault_rate)
     if not known.all():
-        # Agreement misleads when sources share their errors, so rows without a label fade as labels become ample.
-        counted = np.where(
-            known, weights, weights * min(1, CONSTANTS.ample_rows / 2 * classes / max(known.sum(), 1)) ** 2
-        )
-        beliefs, faults = consensus(reports, priors, replace(training, weights=counted), np.nan_to_num(nu, nan=1.0))
-        beliefs *= (counted * ~known)[:, None]
-        class_counts += beliefs.sum(axis=0)
-        counts = {at: seen + expected_counts(states[at], beliefs, seen.shape[1]) for at, seen in counts.items()}
+        agreed = consensus(sources, reports, priors, training, np.nan_to_num(nu, nan=1.0))
+        class_counts, faults, priors = class_counts + agreed.class_counts, agreed.fault_rate, agreed.priors
+        counts = {at: seen + expected_counts(states[at], agreed.weighted, seen.shape[1]) for at, seen in counts.items()}
+    counts |= {at: counts[at] + given for at, given in known_counts(sources, training).items()}
     folds = np.zeros(len(labels), dtype=np.intp)
     folds[weights > 0] = training.fold_numbers(np.flatnonzero(weights > 0))
     spoke = [report.present for report in reports]
@@ -136,4 +140,4 @@ def count_rows(
         stands_for=weights,
         digests=(sha256(np.array([labels, *(one.values for one in states.values())], np.int32).data).digest(),),
     )
-    return rows, faults
+    return rows, faults, priors

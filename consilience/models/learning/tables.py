@@ -29,6 +29,10 @@ class TablePrior:
         Whether the states are levels of one quantity, so that neighbours are likely to be alike.
     fine, graded_levels, silent
         As in `Source`.
+    borrowed : (classes, states) array, optional
+        The pseudo-counts that a voter has from the other voters, if it was learned from their agreement.
+    nu : float
+        The exponent that their agreement suggests, with all of them present.
     """
 
     votes: Integers
@@ -38,6 +42,8 @@ class TablePrior:
     fine: bool = False
     graded_levels: int = 0
     silent: bool = False
+    borrowed: Floats | None = None
+    nu: float = 1.0
 
     def table(self, counts: Floats) -> Floats:
         """Return how often each class gives each state."""
@@ -54,6 +60,8 @@ class TablePrior:
 
     def pseudo_counts(self, counts: Floats) -> Floats:
         """Return the parameters of the Dirichlet prior of each row of `counts`."""
+        if self.borrowed is not None:
+            return self.borrowed
         if self.pseudo_count is not None:
             return np.full(counts.shape, float(self.pseudo_count))
         patterns = [self._pattern(counts), *([_bells(counts)] if self.ordered else [])]

@@ -116,7 +116,7 @@ def _fit_together(reports: Reports, settings: Settings, trust: Trust) -> Trust:
     trust, classes = with_overlap(trust, correlations), len(trust.class_shares)
     # A silenced source is absent from the rows, so any exponent serves for it here.
     given = np.where(settings.nu > 0, settings.nu, 1)
-    nu = np.where(free, [1 / (1 + correlations.sum(axis=1)), given], given)
+    nu = np.where(free, [np.minimum(1 / (1 + correlations.sum(axis=1)), trust.nu_all), given], given)
     allowance = np.full(len(free), settings.robustness / 4)
     unknowns = {
         "sharpness": Unknown(trust.sharpness, "log", *CONSTANTS.sharpness, free=tuned),

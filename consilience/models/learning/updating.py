@@ -32,6 +32,7 @@ def extended(model: FittedModel, state: TrainingState, batch: Batch) -> tuple[di
             counts[at], reports[at] = np.zeros((len(model.classes), len(positions))), States(moved[reports[at].values])
             np.add.at(counts[at].T, moved[:-1], state.rows.counts[at].T)
     priors = table_priors(sources, model.classes, learned=state.settings.calibrate)
+    priors |= {at: old for at, old in state.priors.items() if np.array_equal(old.votes, priors[at].votes)}
     return sources, replace(state, priors=priors, rows=replace(state.rows, counts=counts, reports=tuple(reports)))
 
 

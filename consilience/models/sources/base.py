@@ -9,6 +9,7 @@ from sklearn.base import BaseEstimator
 
 from consilience.core.numerics import Array, Floats
 from consilience.core.readings import Readings
+from consilience.models.crowds.known import is_table
 from consilience.models.data.training import Training
 
 _MOST_DESCRIBED = 64
@@ -41,7 +42,7 @@ class Source(BaseEstimator, ABC):
     #: never reported.
     silent_: bool = False
     #: The count added to each cell of the table of states by class. None leaves it to the engine.
-    pseudo_count: float | None = None
+    pseudo_count: Any = None
     #: The chance that a reported state is really any of the others.
     smoothing: float = 0.0
 
@@ -68,6 +69,19 @@ class Source(BaseEstimator, ABC):
     def reports_held_out(self) -> bool:
         """Whether `fit_report` itself makes sure that no report comes from a model that saw the row."""
         return self.needs_labels
+
+    @property
+    def flat_count(self) -> float | None:
+        """The `pseudo_count`, unless it is a table."""
+        return None if is_table(self.pseudo_count) else self.pseudo_count
+
+    def known_table(self, classes: Array) -> Floats | None:
+        """Return the (classes, states) counts that the user knows from elsewhere, if any."""
+        if is_table(self.pseudo_count):
+            raise ValueError(
+                f"The pseudo_count of a {type(self).__name__} is one number. Only a Category takes a table."
+            )
+        return None
 
     def extended(self, readings: Readings) -> Self:
         """Return the source that `partial_fit` is to use from these readings on: itself, or a copy with more states."""

@@ -7,10 +7,11 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from consilience.core.numerics import MISSING, Array, Integers
+from consilience.core.numerics import MISSING, Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.states import UNKNOWN, StateCoder
-from consilience.core.wording import listing
+from consilience.core.wording import listing, require_known, show
+from consilience.models.crowds.known import is_table, read_known
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 
@@ -22,22 +23,25 @@ class Category(Source):
     """A vote, or any other categorical reading.
 
     A value that was neither declared nor seen in `fit` is unfamiliar, and counts as missing. NaN is missing too.
-    Any other value that is no class, such as -1 for an abstention, is a state whose meaning is learned.
+    Any other value that is no class, such as -1 for an abstention, is a state whose meaning is learned from the
+    labels. With no labels, a voter's abstention is missing too.
 
     Parameters
     ----------
     states : sequence, optional
         The possible values. By default, those seen in `fit`.
-    pseudo_count : float, optional
-        Added to the count of each value in each class, so that a pair never seen is not impossible. By default 1.
+    pseudo_count : float or table, optional
+        Added to the count of each value in each class, so that a pair never seen is not impossible. By default it is
+        learned. A table holds counts known from elsewhere, with a row for each class, as `pandas.crosstab(y, votes)`.
     smoothing : float
         The chance that a reading is really any of the other values. Buonanno et al. (2021) use 1e-5.
     """
 
     threadsafe = True
+    _abstentions: tuple[int, ...] = ()
 
     def __init__(
-        self, states: Sequence[Any] | None = None, *, pseudo_count: float | None = None, smoothing: float = 0.0
+        self, states: Sequence[Any] | None = None, *, pseudo_count: Any = None, smoothing: float = 0.0
     ) -> None:
         self.states = states
         self.pseudo_count = pseudo_count
@@ -47,6 +51,9 @@ class Category(Source):
         values = readings.single()
         if self.states is None:
             states = distinct_values(values[readings.present() & (training.weights > 0)])
+            if is_table(self.pseudo_count):
+                named = self._known(training.classes, f"source {show(readings.name)}").columns
+                states = distinct_values(np.array([*states, *named], dtype=object))
         else:
             states = [state.item() if isinstance(state, np.generic) else state for state in self.states]
             if isinstance(self.states, str) or len(set(states)) < len(states) or any(map(pd.isna, states)):
@@ -56,7 +63,7 @@ class Category(Source):
                 f"has {len(states):,} different values; the limit is {MAX_STATES:,}. If it is a number, declare it as "
                 "Measurement(); if it is an identifier, leave it out."
             )
-        self._coder = StateCoder(states)
+        self._coder, self._abstentions = StateCoder(states), ()
         if self.states is not None:
             mend = f"Its states are {listing(states)}. Add the value to them, or mark the row missing."
             readings.reject(self._coder.encode(values)[0] == UNKNOWN, mend)
@@ -64,12 +71,28 @@ class Category(Source):
         self.states_ = states or ["unheard"]
         # Among the rows in which a rule fires, it always says the same. What tells is how often it fires in each class.
         self.silent_ = set() < set(states) < set(training.classes.tolist()) and not readings.present().all()
+        # With no label to show what an abstention means, it is silence.
+        idle = [at for at, state in enumerate(states) if state not in training.classes.tolist()]
+        if 0 < 2 * len(idle) <= len(states) and not (training.labelled.any() or is_table(self.pseudo_count)):
+            self._abstentions, self.silent_ = tuple(idle), True
         self.states_ = [*self.states_, *[_SILENT] * self.silent_]
         return self
 
     @property
     def values_(self) -> list[Any]:
         return self._coder.states or ["unheard"]
+
+    def known_table(self, classes: Array) -> Floats | None:
+        if not is_table(self.pseudo_count):
+            return None
+        known = self._known(classes, "a Category")
+        require_known(known.columns, self.values_, noun="state", where="The pseudo_count of a Category")
+        return known.reindex(columns=self.states_, fill_value=0.0).to_numpy()
+
+    def _known(self, classes: Array, subject: str) -> pd.DataFrame:
+        return read_known(
+            self.pseudo_count, classes.tolist(), classes.tolist() if self.states is None else self.states, subject
+        )
 
     def fit_report(self, readings: Readings, training: Training) -> Integers:
         return self.fit(readings, training).report_held_out(readings)
@@ -96,7 +119,7 @@ class Category(Source):
             problem = "reported {values} in {rows}, which it never did in fit. Those readings count as missing."
             readings.set_aside(unknown, problem, pd.unique(values[unknown])[:100].tolist())
             codes[unknown] = MISSING
-        return codes
+        return np.where(np.isin(codes, self._abstentions), MISSING, codes) if self._abstentions else codes
 
 
 def distinct_values(values: Array) -> list[Any]:

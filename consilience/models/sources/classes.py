@@ -12,12 +12,14 @@ from consilience.core.numerics import MISSING, Array, Floats
 from consilience.core.readings import Readings
 from consilience.core.wording import listing
 from consilience.models.constants import CONSTANTS
+from consilience.models.crowds.long_form import all_answers
 from consilience.models.data.labels import sorted_classes
 from consilience.models.data.training import Training
 from consilience.models.sources.answer import Answer, answers_of
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category, distinct_values
 from consilience.models.sources.columns import class_named
+from consilience.models.sources.crowd import Crowd
 from consilience.models.sources.scores import Scores
 
 
@@ -33,11 +35,16 @@ def find_classes(
             for name, source in sources.items()
             if type(source) in (Category, Answer)
         ]
+        crowds = [all_answers(readings[name]) for name, source in sources.items() if isinstance(source, Crowd)]
+        # A crowd is many voters, so whatever it says is shared.
+        given += 2 * crowds
         votes = [set(distinct_values(voter.single()[voter.present()])) for voter in given]
         abstentions = set() if found else _abstentions(given, set().union(*votes), shown, labels)
         votes = [values - abstentions for values in votes]
         # A categorical reading that is no vote has values of its own, which no other source gives.
         shared = {value for value, count in Counter(v for values in votes for v in values).items() if count > 1}
+        # A voter, most of whose answers are shared, may be the only one to have seen a rare class.
+        shared = shared.union(*(values for values, own in zip(votes, given, strict=True) if _mostly(own, shared)))
         if not found and labels < CONSTANTS.ample_rows / 2 * len(shared) and shared.issuperset(shown.tolist()):
             found = shared
         elif not labels and found:
@@ -57,6 +64,10 @@ def find_classes(
     if len(classes) < 2 or (len(shown) < 2 and labels == len(y.values)):
         y.refuse(f"holds one class only ({listing(shown if len(shown) else classes)}). Give at least two classes.")
     return classes
+
+
+def _mostly(voter: Readings, values: set[Any]) -> bool:
+    return bool(pd.Series(voter.single()).dropna().isin(values).mean() > 0.5)
 
 
 def _abstentions(voters: list[Readings], values: set[Any], shown: Array, labels: int) -> set[Any]:

@@ -42,6 +42,8 @@ class Crowd(Source):
     raters_ : array
     answers_ : array
         How many answers each rater gave.
+    most_raters_ : int
+        On any one item.
     prevalence_ : array
     correlation_ : float
         rho, from 0 for raters who err independently to 1 for raters who always err together.
@@ -67,6 +69,8 @@ class Crowd(Source):
         found = agree(study, others, start)
         beliefs, hedged = found.beliefs * weights, found.hedged * weights
         self.answers_, self.correlation_ = answers.given(training.weights), found.correlation
+        firsts = np.unique(answers.visit, return_index=True)[1]
+        self.most_raters_ = int(np.bincount(answers.item[firsts]).max(initial=0))
         self.panel_, self.prevalence_ = study.panel(beliefs), prevalence_of(beliefs.sum(axis=0))
         self._hedged, self._hedged_prior = study.panel(hedged), prevalence_of(hedged.sum(axis=0))
         report = self._report(answers, self._hedged)
@@ -98,6 +102,16 @@ class Crowd(Source):
             classes=len(self._classes),
             repetition=self.repetition_,
         )
+
+    def extended(self, readings: Readings) -> Self:
+        readings.refuse("is a Crowd, whose raters are learned from all their answers at once. Call fit with them all.")
+
+    @property
+    def reports_held_out(self) -> bool:
+        return True
+
+    def known_table(self, classes: Array) -> None:
+        """A crowd has no states. What is known of its raters is in `known_counts`."""
 
     def known_counts(self) -> dict[int, Floats]:
         """Return the (classes, answers) counts that were given, by the rater's position."""

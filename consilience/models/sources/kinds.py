@@ -5,10 +5,12 @@ import pandas as pd
 
 from consilience.core.numerics import Array
 from consilience.core.readings import Readings
+from consilience.models.crowds.long_form import holds_answers
 from consilience.models.sources.answer import Answer, has_answers
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category
 from consilience.models.sources.columns import named_classes
+from consilience.models.sources.crowd import Crowd
 from consilience.models.sources.features import Features
 from consilience.models.sources.measurement import Measurement
 from consilience.models.sources.scores import Scores
@@ -25,6 +27,8 @@ def infer_kind(readings: Readings, classes: Array) -> Source:
     Single values are a `Category` if they are words, classes or a few whole numbers, and otherwise a `Measurement`.
     """
     present = readings.present()
+    if holds_answers(readings):
+        return Crowd()
     if has_answers(readings):
         return Answer()
     if readings.is_sparse():

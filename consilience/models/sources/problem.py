@@ -72,6 +72,9 @@ def resolve(
     require_within_limits(len(names), len(shown))
     sources = {name: clone(known[name]) if name in known else infer_kind(readings[name], shown) for name in names}
     classes = find_classes(shown, labels, sources, readings, complete=classes is not None)
+    # A rater with a few whole numbers passes for a measurement, until they turn out to be classes.
+    unsure = [name for name in names if name not in known and isinstance(sources[name], Measurement)]
+    sources |= {name: infer_kind(readings[name], classes) for name in unsure if len(classes) > len(shown)}
     if order is not None:
         classes = np.concatenate([shown[order].astype(classes.dtype), classes[~pd.Index(classes).isin(shown)]])
     if not steady:
@@ -134,5 +137,5 @@ def _require_declaration(sources: Any) -> None:
                 f"Source {show(name)} is declared as {source!r}. Map a string to Scores(), Category(), "
                 "Measurement() or Features(classifier)."
             )
-        if not (0 <= source.smoothing < 1 and 0 <= (source.pseudo_count or 0) < np.inf):
+        if not (0 <= source.smoothing < 1 and 0 <= (source.flat_count or 0) < np.inf):
             raise ValueError(f"Source {show(name)} is {source!r}. Give 0 <= smoothing < 1, and pseudo_count >= 0.")

@@ -4,6 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from consilience.core.states import StateCoder
 from consilience.evidence.estimation import Confusion
@@ -13,6 +14,7 @@ from consilience.inference.graph import Graph
 from consilience.inference.network import Network
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
+from consilience.models.crowds.panel import Panel
 from consilience.models.fusion import Fusion
 from consilience.models.learning.rows import TrainingRows
 from consilience.models.learning.state import Settings, TrainingState
@@ -22,6 +24,7 @@ from consilience.models.model import FittedModel
 from consilience.models.sources.answer import Answer
 from consilience.models.sources.category import Category
 from consilience.models.sources.classifier import KernelDiscriminant
+from consilience.models.sources.crowd import Crowd
 from consilience.models.sources.embedding import Embedding, Likeness
 from consilience.models.sources.features import Features, Form, Trained
 from consilience.models.sources.measurement import Measurement
@@ -139,10 +142,25 @@ RECORDS: dict[str, Record] = {
     "Confusion": Record(Confusion, lambda stored: {"counts": stored.counts}, lambda parts: Confusion(parts["counts"])),
     # Its sources
     "Category": estimator(
-        Category, "states pseudo_count smoothing", state_names="states_", seen="_coder", silent="silent_"
+        Category,
+        "states pseudo_count smoothing",
+        state_names="states_",
+        seen="_coder",
+        silent="silent_",
+        abstentions="_abstentions",
     ),
     "Answer": estimator(Answer, "", state_names="states_", answers="answers_", edges="edges_"),
     "Range": value(Range, "low high reach"),
+    "Crowd": estimator(
+        Crowd,
+        "pseudo_count",
+        **{
+            n: f"{n}_" for n in ("raters", "answers", "most_raters", "panel", "prevalence", "correlation", "repetition")
+        },
+        **{n: f"_{n}" for n in ("classes", "abstentions", "hedged", "hedged_prior")},
+    ),
+    "Panel": value(Panel, "typical_hits typical_errors odds right wrong cells counts rules"),
+    "DataFrame": Record(pd.DataFrame, lambda frame: frame.to_dict("split"), lambda parts: pd.DataFrame(**parts)),
     "StateCoder": Record(StateCoder, lambda coder: {"states": coder.states}, lambda parts: StateCoder(parts["states"])),
     "Measurement": estimator(
         Measurement,
@@ -185,7 +203,7 @@ RECORDS: dict[str, Record] = {
     ),
     "States": value(States, "values"),
     "Likelihoods": value(Likelihoods, "values"),
-    "TablePrior": value(TablePrior, "votes pseudo_count smoothing ordered fine graded_levels silent"),
+    "TablePrior": value(TablePrior, "votes pseudo_count smoothing ordered fine graded_levels silent borrowed nu"),
     "Settings": value(Settings, "nu fault_rate calibrate robustness order seed changed joint"),
     "RandomState": Record(np.random.RandomState, lambda rng: {"state": rng.get_state()}, _random_state),
 }
