@@ -7,21 +7,24 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 import xarray as xr
 
+from consilience.core.arguments import read_weights
 from consilience.core.exponents import MAX_EXPONENT
 from consilience.core.numerics import Array, Floats
 from consilience.core.wording import require_known, show
 from consilience.inference.graph import Graph
 from consilience.inference.tempering import Normalisation
 from consilience.models.analysis.intervals import intervals
+from consilience.models.analysis.rater_checks import predictive_check
 from consilience.models.bridges.pgmpy_network import declared, graph_of
 from consilience.models.constants import CONSTANTS
+from consilience.models.data.labels import encode_labels, read_labels
 from consilience.models.data.settings import by_source, read_shares
 from consilience.models.engines.bayes import BayesEngine, Evidence, Tempering
 from consilience.models.fusion import Fusion
+from consilience.models.learning.crowds import rater_sources
 from consilience.models.learning.fitting import learn
 from consilience.models.learning.state import Settings, TrainingState
 from consilience.models.learning.structure import edges_and_latents, skeleton_of
-from consilience.models.learning.updating import new_rows
 from consilience.models.model import FittedModel
 from consilience.models.sources.base import Source
 from consilience.models.sources.measurement import Measurement
@@ -169,8 +172,9 @@ class BayesFusion(Fusion):
     def posterior(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         *,
+        sample_weight: Any = None,
         method: Literal["svi", "nuts"] = "svi",
         priors: Mapping[str, Any] | None = None,
         draws: int = 500,
@@ -180,30 +184,46 @@ class BayesFusion(Fusion):
 
         Parameters
         ----------
-        X, y : labelled rows
-            New ones, or those of `fit`, which are then held out just as they were there.
+        X, y, sample_weight
+            New rows, or those of `fit`, which are then held out just as they were there. Labels are optional.
         method : {"svi", "nuts"}
         priors : mapping, optional
             Pyro distributions for "nu", "fault_rate" or "sharpness": one for all sources, or a mapping by source.
+            Also those for the sites of `RaterModel`, such as "prevalence".
 
         Returns
         -------
         Dataset over `chain` and `draw`, which ArviZ reads
             `nu`, `fault_rate`, `reliability` and `sharpness` of each `source`, and `<source>_table` for each that has
-            a table. The coordinates `r_hat` and `ess` give each source's worst diagnostic.
+            a table. The coordinates `r_hat` and `ess` give each source's worst diagnostic. With raters, also the
+            rates of `raters`, with `rater_r_hat` and `rater_ess`.
         """
         from consilience.models.bridges.posterior import draw
+        from consilience.models.bridges.rater_posterior import Rows
 
-        model, state = self._fitted(), self.training_
-        new = new_rows(model, state, self._read(X), y)
-        reports = state.held_out(new.bounded(state.settings.seed), counted=new.digests[0] in state.rows.digests)
-        return draw(model, state, reports, method, priors or {}, (chains, draws))
+        model, state, batch = self._fitted(), self.training_, self._read(X)
+        labels, weights = encode_labels(read_labels(y, batch), model.classes), read_weights(sample_weight, batch)
+        raters = self.raters() if rater_sources(model, state) else None
+        rows = Rows(batch=batch, labels=labels, weights=weights)
+        return draw(model, state, raters, rows, method, priors or {}, (chains, draws))
+
+    def predictive_check(self, posterior: xr.Dataset, X: Any) -> xr.DataTree:
+        """Simulate the raters' answers to `X` from each draw of a `posterior`, to set beside their real ones.
+
+        Returns
+        -------
+        DataTree, which ArviZ reads
+            The groups `posterior`, `posterior_predictive` and `observed_data`. The last two hold each rater's
+            `answer_share` and `agreement` with the others, and the share of items that are `unanimous`. If more are
+            unanimous than were simulated, the raters err together, and the intervals are too narrow.
+        """
+        return predictive_check(self._fitted(), self.training_, posterior, self._read(X))
 
     def intervals(self, posterior: xr.Dataset, X: Any = None, *, level: float = 0.9) -> xr.Dataset:
         """Return credible intervals from the draws of `posterior`, over `bound`: "lower", "median" and "upper".
 
-        There is one for the `reliability`, `fault_rate` and `nu` of each source and, with `X`, for each fused
-        `probability`.
+        There is one for the `reliability`, `fault_rate` and `nu` of each source, for the `prevalence` and each
+        rater's rates and, with `X`, for each fused `probability`.
         """
         return intervals(self._fitted(), posterior, None if X is None else self._read(X), level)
 

@@ -1,6 +1,6 @@
 """Credible intervals from the draws of a posterior."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +8,14 @@ import numpy as np
 import xarray as xr
 
 from consilience.core.batch import Batch
+from consilience.core.readings import Ledger
 from consilience.core.wording import listing, show
+from consilience.models.crowds.rates import DIMENSIONS
 from consilience.models.model import FittedModel
+from consilience.models.sources.crowd import Crowd
 from consilience.models.trust.messages import log_posterior
 from consilience.models.trust.numbers import Numbers
-from consilience.models.trust.reports import Reports
+from consilience.models.trust.reports import Likelihoods, Report, Reports
 
 # The probabilities of all draws are held for as many rows as make this many numbers.
 _HELD_VALUES = 2**23
@@ -25,7 +28,8 @@ def intervals(model: FittedModel, posterior: xr.Dataset, batch: Batch | None, le
     if not isinstance(posterior, xr.Dataset) or list(posterior.indexes.get("source", [])) != names:
         raise ValueError(f"Give the Dataset that this fusion's posterior(X, y) returned, for {listing(names)}.")
     shares = [(1 - level) / 2, 0.5, (1 + level) / 2]
-    bounds = posterior[["reliability", "fault_rate", "nu"]].reset_coords(drop=True).quantile(shares, ["chain", "draw"])
+    drawn = posterior[[name for name in ("reliability", "fault_rate", "nu", *DIMENSIONS) if name in posterior]]
+    bounds = drawn.reset_coords(drop=True).quantile(shares, ["chain", "draw"], skipna=False)
     bounds = bounds.rename(quantile="bound").assign_coords(bound=["lower", "median", "upper"]).transpose(..., "bound")
     if batch is None:
         return bounds
@@ -34,11 +38,31 @@ def intervals(model: FittedModel, posterior: xr.Dataset, batch: Batch | None, le
     for start in range(0, batch.rows, step):
         rows = slice(start, min(start + step, batch.rows))
         reports = model.reports(batch, rows).by_source
-        fused = [log_posterior(draw, Reports.of(reports, draw.tables, draw.trust.class_shares)) for draw in draws]
+        redrawn = zip(draws, _drawn_reports(model, posterior, batch, rows, reports), strict=True)
+        fused = [log_posterior(draw, Reports.of(own, draw.tables, draw.trust.class_shares)) for draw, own in redrawn]
         out[rows] = np.moveaxis(np.quantile(np.exp(fused), shares, axis=0), 0, -1)
     batch.ledger.warn()
     probability = xr.DataArray(out, {"label": model.classes}, ("sample", "label", "bound"))
     return bounds.assign(probability=probability).assign_coords(batch.coordinate())
+
+
+def _drawn_reports(
+    model: FittedModel, posterior: xr.Dataset, batch: Batch, rows: slice, reports: Sequence[Report]
+) -> Iterator[list[Report]]:
+    """Yield the reports under each draw. Only a crowd's move: as its raters' tables do round their mean."""
+    crowds = {}
+    for at, (name, source) in enumerate(model.sources.items()):
+        if isinstance(source, Crowd) and name in batch.columns and "confusion" in posterior:
+            tables = (
+                posterior["confusion"].isel(rater=posterior["rater_source"] == name).transpose("chain", "draw", ...)
+            )
+            readings = replace(batch.readings(name, rows), ledger=Ledger("Source", None))
+            crowds[at] = source, source.answers_in(readings), tables.to_numpy(), tables.to_numpy().mean(axis=(0, 1))
+    for draw in np.ndindex(posterior.sizes["chain"], posterior.sizes["draw"]):
+        moved = list(reports)
+        for at, (crowd, answers, drawn, mean) in crowds.items():
+            moved[at] = Likelihoods(reports[at].values * crowd.change(answers, drawn[draw] / mean))
+        yield moved
 
 
 def _drawn_models(model: FittedModel, posterior: xr.Dataset) -> Iterator[Numbers]:

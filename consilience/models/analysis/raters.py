@@ -9,9 +9,10 @@ import xarray as xr
 from consilience.core.numerics import Floats
 from consilience.core.states import state_array
 from consilience.models.crowds.answers import find_rules
-from consilience.models.crowds.panel import Panel
+from consilience.models.crowds.panel import Panel, prevalence_of
 from consilience.models.crowds.rates import DIMENSIONS, rates
 from consilience.models.learning.agreement import by_answer, is_voter
+from consilience.models.learning.crowds import rater_sources
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 from consilience.models.sources.crowd import Crowd
@@ -20,16 +21,12 @@ from consilience.models.sources.crowd import Crowd
 MAX_TABLE_ENTRIES = 50_000_000
 
 
-def has_raters(model: FittedModel, state: TrainingState) -> bool:
-    return any(map(is_voter, state.priors.values())) or any(isinstance(one, Crowd) for one in model.sources.values())
-
-
 def describe_raters(model: FittedModel, state: TrainingState) -> xr.Dataset:
     """Return the Dataset of `Fusion.raters`."""
-    if not has_raters(model, state):
+    if not (numbers := rater_sources(model, state)):
         raise ValueError("This fusion has no raters: no Crowd, and no source whose values are classes. See summary().")
     voters, classes = [at for at, prior in state.priors.items() if is_voter(prior)], model.classes
-    count = len(voters) + sum(len(one.raters_) for one in model.sources.values() if isinstance(one, Crowd))
+    count = sum(map(len, numbers.values()))
     if count * len(classes) ** 2 > MAX_TABLE_ENTRIES:
         raise ValueError(
             f"The tables of {count:,} raters and {len(classes):,} classes are past the limit of "
@@ -46,7 +43,9 @@ def describe_raters(model: FittedModel, state: TrainingState) -> xr.Dataset:
             parts.append((name, [name], given[own], column_tables[own], columns.rules[own]))
     answers, tables, rules = (np.concatenate([part[field] for part in parts]) for field in (2, 3, 4))
     named = [(source, rater) for source, raters, *_ in parts for rater in raters]
-    variables = {name: (DIMENSIONS[name], values) for name, values in rates(tables, state.class_shares).items()}
+    crowds = (source.prevalence_ for source in model.sources.values() if isinstance(source, Crowd))
+    prevalence = next(crowds, prevalence_of(state.rows.class_counts)).copy()
+    variables = {name: (DIMENSIONS[name], values) for name, values in rates(tables, prevalence).items()}
     coordinates: dict[str, Any] = {"rater": state_array(_distinct(named)), "label": classes, "answer": classes}
     coordinates |= {"rater_source": ("rater", [source for source, _ in named]), "is_rule": ("rater", rules)}
     return xr.Dataset({"answers": ("rater", answers.round().astype(int))} | variables, coordinates)

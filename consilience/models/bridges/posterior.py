@@ -1,20 +1,27 @@
 """Pyro's posterior round the fitted trust and tables. docs/uncertainty.md explains its likelihood."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from consilience.core.extras import needing
 from consilience.core.numerics import Floats
 from consilience.core.states import state_array
 from consilience.core.wording import require_known, show
+from consilience.models.bridges.rater_model import SITES
+from consilience.models.bridges.rater_posterior import Rows, draw_raters
 from consilience.models.bridges.sampling import sample
 from consilience.models.learning import tables
+from consilience.models.learning.crowds import rater_sources
 from consilience.models.learning.state import TrainingState
+from consilience.models.learning.updating import new_rows
 from consilience.models.model import FittedModel
+from consilience.models.sources.crowd import Crowd
 from consilience.models.trust.messages import Messages, combine, log_messages
 from consilience.models.trust.numbers import converted
 from consilience.models.trust.reports import Reports
@@ -25,25 +32,100 @@ with needing("pyro"):
     from pyro import distributions
     from pyro.ops import stats
 
+# The draws of the raters' tables may hold this many numbers.
+_MOST_DRAWN = 50_000_000
+_TRUST = ("nu", "fault_rate", "sharpness")
+
 
 def draw(
     model: FittedModel,
     state: TrainingState,
-    reports: Reports,
+    raters: xr.Dataset | None,
+    rows: Rows,
     method: str,
     priors: Mapping[str, Any],
     shape: tuple[int, int],
 ) -> xr.Dataset:
-    """Return (chains, draws) draws, given some labelled `reports`."""
-    likelihood, network = _TrustModel(model, state, reports, priors), model.network
+    """Return (chains, draws) draws: of the trust given the labels, and of the `raters` given their answers."""
+    require_known(priors, (*_TRUST, *SITES), noun="quantity with a prior", where="priors")
+    labelled, sites = (rows.labels >= 0).all(), {name: priors[name] for name in SITES if name in priors}
+    if not _can_draw(raters, shape, required=bool(sites) or not labelled):
+        raters = None
+    reports = _labelled_reports(model, state, rows)
+    likelihood = _TrustModel(model, state, reports, {name: priors[name] for name in _TRUST if name in priors})
+    if labelled and raters is None:
+        return _draw_trust(model, state, likelihood, method, shape)
+    # With no labels to judge a classifier by, its agreement with the others does.
+    faults = {} if len(reports.labels) or labelled else likelihood.priors["fault_rate"]
+    faults = {at: prior for at, prior in faults.items() if not isinstance([*model.sources.values()][at], Crowd)}
+    if not len(reports.labels):
+        likelihood.priors = {quantity: {} for quantity in _TRUST}
+    drawn, rates = draw_raters(model, state, raters, rows, priors=sites, faults=faults, method=method, shape=shape)
+    tables = {} if labelled else _moved_tables(model, state, drawn)
+    trust = _draw_trust(model, state, likelihood, method, shape, rates, tables)
+    return trust.merge(drawn, compat="no_conflicts", join="exact").assign_attrs(drawn.attrs)
+
+
+def _can_draw(raters: xr.Dataset | None, shape: tuple[int, int], *, required: bool) -> bool:
+    if raters is None:
+        return False
+    if raters["is_rule"].all():
+        problem = "The raters are all rules, which name one class or keep silent. Only labels give those a posterior."
+    elif raters["confusion"].size * shape[0] * shape[1] > _MOST_DRAWN:
+        problem = f"The draws of the raters' tables would pass the limit of {_MOST_DRAWN:,} numbers. Ask for fewer."
+        if not required:
+            warnings.warn(f"{problem} Their rates are left out.", stacklevel=4)
+    else:
+        return True
+    if required:
+        raise ValueError(problem)
+    return False
+
+
+def _labelled_reports(model: FittedModel, state: TrainingState, rows: Rows) -> Reports:
+    """Return held-out reports on labelled rows. A crowd, or rows without labels, can be held out only in `fit`."""
+    if (rows.labels < 0).any() or any(isinstance(source, Crowd) for source in model.sources.values()):
+        return state.held_out().labelled()
+    y, weights = (pd.Series(values, rows.batch.index) for values in (model.classes[rows.labels], rows.weights))
+    new = new_rows(model, state, rows.batch, y, sample_weight=weights)
+    return state.held_out(new.bounded(state.settings.seed), counted=new.digests[0] in state.rows.digests)
+
+
+def _moved_tables(model: FittedModel, state: TrainingState, drawn: xr.Dataset) -> dict[int, Floats]:
+    """Move the prior and each voter's table, by node, as the draws move round their mean."""
+    moved, tables = {}, model.network.tables
+    ratios = {name: (own / own.mean(["chain", "draw"])).fillna(1).to_numpy() for name, own in drawn.items()}
+    if np.array_equal(model.prior, state.class_shares):
+        moved[0] = tables[0] * ratios["prevalence"]
+    for at, own in rater_sources(model, state).items():
+        if at in state.priors and at not in model.joined and not drawn["is_rule"][own.start]:
+            votes, leaf = state.priors[at].votes, model.leaves[at]
+            moved[leaf] = tables[leaf] * np.where(votes >= 0, ratios["confusion"][:, :, own.start][..., votes], 1)
+    return {node: table / table.sum(axis=-1, keepdims=True) for node, table in moved.items()}
+
+
+def _draw_trust(
+    model: FittedModel,
+    state: TrainingState,
+    likelihood: "_TrustModel",
+    method: str,
+    shape: tuple[int, int],
+    fault_rates: Mapping[int, Floats] | None = None,
+    moved: Mapping[int, Floats] | None = None,
+) -> xr.Dataset:
+    """Draw the trust and the tables. Some `fault_rates`, by source, and `moved` tables, by node, are drawn already."""
+    network, moved = model.network, moved or {}
     sites, notes = sample(likelihood, method, shape, state.settings.seed)
     values = {quantity: likelihood.gather(quantity, sites, shape).numpy() for quantity in likelihood.priors}
+    for source, rates in (fault_rates or {}).items():
+        values["fault_rate"][..., source] = rates
     variables, rng = dict[str, Any](), np.random.default_rng(state.settings.seed)
-    for node, rows in _rows_behind(model, state).items():
+    prior = {0: state.rows.class_counts.sum(keepdims=True)[0]} if 0 in moved else {}
+    for node, rows in (prior | _rows_behind(model, state)).items():
         # A table's posterior is a Dirichlet, whose mean is the fitted table.
         table = network.tables[node]
         drawn = rng.gamma(table * (rows[..., None] + table.shape[-1]), size=shape + table.shape)
-        drawn /= drawn.sum(axis=-1, keepdims=True)
+        drawn = moved.get(node, drawn / drawn.sum(axis=-1, keepdims=True))
         axes = {
             f"{network.names[n]}_state" if n else "label": state_array(network.states[n]) for n in network.family(node)
         }
@@ -61,7 +143,7 @@ def draw(
         "r_hat": ("source", np.fmax.reduce(stats.split_gelman_rubin(learned).numpy(), axis=-1)),
         "ess": ("source", np.fmin.reduce(stats.effective_sample_size(learned).numpy(), axis=-1)),
     }
-    return xr.Dataset(variables, coordinates, {"method": method, "rows": len(reports.labels), **notes})
+    return xr.Dataset(variables, coordinates, {"method": method, "rows": likelihood.rows, **notes})
 
 
 def _rows_behind(model: FittedModel, state: TrainingState) -> dict[int, Floats]:
@@ -87,7 +169,7 @@ class _TrustModel:
             "fault_rate": (distributions.Beta(one, 4 * one), trust.is_classifier & np.isnan(settings.fault_rate)),
             "sharpness": (distributions.LogNormal(0 * one, one / 2), trust.is_classifier & settings.calibrate),
         }
-        require_known(priors, defaults, noun="quantity with a prior", where="priors")
+        self.rows = len(reports.labels)
         self.priors: dict[str, dict[int, Any]] = {}
         for quantity, (default, free) in defaults.items():
             given = priors.get(quantity, {})
@@ -111,7 +193,7 @@ class _TrustModel:
         # Fitting also weighed simulated failures, whose pull on the exponents just cancels that of the real rows.
         kept, nu = state.held_out().labelled(), self._fitted["nu"].clone().requires_grad_()
         self._together(nu, *_tensors((kept, *Messages(numbers, kept).sent(kept.present)))).backward()
-        self._pull = -nu.grad * len(reports.labels) / max(len(kept.labels), 1)
+        self._pull = -nu.grad * reports.weights.sum() / max(kept.weights.sum(), 1)
 
     def gather(self, quantity: str, sites: Mapping[str, Any], shape: tuple[int, ...] = ()) -> Any:
         """Put the sites of a quantity side by side. A source that has none keeps its fitted value."""
@@ -120,7 +202,8 @@ class _TrustModel:
 
     def _together(self, nu: Any, reports: Reports, messages: Any, exponents: Any) -> Any:
         scale = torch.where(reports.present.sum(dim=0) > 1, (nu / self._fitted["nu"].clamp_min(1e-30))[:, None], 1.0)
-        return combine(self._numbers, reports, messages, exponents * scale).gather(1, reports.labels[:, None]).sum()
+        logs = combine(self._numbers, reports, messages, exponents * scale)
+        return logs.gather(1, reports.labels[:, None])[:, 0] @ reports.weights
 
     def __call__(self) -> None:
         sites = {
@@ -131,7 +214,7 @@ class _TrustModel:
         trust = self._numbers.trust.moved(**drawn)
         alone = log_messages(trust, reports.probabilities, torch.ones_like(reports.present[0]))
         truth = alone.take_along_dim(reports.labels[None, :, None], dim=2)[..., 0]
-        pyro.factor("alone", truth[reports.present & trust.is_classifier[:, None]].sum())
+        pyro.factor("alone", (truth * reports.weights)[reports.present & trust.is_classifier[:, None]].sum())
 
 
 def _tensors(value: Any) -> Any:

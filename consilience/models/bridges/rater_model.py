@@ -93,10 +93,9 @@ class RaterModel:
         """
         import pyro
         import torch
-        from pyro.distributions import Categorical, Dirichlet
+        from pyro.distributions import Categorical
 
-        prevalence = self._site("prevalence", Dirichlet(torch.ones(self.classes, dtype=torch.float64)))
-        confusion = self._confusion()
+        prevalence, confusion = self.parameters()
         drawn = {"prevalence": prevalence, "confusion": confusion}
         if answer is None:
             with pyro.plate("items", self.items):
@@ -116,6 +115,13 @@ class RaterModel:
         if known is not None:
             pyro.factor("known", (_tensor(known) * logs).sum((-3, -2, -1)))
         return drawn
+
+    def parameters(self) -> tuple[Any, Any]:
+        """Draw the prevalence and the tables. Under `pyro.condition`, this turns a posterior's draws into them."""
+        import torch
+        from pyro.distributions import Dirichlet
+
+        return self._site("prevalence", Dirichlet(torch.ones(self.classes, dtype=torch.float64))), self._confusion()
 
     def _confusion(self) -> Any:
         """Draw the hierarchy, and return the (raters, classes, answers) tables."""

@@ -103,6 +103,14 @@ class Crowd(Source):
             repetition=self.repetition_,
         )
 
+    def change(self, answers: Answers, ratios: Floats) -> Floats:
+        """Return the factor on each report, were the (raters, classes, answers) tables multiplied by `ratios`."""
+        rater, answer = np.divmod(answers.cells, answers.classes)
+        logs = (
+            np.nan_to_num(np.log(ratios[rater.clip(max=len(ratios) - 1), :, answer])) * (rater < len(ratios))[:, None]
+        )
+        return np.exp(answers.by_cell @ logs * worth(answers.heard, self.correlation_)[:, None])
+
     def extended(self, readings: Readings) -> Self:
         readings.refuse("is a Crowd, whose raters are learned from all their answers at once. Call fit with them all.")
 
