@@ -57,3 +57,24 @@ def machines(rows, seed=0):
     speed, share = rng.uniform(1000, 3000, rows), rng.uniform(0.6, 1.4, rows)
     y = (abs(share - 1) > 0.22).astype(int)
     return pd.DataFrame({"speed": speed, "torque": 80_000 * share / speed, "vote": votes(rng, y, 2, 0.65)}), y
+
+
+def crowd_answers(items, raters, each, classes, skills=(0.6, 0.95), clarity=None, seed=0):
+    """Answers in the long form, and the truth. `skills` is a range or an array. Low `clarity` makes items hard."""
+    rng = np.random.default_rng(seed)
+    y, item = rng.integers(classes, size=items), np.repeat(np.arange(items), each)
+    rater = np.concatenate([rng.choice(raters, each, replace=False) for _ in range(items)])
+    skills, seen = rng.uniform(*skills, raters) if isinstance(skills, tuple) else skills, y[item]
+    if clarity:
+        looks = rng.gamma(clarity * (0.8 * np.eye(classes)[y] + 0.2 / classes))
+        seen = (rng.random((len(item), 1)) > (looks.cumsum(axis=1) / looks.sum(axis=1)[:, None])[item, :-1]).sum(axis=1)
+    wrong = (seen + rng.integers(1, classes, len(item))) % classes
+    answer = np.where(rng.random(len(item)) < skills[rater], seen, wrong)
+    return pd.DataFrame({"item": item, "rater": rater, "answer": answer}), pd.Series(y)
+
+
+def majority_accuracy(answers, y):
+    """Ties are shared."""
+    votes = pd.crosstab(answers["item"], answers["answer"])
+    leaders = votes.eq(votes.max(axis=1), axis=0).to_numpy()
+    return np.mean((leaders * (votes.columns.to_numpy() == y[votes.index].to_numpy()[:, None])).sum(1) / leaders.sum(1))

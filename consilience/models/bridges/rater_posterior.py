@@ -108,8 +108,7 @@ class _Beside:
             messages, nu = Messages(model.numbers, reports).sent(reports.present)
             for at in others:
                 if at in faults:
-                    rate = model.trust.fault_rate[at]
-                    self._evidence[at] = torch.tensor(np.maximum(np.exp(messages[at]) - rate, 0) / (1 - rate))
+                    self._evidence[at] = torch.tensor(reports.probabilities[at] / model.trust.class_shares)
                     self._nu[at] = torch.tensor(nu[at, :, None])
                 else:
                     fixed = fixed + nu[at, :, None] * messages[at]

@@ -135,9 +135,9 @@ def agree(
     log_prior = np.broadcast_to(log_prior, beliefs.shape)
     correlation = shared_error(answers, panel, before * np.minimum(weights, 1), log_prior, study.weights)
     # Raters who share their errors look right to each other. The plain majority does not rest on their looking so.
-    hedge = (
-        np.minimum(1 - worth(answers.heard, correlation), MAJORITY_ANSWERS / np.maximum(answers.heard, 1)) * ~labelled
-    )
+    # Agreement takes two answers, so it keeps the square of what one is worth.
+    lost = 1 - worth(answers.heard, correlation) ** 2
+    hedge = np.minimum(lost, MAJORITY_ANSWERS / np.maximum(answers.heard, 1)) * ~labelled
     hedged = beliefs + hedge[:, None] * (answers.majority() - beliefs)
     return Agreement(beliefs=beliefs, hedged=hedged, correlation=correlation)
 

@@ -15,7 +15,7 @@ UNSEEN_SHARING = 2.0
 SHARING_GAIN = 3.0
 #: In the tables that answer, the majority's verdict on an item takes the place of at most this many of its answers.
 #: It guards against a few raters who carry an item by erring alike, which many answers make less likely.
-MAJORITY_ANSWERS = 6.0
+MAJORITY_ANSWERS = 7.0
 #: A rater's second answer to an item is expected to repeat this share of the first, a guess worth this many pairs.
 USUAL_REPETITION, REPETITION_PAIRS = 0.5, 4.0
 #: A rater who names only one class is a rule, if that would happen by luck less often than this.

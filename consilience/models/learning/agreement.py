@@ -142,7 +142,7 @@ class OtherSources:
 
 def is_voter(prior: TablePrior) -> bool:
     """Tell whether at least half of a source's values name classes. The rest are abstentions."""
-    named = np.count_nonzero(prior.votes >= 0)
+    named = int(np.count_nonzero(prior.votes >= 0))
     return not prior.ordered and named > 0 and 2 * named >= len(prior.votes) - prior.silent
 
 
