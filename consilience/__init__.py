@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from consilience.models.sources.measurement import Measurement
     from consilience.models.sources.scores import Scores
     from consilience.models.storage.file import load, save
+    from consilience.models.stream import Stream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Readings",
     "Scores",
     "Source",
+    "Stream",
     "Training",
     "compile",
     "cross_check",
@@ -66,6 +68,7 @@ _MODULES = {
     "Readings": "core.readings",
     "Scores": "models.sources.scores",
     "Source": "models.sources.base",
+    "Stream": "models.stream",
     "Training": "models.data.training",
     "compile": "inference.graph",
     "cross_check": "models.check",

@@ -8,26 +8,32 @@ import numpy as np
 import xarray as xr
 
 from consilience.core.arguments import read_weights
+from consilience.core.batch import Batch
 from consilience.core.exponents import MAX_EXPONENT
 from consilience.core.numerics import Array, Floats
-from consilience.core.wording import require_known, show
+from consilience.core.wording import require_count, require_known, show
 from consilience.inference.graph import Graph
 from consilience.inference.tempering import Normalisation
 from consilience.models.analysis.intervals import intervals
 from consilience.models.analysis.rater_checks import predictive_check
+from consilience.models.bridges.pgmpy_chain import unrolled
 from consilience.models.bridges.pgmpy_network import declared, graph_of
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.labels import encode_labels, read_labels
 from consilience.models.data.settings import by_source, read_shares
+from consilience.models.engines.base import Engine
 from consilience.models.engines.bayes import BayesEngine, Evidence, Tempering
+from consilience.models.engines.over_time import TimeEngine, chain_of, require_fitted_exponents
 from consilience.models.fusion import Fusion
 from consilience.models.learning.crowds import rater_sources
 from consilience.models.learning.fitting import learn
 from consilience.models.learning.state import Settings, TrainingState
 from consilience.models.learning.structure import edges_and_latents, skeleton_of
 from consilience.models.model import FittedModel
+from consilience.models.sequences.chain import Chain
 from consilience.models.sources.base import Source
 from consilience.models.sources.measurement import Measurement
+from consilience.models.stream import Stream
 
 if TYPE_CHECKING:
     from consilience.models.bridges.torch_module import FusionModule
@@ -78,6 +84,9 @@ class BayesFusion(Fusion):
         By class, and by source. `nu_` holds with all sources present.
     joint_ : bool
         Whether the joint term is in use.
+    transitions_, novelty_, reliance_
+        After a fit on recordings: the chance of each next class, how much of a row is new evidence, and time's share of
+        the answer.
     graph_ : Graph
         A copy of the compiled network. Fitting it leaves the fusion as it is.
     """
@@ -128,10 +137,32 @@ class BayesFusion(Fusion):
         return self._fitted().joint is not None
 
     @property
+    def transitions_(self) -> Floats:
+        return np.array(self._chain().transitions)
+
+    @property
+    def novelty_(self) -> float:
+        return self._chain().novelty
+
+    @property
+    def reliance_(self) -> float:
+        return self._chain().reliance
+
+    @property
     def graph_(self) -> Graph:
         return graph_of(self._fitted())
 
-    def infer(self, X: Any, nu: Any = None, *, prior: Any = None, normalise: Normalisation | None = None) -> xr.Dataset:
+    def infer(
+        self,
+        X: Any,
+        nu: Any = None,
+        *,
+        prior: Any = None,
+        normalise: Normalisation | None = None,
+        sequences: Any = None,
+        times: Any = None,
+        look_ahead: bool = True,
+    ) -> xr.Dataset:
         """Fuse each row, and explain the answer.
 
         Parameters
@@ -143,6 +174,10 @@ class BayesFusion(Fusion):
             The mix of classes to use in place of the fitted one.
         normalise : {"rest", "all"}, optional
             Make the exponents of the N sources present in a row sum to N, by changing those that are 1, or all.
+        sequences, times : optional
+            As in `fit`. With either, rows are fused over time; a single id makes them all one recording.
+        look_ahead : bool
+            Whether later rows may inform earlier ones. If not, each answer is what `stream` would have given.
 
         Returns
         -------
@@ -150,9 +185,17 @@ class BayesFusion(Fusion):
             `probability`, `decision`, `entropy`, `conflict`, `present`, `unfamiliar`, `support`, `joint`, `fault` and
             `log_likelihood`.
             If fully trusted sources rule out every class, the row gets the prior, a conflict of 1 and a warning.
+            Over time, `fault` is the chance of a lasting failure, and there are also `health`, `episodes` and `path`.
         """
         batch, prior = self._read(X), None if prior is None else read_shares(prior, self.classes_.tolist(), "prior")
-        return self._engine.infer(batch, Tempering(nu, normalise), prior)
+        if sequences is None and times is None:
+            return self._engine.infer(batch, Tempering(nu, normalise), prior)
+        require_fitted_exponents(nu, normalise)
+        return TimeEngine.of(self._engine, batch, sequences, times, look_ahead, prior).infer(batch)
+
+    def stream(self) -> Stream:
+        """Return a filter that takes one record at a time. The fusion must have been fitted with `sequences`."""
+        return Stream(self._fitted())
 
     def impute(self, X: Any, nu: Any = None, *, normalise: Normalisation | None = None) -> xr.Dataset:
         """Return what the other sources predict for each source, whether or not it reported: its forward message.
@@ -233,14 +276,33 @@ class BayesFusion(Fusion):
 
         return FusionModule(self._fitted())
 
-    def to_pgmpy(self) -> Any:
-        """Return the fitted `DiscreteBayesianNetwork`. Its class node is called "label"."""
-        return self.graph_.to_pgmpy()
+    def to_pgmpy(self, *, rows: int | None = None) -> Any:
+        """Return the fitted `DiscreteBayesianNetwork`. Its class node is called "label".
+
+        With `rows`, it is the chain over that many rows of a recording: "label[0]", "<source>_health[0]" and so on.
+        """
+        if rows is None:
+            return self.graph_.to_pgmpy()
+        require_count(rows, "rows")
+        return unrolled(chain_of(self._fitted()), self.classes_.tolist(), np.ones(rows), list(self.sources_))
 
     def evidence(self, X: Any, nu: Any = None, *, normalise: Normalisation | None = None) -> Evidence:
         """Return the evidence and the exponents with which the network of `to_pgmpy` gives this fusion's answers."""
         batch = self._read(X)
         return self._engine.evidence(batch, Tempering(nu, normalise))
+
+    def _chain(self) -> Chain:
+        if (chain := self._fitted().chain) is None:
+            raise AttributeError("This fusion was fitted row by row. Call fit(X, y, sequences=...).")
+        return chain
+
+    def _require_time(self) -> None:
+        """This engine has no objection."""
+
+    def _engine_for(self, batch: Batch, sequences: Any, times: Any, look_ahead: bool) -> Engine:
+        if sequences is None and times is None:
+            return self._engine
+        return TimeEngine.of(self._engine, batch, sequences, times, look_ahead)
 
     def _settings(self, names: list[str], seed: int) -> Settings:
         if not (isinstance(self.robustness, Real) and 0 <= self.robustness < 1):

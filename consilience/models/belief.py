@@ -112,7 +112,7 @@ class BeliefFusion(Fusion):
     def confusion_corrected_(self) -> bool:
         return bool(self._engine.rule.confusions)
 
-    def infer(self, X: Any) -> xr.Dataset:
+    def infer(self, X: Any, *, sequences: Any = None, times: Any = None, look_ahead: bool = True) -> xr.Dataset:
         """Fuse each row, and explain the answer.
 
         Returns
@@ -122,7 +122,7 @@ class BeliefFusion(Fusion):
             flag `total_conflict`, in place of `joint` and `log_likelihood`. The attribute `rule` says which ran.
         """
         batch = self._read(X)
-        return self._engine.infer(batch)
+        return self._engine_for(batch, sequences, times, look_ahead).infer(batch)
 
     def require_feasible(self, sources: int, classes: Array) -> None:
         require_choice(self.correction, (*get_args(Correction), None), "correction")

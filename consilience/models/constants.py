@@ -132,6 +132,43 @@ class Constants:
     failing_share: float = 0.1
     failing_errors: float = 3.0
 
+    # Time
+    #: Whole recordings are held out if there are this many, and if no more than the last share of the rows lie in a
+    #: recording that has the middle share of all rows of their class.
+    fewest_recordings: int = 3
+    most_held_out: float = 0.75
+    untaught_share: float = 0.05
+    #: Held-out recordings are cut to this length, which bounds the turns of learning's loops.
+    lane_rows: int = 128
+    #: The novelties that are tried, and what holds when there are too few labels to try any.
+    novelties: tuple[float, ...] = (0.15, 0.3, 0.45, 0.6, 0.8, 1.0)
+    usual_novelty: float = 0.5
+    usual_reliance: float = 0.5
+    #: A new recording may have lasting errors unlike any of the n held out. So a row's own posterior keeps 1 / n of
+    #: the answer, within these bounds, and the chain can never take more than the rest from the true class.
+    own_share: tuple[float, float] = (0.05, 1 / 3)
+    #: Time must lower the held-out loss by this many standard errors, and cost no more than this much accuracy.
+    time_gain: float = 1.0
+    accuracy_to_spare: float = 0.002
+    #: The chance in each step that a source turns unrelated, that it freezes, and that a failed one recovers. Freezing
+    #: is taken to be rare, since a steady source looks a little like it all the time.
+    failure_rate: float = 0.002
+    freezing_rate: float = 0.0001
+    recovery_rate: float = 0.02
+    #: A source whose chance of being sound is below the first is left out. Above the second, which is just under the
+    #: chance that these rates give before any evidence, it counts in full.
+    soundness: tuple[float, float] = (0.1, 0.9)
+    #: No change of report is taken to be more surprising than one in ten, or one false jump could carry the class.
+    most_steadiness: float = 0.9
+    #: The suspicions that are tried, the weight of rows with simulated failures, and the price of a false alarm.
+    suspicions: tuple[float, ...] = (0.0, 0.15, 0.3, 0.5)
+    replayed_share: float = 0.5
+    false_alarm_nats: float = 0.3
+    #: A run of equal readings is expected to be this much less likely to end each time its length doubles, and that
+    #: expectation counts as this many rows.
+    run_ageing: float = 0.75
+    run_rows: float = 2.0
+
     # Belief functions
     #: The standard deviation of the logarithm of the masses' sharpness, and how much more their ranking counts than
     #: their probabilities.

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any, ClassVar, Literal, Self
@@ -20,6 +20,7 @@ from consilience.core.numerics import Array, Floats
 from consilience.core.wording import listing, require_count, show
 from consilience.models.analysis import diagnosis, sets
 from consilience.models.analysis.raters import describe_raters
+from consilience.models.bridges.pgmpy_chain import declared_chain
 from consilience.models.data.labels import read_labels
 from consilience.models.data.provenance import recorded_reader, require_same_reader
 from consilience.models.data.settings import read_shares
@@ -27,12 +28,14 @@ from consilience.models.data.training import shares_of
 from consilience.models.engines.base import Engine
 from consilience.models.engines.recognition import allowing_for_unknown, recognise
 from consilience.models.engines.result import labels_variable
+from consilience.models.learning.chain import carried_over, in_recordings, learn_chain
 from consilience.models.learning.checking import copies_the_label, knows_nothing
 from consilience.models.learning.fitting import cross_fitted, fit_sources, table_priors
 from consilience.models.learning.rows import count_rows, most_kept
 from consilience.models.learning.state import Settings, TrainingState
 from consilience.models.learning.updating import extended, new_rows, stale_sources
 from consilience.models.model import FittedModel
+from consilience.models.sequences.chain import Chain
 from consilience.models.sources.base import Source
 from consilience.models.sources.problem import resolve
 from consilience.models.trust.explanation import doubt
@@ -75,6 +78,16 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
     def _prepare(self, sources: Mapping[str, Source]) -> None:
         """Suit the fusion's copies of the sources to its settings, before they are fitted."""
 
+    def _require_time(self) -> None:
+        raise ValueError(
+            f"{type(self).__name__} answers row by row. Leave out sequences and times, or use BayesFusion."
+        )
+
+    def _engine_for(self, batch: Batch, sequences: Any, times: Any, look_ahead: bool) -> Engine:
+        if sequences is not None or times is not None:
+            self._require_time()
+        return self._engine
+
     def require_feasible(self, sources: int, classes: Array) -> None:
         """Refuse settings that cannot work at this size. `fit` does so before it trains any classifier."""
 
@@ -99,14 +112,26 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         """The image reader whose table this model was fitted on, if any, with its settings and detectors."""
         return self._fitted().reader
 
-    def fit(self, X: Any, y: Any = None, *, classes: Any = None, groups: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        classes: Any = None,
+        groups: Any = None,
+        sample_weight: Any = None,
+        sequences: Any = None,
+        times: Any = None,
+    ) -> Self:
         """Fit the sources, and learn how far to trust each.
 
         Rows whose label is None or NaN, or all rows if there is no `y`, teach through the sources' agreement.
         Rows of one of the `groups`, such as a batch, site or subject, are always held out together.
         `classes` lists the classes in the order that `classes_` is to have; any other value of a vote is an abstention.
+        `sequences` gives each row the id of its recording, within which rows are in time order, and `times` its time
+        stamp, a number or a date. A `BayesFusion` then also learns how the class carries over from row to row.
         """
-        return self._fit(X, y, groups, sample_weight, classes, keep_order=True)
+        return self._fit(X, y, groups, sample_weight, classes, keep_order=True, sequences=sequences, times=times)
 
     def partial_fit(
         self,
@@ -119,6 +144,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         sample_weight: Any = None,
     ) -> Self:
         """Learn trust and tables again, with more labelled rows. Classifiers and levels stay; new categories join.
+
+        What was learned of time stays too.
 
         Parameters
         ----------
@@ -156,18 +183,20 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         if stale.any() if isinstance(forget, str) else forget:
             old = replace(old, priors={at: replace(prior, borrowed=None) for at, prior in old.priors.items()})
         settings = replace(self._settings(list(sources), old.settings.seed), changed=changed)
-        return self._learn(replace(old, rows=kept + new, settings=settings), sources, model.classes, self.reader_)
+        state, earlier = replace(old, rows=kept + new, settings=settings), self.model_
+        return self._learn(state, sources, model.classes, self.reader_, lambda new, _: carried_over(earlier, new))
 
-    def predict_proba(self, X: Any) -> Floats:
-        """Return the probability of each of `classes_` in each row."""
+    def predict_proba(self, X: Any, *, sequences: Any = None, times: Any = None, look_ahead: bool = True) -> Floats:
+        """Return the probability of each of `classes_` in each row. `BayesFusion.infer` explains the options."""
         batch = self._read(X)
-        return allowing_for_unknown(self._engine.probabilities(batch), self.model_, batch)
+        engine = self._engine_for(batch, sequences, times, look_ahead)
+        return allowing_for_unknown(engine.probabilities(batch), self.model_, batch)
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any, *, sequences: Any = None, times: Any = None, look_ahead: bool = True) -> Array:
         """Return the most probable class of each row."""
         batch = self._read(X)
         recognise(self.model_, batch)
-        return self.classes_[self._engine.ranked(batch, 1)[1][:, 0]]
+        return self.classes_[self._engine_for(batch, sequences, times, look_ahead).ranked(batch, 1)[1][:, 0]]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy on the labelled rows. As in `fit`, a labelled `y` is aligned by index."""
@@ -200,6 +229,9 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         doubts = doubt(fault.to_numpy(), trust)
         # The graph rounds differently from the rows that set the alarm, and a tie with them is no alarm.
         doubts = np.where(doubts > trust.alarm + 1e-9, doubts, 0)
+        if "health" in result:
+            # Over time, `fault` is the chance of a lasting failure, and is low for a weak source too.
+            doubts = np.where(fault > 0.5, fault, 0)
         names = np.array([*self.sources_, None])[np.where(doubts.any(axis=-1), doubts.argmax(axis=-1), -1), ...]
         layout = fault.isel(source=0, drop=True)
         return xr.Dataset({"suspect": labels_variable(tuple(map(str, layout.dims)), names)}, layout.coords)["suspect"]
@@ -320,12 +352,27 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         batch.ledger.warn()
         return reports
 
-    def _fit(self, X: Any, y: Any, groups: Any, sample_weight: Any, classes: Any, *, keep_order: bool = False) -> Self:
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        groups: Any,
+        sample_weight: Any,
+        classes: Any,
+        *,
+        keep_order: bool = False,
+        sequences: Any = None,
+        times: Any = None,
+    ) -> Self:
         seed, steady = int(check_random_state(self.random_state).randint(2**31 - 1)), bool(self.calibrate)
         rows = {"classes": classes, "groups": groups, "sample_weight": sample_weight}
         problem = resolve(
             X, y, self.sources, **rows, keep_order=keep_order, seed=seed, steady=steady, owner=type(self).__name__
         )
+        recordings = None
+        if sequences is not None or times is not None:
+            self._require_time()
+            problem, recordings = in_recordings(problem, sequences, times)
         sources, training = problem.sources, problem.training
         self.require_feasible(len(sources), training.classes)
         self._prepare(sources)
@@ -335,7 +382,11 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         state = TrainingState(
             rows=counted, priors=priors, settings=settings, class_shares=training.class_shares, expected_faults=faults
         )
-        self._learn(state, sources, training.classes, recorded_reader(X))
+
+        def chain(model: FittedModel, state: TrainingState) -> Chain | None:
+            return recordings and declared_chain(learn_chain(model, state, problem.batch, recordings))
+
+        self._learn(state, sources, training.classes, recorded_reader(X), chain)
         self.n_features_in_ = np.shape(X)[1] if isinstance(X, pd.DataFrame) else len(problem.batch.columns)
         self.__dict__.pop("feature_names_in_", None)
         if isinstance(X, pd.DataFrame) and all(isinstance(header, str) for header in X.columns):
@@ -353,9 +404,17 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         if self.calibrate and knows_nothing(self.model_.numbers, kept):
             warnings.warn(_USELESS, stacklevel=4)
 
-    def _learn(self, state: TrainingState, sources: Mapping[str, Source], classes: Array, reader: Any) -> Self:
+    def _learn(
+        self,
+        state: TrainingState,
+        sources: Mapping[str, Source],
+        classes: Array,
+        reader: Any,
+        chain: Callable[[FittedModel, TrainingState], Chain | None],
+    ) -> Self:
         state = replace(state, class_shares=shares_of(state.rows.class_counts, steady=state.settings.calibrate))
         learn_prior = isinstance(self.prior, str) and self.prior == "learn"
         prior = state.class_shares if learn_prior else read_shares(self.prior, classes.tolist(), "prior")
         model = replace(self._learned(state, sources, classes, prior), reader=reader)
+        model = replace(model, chain=chain(model, state))
         return self.adopt(model, replace(state, rows=state.rows.bounded(state.settings.seed)))

@@ -13,6 +13,7 @@ from consilience.inference.network import Network
 from consilience.inference.schedule import smoothed
 from consilience.models.data.provenance import recorded_reader, require_same_reader
 from consilience.models.inputs import read_sources
+from consilience.models.sequences.chain import Chain
 from consilience.models.sources.base import Source
 from consilience.models.trust.corrections import BeliefRule
 from consilience.models.trust.joined import JoinedSources
@@ -30,7 +31,7 @@ class FittedModel:
 
     The class is node 0 of the `network`. Each source has a leaf, called by its name. If edges join the source, that
     name is a node of its own, and the leaf below it is `<name>_report`. A `joint` term has one more leaf.
-    Only the belief engine has a `belief`.
+    Only the belief engine has a `belief`, and only a model that was fitted on recordings a `chain`.
     """
 
     sources: Mapping[str, Source]
@@ -41,6 +42,7 @@ class FittedModel:
     belief: BeliefRule | None = None
     #: The image reader whose table this model was fitted on, if any, with its settings and detectors.
     reader: dict[str, Any] | None = None
+    chain: Chain | None = None
 
     @property
     def prior(self) -> Floats:

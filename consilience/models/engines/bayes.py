@@ -20,6 +20,7 @@ from consilience.inference.tempering import Normalisation, require_normalisation
 from consilience.models.engines.base import Engine
 from consilience.models.engines.compiled import CompiledModel
 from consilience.models.engines.joined import explain_joined
+from consilience.models.engines.judged import Judged
 from consilience.models.engines.result import Result, labels_variable
 from consilience.models.model import FittedModel
 from consilience.models.trust.joined import safe_log
@@ -33,11 +34,12 @@ class Evidence(NamedTuple):
 
 
 class Tempering(NamedTuple):
-    """The exponents that a caller gave in place of the fitted ones, and whether the joint term is to speak."""
+    """Exponents in place of the fitted ones, whether the joint term speaks, and time's verdict."""
 
     nu: Any = None
     normalise: Normalisation | None = None
     joint: bool = True
+    judged: Judged | None = None
 
 
 _AS_FITTED = Tempering()
@@ -57,24 +59,36 @@ class BayesEngine(Engine):
         out = np.empty((batch.rows, len(self.model.classes)))
         return self._run(self._compiled.posterior, batch, _AS_FITTED, out, note_presence)
 
+    def judged_rows(self, batch: Batch, judged: Judged, prior: Floats | None = None) -> Floats:
+        """Fuse rows whose reports time has judged, each by itself. The caller has the ledger warn."""
+        compiled, out = self._compiled, np.empty((batch.rows, len(self.model.classes)))
+        program = compiled.posterior if prior is None else compiled.program([Output("posterior", 0)], prior)
+
+        def work(rows: slice) -> None:
+            impossible = program.run(*compiled.observe(batch, rows, judged=judged), out[rows])
+            batch.ledger.note(None, IMPOSSIBLE, impossible, rows.start)
+
+        for_chunks(work, batch.rows, program.row_cost + self._joint_width)
+        return out
+
     def infer(self, batch: Batch, tempering: Tempering = _AS_FITTED, prior: Floats | None = None) -> xr.Dataset:
         model, compiled = self.model, self._compiled
         posterior, likelihood = (compiled.program([Output(kind, 0)], prior) for kind in ("posterior", "log_normaliser"))
         forwards = compiled.forwards(prior) if model.joined else None
         log_prior = log_of(model.prior if prior is None else prior)
         result, log_likelihood = Result(batch, model), np.empty((batch.rows, 1))
-        joint = np.zeros(batch.rows)
+        joint, answer = np.zeros(batch.rows), tempering.judged and tempering.judged.probability
 
         def explain(rows: slice, observed: Observations, nu: Floats) -> None:
             likelihood.run(observed, None, log_likelihood[rows])
             if forwards is None:
-                best, second = result.explain(rows, compiled.sent(observed, nu, log_prior))
+                best, second = result.explain(rows, compiled.sent(observed, nu, log_prior), answer=answer)
                 if model.joint is not None:
                     logs, at = safe_log(observed.likelihoods[:, posterior.spans[-1]]), np.arange(len(best))
                     joint[rows] = nu[-1] * (logs[at, best] - logs[at, second])
                 return
             sent, fault = explain_joined(compiled, posterior, forwards, observed, nu, result.probability[rows])
-            result.explain(rows, sent)
+            result.explain(rows, sent, answer=answer)
             result.fault[rows, model.joined] = fault
 
         width = len(model.leaves) * len(log_prior) + forwards.width if forwards else 2 * posterior.soft_width
@@ -99,7 +113,7 @@ class BayesEngine(Engine):
     def evidence(self, batch: Batch, tempering: Tempering) -> Evidence:
         model, exponents = self.model, self._exponents(batch, tempering)
         observed, nu = self._compiled.observe(
-            batch, slice(0, batch.rows), exponents, tempering.normalise, joint=tempering.joint
+            batch, slice(0, batch.rows), exponents, tempering.normalise, joint=tempering.joint, judged=tempering.judged
         )
         batch.ledger.warn()
         given = Evidence({}, {})
@@ -138,7 +152,9 @@ class BayesEngine(Engine):
         exponents = self._exponents(batch, tempering)
 
         def work(rows: slice) -> None:
-            observed, nu = self._compiled.observe(batch, rows, exponents, tempering.normalise, joint=tempering.joint)
+            observed, nu = self._compiled.observe(
+                batch, rows, exponents, tempering.normalise, joint=tempering.joint, judged=tempering.judged
+            )
             batch.ledger.note(None, IMPOSSIBLE, program.run(observed, nu, out[rows]), rows.start)
             if then:
                 then(rows, observed, nu)

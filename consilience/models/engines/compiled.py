@@ -11,6 +11,7 @@ from consilience.core.numerics import MISSING, Booleans, Floats, Integers, log_o
 from consilience.inference.program import Observations, Program
 from consilience.inference.schedule import Output, Port, smoothed
 from consilience.inference.tempering import Normalisation, normalised
+from consilience.models.engines.judged import Judged
 from consilience.models.model import JOINT_NODE, FittedModel
 from consilience.models.trust.explanation import Sent
 from consilience.models.trust.messages import KERNELS, Messages, allowed, evidence, exponents, log_softmax
@@ -98,11 +99,12 @@ class CompiledModel:
         normalise: Normalisation | None = None,
         *,
         joint: bool = True,
+        judged: Judged | None = None,
     ) -> tuple[Observations, Floats]:
         """Return the evidence and the exponents of one chunk. Unless `joint`, that term is missing."""
         model, names = self.model, list(self.model.sources)
         observed = self.posterior.blank(rows.stop - rows.start)
-        reports = [model.report(port, name, batch, rows) for port, name in enumerate(names)]
+        reports = judged.kept(rows) if judged else [model.report(at, n, batch, rows) for at, n in enumerate(names)]
         for port, report in enumerate(reports):
             if isinstance(report, Likelihoods):
                 observed.likelihoods[:, self.posterior.spans[port]] = report.values
@@ -117,17 +119,23 @@ class CompiledModel:
             nu = self._adapt(Observations(observed.codes[: len(names)], observed.likelihoods), heard)
             nu = given.over(nu, names, rows) if given is not None and given.given else nu
         nu = nu if normalise is None else normalised(nu, present, normalise)
+        weights = judged.weights[:, rows] if judged else None
+        nu = nu if weights is None else nu * weights
         if model.joint is not None:
-            nu = np.vstack([np.broadcast_to(nu, heard.shape), self._observe_joint(observed, reports, heard, joint)])
+            exponent = self._observe_joint(observed, reports, heard, weights, joint)
+            nu = np.vstack([np.broadcast_to(nu, heard.shape), exponent])
         return observed, nu
 
-    def _observe_joint(self, observed: Observations, by_source: list[Report], heard: Booleans, wanted: bool) -> Floats:
+    def _observe_joint(
+        self, observed: Observations, by_source: list[Report], heard: Booleans, weights: Floats | None, wanted: bool
+    ) -> Floats:
         """Write the evidence of the joint term's leaf, and return its exponent."""
         numbers, shares = self.model.numbers, self.model.trust.class_shares
         if numbers.joint is None or not wanted:
             return np.zeros(heard.shape[1])
         reports = Reports.of(by_source, numbers.tables, shares)
         messages, nu = Messages(numbers, reports).sent(heard)
+        nu = nu if weights is None else nu * weights
         inputs = numbers.joint.inputs(reports, nu[..., None] * messages, heard, shares)
         observed.likelihoods[:, self.posterior.spans[-1]] = (
             np.exp(log_softmax(numbers.joint.log_message(inputs) + np.log(shares))) / shares

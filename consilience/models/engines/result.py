@@ -1,5 +1,7 @@
 """The labelled result of a fusion, which both engines fill in a chunk at a time."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 
@@ -21,8 +23,15 @@ class Result:
         self._entropy, self._conflict = np.empty(batch.rows), np.empty(batch.rows)
         self._present, self._support, self.fault = np.empty(by_source, bool), np.empty(by_source), np.empty(by_source)
 
-    def explain(self, rows: slice, sent: Sent, ranked: Integers | None = None) -> tuple[Integers, Integers]:
-        """Complete rows whose `probability` is written, and return their best two classes. `ranked` breaks ties."""
+    def explain(
+        self, rows: slice, sent: Sent, ranked: Integers | None = None, answer: Any = None
+    ) -> tuple[Integers, Integers]:
+        """Complete rows whose `probability` is written, and return their best two classes. `ranked` breaks ties.
+
+        An `answer` for all rows, which time has given, takes the place of that probability.
+        """
+        if answer is not None:
+            self.probability[rows] = answer[rows]
         best, second, self._entropy[rows] = rank(self.probability[rows])
         if ranked is not None:
             best[:], second[:] = ranked[:, :2].T

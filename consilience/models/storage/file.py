@@ -25,6 +25,7 @@ from consilience.models.fusion import Fusion
 from consilience.models.storage import results, version1
 from consilience.models.storage.codec import Decoder, Encoder
 from consilience.models.storage.schema import RECORDS
+from consilience.models.stream import Stream
 
 FORMAT_VERSION = 2
 _GROUP = "consilience"
@@ -33,8 +34,8 @@ _CHUNK_VALUES = 2**16
 PathLike = str | os.PathLike[str]
 
 
-def save(obj: Fusion | Graph | xr.Dataset | xr.DataArray, path: PathLike) -> None:
-    """Write a fitted fusion, a compiled graph or a result as one netCDF4 file. A failure leaves any old file whole."""
+def save(obj: Fusion | Stream | Graph | xr.Dataset | xr.DataArray, path: PathLike) -> None:
+    """Write a fitted fusion, a stream, a graph or a result as one netCDF4 file. A failure leaves any old file whole."""
     with replacing(path) as partial, _Patient(partial, "r+") as file:
         _write(obj, file)
 
@@ -84,6 +85,8 @@ def _write(obj: Any, target: io.FileIO, *, growing: bool = False) -> None:
         stored["name"] = getattr(obj, "name", None) if isinstance(obj, xr.DataArray) else None
     elif type(obj) is Graph:
         face = xr.Dataset(coords={"node": list(map(str, obj.network.names))})
+    elif type(obj) is Stream:
+        face = xr.Dataset(coords={"source": list(obj.model.sources)})
     elif isinstance(obj, Fusion) and type(obj).__name__ in RECORDS:
         coordinates, trust = {"source": list(obj.sources_), "label": list(map(str, obj.classes_))}, obj.model_.trust
         variables = {"nu": ("source", trust.nu_all), "fault_rate": ("source", trust.fault_rate)}

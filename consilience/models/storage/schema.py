@@ -15,12 +15,14 @@ from consilience.inference.network import Network
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
 from consilience.models.crowds.panel import Panel
+from consilience.models.engines.monitor import Memory
 from consilience.models.fusion import Fusion
 from consilience.models.learning.rows import TrainingRows
 from consilience.models.learning.state import Settings, TrainingState
 from consilience.models.learning.structure import edges_and_latents
 from consilience.models.learning.tables import TablePrior
 from consilience.models.model import FittedModel
+from consilience.models.sequences.chain import Chain
 from consilience.models.sources.answer import Answer
 from consilience.models.sources.category import Category
 from consilience.models.sources.classifier import KernelDiscriminant
@@ -31,6 +33,7 @@ from consilience.models.sources.measurement import Measurement
 from consilience.models.sources.ranges import Range
 from consilience.models.sources.scores import Scores
 from consilience.models.storage.codec import Record
+from consilience.models.stream import Stream
 from consilience.models.trust.corrections import BeliefRule
 from consilience.models.trust.joint import JointTerm
 from consilience.models.trust.numbers import Trust
@@ -128,7 +131,7 @@ RECORDS: dict[str, Record] = {
     ),
     "Graph": Record(Graph, _graph_parts, _graph),
     # The fitted model
-    "FittedModel": value(FittedModel, "sources classes network trust joint belief reader"),
+    "FittedModel": value(FittedModel, "sources classes network trust joint belief reader chain"),
     "Network": value(Network, "names states parents tables"),
     "Trust": value(
         Trust,
@@ -140,6 +143,14 @@ RECORDS: dict[str, Record] = {
     "Pipeline": value(Pipeline, "frame construction approximation k rule"),
     "Rule": value(Rule, "name alpha delta lam"),
     "Confusion": Record(Confusion, lambda stored: {"counts": stored.counts}, lambda parts: Confusion(parts["counts"])),
+    "Chain": value(
+        Chain,
+        "prior transitions persistence novelty reliance blind_reliance health_prior health_transitions "
+        "health_persistence steadiness response suspicion repeats repeat_rows run_stages ignored_below trusted_above "
+        "interval dated",
+    ),
+    "Stream": Record(Stream, lambda one: {"model": one.model, "memories": one.memories}, lambda parts: Stream(**parts)),
+    "Memory": value(Memory, "belief health evidence run marks time"),
     # Its sources
     "Category": estimator(
         Category,

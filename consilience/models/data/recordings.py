@@ -1,0 +1,145 @@
+"""Read which recording each row belongs to and when it was taken, and choose the rows to hold out together."""
+
+from dataclasses import dataclass
+from datetime import date, timedelta
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from consilience.core.arguments import per_row
+from consilience.core.batch import Batch
+from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.core.readings import Readings
+from consilience.models.constants import CONSTANTS
+
+_A_STAMP = "Give every row a number, or every row a date, as from pandas.to_datetime."
+
+
+@dataclass(frozen=True)
+class Recordings:
+    """Rows put in order, one recording after another.
+
+    Attributes
+    ----------
+    names, starts
+        The id of each recording, and the position of its first row.
+    order
+        The position in the input of each row, or None if the recordings were not interleaved.
+    times, dated
+        The time of each row, if given, and whether those were dates or durations, which are now in seconds.
+    """
+
+    rows: int
+    names: Array
+    starts: Integers
+    order: Integers | None = None
+    times: Floats | None = None
+    dated: bool = False
+
+    @property
+    def begins(self) -> Booleans:
+        begins = np.zeros(self.rows, dtype=bool)
+        begins[self.starts] = True
+        return begins
+
+    @property
+    def numbers(self) -> Integers:
+        """The number of each row's recording."""
+        return np.cumsum(self.begins) - 1
+
+    def ordered(self, values: Array) -> Array:
+        return values if self.order is None else values[self.order]
+
+    def restored(self, values: Array) -> Array:
+        """Undo `ordered`."""
+        return values if self.order is None else values[np.argsort(self.order)]
+
+    def interval(self) -> float | None:
+        """Return the usual time from one row to the next."""
+        if self.times is None:
+            return None
+        waits = np.diff(self.times)[~self.begins[1:]]
+        if not (waits > 0).any():
+            raise ValueError("times never advances within a recording. Give finer time stamps, or leave them out.")
+        return float(np.median(waits[waits > 0]))
+
+    def steps(self, interval: float | None) -> Floats:
+        """Return the time since the row before, in usual intervals. It is infinite at the start of a recording."""
+        steps = np.ones(self.rows)
+        if self.times is not None and interval is not None:
+            steps[1:] = np.diff(self.times) / interval
+        steps[self.starts] = np.inf
+        return steps
+
+
+def read_recordings(sequences: Any, times: Any, batch: Batch) -> Recordings:
+    """Read one id a row, or one id for all rows. Without any, all rows are one recording."""
+    if sequences is None or np.isscalar(sequences):
+        numbers, names = np.zeros(batch.rows, dtype=int), np.array([sequences][: batch.rows], dtype=object)
+    else:
+        ids = per_row(sequences, "sequences", batch)
+        numbers, names = pd.factorize(ids.values)
+        ids.reject(numbers < 0, "Give every row the id of its recording.")
+    order = np.argsort(numbers, kind="stable") if (numbers[1:] < numbers[:-1]).any() else None
+    sizes = np.bincount(numbers, minlength=len(names))
+    recordings = Recordings(batch.rows, np.asarray(names), np.cumsum(sizes) - sizes, order)
+    if times is None:
+        return recordings
+    stamps = per_row(times, "times", batch)
+    seconds, dated = _seconds(stamps)
+    stamps.reject(~np.isfinite(seconds), _A_STAMP)
+    seconds = recordings.ordered(seconds)
+    stamps.reject(
+        recordings.restored((np.diff(seconds, prepend=-np.inf) < 0) & ~recordings.begins),
+        "That is earlier than the row before it. Sort each recording by time, or give each its own id in sequences.",
+    )
+    return Recordings(batch.rows, recordings.names, recordings.starts, order, seconds, dated)
+
+
+def read_time(time: Any) -> tuple[float, bool]:
+    """Read one time stamp, as `read_recordings` would."""
+    if isinstance(time, timedelta | np.timedelta64):
+        seconds, dated = pd.Timedelta(time).total_seconds(), True
+    elif isinstance(time, date | np.datetime64) and not pd.isna(time):
+        seconds, dated = pd.Timestamp(time).timestamp(), True
+    else:
+        seconds, dated = float(time) if isinstance(time, Real) else np.nan, False
+    if not np.isfinite(seconds):
+        raise ValueError(f"time is {time!r}. Give a number, or a date such as datetime.now().")
+    return seconds, dated
+
+
+def _seconds(stamps: Readings) -> tuple[Floats, bool]:
+    kind = pd.api.types.infer_dtype(stamps.values, skipna=True)
+    if kind.startswith("timedelta"):
+        return pd.to_timedelta(stamps.values).total_seconds().to_numpy(), True
+    if kind.startswith("date"):
+        return (pd.to_datetime(stamps.values, utc=True) - pd.Timestamp(0, tz="UTC")).total_seconds().to_numpy(), True
+    if stamps.values.dtype.kind not in "fiu":
+        stamps.reject(np.array([not isinstance(value, Real) for value in stamps.values], dtype=bool), _A_STAMP)
+    return stamps.numbers()[:, 0], False
+
+
+def held_out_together(recordings: Recordings, labels: Integers) -> Integers | None:
+    """Group the rows for holding out, because neighbouring rows give each other away.
+
+    The groups are whole recordings if they can be. While there are too few, or one holds nearly all rows of some class,
+    the longest are cut into runs.
+    """
+    labels, numbers = recordings.ordered(labels), recordings.numbers
+    known, position = labels >= 0, np.arange(recordings.rows) - recordings.starts[numbers]
+    length, groups, counted = recordings.rows, numbers, known if known.any() else ~known
+    while length > 1 and not _is_spread(groups[counted], np.maximum(labels[counted], 0)):
+        length = length // 2 if length < recordings.rows else max(recordings.rows // (2 * CONSTANTS.folds), 1)
+        groups = np.cumsum(position % length == 0) - 1
+    return recordings.restored(groups) if length > 1 else None
+
+
+def _is_spread(groups: Integers, labels: Integers) -> bool:
+    """Tell whether the other groups could teach about each one. A few rare classes may be left untaught."""
+    cells, counts = np.unique(groups * (labels.max() + 1) + labels, return_counts=True)
+    untaught = counts > CONSTANTS.most_held_out * np.bincount(labels)[cells % (labels.max() + 1)]
+    is_varied = len(np.unique(groups)) >= CONSTANTS.fewest_recordings
+    return bool(is_varied and counts[untaught].sum() <= CONSTANTS.untaught_share * len(labels))

@@ -1,0 +1,148 @@
+"""Have the sources report on recordings, and follow each one's health through them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from threading import Lock
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from consilience.core.batch import Batch
+from consilience.core.chunks import CHUNK_VALUES, for_chunks
+from consilience.core.numerics import MISSING, Booleans, Floats, Integers
+from consilience.models.model import FittedModel
+from consilience.models.sequences import step, sweeps
+from consilience.models.sequences.chain import Chain
+from consilience.models.sequences.marks import marks_of
+from consilience.models.trust.reports import Likelihoods, Report, Reports, States
+
+
+@dataclass(kw_only=True)
+class Memory:
+    """Where the filter stands in one recording: a `step.State`, with each source's last reading and the last time."""
+
+    belief: Floats
+    health: Floats
+    evidence: Floats
+    run: Integers
+    marks: Integers
+    time: float = np.nan
+
+    @classmethod
+    def blank(cls, chain: Chain) -> Self:
+        first, zeros = step.first_state(chain), np.zeros(len(chain.response), dtype=np.int64)
+        return cls(belief=first.belief, health=first.health, evidence=first.evidence, run=zeros - 1, marks=zeros)
+
+
+class Heard(NamedTuple):
+    """Each source's report on all rows, (rows, sources) arrays about those, and each classifier's evidence by itself."""
+
+    reports: Sequence[Report]
+    present: Booleans
+    kinds: Integers
+    marks: Integers
+    evidence: Floats
+
+
+class Links(NamedTuple):
+    """For each row, whether it begins a recording, and the (rows, 1) links of class and health to the row before."""
+
+    begins: Booleans
+    label: Floats
+    health: Floats
+
+
+class Monitor:
+    def __init__(self, model: FittedModel, chain: Chain) -> None:
+        self.model, self.chain, trust = model, chain, model.trust
+        self._classifiers = np.flatnonzero(trust.is_classifier)
+        self._calibration = trust.take(self._classifiers)
+        self._width = len(model.sources) * len(model.classes)
+        self._chunk_rows = max(CHUNK_VALUES // (4 * self._width), 1)
+        # The evidence of each state is worked out once. Its rows are those of `chain.repeats`, and a last one is flat.
+        self._evidence = np.ones((len(chain.repeats) + 1, len(model.classes)))
+        for source, (table, first) in enumerate(zip(model.numbers.tables, chain.repeat_rows, strict=True)):
+            if table is not None:
+                states = Reports.of([States(np.arange(len(table)))], [table], trust.class_shares)
+                evidence = step.lone_evidence(trust.take([source]), states.probabilities, states.present)
+                self._evidence[first : first + len(table)] = evidence[0]
+
+    def hear(self, batch: Batch) -> Heard:
+        """The caller has the batch's ledger warn."""
+        model, shape = self.model, (batch.rows, len(self.model.sources))
+        kinds, marks = np.empty(shape, np.int32), np.zeros(shape, np.int64)
+        likelihoods, evidence = np.empty((2, len(self._classifiers), batch.rows, len(model.classes)))
+        scored = dict(zip(self._classifiers.tolist(), likelihoods, strict=True))
+
+        def work(rows: slice) -> None:
+            for at, (name, source) in enumerate(model.sources.items()):
+                report = model.report(at, name, batch, rows)
+                if at in scored:
+                    scored[at][rows], kinds[rows, at] = report.values, report.values.argmax(axis=1)
+                else:
+                    kinds[rows, at] = report.values
+                if name in batch.columns:
+                    marks[rows, at] = marks_of(source, report, batch, name, rows)
+            if scored:
+                evidence[:, rows], missing = self._calibrated(likelihoods[:, rows]), np.isnan(likelihoods[:, rows, 0])
+                kinds[rows, self._classifiers] = np.where(missing.T, MISSING, kinds[rows, self._classifiers])
+
+        if batch.rows == 1:
+            work(slice(0, 1))
+        else:
+            for_chunks(work, batch.rows, 4 * self._width, threaded=model.is_threadsafe(batch))
+        reports = [Likelihoods(scored[at]) if at in scored else States(own) for at, own in enumerate(kinds.T)]
+        return Heard(reports, kinds >= 0, kinds, marks, evidence)
+
+    def filtered(self, heard: Heard, links: Links, rows: slice, memory: Memory, health: Floats) -> None:
+        """Write the `health` in some rows, going on from the `memory`."""
+        for part in self._chunks(rows):
+            runs = sweeps.count_runs(heard.marks[part], heard.present[part], links.begins[part], memory.marks, memory.run)
+            clues = self._clues(heard, links, part, runs, memory.evidence)
+            sweeps.watch(self.chain, self.model.trust.class_shares, clues, memory.health, health[part, None])
+            memory.evidence = clues.evidence[-1].copy()
+
+    def smoothed(self, heard: Heard, links: Links) -> Floats:
+        """Return the (rows, sources, 3) health given whole recordings. The two directions run at once."""
+        blank, shares = Memory.blank(self.chain), self.model.trust.class_shares
+        runs = sweeps.count_runs(heard.marks, heard.present, links.begins, blank.marks, blank.run)
+        parts, health = list(self._chunks(slice(0, len(runs)))), np.empty((*runs.shape, 3))
+        is_halfway, lock = set[int](), Lock()
+
+        def sweep(directions: slice) -> None:
+            backwards = bool(directions.start)
+            chain, joint = self.chain.backwards() if backwards else self.chain, blank.health.copy()
+            for part in reversed(parts) if backwards else parts:
+                before = self._lone_evidence(heard, slice(part.start - 1, part.start)) if part.start else blank.evidence
+                clues, found = self._clues(heard, links, part, runs[part], before), np.empty_like(health[part])
+                sweeps.watch(chain, shares, clues, joint, found[:, None], backwards=backwards)
+                with lock:
+                    joined = part.start in is_halfway
+                    health[part] = sweeps.with_hindsight(self.chain, health[part], found) if joined else found
+                    is_halfway.add(part.start)
+
+        for_chunks(sweep, 2, CHUNK_VALUES, threaded=len(parts) > 1)
+        return health
+
+    def _chunks(self, rows: slice) -> Iterator[slice]:
+        for start in range(rows.start, rows.stop, self._chunk_rows):
+            yield slice(start, min(start + self._chunk_rows, rows.stop))
+
+    def _calibrated(self, likelihoods: Floats) -> Floats:
+        """Return the classifiers' evidence. One tall report serves for them all, which saves a call for each."""
+        tall = Likelihoods(likelihoods.reshape(-1, likelihoods.shape[2]))
+        reports = Reports.of([tall], [None], self.model.trust.class_shares)
+        present = reports.present.reshape(likelihoods.shape[:2])
+        return np.asarray(step.lone_evidence(self._calibration, reports.probabilities.reshape(likelihoods.shape), present))
+
+    def _clues(self, heard: Heard, links: Links, rows: slice, runs: Integers, before: Floats) -> sweeps.Clues:
+        evidence = np.concatenate([before, self._lone_evidence(heard, rows)])
+        kinds = np.maximum(heard.kinds[rows, None], 0)
+        return sweeps.Clues(evidence[:, None], kinds, runs[:, None], links.label[rows], links.health[rows])
+
+    def _lone_evidence(self, heard: Heard, rows: slice) -> Floats:
+        entries = np.where(heard.present[rows], heard.kinds[rows] + self.chain.repeat_rows, -1)
+        evidence = self._evidence.take(entries, axis=0)
+        if len(self._classifiers):
+            evidence[:, self._classifiers] = heard.evidence[:, rows].swapaxes(0, 1)
+        return evidence

@@ -1,0 +1,42 @@
+"""Learn how often a working source repeats its reading exactly, so that one that rightly does is not called frozen."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from consilience.core.numerics import Floats, Integers
+from consilience.models.constants import CONSTANTS
+from consilience.models.sequences.chain import RUN_STAGES, Chain
+from consilience.models.sources.base import Source
+
+
+def repeat_chances(kinds: Integers, runs: Integers, recording: Integers, sizes: list[int]) -> Floats:
+    """Return the `repeats` of a chain, from (rows, sources) `kinds` and `runs`. Source i has `sizes[i]` kinds."""
+    blocks, stages = [], len(RUN_STAGES) + 1
+    for kind, run, size in zip(kinds.T, runs.T, sizes, strict=True):
+        heard = np.flatnonzero(run >= 0)
+        followed = recording[heard[1:]] == recording[heard[:-1]]
+        earlier, later = heard[:-1][followed], heard[1:][followed]
+        cells = kind[earlier] * stages + np.searchsorted(RUN_STAGES, run[earlier] + 1, side="right")
+        tries, ends = (np.bincount(cells, w, size * stages).reshape(size, stages) for w in (None, run[later] == 0))
+        ending = np.empty((size, stages))
+        expected = np.full(size, (ends.sum() + 0.5) / (tries.sum() + 1))
+        for stage in range(stages):
+            seen = (ends[:, stage] + CONSTANTS.run_rows * expected) / (tries[:, stage] + CONSTANTS.run_rows)
+            # The longest runs in training all ended, which is no reason to think that a longer one cannot be.
+            ending[:, stage] = np.minimum(seen, expected) if stage else seen
+            expected = ending[:, stage] * CONSTANTS.run_ageing
+        blocks.append(1 - ending)
+    return np.vstack(blocks)
+
+
+def with_states(chain: Chain, before: Mapping[str, Source], after: Mapping[str, Source]) -> Chain:
+    """Follow sources that have gained states. Nothing is known of a new one's repeats, so they are no evidence."""
+    blocks = np.split(chain.repeats, chain.repeat_rows[1:])
+    for at, (old, new) in enumerate(zip(before.values(), after.values(), strict=True)):
+        if old.states_ is not None and new.states_ is not None:
+            rows = dict(zip(old.states_, blocks[at], strict=True))
+            blocks[at] = np.array([rows.get(state, np.ones(chain.repeats.shape[1])) for state in new.states_])
+    sizes = list(map(len, blocks))
+    return replace(chain, repeats=np.vstack(blocks), repeat_rows=np.cumsum(sizes) - sizes)
