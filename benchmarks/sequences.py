@@ -71,7 +71,9 @@ def sound_rows(fusion, X, y, recordings):
         for way, options in WAYS.items():
             probability = model.predict_proba(X, sequences=recordings, **options)
             cells[f"{name}{way.lower()}" if name else way] = cell(scores(fusion, probability, y))
-    return cells | {"Likeliest path": f"{100 * (fusion.infer(X, sequences=recordings)['path'] == y.to_numpy()).mean():.1f}"}
+    return cells | {
+        "Likeliest path": f"{100 * (fusion.infer(X, sequences=recordings)['path'] == y.to_numpy()).mean():.1f}"
+    }
 
 
 def failing_rows(fusion, X, y, recordings, how):
@@ -158,10 +160,16 @@ def tables(data):
         (X, y, recordings), test = read(data, name)
         fitted[name] = cs.BayesFusion().fit(X, y, sequences=recordings), test
     errors = {
-        f"{sources} sources": {way: f"{gap.mean():.4f}, {gap.max():.2f}" for way, gap in zip(WAYS, health_errors(sources, 3000), strict=True)}
+        f"{sources} sources": {
+            way: f"{gap.mean():.4f}, {gap.max():.2f}"
+            for way, gap in zip(WAYS, health_errors(sources, 3000), strict=True)
+        }
         for sources in (2, 3, 4, 5)
     }
     with patch.object(compiling, "WORTH_COMPILING", 0):
         kinds = [("votes", 5), ("measurements", 2), ("scores", 12)]
         speeds = {f"Six {kind}, {classes} classes": speed(kind, classes) for kind, classes in kinds}
-    return real_tables(fitted) | {"time error": table(errors, "Mean and largest error"), "time speed": table(speeds, "A million rows")}
+    return real_tables(fitted) | {
+        "time error": table(errors, "Mean and largest error"),
+        "time speed": table(speeds, "A million rows"),
+    }

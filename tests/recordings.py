@@ -68,7 +68,7 @@ def exact_health(fusion, X):
 
 
 def health_errors(sources, rows):
-    """Return the errors of the filter's and the smoother's `fault`, where one source after another fails for a while."""
+    """Return the errors of the filter's and the smoother's `fault`, as one source after another fails."""
     rng = np.random.default_rng(sources)
     y = lasting(2000 + rows, rng)
     X = pd.DataFrame({f"sensor{at}": rng.normal(y, 0.5) for at in range(sources)})
@@ -76,7 +76,9 @@ def health_errors(sources, rows):
     readings = X[2000:].to_numpy().copy()
     for turn, start in enumerate(range(50, rows - 100, 150)):
         source = turn % sources
-        readings[start : start + 100, source] = X.iloc[start : start + 100, source] if turn % 4 < 3 else readings[start, source]
+        readings[start : start + 100, source] = (
+            X.iloc[start : start + 100, source] if turn % 4 < 3 else readings[start, source]
+        )
     X = pd.DataFrame(readings, columns=X.columns)
     ours = [fusion.infer(X, sequences=0, look_ahead=ahead)["health"].to_numpy() for ahead in (False, True)]
     return [np.abs(mine - exact)[..., 0] for mine, exact in zip(ours, exact_health(fusion, X), strict=True)]

@@ -160,11 +160,12 @@ class Constants:
     soundness: tuple[float, float] = (0.1, 0.9)
     #: No change of report is taken to be more surprising than one in ten, or one false jump could carry the class.
     most_steadiness: float = 0.9
-    #: The suspicions that are tried, the weight of rows with simulated failures, and the price of a false alarm.
-    suspicions: tuple[float, ...] = (0.0, 0.15, 0.3, 0.5)
+    #: The suspicions that are tried, the weight of rows with simulated failures, and the price of a wrong verdict.
+    suspicions: tuple[float, ...] = (0.0, 0.15, 0.3, 0.5, 0.75, 1.0)
     replayed_share: float = 0.5
     false_alarm_nats: float = 0.3
-    #: A run of equal readings is expected to be this much less likely to end each time its length doubles, and that
+    missed_failure_nats: float = 0.05
+    #: The odds that a run of equal readings ends are expected to fall by this each time its length doubles, and that
     #: expectation counts as this many rows.
     run_ageing: float = 0.75
     run_rows: float = 2.0

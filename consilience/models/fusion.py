@@ -384,7 +384,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         )
 
         def chain(model: FittedModel, state: TrainingState) -> Chain | None:
-            return recordings and declared_chain(learn_chain(model, state, problem.batch, recordings))
+            return declared_chain(learn_chain(model, state, problem.batch, recordings)) if recordings else None
 
         self._learn(state, sources, training.classes, recorded_reader(X), chain)
         self.n_features_in_ = np.shape(X)[1] if isinstance(X, pd.DataFrame) else len(problem.batch.columns)

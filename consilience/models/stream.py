@@ -15,6 +15,7 @@ from consilience.models.data.recordings import read_recordings, read_time
 from consilience.models.engines.bayes import BayesEngine
 from consilience.models.engines.monitor import Memory, Monitor
 from consilience.models.engines.over_time import TimeEngine, chain_of, follow, lasting_fault, require_clock
+from consilience.models.engines.recognition import allowing_for_unknown
 from consilience.models.engines.result import labels_variable
 from consilience.models.model import FittedModel
 from consilience.models.sequences.chain import CONDITIONS
@@ -57,7 +58,7 @@ class Stream:
         followed = follow(self._engine, self._monitor, batch, heard, steps, [(slice(0, 1), memory)])
         self.memories[sequence], memory.time = memory, seconds
         batch.ledger.warn()
-        probability = np.asarray(followed.judged.probability)[0]
+        probability = allowing_for_unknown(np.asarray(followed.judged.probability), self.model, batch)[0]
         return self._labelled(probability, lasting_fault(followed)[0], followed.health[0])
 
     def infer(self, X: Any, *, sequences: Any = None, times: Any = None) -> xr.Dataset:
@@ -81,7 +82,7 @@ class Stream:
         self.memories.pop(sequence, None)
 
     def _labelled(self, probability: Floats, fault: Floats, health: Floats) -> xr.Dataset:
-        variables = {
+        variables: dict[Hashable, xr.Variable] = {
             "probability": xr.Variable(("label",), probability, fastpath=True),
             "decision": labels_variable((), self.model.classes[probability.argmax(), ...].copy()),
             "fault": xr.Variable(("source",), fault, fastpath=True),
@@ -108,8 +109,13 @@ def _one_row(record: Any, model: FittedModel) -> Batch:
     """Read a record. Plain values under the sources' names take a short cut, which spares making a table."""
     if isinstance(record, dict) and record.keys() <= model.sources.keys():
         given = {name: value for name, value in record.items() if value is not None}
-        if all(isinstance(value, _PLAIN) or (type(value) is np.ndarray and value.ndim == 1) for value in given.values()):
-            columns = {name: Column(np.array([value], object if isinstance(value, str) else None)) for name, value in given.items()}
+        if all(
+            isinstance(value, _PLAIN) or (type(value) is np.ndarray and value.ndim == 1) for value in given.values()
+        ):
+            columns = {
+                name: Column(np.array([value], object if isinstance(value, str) else None))
+                for name, value in given.items()
+            }
             return Batch(columns, 1, Ledger("Source", None))
     if not isinstance(record, Mapping | pd.Series | pd.DataFrame):
         raise TypeError(f"A record is a mapping from source to reading, or a row of a table, not {show(record)}.")

@@ -1,6 +1,8 @@
 """Check answers over time against pgmpy, on the unrolled chain."""
 
 import warnings
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -44,7 +46,7 @@ def check_recordings(engine: TimeEngine, batch: Batch) -> xr.Dataset:
 
     theirs, classes = np.empty_like(alone), model.classes.tolist()
     for start, stop in zip(recordings.starts, stops, strict=True):
-        network, witnessed = unrolled(chain, classes, engine.steps[start:stop]), {}
+        network, witnessed = unrolled(chain, classes, engine.steps[start:stop]), dict[Hashable, Floats]()
         for row in range(start, stop):
             novelty = 1 - (1 - chain.novelty) * followed.link[row]
             witnessed[f"{CLASS_NODE}[{row - start}]"] = (alone[row] / chain.prior) ** novelty
@@ -66,7 +68,7 @@ def check_recordings(engine: TimeEngine, batch: Batch) -> xr.Dataset:
     return xr.Dataset(variables, {"node": [CLASS_NODE]}).assign_coords(batch.coordinate())
 
 
-def _vector(value: object, states: list[object]) -> Floats:
+def _vector(value: Any, states: list[Any]) -> Floats:
     """Write a state out as a vector. A missing one gives zeros or NaN."""
     if np.ndim(value):
         return np.asarray(value, dtype=float)

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from consilience.core import chunks
 from consilience.core.batch import Batch
-from consilience.core.chunks import CHUNK_VALUES, for_chunks
 from consilience.core.numerics import MISSING, Booleans, Floats, Integers
 from consilience.models.model import FittedModel
 from consilience.models.sequences import step, sweeps
@@ -35,7 +35,7 @@ class Memory:
 
 
 class Heard(NamedTuple):
-    """Each source's report on all rows, (rows, sources) arrays about those, and each classifier's evidence by itself."""
+    """Each source's report, (rows, sources) arrays about those, and each classifier's evidence by itself."""
 
     reports: Sequence[Report]
     present: Booleans
@@ -58,7 +58,7 @@ class Monitor:
         self._classifiers = np.flatnonzero(trust.is_classifier)
         self._calibration = trust.take(self._classifiers)
         self._width = len(model.sources) * len(model.classes)
-        self._chunk_rows = max(CHUNK_VALUES // (4 * self._width), 1)
+        self._chunk_rows = max(chunks.CHUNK_VALUES // (4 * self._width), 1)
         # The evidence of each state is worked out once. Its rows are those of `chain.repeats`, and a last one is flat.
         self._evidence = np.ones((len(chain.repeats) + 1, len(model.classes)))
         for source, (table, first) in enumerate(zip(model.numbers.tables, chain.repeat_rows, strict=True)):
@@ -90,14 +90,16 @@ class Monitor:
         if batch.rows == 1:
             work(slice(0, 1))
         else:
-            for_chunks(work, batch.rows, 4 * self._width, threaded=model.is_threadsafe(batch))
+            chunks.for_chunks(work, batch.rows, 4 * self._width, threaded=model.is_threadsafe(batch))
         reports = [Likelihoods(scored[at]) if at in scored else States(own) for at, own in enumerate(kinds.T)]
         return Heard(reports, kinds >= 0, kinds, marks, evidence)
 
     def filtered(self, heard: Heard, links: Links, rows: slice, memory: Memory, health: Floats) -> None:
         """Write the `health` in some rows, going on from the `memory`."""
         for part in self._chunks(rows):
-            runs = sweeps.count_runs(heard.marks[part], heard.present[part], links.begins[part], memory.marks, memory.run)
+            runs = sweeps.count_runs(
+                heard.marks[part], heard.present[part], links.begins[part], memory.marks, memory.run
+            )
             clues = self._clues(heard, links, part, runs, memory.evidence)
             sweeps.watch(self.chain, self.model.trust.class_shares, clues, memory.health, health[part, None])
             memory.evidence = clues.evidence[-1].copy()
@@ -121,7 +123,7 @@ class Monitor:
                     health[part] = sweeps.with_hindsight(self.chain, health[part], found) if joined else found
                     is_halfway.add(part.start)
 
-        for_chunks(sweep, 2, CHUNK_VALUES, threaded=len(parts) > 1)
+        chunks.for_chunks(sweep, 2, chunks.CHUNK_VALUES, threaded=len(parts) > 1)
         return health
 
     def _chunks(self, rows: slice) -> Iterator[slice]:
@@ -133,7 +135,9 @@ class Monitor:
         tall = Likelihoods(likelihoods.reshape(-1, likelihoods.shape[2]))
         reports = Reports.of([tall], [None], self.model.trust.class_shares)
         present = reports.present.reshape(likelihoods.shape[:2])
-        return np.asarray(step.lone_evidence(self._calibration, reports.probabilities.reshape(likelihoods.shape), present))
+        return np.asarray(
+            step.lone_evidence(self._calibration, reports.probabilities.reshape(likelihoods.shape), present)
+        )
 
     def _clues(self, heard: Heard, links: Links, rows: slice, runs: Integers, before: Floats) -> sweeps.Clues:
         evidence = np.concatenate([before, self._lone_evidence(heard, rows)])

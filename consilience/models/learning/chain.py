@@ -49,10 +49,15 @@ def learn_chain(model: FittedModel, state: TrainingState, batch: Batch, recordin
     """`state` holds all rows of the `batch`, in its order."""
     rows, settings, interval = state.rows, state.settings, recordings.interval()
     numbers, steps = replace(model.numbers, prior=state.class_shares), recordings.steps(interval)
-    present = recordings.ordered(np.column_stack([report.present for report in rows.reports]))
-    kinds = recordings.ordered(np.column_stack([step.kind_of(report) for report in rows.reports]))
+    # In training a rule's silence is a state of its own, but in prediction it is a missing reading.
+    reports = [
+        report.without(report.values == len(source.states_ or ()) - 1) if source.silent_ else report
+        for report, source in zip(rows.reports, model.sources.values(), strict=True)
+    ]
+    present = recordings.ordered(np.column_stack([report.present for report in reports]))
+    kinds = recordings.ordered(np.column_stack([step.kind_of(report) for report in reports]))
     marks = np.zeros(kinds.shape, dtype=np.int64)
-    for at, ((name, source), report) in enumerate(zip(model.sources.items(), rows.reports, strict=True)):
+    for at, ((name, source), report) in enumerate(zip(model.sources.items(), reports, strict=True)):
         if name in batch.columns:
             marks[:, at] = marks_of(source, report, batch, name, slice(0, batch.rows))
     none_yet = np.zeros(len(rows.reports), dtype=np.int64)
@@ -178,16 +183,17 @@ def _with_suspicion(chain: Chain, numbers: Numbers, sound: Lanes, replayed: Lane
     """Weigh what suspicion costs on the real rows against what it wins when some sources report on other times."""
 
     def cost(candidate: Chain) -> float:
-        (loss, alarms), (spoilt, _) = (_tried(candidate, numbers, lanes) for lanes in (sound, replayed))
-        return loss + CONSTANTS.replayed_share * spoilt + CONSTANTS.false_alarm_nats * alarms
+        (loss, alarms), (spoilt, missed) = (_tried(candidate, numbers, lanes) for lanes in (sound, replayed))
+        with_failures = spoilt + CONSTANTS.missed_failure_nats * missed
+        return loss + CONSTANTS.false_alarm_nats * alarms + CONSTANTS.replayed_share * with_failures
 
     return min((replace(chain, suspicion=suspicion) for suspicion in CONSTANTS.suspicions), key=cost)
 
 
 def _tried(chain: Chain, numbers: Numbers, lanes: Lanes) -> tuple[float, float]:
-    """Return the log loss of smoothing, and the share of the reports that it takes for failed."""
+    """Return the log loss of smoothing, and the share of the reports whose health it gets wrong."""
     soundness = lanes.health(chain, numbers)[..., 0]
     weight = step.weights(chain, soundness) * (lanes.runs >= 0)
     row = lanes.row_posterior(numbers, weight)
     answers = step.blended(chain, lanes.beliefs(chain, row)[1], row, weight.sum(axis=-1))
-    return lanes.mean(lanes.losses(answers)), lanes.mean((soundness < 0.5).mean(axis=-1))
+    return lanes.mean(lanes.losses(answers)), lanes.mean(((soundness < 0.5) != lanes.failed).mean(axis=-1))

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from consilience.core.numerics import Array, Floats, Integers
+from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.recordings import Recordings
 from consilience.models.learning.rows import most_kept
@@ -30,6 +30,8 @@ class Lanes:
     steps: Floats
     kinds: Integers
     runs: Integers
+    #: The (lanes, sources) that were made to fail.
+    failed: Booleans | bool = False
 
     def evidence(self, numbers: Numbers) -> Floats:
         """Return each source's evidence by itself, after one row of none."""
@@ -59,7 +61,7 @@ class Lanes:
         return np.array([filtered, sweeps.smooth(chain, evidence, link, filtered)])
 
     def losses(self, probability: Floats) -> Floats:
-        rows, lanes = np.indices(self.labels.shape, sparse=True)
+        rows, lanes = np.indices(self.labels.shape)
         return -np.log(np.maximum(probability[..., rows, lanes, self.labels], LEAST_MESSAGE))
 
     def mean(self, values: Array) -> float:
@@ -90,7 +92,7 @@ class Lanes:
             np.take_along_axis(values.reshape(-1, sources), donors.T, axis=0).reshape(values.shape).copy()
             for values in (self.kinds, self.runs)
         )
-        return replace(self, reports=reports, kinds=kinds, runs=runs)
+        return replace(self, reports=reports, kinds=kinds, runs=runs, failed=failed.T)
 
 
 def lanes_of(state: TrainingState, recordings: Recordings, steps: Floats, kinds: Integers, runs: Integers) -> Lanes:

@@ -26,7 +26,8 @@ def repeat_chances(kinds: Integers, runs: Integers, recording: Integers, sizes: 
             seen = (ends[:, stage] + CONSTANTS.run_rows * expected) / (tries[:, stage] + CONSTANTS.run_rows)
             # The longest runs in training all ended, which is no reason to think that a longer one cannot be.
             ending[:, stage] = np.minimum(seen, expected) if stage else seen
-            expected = ending[:, stage] * CONSTANTS.run_ageing
+            aged = ending[:, stage] * CONSTANTS.run_ageing
+            expected = aged / (aged + 1 - ending[:, stage])
         blocks.append(1 - ending)
     return np.vstack(blocks)
 

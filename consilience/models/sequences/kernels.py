@@ -1,6 +1,6 @@
 """`sweeps.py` again, in Numba, for long recordings."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -34,7 +34,8 @@ def count_runs(marks: Integers, present: Booleans, begins: Booleans, last: Integ
 def watch(chain: "Chain", shares: Floats, clues: "Clues", joint: Floats, backwards: bool, health: Floats) -> None:
     moves = chain.transitions, chain.prior, chain.health_transitions, chain.health_prior
     sources = chain.steadiness, chain.response, chain.suspicion, chain.repeats, chain.repeat_rows, chain.run_stages
-    _watch(*clues, *moves, *sources, shares, joint, backwards, health)
+    arguments: tuple[Any, ...] = (*clues, *moves, *sources, shares, joint, backwards, health)
+    _watch(*arguments)
 
 
 @kernel
@@ -147,7 +148,7 @@ def _share_the_class(now: Floats, spread: Floats, totals: Floats, belief: Floats
 
 
 @inline
-def _sum_over_classes(now: Floats, health: Floats, row: int) -> None:
+def _sum_over_classes(now: Floats, health: Floats, row: np.uintp) -> None:
     sources = np.uintp(health.shape[1])
     classes = np.uintp(now.shape[1]) // sources
     for source in range(sources):
@@ -206,7 +207,7 @@ def likeliest_path(evidence: Floats, link: Floats, transitions: Floats, prior: F
             reached[label], came_from[row, label] = top, origin
         _hear(reached, evidence, row)
         best, reached = reached, best
-    path, label = np.empty(rows, np.int64), best.argmax()
+    path, label = np.empty(rows, np.int64), int(best.argmax())
     for row in range(rows - 1, -1, -1):
         path[row], label = label, came_from[row, label]
     return path

@@ -46,7 +46,15 @@ def count_runs(marks: Integers, present: Booleans, begins: Booleans, last: Integ
     return np.where(present[1:], runs, -1).astype(np.int32)
 
 
-def watch(chain: Chain, class_shares: Floats, clues: Clues, joint: Floats, out: Floats | None = None, *, backwards: bool = False) -> Floats:
+def watch(
+    chain: Chain,
+    class_shares: Floats,
+    clues: Clues,
+    joint: Floats,
+    out: Floats | None = None,
+    *,
+    backwards: bool = False,
+) -> Floats:
     """Return each source's health in each row, from the rows up to it. The state, `joint`, is brought up to date.
 
     Going `backwards`, with the reversed chain, a row's health is that which the later rows alone foretell.
@@ -79,7 +87,9 @@ def with_hindsight(chain: Chain, health: Floats, foretold: Floats) -> Floats:
     return both
 
 
-def follow(chain: Chain, evidence: Floats, link: Floats, belief: Floats, out: Floats | None = None, *, backwards: bool = False) -> Floats:
+def follow(
+    chain: Chain, evidence: Floats, link: Floats, belief: Floats, out: Floats | None = None, *, backwards: bool = False
+) -> Floats:
     """Return the belief about the class in each row, as `watch` does for health. `belief` is brought up to date."""
     beliefs = np.empty_like(evidence) if out is None else out
     if len(belief) == 1 and (kernels := KERNELS.for_work(len(link) * _TURN + evidence.size)):
