@@ -21,7 +21,8 @@ class Baselines:
     """Each source alone, and their mean, product and stacking, all on uncalibrated reports."""
 
     def __init__(self, fold: Fold) -> None:
-        self._fusion, self.test = fold.fit(BayesFusion.naive())
+        # Without `calibrate` a measurement has coarse levels, and so would seem weaker alone than it is in a fusion.
+        self._fusion, self.test = fold.fit(BayesFusion.naive(calibrate=True))
         held_out = self._fusion.training_.held_out()
         self._prior, self._stacker = self._fusion.training_.class_shares, None
         if len(np.unique(held_out.labels)) > 1:

@@ -116,6 +116,18 @@ def test_it_says_when_fusing_does_not_help():
     assert not re.search("Use |depends|dropped", said)
 
 
+def test_one_sharp_number_is_not_credited_to_fusing():
+    rng = np.random.default_rng(0)
+    y = (np.arange(2000) % 50 == 0).astype(int)
+    assert not re.search("Fusing helps|leak", evaluated({"a": rng.normal(4 * y), "b": rng.normal(size=2000)}, y))
+
+
+def test_a_flag_that_marks_part_of_a_rare_class_is_a_leak():
+    y = (np.arange(1000) % 20 == 0).astype(int)
+    X = {"a": np.random.default_rng(0).normal(y), "repaired": y * (np.arange(1000) < 600)}
+    assert evaluated(X, y).startswith("'repaired' is likely a leak")
+
+
 def test_it_says_when_a_baseline_wins():
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=300)

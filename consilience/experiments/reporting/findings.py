@@ -144,7 +144,9 @@ def _sources(seen: Assessment) -> str | None:
     if not len(spare):
         return f"{first} None can be dropped for less than half a point."
     names = listing(spare[::-1], _MOST_NAMED)
-    return f"{first} {names} can be dropped{' together' * (len(spare) > 1)} for less than half a point."
+    single = seen.leader("source").removesuffix(" alone")
+    repeated = f" Though {single!r} is the best alone, the others repeat what it says." * (single in spare)
+    return f"{first} {names} can be dropped{' together' * (len(spare) > 1)} for less than half a point.{repeated}"
 
 
 def _weak_class(seen: Assessment) -> str | None:

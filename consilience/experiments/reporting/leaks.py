@@ -1,6 +1,7 @@
 """Sources that know the class too well, as a column does that was filled in afterwards."""
 
 import numpy as np
+import pandas as pd
 from sklearn.tree import DecisionTreeClassifier
 
 from consilience.core.numerics import Array, Integers
@@ -9,7 +10,7 @@ from consilience.core.wording import show
 
 # A leak leaves at most this share of the mistakes of naming the commonest class, which must number at least so many.
 _LEFT, _ENOUGH_MISTAKES = 0.02, 8
-# So many rows of a rare class, caught with no false alarm, are suspicious too.
+# So many rows of a rare class, flagged with no false alarm, are suspicious too. The tail of a number may be that pure.
 _FLAWLESS_CATCHES = 20
 
 
@@ -23,7 +24,8 @@ def leak_in(readings: Readings, decision: Integers, truth: Integers, rare: Integ
         return f"by itself it gives the class in {right[present].sum():,} of {present.sum():,} rows"
     if _is_too_few(_plain_mistakes(truth[present]) + _plain_mistakes(truth[~present]), truth):
         return "whether it is filled in at all gives the class away"
-    for label in rare:
+    is_flag = readings.values.ndim == 1 and len(pd.unique(readings.values[present])) <= 2
+    for label in rare if is_flag else ():
         if (named := decision == label).sum() >= _FLAWLESS_CATCHES and (truth[named] == label).all():
             return f"by itself it finds {named.sum():,} rows of class {show(classes[label])} with no false alarm"
     return None
