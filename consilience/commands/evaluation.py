@@ -17,7 +17,7 @@ from consilience.experiments import report
 from consilience.experiments.validation import default_models
 from consilience.tables.reading import TrainingTable
 
-_ENGINES = {"BayesFusion": "bayes", "BeliefFusion": "belief"}
+_ENGINES: dict[str, Any] = {"BayesFusion": "bayes", "BeliefFusion": "belief"}
 _MOST_COUNTED_ROWS = 1_000_000
 
 
