@@ -99,6 +99,8 @@ def evaluate(
 ) -> None:
     """Find which fusion suits a table, how it fails, and which source can be dropped.
 
+    With no --target, report on the raters: who is good at what, who is guessing, and which items are in doubt.
+
     Example: consilience evaluate trees.csv --target species -o report
     """
     with terminal() as screen:

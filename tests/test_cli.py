@@ -125,10 +125,6 @@ def test_crowd_labels_come_in_the_long_form_and_need_no_truth():
     long.rename(columns={"worker": "source"}).to_csv("plain.csv", index=False)
     found = pd.read_csv(io.StringIO(run("predict", "model.nc", "plain.csv")), dtype=str)
     assert (found["decision"].tolist(), found.iloc[7, 0]) == (["Dog", "cat"] * 15, "007")
-    pd.concat([long, long[:1].assign(answer="fox")]).to_csv("crowd.csv", index=False)
-    assert "more than one answer" in run(
-        "fit", "crowd.csv", "--long", "item,worker,answer", "-o", "model.nc", fails=True
-    )
 
 
 def test_evaluate_says_what_to_use_and_writes_a_report():

@@ -13,7 +13,7 @@ from consilience.commands.options import Images, Learning, Reading
 from consilience.commands.pictures import drawing
 from consilience.commands.terminal import Terminal
 from consilience.core.wording import listing
-from consilience.experiments import report
+from consilience.experiments import rater_report, report
 from consilience.experiments.validation import default_models
 from consilience.tables.reading import TrainingTable
 
@@ -22,9 +22,9 @@ _MOST_COUNTED_ROWS = 1_000_000
 
 
 def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, folds: int, screen: Terminal) -> None:
-    if plan.target is None and not images.read:
-        raise ValueError("Name the column of true classes with --target.")
     folder.mkdir(parents=True, exist_ok=True)
+    if plan.target is None and not images.read:
+        return _evaluate_raters(reading, plan, images, folder, screen)
     request = request_of(reading)
     with drawing(images.pictures, screen.progress) as sketches:
         outputs = [folder / name for name in report.OUTPUTS]
@@ -57,6 +57,26 @@ def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, fol
     screen.say(*result.attrs["findings"], "")
     screen.say(*(f"{purpose}\n  {command}" for purpose, command in result.attrs["commands"].items()))
     screen.say(f"The report is {folder / report.OUTPUTS[1]}, with its figures as CSV beside it.")
+
+
+def _evaluate_raters(reading: Reading, plan: Learning, images: Images, folder: Path, screen: Terminal) -> None:
+    request, outputs = request_of(reading), [folder / name for name in rater_report.OUTPUTS]
+    table, fusion = training.read(request, plan, images, outputs, screen.progress)
+    commands = {"To fit the model:": _fit_command(reading, plan)}
+    with screen.steps("Learning from agreement") as progress:
+        result = rater_report.evaluate_raters(
+            table.X,
+            folder,
+            sources=fusion.sources,
+            classes=table.classes,
+            sample_weight=table.weights,
+            ids=table.ids,
+            commands=commands,
+            progress=progress,
+        )
+    screen.say(*training.account_of(table, request), "", *result.attrs["findings"], "")
+    screen.say("If a column holds the true classes, name it with --target.")
+    screen.say(f"The report is {folder / rater_report.OUTPUTS[1]}, with its figures as CSV beside it.")
 
 
 def _one_row_a_count(table: TrainingTable) -> TrainingTable:

@@ -10,6 +10,7 @@ import xarray as xr
 from rich.table import Column, Table
 
 import consilience as cs
+from consilience.commands.raters import rater_tables
 from consilience.commands.terminal import Terminal
 from consilience.core.wording import listing
 from consilience.models.fusion import Fusion
@@ -38,7 +39,7 @@ MEANINGS = {
 def show(path: Path, trusted: Sequence[str], screen: Terminal) -> None:
     loaded = load_trusting(path, trusted)
     if isinstance(loaded, Fusion):
-        screen.say(*description(loaded))
+        screen.say(*description(loaded, raters=True))
     elif isinstance(loaded, xr.Dataset | xr.DataArray):
         screen.say(
             *_result(loaded if isinstance(loaded, xr.Dataset) else loaded.to_dataset(name=loaded.name or "value"))
@@ -47,7 +48,8 @@ def show(path: Path, trusted: Sequence[str], screen: Terminal) -> None:
         screen.say(repr(loaded))
 
 
-def description(fusion: Fusion) -> list[Any]:
+def description(fusion: Fusion, *, raters: bool = False) -> list[Any]:
+    """With no labels, or a crowd, the sources' summary says little, and the `raters` are described in any case."""
     rule = f" with the rule {fusion.rule_}" if hasattr(fusion, "rule_") else ""
     parts: list[Any] = [
         f"{type(fusion).__name__}{rule}, for {len(fusion.classes_)} classes: {listing(fusion.classes_)}"
@@ -59,10 +61,14 @@ def description(fusion: Fusion) -> list[Any]:
             f"Images are read by {fusion.reader_['name']}" + f", with {', '.join(detectors)}" * bool(detectors)
         )
     summary = fusion.summary().to_dataframe().reset_index()
-    return [*parts, "", _table(summary), "", *_meanings(summary), ""]
+    raters = raters or summary["accuracy"].isna().all() or (summary["kind"] == "Crowd").any()
+    rated = [part if isinstance(part, str) else _table(part) for part in (rater_tables(fusion) if raters else [])]
+    return [*parts, "", _table(summary), "", *_meanings(summary), "", *rated]
 
 
 def _result(result: xr.Dataset) -> list[Any]:
+    if "findings" in result.attrs and "rater" in result.dims:
+        return list(result.attrs["findings"])
     if "findings" in result.attrs:
         commands = [line for step in result.attrs.get("commands", {}).items() for line in step]
         scores = result["score"].sel(condition="sound", metric=["accuracy", "f1_macro", "log_loss"])

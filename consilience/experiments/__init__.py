@@ -4,6 +4,7 @@ from consilience.experiments.grid import run_grid
 from consilience.experiments.lazy import infer_lazily
 from consilience.experiments.metrics import by_class, measure, paired_differences, spread
 from consilience.experiments.protocols import buonanno, compare_approximations, compare_rules, coquin
+from consilience.experiments.rater_report import evaluate_raters
 from consilience.experiments.report import evaluate
 from consilience.experiments.sweeps import sweep
 from consilience.experiments.validation import cross_validate
@@ -16,6 +17,7 @@ __all__ = [
     "coquin",
     "cross_validate",
     "evaluate",
+    "evaluate_raters",
     "infer_lazily",
     "measure",
     "paired_differences",

@@ -253,6 +253,8 @@ class BayesFusion(Fusion):
     def predictive_check(self, posterior: xr.Dataset, X: Any) -> xr.DataTree:
         """Simulate the raters' answers to `X` from each draw of a `posterior`, to set beside their real ones.
 
+        Each row is one item, so write out any row that counts several.
+
         Returns
         -------
         DataTree, which ArviZ reads

@@ -1,7 +1,7 @@
 """Bring the three layouts to one: a table with a row for each item, and `name` or `name.field` columns."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import permutations
 from pathlib import Path
@@ -26,7 +26,11 @@ _LONG_NAMES = [
 
 @dataclass(frozen=True)
 class Request:
-    """The files to read, and what the user has said of them. The `journal` records how they were read."""
+    """The files to read, and what the user has said of them. The `journal` records how they were read.
+
+    A long table's columns `item`, `rater` and `answer` are set aside in `crowds` if they, with any labels, pass
+    `is_crowd`. Otherwise each of its sources gets a column.
+    """
 
     paths: Sequence[Path]
     identifier: str | None = None
@@ -34,6 +38,8 @@ class Request:
     ignore: Sequence[str] = ()
     dialect: Dialect = field(default_factory=Dialect)
     journal: Journal = field(default_factory=Journal)
+    is_crowd: Callable[[pd.DataFrame, pd.Series | None], bool] | None = None
+    crowds: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     def cells(self, dialect: Dialect) -> Cells:
         return Cells(str(self.paths[0]) if len(self.paths) == 1 else "The joined table", dialect, self.journal)
@@ -70,7 +76,7 @@ def read_rows(
         request.journal.skipped("with nothing in it", frame.index[empty])
         files[path] = frame[~empty]
     identifier = request.identifier or next((long[0] for long in longs.values()), None) or _shared_id(files, usual_id)
-    yield _joined(files, longs, identifier, target, request.journal)
+    yield _joined(files, longs, identifier, target, request)
 
 
 def _long_columns(frame: pd.DataFrame, names: Sequence[str], target: str | None) -> list[str]:
@@ -115,17 +121,22 @@ def _shared_id(files: dict[Path, pd.DataFrame], usual: str | None) -> str:
 
 
 def _joined(
-    files: dict[Path, pd.DataFrame], longs: dict[Path, list[str]], identifier: str, target: str | None, journal: Journal
+    files: dict[Path, pd.DataFrame], longs: dict[Path, list[str]], identifier: str, target: str | None, request: Request
 ) -> pd.DataFrame:
     stems = [name_of(path) for path in files]
-    parts, labels = {}, []
+    parts, labels, journal = {}, [], request.journal
     for (path, frame), stem in zip(files.items(), stems, strict=True):
         key = longs[path][0] if path in longs else require(frame, identifier, f"{path}, which is to be joined by --id,")
         ids, frame = _names(frame, key, path), frame.drop(columns=key)
         if (header := find(frame, target)) is not None:
             labels.append(as_text(frame.pop(header)).set_axis(ids))
         if path in longs:
-            parts[path] = _spread(frame, ids, longs[path][1], longs[path][2], path, journal)
+            answers = _answers(frame, ids, longs[path][1], longs[path][2], path, journal)
+            if request.is_crowd and request.is_crowd(answers, pd.concat(labels) if labels else None):
+                request.crowds["crowd" if len(longs) == 1 else stem] = answers
+                parts[path] = pd.DataFrame(index=ids.unique())
+            else:
+                parts[path] = _spread(answers, longs[path][1], path)
         else:
             name = stem if stems.count(stem) == 1 else f"{path.resolve().parent.name}/{stem}"
             parts[path] = _one_source(frame, ids, name, path)
@@ -167,7 +178,7 @@ def _one_source(frame: pd.DataFrame, ids: pd.Series, name: str, path: Path) -> p
     return frame.set_axis(headers, axis=1).set_axis(ids)
 
 
-def _spread(
+def _answers(
     frame: pd.DataFrame, ids: pd.Series, source: str, answer: str, path: Path, journal: Journal
 ) -> pd.DataFrame:
     names = _names(frame, source, path)
@@ -175,13 +186,18 @@ def _spread(
     if others := [header for header in frame.columns if header not in (source, answer)]:
         journal.remark(f"Not used, as the table is long: {listing(others)}.")
     journal.remark(f"Read {path} as long: each row is one {source}'s {answer} on one {ids.name}.")
+    return pd.DataFrame({"item": ids, "rater": names, "answer": frame[answer]})
+
+
+def _spread(frame: pd.DataFrame, source: str, path: Path) -> pd.DataFrame:
+    ids, names = frame["item"], frame["rater"]
     pairs = pd.MultiIndex.from_arrays([ids, names])
-    kept, clash = _one_each(frame[answer].set_axis(pairs))
+    kept, clash = _one_each(frame["answer"].set_axis(pairs))
     if clash is not None:
         rows = frame.index[pairs == pairs[clash]]
         raise ValueError(
             f"{path} has more than one answer from {show(names.iloc[clash])} on {show(ids.iloc[clash])}: "
-            f"{listing(frame[answer][rows])}, in the rows {listing(rows)}. Delete all but one, or give each its own "
+            f"{listing(frame['answer'][rows])}, in the rows {listing(rows)}. Delete all but one, or give each its own "
             f"name under {source!r}."
         )
     return kept.unstack().reindex(index=ids.unique(), columns=sorted(names.unique()))

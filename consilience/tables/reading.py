@@ -4,7 +4,8 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 
 import consilience as cs
 from consilience.core.wording import listing, require_known
-from consilience.tables import labels, strays, unlabelled, values
+from consilience.tables import crowds, labels, strays, unlabelled, values
 from consilience.tables.cells import Cells, Column
 from consilience.tables.columns import (
     DATES,
@@ -71,13 +72,15 @@ class TrainingTable:
 
 def read_training(request: Request, roles: Roles) -> TrainingTable:
     cells = request.cells(request.dialect)
+    request = replace(request, crowds={}, is_crowd=partial(crowds.are_votes, declared=roles.kinds, cells=cells))
     frame = _whole_table(request, roles, cells)
+    long = crowds.renamed(request.crowds, roles.kinds)
     named = _named_columns(frame, request, roles, cells)
     columns = {header: Column(frame[header]) for header in frame}
     declared = declared_layout([header for header in frame if header not in named.values()], roles.kinds)
     require_known(
         roles.kinds,
-        [*declared, *frame.columns.difference(list(named.values()), sort=False)],
+        [*declared, *long, *frame.columns.difference(list(named.values()), sort=False)],
         noun="column of the table",
         where="The declaration",
     )
@@ -85,14 +88,14 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
     ids = [header for header, reason in left_out.items() if reason == IDS]
     identifier = named.get("id") or min(ids, key=lambda header: not frame[header].is_unique, default=None)
     used = [header for header in frame if header not in (*named.values(), *left_out)]
-    if not used:
+    if not (used or long):
         raise ValueError(f"{cells.source} has no column that could be a source, among {listing(frame.columns)}.")
     if not (frame.attrs.get("long") or roles.kinds or "id" in named):
         _require_wide(frame.drop(columns=[*named.values(), *_ignored(frame, request, cells)]), frame, named, cells)
 
     listed = labels.spelt_classes(roles.classes, cells)
-    stray = _strays(columns, [*used, *filter(None, [named.get("target")])], identifier, cells, listed)
-    if stray.any():
+    read = [*used, *filter(None, [named.get("target")])]
+    if not long and (stray := _strays(columns, read, identifier, cells, listed)).any():
         frame = frame[~stray]
         columns = {header: Column(frame[header]) for header in frame}
     y = labels.read_labels(columns[named["target"]], cells, listed) if "target" in named else None
@@ -100,8 +103,17 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
     undeclared = {header: columns[header] for header in used if header not in headers_of(declared)}
     layout = declared | guessed_layout(undeclared, cells, classes, frame.attrs.get("whole_names", ()))
     layout = dict(sorted(layout.items(), key=lambda source: used.index(next(iter(source[1].values())))))
-    cells.survey([columns[header] for header in used], frame.attrs.get("decimal", "."))
-    X = _sources(layout, columns, roles.kinds, classes, cells, labelled=y is not None)
+    votes = {name: Column(answers["answer"]) for name, answers in long.items()}
+    cells.survey([*(columns[header] for header in used), *votes.values()], frame.attrs.get("decimal", "."))
+    X = _sources(
+        Layout({name: {None: name} for name in long}) | layout,
+        columns | votes,
+        roles.kinds,
+        classes,
+        cells,
+        labelled=y is not None,
+    )
+    X |= {name: crowds.one_cell_an_item(answers, X[name], frame.index) for name, answers in long.items()}
 
     if y is not None and not listed:
         fields = {key_of(name) for own in layout.values() for name in own if name}
@@ -114,7 +126,7 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
         mend = "say --target label" if name == "label" and y is None else "rename it"
         cells.journal.problem(f"no source can be called {name!r}: {mend}, or leave it out with --ignore {name}.")
     kinds = dict(roles.kinds)
-    if y is None or not y.count():
+    if (y is None or not y.count()) and not long:
         listed, kinds = unlabelled.classes_and_kinds(X, kinds, listed, cells)
     cells.journal.stop_at_problems(cells.source)
 

@@ -11,8 +11,8 @@ import pandas as pd
 
 import consilience as cs
 from consilience.core.numerics import Booleans
-from consilience.core.wording import listing
-from consilience.tables import strays, values
+from consilience.core.wording import listing, require_known
+from consilience.tables import crowds, strays, values
 from consilience.tables.cells import Cells, Column
 from consilience.tables.columns import Layout, declared_layout, headers_of
 from consilience.tables.headers import find, is_id_name, require
@@ -37,6 +37,8 @@ def read_new(request: Request, fusion: "Fusion", carry: Sequence[str] = ()) -> I
     notes = getattr(fusion, "table_", {})
     missing, case = (*request.dialect.missing, *notes.get("missing", ())), request.dialect.case or notes.get("case")
     request = replace(request, dialect=replace(request.dialect, missing=missing, case=case))
+    if crowds.crowd_names(fusion.sources_):
+        request = replace(request, crowds={}, is_crowd=lambda *_: True)
     cells, layout = request.cells(request.dialect), Layout()
     classes = {cells.key(label): label for label in fusion.classes_.tolist()}
 
@@ -47,8 +49,8 @@ def read_new(request: Request, fusion: "Fusion", carry: Sequence[str] = ()) -> I
         if not layout:
             identifier, layout, carried = _arrangement(frame, request, fusion, carry, cells)
         columns = {header: Column(frame[header]) for header in frame}
-        stray = _strays(frame, columns, identifier, layout, fusion, cells)
-        if stray.any():
+        long = crowds.renamed(request.crowds, fusion.sources_)
+        if not long and (stray := _strays(frame, columns, identifier, layout, fusion, cells)).any():
             # Without ids, only its place tells which row an answer is for, so every row keeps it.
             frame = frame[~stray] if identifier else frame.mask(pd.Series(stray, frame.index), axis=0)
             columns = {header: Column(frame[header]) for header in frame}
@@ -59,6 +61,10 @@ def read_new(request: Request, fusion: "Fusion", carry: Sequence[str] = ()) -> I
             )
             for name, own in layout.items()
         }
+        for name, answers in long.items():
+            crowd: Any = fusion.sources_[name]
+            spelt = _readings({None: Column(answers["answer"])}, crowd, classes, cells)
+            X[name] = crowds.one_cell_an_item(answers, spelt, frame.index, crowd.raters_)
         cells.journal.stop_at_problems(cells.source)
         if len(frame):
             yield NewRows(X, as_text(frame[identifier]) if identifier else None, frame[carried])
@@ -87,14 +93,18 @@ def _arrangement(
     else:
         wanted = {*headers_of(asked), *(require(frame, name, cells.source) for name in carry if name not in asked)}
     unknown = [h for h in unknown if h != identifier and not re.fullmatch(r"column \d+", h)]
-    _check_names([h for h in unknown if h not in headers_of(asked)], layout, fusion, cells)
+    given = [*layout, *crowds.renamed(request.crowds, fusion.sources_)]
+    _check_names([h for h in unknown if h not in headers_of(asked)], given, fusion, cells)
     wanted |= {find(frame, name) for name in notes.get("carried", ())}.difference(ignored)
     return identifier, layout, [header for header in frame if header in wanted and header != identifier]
 
 
-def _check_names(unknown: list[str], layout: Layout, fusion: "Fusion", cells: Cells) -> None:
-    absent = [name for name in fusion.sources_ if name not in layout]
-    if not layout or (absent and unknown):
+def _check_names(unknown: list[str], given: list[str], fusion: "Fusion", cells: Cells) -> None:
+    absent = [name for name in fusion.sources_ if name not in given]
+    require_known(given, fusion.sources_, noun="source", where="A long table's file")
+    if not given and crowds.crowd_names(fusion.sources_):
+        raise ValueError("This model takes one answer a row. Name the columns with --long ITEM,RATER,ANSWER.")
+    if not given or (absent and unknown):
         raise ValueError(
             f"{cells.source} lacks {listing(absent)} and has the unknown columns [{listing(unknown)}]. Correct any "
             "misspelt name, or list the columns that are no source with --ignore."
@@ -135,14 +145,16 @@ def _strays(
 def _known_values(source: "cs.Source") -> Sequence[Any] | None:
     """Return the values that a source knows, or None if it takes any number."""
     source = source.answers_ if isinstance(source, cs.Answer) else source
-    return source.values_ if isinstance(source, cs.Category) else None if source.ordered else source.states_
+    return source.values_ if isinstance(source, cs.Category | cs.Crowd) else None if source.ordered else source.states_
 
 
 def _readings(fields: values.Fields, source: "cs.Source", classes: Mapping[str, Any], cells: Cells) -> Any:
     known, column, words = _known_values(source), values.vote_column(fields), None
     if known is not None and column is not None:
         # A source of the user's own may turn numbers into states with names.
-        takes_words = isinstance(source, cs.Category | cs.Answer) and any(type(v) not in (int, float) for v in known)
+        takes_words = isinstance(source, cs.Category | cs.Answer | cs.Crowd) and any(
+            type(v) not in (int, float) for v in known
+        )
         if takes_words or cells.non_numbers(column.untyped).any():
             spellings = {cells.key(value): value for value in known}
             words = cells.words(column, values.yes_or_no_as(spellings) | spellings, spellings)

@@ -51,11 +51,12 @@ def test_it_is_stopped_with_the_cause(arguments, cause):
 
 @pytest.mark.parametrize("arguments", ["long.csv", "long_words.csv --long case,reader,diagnosis"])
 def test_the_long_form_gives_an_answer_an_item(arguments):
-    assert answers(f"fuse {arguments}")["sources"].tolist() == ["3"] * 30
+    assert answers(f"fuse {arguments}")["sources"].tolist() == ["1"] * 30
 
 
-def test_two_answers_from_one_source_are_named():
-    assert "from 'A' on 'S01': 'no', 'yes', in the rows 2, 20" in refusal("fuse long_repeat.csv")
+def test_two_answers_from_one_rater_are_both_used_but_from_one_source_are_named():
+    assert "A 7 " in said("fuse long_repeat.csv")
+    assert "from 'A' on 'S01': 'no', 'yes', in the rows 2, 20" in refusal("fuse long_repeat.csv --kind A=category")
 
 
 @pytest.mark.parametrize("name", ["dip.csv", "none3.csv", "mixed_vocab.csv"])

@@ -85,12 +85,18 @@ def file_of(table: str) -> str:
     return f"report-{table}.csv"
 
 
-def write(folder: Path, findings: Sequence[str], commands: Mapping[str, str], sections: Sequence[Section]) -> None:
+def write(
+    folder: Path,
+    findings: Sequence[str],
+    commands: Mapping[str, str],
+    sections: Sequence[Section],
+    title: str = "Which fusion to use",
+) -> None:
     """`commands` are shown below the `findings`, each under what it is for."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("consilience.experiments.reporting", "."), autoescape=True
     )
-    page = environment.get_template(PAGE).render(findings=findings, commands=commands, sections=sections)
+    page = environment.get_template(PAGE).render(title=title, findings=findings, commands=commands, sections=sections)
     for table in (table for section in sections for table in section.tables):
         with replacing(folder / table.file) as partial, partial.open("wb") as file:
             write_csv([table.frame.round(6).rename(columns=str)], file)

@@ -16,21 +16,22 @@ from consilience.models.model import FittedModel
 _DIMENSIONS = {"answer_share": ("rater", "answer"), "agreement": ("rater",), "unanimous": ()}
 
 
-def statistics(answers: Answers) -> dict[str, Floats]:
+def statistics(answers: Answers, weights: Floats) -> dict[str, Floats]:
     """Summarise some answers. A figure that has nothing to rest on is NaN.
 
     `answer_share` is how often each rater gives each answer, and `agreement` how often another rater of the same item
     gives the same. `unanimous` is the share of the items with two raters or more on which all answers are the same.
     """
-    agreeing, others = answers.company()
+    each = weights[answers.item]
+    agreeing, others = (count * each for count in answers.company())
     shape, compared = (answers.raters, answers.classes), np.bincount(answers.item, others, answers.items) > 0
-    given = np.bincount(answers.rater * answers.classes + answers.answer, minlength=np.prod(shape)).reshape(shape)
+    given = np.bincount(answers.rater * answers.classes + answers.answer, each, shape[0] * shape[1]).reshape(shape)
     alike = np.count_nonzero(answers.votes, axis=1) == 1
     with np.errstate(invalid="ignore"):
         return {
             "answer_share": given / given.sum(axis=1, keepdims=True),
             "agreement": np.bincount(answers.rater, agreeing, shape[0]) / np.bincount(answers.rater, others, shape[0]),
-            "unanimous": np.divide(alike[compared].sum(), compared.sum()),
+            "unanimous": np.divide(weights @ (alike & compared), weights @ compared),
         }
 
 
@@ -45,12 +46,15 @@ def predictive_check(model: FittedModel, state: TrainingState, posterior: xr.Dat
     confusion, prevalence = (
         posterior[name].transpose("chain", "draw", ...).to_numpy() for name in ("confusion", "prevalence")
     )
-    simulated = []
+    simulated, once = [], np.ones(answers.items)
     for at in np.ndindex(prevalence.shape[:2]):
         labels = rng.choice(answers.classes, answers.items, p=prevalence[at] / prevalence[at].sum())
         said = _one_of_each(confusion[at][answers.rater, labels[answers.item]], rng)
-        simulated.append(statistics(replace(answers, answer=said)))
-    observed, coordinates = statistics(answers), {name: posterior[name].to_numpy() for name in ("rater", "answer")}
+        simulated.append(statistics(replace(answers, answer=said), once))
+    observed, coordinates = (
+        statistics(answers, once),
+        {name: posterior[name].to_numpy() for name in ("rater", "answer")},
+    )
     predictive = {
         name: (
             ("chain", "draw", *dims),

@@ -20,7 +20,7 @@ from consilience.models.sources.base import Source
 from consilience.models.sources.crowd import Crowd
 from consilience.models.trust.reports import Report
 
-_UNIDENTIFIED = (
+UNIDENTIFIED = (
     "The raters' error rates cannot be identified: there are no labels, and no item has answers from three raters, so "
     "nothing shows who is wrong when two differ. The rates and probabilities rest on the assumption that the raters "
     "are alike. Add a third rater, some labels, or one rater's known counts as its pseudo_count."
@@ -53,7 +53,7 @@ def warn_if_unidentified(
         return
     votes = answers_of(voters, priors, len(training.labels), len(training.classes))
     if votes.heard.max() + sum(crowd.most_raters_ for crowd in crowds) < 3:
-        warnings.warn(_UNIDENTIFIED, stacklevel=5)
+        warnings.warn(UNIDENTIFIED, stacklevel=5)
 
 
 def rater_sources(model: FittedModel, state: TrainingState) -> dict[int, range]:

@@ -118,6 +118,11 @@ class Crowd(Source):
     def reports_held_out(self) -> bool:
         return True
 
+    @property
+    def values_(self) -> list[Any]:
+        """The answers that it knows: the classes, and any abstentions."""
+        return [*self._classes.tolist(), *self._abstentions]
+
     def known_table(self, classes: Array) -> None:
         """A crowd has no states. What is known of its raters is in `known_counts`."""
 

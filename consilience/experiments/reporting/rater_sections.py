@@ -1,0 +1,183 @@
+"""The findings and sections of the report on raters."""
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from consilience.core.wording import counted, listing, show
+from consilience.experiments.reporting import rater_study as terms
+from consilience.experiments.reporting.page import COUNT, PERCENT, Chart, Section, Table
+from consilience.experiments.reporting.rater_study import RaterStudy
+
+#: The names of all tables that this report may write.
+TABLES = "raters", "rates", "sensitivity", "confusion", "prevalence", "pairs", "items"
+_SHOWN_RATERS, _SHOWN_CLASSES, _PAIRED_RATERS = 30, 12, 12
+_MOST_CONFUSION_ROWS = 200_000
+
+
+def findings(study: RaterStudy, without_intervals: str) -> list[str]:
+    raters, items = study.raters, study.items
+    judged, weights = raters[raters["note"] != terms.FEW], study.weights[items.index]
+    lines = [
+        f"About {np.average(raters['accuracy'], weights=raters['answers']):.0%} of the answers are right. "
+        f"{counted(len(raters), 'rater')} gave {raters['answers'].sum():,} answers on {study.weights.sum():,.0f} "
+        "items. There are no true classes here, so every rate is estimated from how the raters agree."
+    ]
+    if len(judged) > 1:
+        best, worst = judged.iloc[0], judged.iloc[-1]
+        lines.append(
+            f"The most skilled is {show(best['rater'])}, at {best['skill']:.2f}, and the least {show(worst['rater'])}, "
+            f"at {worst['skill']:z.2f}, where 0 is guessing and 1 is never wrong."
+        )
+    notes = {
+        terms.GUESSING: "No better than guessing, or hardly",
+        terms.CONTRARY: "Mostly wrong, as if classes were swapped",
+    }
+    named = [
+        f"{text}: {listing(own)}."
+        for note, text in notes.items()
+        if len(own := raters["rater"][raters["note"] == note])
+    ]
+    lines += named or ["No rater seems to be guessing."] * bool(len(judged))
+    if few := len(raters) - len(judged):
+        lines.append(f"{counted(few, 'rater')} gave too few answers to judge, and got rates near the typical ones.")
+    agreement, alpha = study.agreement
+    if np.isfinite(alpha):
+        lines.append(f"Two raters of an item agree {agreement:.0%} of the time. Krippendorff's alpha is {alpha:.2f}.")
+    if study.err_together:
+        lines.append(
+            "The raters tend to err on the same items. The items' probabilities allow for that, but the raters' own "
+            "rates are probably too high, and less certain than they look."
+        )
+    expert, another = (weights[items["needs"] == need].sum() for need in (terms.EXPERT, terms.ANOTHER))
+    lines.append(
+        f"Items in doubt: {expert:,.0f} need an expert, and {another:,.0f} another answer. The least sure is "
+        f"{show(items['item'].iloc[0])}."
+        if expert + another
+        else f"Every item is at least {terms.SURE:.0%} sure."
+    )
+    return lines + [without_intervals] * bool(without_intervals)
+
+
+def sections(study: RaterStudy) -> list[Section]:
+    return [_raters(study), _classes(study), _prevalence(study), *_pairs(study), _items(study)]
+
+
+def _percentages(frame: pd.DataFrame) -> dict[str, str]:
+    return {header: PERCENT for header in frame if frame[header].dtype == float and header != "class"}
+
+
+def _ranges(study: RaterStudy) -> str:
+    return "" if study.bounds is None else " From and to bound a 90% credible interval."
+
+
+def _raters(study: RaterStudy) -> Section:
+    raters = study.raters
+    formats = _percentages(raters) | {"answers": COUNT, "skill": "{:z.2f}"}
+    tables = [
+        Table(
+            name="raters",
+            frame=raters,
+            formats=formats,
+            marked=np.flatnonzero(raters["note"].isin([terms.GUESSING, terms.CONTRARY])),
+        )
+    ]
+    return Section(
+        "Who is right, and who is guessing",
+        "Accuracy is the share of a rater's answers that are right. Skill is 1 for a rater who is never wrong, and 0 "
+        "for one whose answers have nothing to do with the item, even if they always name the commonest class. "
+        f"Agreement is how often another rater of the same item says the same.{_ranges(study)}",
+        [Chart(_accuracies(raters), "The accuracy of each rater")],
+        tables,
+    )
+
+
+def _classes(study: RaterStudy) -> Section:
+    rates, order = study.rates, study.raters.index.to_numpy()
+    matrix = pd.DataFrame(rates["sensitivity"].to_numpy()[order], columns=[f"finds {c}" for c in study.fusion.classes_])
+    shades, few = matrix.to_numpy(), 2 < rates.sizes["label"] <= _SHOWN_CLASSES
+    matrix.insert(0, "rater", rates["rater"].to_numpy()[order])
+    tables = [
+        Table(
+            name="sensitivity",
+            frame=matrix,
+            formats=_percentages(matrix),
+            shades=shades**2,
+            most_rows=_SHOWN_RATERS * few,
+        ),
+        Table(name="rates", frame=study.by_class, formats=_percentages(study.by_class)),
+    ]
+    if rates["confusion"].size <= _MOST_CONFUSION_ROWS:
+        confusion = rates["confusion"].to_series().rename("share").reset_index().rename(columns={"label": "class"})
+        tables.append(Table(name="confusion", frame=confusion, most_rows=0))
+    return Section(
+        "Who is good at what",
+        "Sensitivity is how often a rater names a class when it is the true one. Specificity is how often they keep "
+        f"from naming it when it is not.{_ranges(study)}",
+        tables=tables,
+    )
+
+
+def _prevalence(study: RaterStudy) -> Section:
+    return Section(
+        "How common each class is",
+        f"The prevalence allows for the raters' mistakes, which the share of answers does not.{_ranges(study)}",
+        tables=[
+            Table(name="prevalence", frame=study.prevalence, formats=_percentages(study.prevalence), bar="prevalence")
+        ],
+    )
+
+
+def _pairs(study: RaterStudy) -> list[Section]:
+    if not np.isfinite(study.agreement[0]):
+        return []
+    busiest = study.raters.nlargest(_PAIRED_RATERS, "answers").sort_index()
+    shares = study.pairs(busiest.index.tolist())
+    frame = pd.DataFrame(shares, columns=[f"with {rater}" for rater in busiest["rater"]])
+    formats = dict.fromkeys(frame.columns, "{:.0%}")
+    frame.insert(0, "rater", busiest["rater"].to_numpy())
+    text = (
+        f"How often each two of the {len(busiest)} busiest raters give the same answer, on items that both saw. "
+        "Krippendorff's alpha puts all agreement on a scale from 0, for chance, to 1. Two who agree far more than the "
+        "rest may be copying each other, which would make both look better than they are."
+    )
+    table = Table(name="pairs", frame=frame, formats=formats, shades=np.nan_to_num(shares) ** 2)
+    return [Section("How far they agree", text, tables=[table])]
+
+
+def _items(study: RaterStudy) -> Section:
+    return Section(
+        "Items to look at again",
+        f"The least sure come first. An item under {terms.SURE:.0%} needs another answer if it has fewer than usual. "
+        "If it has as many and is still in doubt, it needs an expert.",
+        tables=[
+            Table(
+                name="items",
+                frame=study.items,
+                formats={"probability": PERCENT, "answers": COUNT, "in favour": COUNT},
+                most_rows=20,
+            )
+        ],
+    )
+
+
+def _accuracies(raters: pd.DataFrame) -> Figure:
+    """A line for each rater if they are few, and else a dot, against how many answers they gave."""
+    colours = np.where(raters["note"].isin([terms.GUESSING, terms.CONTRARY]), "C3", "C0")
+    with mpl.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        few = len(raters) <= _SHOWN_RATERS
+        figure = Figure((4.6, 1 + 0.25 * len(raters) if few else 3.5), layout="constrained")
+        ax, places = figure.subplots(), -np.arange(len(raters)) if few else raters["answers"]
+        ax.scatter(raters["accuracy"], places, 25 if few else 10, colours, zorder=3)
+        if few:
+            ax.set_yticks(places, [str(name)[:24] for name in raters["rater"]])
+            ax.set_ylim(0.5 - len(raters), 0.5)
+        else:
+            ax.set(yscale="log", ylabel="answers")
+        if few and "accuracy from" in raters:
+            ax.hlines(places, raters["accuracy from"], raters["accuracy to"], colours)
+        ax.set_xlabel("accuracy (red: guessing, or mostly wrong)" if "C3" in colours else "accuracy")
+        ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return figure
