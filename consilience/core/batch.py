@@ -1,7 +1,7 @@
 """Line up named arrays, Series and DataFrames row by row, without copying them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -59,12 +59,14 @@ class Batch:
     """Columns whose rows correspond.
 
     `reordered` says that their indexes differed, so that a bare position no longer identifies a row.
+    `reports` holds what some sources have already made of all rows, so that they need not be asked again.
     """
 
     columns: dict[Hashable, Column]
     rows: int
     ledger: Ledger
     reordered: bool = False
+    reports: Mapping[Hashable, Array] = field(default_factory=dict)
 
     @property
     def index(self) -> pd.Index:

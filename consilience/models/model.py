@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -92,10 +93,20 @@ class FittedModel:
         return replace(self, joint=joint, network=network)
 
     def read(self, X: Any, owner: str = "the fusion") -> Batch:
+        if isinstance(X, Batch):
+            return X
         require_same_reader(self.reader, recorded_reader(X))
         return read_sources(X, list(self.sources), owner)
 
+    def classified(self, X: Any) -> Batch:
+        """Read `X` and run the classifiers. The batch can stand for `X` in any number of questions to this model."""
+        batch = self.read(X)
+        names = [name for name in compress(self.sources, self.trust.is_classifier) if name in batch.columns]
+        return replace(batch, reports={name: self.sources[name].report(batch.readings(name)) for name in names})
+
     def report(self, position: int, name: str, batch: Batch, rows: slice) -> Report:
+        if name in batch.reports:
+            return Likelihoods(batch.reports[name][rows])
         if name in batch.columns:
             return report_of(self.sources[name].report(batch.readings(name, rows)))
         if self.trust.is_classifier[position]:

@@ -41,7 +41,8 @@ def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> 
 
     Where `decided` is false, `problem` says why, and `decision` is empty text or a number below every class.
     """
-    result = fusion.infer(rows.X)
+    X = fusion.model_.classified(rows.X) if policy.votes or policy.top or policy.coverage else rows.X
+    result = fusion.infer(X)
     probability, classes = result["probability"].to_numpy(), fusion.classes_
     heard = result["present"].to_numpy().any(axis=1)
     best = pd.Index(classes).get_indexer(result["decision"].to_numpy())
@@ -61,9 +62,9 @@ def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> 
         # `infer` has warned of these readings.
         warnings.filterwarnings("ignore", "Source ")
         tied = "belief" in result and _has_ties(probability[heard], policy.top or 0)
-        own = fusion.source_probabilities(rows.X).to_numpy() if policy.votes or tied else None
+        own = fusion.source_probabilities(X).to_numpy() if policy.votes or tied else None
         if policy.coverage is not None:
-            result["in_set"] = fusion.predict_set(rows.X, policy.coverage, by_class=policy.by_class).variable
+            result["in_set"] = fusion.predict_set(X, policy.coverage, by_class=policy.by_class).variable
     if own is not None and policy.votes:
         result["vote"] = ("sample", "source"), np.where(np.isnan(own[..., 0]), "", classes.astype(str)[own.argmax(2)])
         result["vote_probability"] = ("sample", "source"), own.max(axis=2)
