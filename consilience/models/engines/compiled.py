@@ -146,7 +146,8 @@ class CompiledModel:
     def _adapt(self, observed: Observations, heard: Booleans) -> Floats:
         """Turn reports into evidence, in place, and return the exponents. Both depend on who is `heard`."""
         trust, spans = self.model.trust, self.posterior.spans
-        if kernels := KERNELS.for_work(observed.codes.size + observed.likelihoods.size):
+        # NumPy passes over each of these several times.
+        if kernels := KERNELS.for_work(8 * observed.codes.size + 4 * observed.likelihoods.size):
             nu, alone = kernels.exponents(trust, heard)
             kernels.offset_alone(observed.codes, alone, self._offsets)
             for port in self._calibrated:
