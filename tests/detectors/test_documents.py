@@ -137,7 +137,7 @@ def test_a_saved_model_refuses_other_detectors(tmp_path):
 
 
 def through_a_file(table):
-    return pd.read_csv(io.StringIO(table.to_csv(index=False)), float_precision="round_trip")
+    return pd.read_csv(io.StringIO(table.to_csv(index=False)))
 
 
 def joined(table):
