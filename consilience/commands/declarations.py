@@ -26,7 +26,8 @@ def request_of(reading: Reading) -> Request:
         keep=split(reading.keep),
         case=reading.case,
     )
-    return Request(reading.tables, reading.identifier, split(reading.long), split(reading.ignore), dialect)
+    timing: dict[str, Any] = {"sequence": reading.sequence, "time": reading.time, "dates": reading.dates}
+    return Request(reading.tables, reading.identifier, split(reading.long), split(reading.ignore), dialect, **timing)
 
 
 def source_kind(text: str) -> tuple[str, "cs.Source"]:

@@ -22,6 +22,9 @@ _MOST_COUNTED_ROWS = 1_000_000
 
 
 def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, folds: int, screen: Terminal) -> None:
+    timed = bool(reading.sequence or reading.time)
+    if timed and (plan.weight or plan.target is None):
+        raise ValueError("To evaluate with --sequence or --time, give --target, and leave out --weight.")
     folder.mkdir(parents=True, exist_ok=True)
     if plan.target is None and not images.read:
         return _evaluate_raters(reading, plan, images, folder, screen)
@@ -32,7 +35,8 @@ def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, fol
     screen.say(*training.account_of(table, request))
     table, sources = _one_row_a_count(table), dict(fusion.sources or {})
     own = {"your model": fusion} if plan.model else {"published": fusion} if plan.preset else {}
-    models = own | {name: model for name, model in default_models().items() if plan.engine in (None, _ENGINES[name])}
+    engine = "bayes" if timed else plan.engine
+    models = own | {name: model for name, model in default_models().items() if engine in (None, _ENGINES[name])}
     # Beside --model, the other fusions get its sources, which only Python can say.
     plans = {} if plan.model else {name: replace(plan, engine=_ENGINES[name], preset=None) for name in _ENGINES}
     plans |= dict.fromkeys(own, plan)
@@ -45,6 +49,7 @@ def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, fol
             models=models,
             sources=sources,
             groups=table.groups,
+            **(table.timing._asdict() if table.timing else {}),
             ids=table.ids,
             folds=folds if table.groups is None else min(folds, table.groups.nunique()),
             commands={name: _fit_command(reading, own, replace(images, pictures=None)) for name, own in plans.items()},

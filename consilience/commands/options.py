@@ -28,6 +28,15 @@ class Reading:
     long: Annotated[
         str, Option(metavar="ITEM,SOURCE,ANSWER", help="The table has one answer a row, in these columns.")
     ] = ""
+    sequence: Annotated[
+        str | None, Option(metavar="COLUMN", help="The recording that each row belongs to. Its rows are in time order.")
+    ] = None
+    time: Annotated[
+        str | None, Option(metavar="COLUMN", help="Each row's time: a number, a date, a time of day, or both.")
+    ] = None
+    dates: Annotated[
+        Literal["day-first", "month-first"] | None, Option(help="How to read 01/02/2024, where it is in doubt.")
+    ] = None
     ignore: Annotated[str, Option(metavar="COLUMN,...", help="Columns that are no source.")] = ""
     header: Annotated[str, Option(metavar="NAME,...", help="The names of the columns, for a file without any.")] = ""
     missing: Annotated[str, Option(metavar="WORD,...", help="More ways of writing a gap, such as -999.")] = ""
@@ -117,6 +126,9 @@ class Answering:
         float | None, Option(metavar="SHARE", help="Also list sets that hold the true class in this share of rows.")
     ] = None
     by_class: Annotated[bool, Option("--by-class", help="Keep that coverage in each class, even a rare one.")] = False
+    look_ahead: Annotated[
+        bool, Option(help="In recordings, let later rows inform earlier ones. Without, the table may be of any length.")
+    ] = True
 
 
 def split(text: str) -> tuple[str, ...]:

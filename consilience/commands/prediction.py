@@ -13,6 +13,7 @@ from consilience.commands.deciding import policy_of
 from consilience.commands.declarations import request_of
 from consilience.commands.images import ImageOptions, read_images
 from consilience.commands.options import Answering, Images, Reading, split
+from consilience.commands.over_time import answered
 from consilience.commands.pictures import Sketches, drawing
 from consilience.commands.showing import load_trusting
 from consilience.commands.terminal import Terminal
@@ -38,8 +39,8 @@ def predict(
         raise ValueError(f"{model} holds a {type(fusion).__name__}, but predict needs a model that fit made.")
     with drawing(images.pictures, screen.progress) as sketches:
         if images.read or "name" in (fusion.reader_ or ()):
-            if answering.carry:
-                raise ValueError("--carry goes with a table of readings, and not with images.")
+            if answering.carry or request.sequence or request.time:
+                raise ValueError("--carry, --sequence and --time go with a table of readings, and not with images.")
             parts = _of_images(fusion, request, images, policy_of(answering, fusion), screen.progress, sketches)
         else:
             images.require_none()
@@ -73,8 +74,8 @@ def deliver(parts: Iterable[xr.Dataset], output: Path | None) -> list[str]:
 def of_table(fusion: Fusion, request: Request, answering: Answering, screen: Terminal) -> Iterator[xr.Dataset]:
     done, policy, screen.warned_rows = 0, policy_of(answering, fusion), "added"
     with screen.progress.status("Predicting") as status:
-        for rows in read_new(request, fusion, split(answering.carry)):
-            result = answers(fusion, rows, done, policy)
+        runs = read_new(request, fusion, split(answering.carry))
+        for result in answered(fusion, runs, policy, request.journal, look_ahead=answering.look_ahead):
             yield result
             done += result.sizes["sample"]
             status.update(f"Predicting: {done:,} rows done")

@@ -32,6 +32,7 @@ MEANINGS = {
     "suspect": "the source that the others contradict",
     "problem": "why there is no decision, or what could not be read",
     "unfamiliar": "the sources whose reading is unlike any in training, and was left out",
+    "failed": "the sources that have frozen, or have long been unrelated to the others",
     "set": "the classes that cannot be ruled out, at the coverage asked for",
 }
 
@@ -60,6 +61,9 @@ def description(fusion: Fusion, *, raters: bool = False) -> list[Any]:
         parts.append(
             f"Images are read by {fusion.reader_['name']}" + f", with {', '.join(detectors)}" * bool(detectors)
         )
+    if (chain := fusion.model_.chain) is not None:
+        use = f"neighbouring rows give {chain.reliance:.0%} of each answer" if chain.reliance else "time showed no gain"
+        parts.append(f"Fitted on recordings: {use}, and each source's health is followed.")
     summary = fusion.summary().to_dataframe().reset_index()
     raters = raters or summary["accuracy"].isna().all() or (summary["kind"] == "Crowd").any()
     rated = [part if isinstance(part, str) else _table(part) for part in (rater_tables(fusion) if raters else [])]

@@ -34,7 +34,8 @@ def fit(reading: Reading, plan: Learning, images: Images, output: Path, screen: 
 
 def fitted(fusion: Fusion, table: TrainingTable, plan: Learning, progress: Console) -> Fusion:
     with progress.status(f"Fitting {len(fusion.sources or ())} sources"):
-        fusion.fit(table.X, table.y, classes=table.classes, groups=table.groups, sample_weight=table.weights)
+        timing = table.timing._asdict() if table.timing else {}
+        fusion.fit(table.X, table.y, classes=table.classes, groups=table.groups, sample_weight=table.weights, **timing)
     fusion.table_ = table.notes | {"target": plan.target}
     return fusion
 
@@ -67,8 +68,10 @@ def read(
     for output in outputs:
         protect([*request.paths, *map(file_of, filter(None, [plan.model, images.read]))], output)
     if images.read:
-        if plan.weight or plan.classes:
-            raise ValueError("--weight and --classes go with a table of readings, and not with --read.")
+        if plan.weight or plan.classes or request.sequence or request.time:
+            raise ValueError(
+                "--weight, --classes, --sequence and --time go with a table of readings, and not with --read."
+            )
         table, preset = _from_images(request, plan, images, outputs, progress, sketches)
         fusion = preset if plan.preset else fusion
         known = dict(fusion.sources or preset.sources or {})
@@ -77,6 +80,10 @@ def read(
     images.require_none()
     if plan.preset:
         raise ValueError("--preset goes with images. Add --read documents or --read leaves.")
+    if (request.sequence or request.time) and not isinstance(fusion, cs.BayesFusion):
+        raise ValueError(
+            "The belief engine answers row by row. Leave out --sequence and --time, or use --engine bayes."
+        )
     roles = Roles(
         target=plan.target,
         group=plan.group,

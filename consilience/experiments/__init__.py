@@ -7,6 +7,7 @@ from consilience.experiments.protocols import buonanno, compare_approximations, 
 from consilience.experiments.rater_report import evaluate_raters
 from consilience.experiments.report import evaluate
 from consilience.experiments.sweeps import sweep
+from consilience.experiments.timelines import timeline
 from consilience.experiments.validation import cross_validate
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "run_grid",
     "spread",
     "sweep",
+    "timeline",
 ]

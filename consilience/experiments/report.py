@@ -13,14 +13,17 @@ from consilience.experiments.reporting import page
 from consilience.experiments.reporting.assessment import Assessment
 from consilience.experiments.reporting.findings import findings, suggested_thresholds
 from consilience.experiments.reporting.held_out import HeldOut
+from consilience.experiments.reporting.over_time import TIME_TABLES, OverTime
 from consilience.experiments.reporting.sections import TABLES, sections
-from consilience.experiments.validation import default_models, study_of, validate
+from consilience.experiments.validation import declared_sources, default_models, study_of, validate
+from consilience.models.bayes import BayesFusion
+from consilience.models.belief import BeliefFusion
 from consilience.models.data.labels import read_labels
 from consilience.models.inputs import read_sources
 from consilience.models.sources.base import Source
 from consilience.models.storage.file import save
 
-OUTPUTS = "results.nc", page.PAGE, *map(page.file_of, TABLES)
+OUTPUTS = "results.nc", page.PAGE, *map(page.file_of, (*TABLES, *TIME_TABLES))
 
 
 def evaluate(
@@ -31,6 +34,8 @@ def evaluate(
     models: Mapping[str, Any] | None = None,
     sources: Mapping[str, Source] | None = None,
     groups: Any = None,
+    sequences: Any = None,
+    times: Any = None,
     ids: Any = None,
     folds: int = 5,
     seed: int = 0,
@@ -41,6 +46,8 @@ def evaluate(
 
     Parameters
     ----------
+    sequences, times : optional
+        As in `fit`. Recordings are then held out whole, and the report also tries the first `BayesFusion` over time.
     ids : sequence, optional
         A name for each row of X, in order. By default, its index.
     commands : mapping, optional
@@ -54,21 +61,34 @@ def evaluate(
     """
     folder, models = Path(folder), default_models() if models is None else models
     folder.mkdir(parents=True, exist_ok=True)
+    timed = None
+    if sequences is not None or times is not None:
+        models = {name: model for name, model in models.items() if not isinstance(model, BeliefFusion)}
+        timed = OverTime.of(
+            X, y, sources or declared_sources(models, X), ids, groups=groups, sequences=sequences, times=times
+        )
+        groups, folds = timed.groups, min(folds, timed.labelled_groups)
     study = study_of(X, y, groups, sources, models)
     held_out, ids = HeldOut(study), _labelled_ids(X, y, ids, list(study.sources))
     with warnings.catch_warnings():
         # The report says these things itself, from all folds.
         warnings.filterwarnings("ignore", "On held-out rows the fusion does no better|Source .* is right on every")
         result = validate(study, models, folds=folds, seed=seed, progress=progress, keep=held_out.add)
+    if timed:
+        fusion = next((model for model in models.values() if isinstance(model, BayesFusion)), BayesFusion())
+        timed = timed.tried(fusion, folds, progress)
     if progress:
         progress("Writing the report")
     seen = Assessment(result, held_out, ids)
-    steps, parts = _next_steps(seen, models, commands or {}, sources), sections(seen)
+    steps, parts = _next_steps(seen, models, commands or {}, sources, timed), sections(seen)
     result.attrs |= {"findings": findings(seen), "best": seen.best, "measure": seen.yardstick.name, "commands": steps}
+    if timed:
+        result.attrs["findings"].insert(1 + bool(seen.leaks), timed.finding())
+        parts.insert(0, timed.section())
     save(result, folder / OUTPUTS[0])
     page.write(folder, result.attrs["findings"], steps, parts)
     # A table of an earlier report would pass for one of this.
-    for name in set(TABLES) - {table.name for section in parts for table in section.tables}:
+    for name in {*TABLES, *TIME_TABLES} - {table.name for section in parts for table in section.tables}:
         (folder / page.file_of(name)).unlink(missing_ok=True)
     return result
 
@@ -82,7 +102,11 @@ def _labelled_ids(X: Any, y: Any, ids: Any, names: list[str]) -> pd.Index:
 
 
 def _next_steps(
-    seen: Assessment, models: Mapping[str, Any], commands: Mapping[str, str], sources: Mapping[str, Source] | None
+    seen: Assessment,
+    models: Mapping[str, Any],
+    commands: Mapping[str, str],
+    sources: Mapping[str, Source] | None,
+    timed: OverTime | None,
 ) -> dict[str, str]:
     purpose = f"If nothing leaks, to fit {seen.best}:" if seen.leaks else f"To fit {seen.best}:"
     if seen.best in commands:
@@ -92,4 +116,6 @@ def _next_steps(
         return {}
     declared = ".set_params(sources=sources)" * bool(sources and getattr(models[seen.best], "sources", 0) is None)
     groups = ", groups=groups" * seen.result.attrs["grouped"]
+    if timed:
+        groups = ", sequences=sequences" + ", times=times" * (timed.recordings.times is not None)
     return {purpose: f"{models[seen.best]!r}{declared}.fit(X, y{groups})"}

@@ -1,7 +1,7 @@
 """From a fusion's result to what the user acts on: a decision for each row, or the reason why there is none."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -36,13 +36,16 @@ class Policy:
     votes: bool = False
 
 
-def answers(fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy) -> xr.Dataset:
+def answers(
+    fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy, over_time: Callable[[Any], xr.Dataset] | None = None
+) -> xr.Dataset:
     """Return the result of `infer` by id, or else by row from 0, with what the `policy` asks for.
 
     Where `decided` is false, `problem` says why, and `decision` is empty text or a number below every class.
     """
     X = fusion.model_.classified(rows.X) if policy.votes or policy.top or policy.coverage else rows.X
-    result = fusion.infer(X)
+    # Over time it takes the readings themselves to tell whether a source is frozen.
+    result = fusion.infer(X) if over_time is None else over_time(rows.X)
     probability, classes = result["probability"].to_numpy(), fusion.classes_
     heard = result["present"].to_numpy().any(axis=1)
     best = pd.Index(classes).get_indexer(result["decision"].to_numpy())
@@ -144,6 +147,8 @@ def as_table(result: xr.Dataset) -> pd.DataFrame:
         columns["problem"] = result["problem"].to_numpy()
     if "unfamiliar" in result:
         columns["unfamiliar"] = _listed(result["unfamiliar"].to_numpy(), sources)
+    if "health" in result:
+        columns["failed"] = failures(result)
     if "in_set" in result:
         columns["set"] = _listed(result["in_set"].to_numpy() & (heard > 0)[:, None], labels)
     if len(labels) <= _FEW_CLASSES:
@@ -154,6 +159,14 @@ def as_table(result: xr.Dataset) -> pd.DataFrame:
         name = "id" if result.attrs["id"] in columns else result.attrs["id"]
         columns = {_unused(name, columns): result["sample"].to_numpy()} | columns
     return pd.DataFrame({name: _as_it_is(values) for name, values in columns.items()})
+
+
+def failures(result: xr.Dataset) -> Array:
+    """Write which sources have a lasting failure in each row of a result over time, and of what kind."""
+    health, failed = result["health"].to_numpy(), result["fault"].to_numpy() > 0.5
+    frozen = health[..., 2] > health[..., 1]
+    names = [f"{source} ({kind})" for kind in ("frozen", "unrelated") for source in result.indexes["source"]]
+    return _listed(np.hstack([failed & frozen, failed & ~frozen]), pd.Index(names))
 
 
 def _as_it_is(values: Any) -> pd.Series:

@@ -40,6 +40,9 @@ class Request:
     journal: Journal = field(default_factory=Journal)
     is_crowd: Callable[[pd.DataFrame, pd.Series | None], bool] | None = None
     crowds: dict[str, pd.DataFrame] = field(default_factory=dict)
+    sequence: str | None = None
+    time: str | None = None
+    dates: str | None = None
 
     def cells(self, dialect: Dialect) -> Cells:
         return Cells(str(self.paths[0]) if len(self.paths) == 1 else "The joined table", dialect, self.journal)

@@ -32,6 +32,7 @@ from consilience.tables.formats import is_empty
 from consilience.tables.headers import find, require
 from consilience.tables.layouts import Request, read_rows, seems_long
 from consilience.tables.spelling import GAPS, MINUS_SIGNS, WORDS_FOR_NONE, as_text, key_of, no_and_yes
+from consilience.tables.timing import Timing, TimingReader
 
 # Numbers that instruments and surveys write for "no reading".
 _PLACEHOLDERS = -9999, -999, -99, 999, 9999, 99999
@@ -65,6 +66,7 @@ class TrainingTable:
     ids: pd.Series
     groups: pd.Series | None = None
     weights: pd.Series | None = None
+    timing: Timing | None = None
     classes: list[Any] | None = None
     kinds: Mapping[str, "cs.Source"] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
@@ -90,7 +92,7 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
     used = [header for header in frame if header not in (*named.values(), *left_out)]
     if not (used or long):
         raise ValueError(f"{cells.source} has no column that could be a source, among {listing(frame.columns)}.")
-    if not (frame.attrs.get("long") or roles.kinds or "id" in named):
+    if not (frame.attrs.get("long") or roles.kinds or named.keys() & {"id", "sequence", "time"}):
         _require_wide(frame.drop(columns=[*named.values(), *_ignored(frame, request, cells)]), frame, named, cells)
 
     listed = labels.spelt_classes(roles.classes, cells)
@@ -122,6 +124,8 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
         ask_about_counts(undeclared, y, cells)
     groups = labels.read_group(frame, named.get("group"), cells)
     weights = labels.read_weights(columns[named["weight"]], cells) if "weight" in named else None
+    clock = TimingReader.of(frame, request, cells)
+    timing = clock.read(frame) if clock else None
     for name in X.keys() & {"label", "sample"}:
         mend = "say --target label" if name == "label" and y is None else "rename it"
         cells.journal.problem(f"no source can be called {name!r}: {mend}, or leave it out with --ignore {name}.")
@@ -139,12 +143,14 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
         "long": list(frame.attrs.get("long", ())),
         "missing": list(request.dialect.missing),
         "case": request.dialect.case,
+        **(clock.notes() if clock else {}),
     }
     return TrainingTable(
         X=X,
         y=y,
         groups=groups,
         weights=weights,
+        timing=timing,
         ids=as_text(frame[identifier]) if identifier else frame.index.to_series(name="row"),
         classes=list(listed.values()) or None,
         kinds=kinds,
@@ -165,7 +171,8 @@ def _whole_table(request: Request, roles: Roles, cells: Cells) -> pd.DataFrame:
 def _named_columns(frame: pd.DataFrame, request: Request, roles: Roles, cells: Cells) -> dict[str, str]:
     """Return the header of each role that has a column."""
     joined = "long" in frame.attrs
-    names = roles.columns() | {"id": frame.attrs["id"] if joined else request.identifier or frame.attrs.get("id")}
+    names = roles.columns() | {"sequence": request.sequence, "time": request.time}
+    names |= {"id": frame.attrs["id"] if joined else request.identifier or frame.attrs.get("id")}
     if absent := [name for name in names.values() if name and not find(frame, name)]:
         require(frame, absent[0], cells.source + "".join(f" has no column {name!r}, and" for name in absent[1:]))
     if roles.target and (as_text(frame[find(frame, roles.target)]) == "").all():

@@ -18,6 +18,7 @@ from consilience.tables.columns import Layout, declared_layout, headers_of
 from consilience.tables.headers import find, is_id_name, require
 from consilience.tables.layouts import Request, read_rows
 from consilience.tables.spelling import MINUS_SIGNS, WORDS_FOR_NONE, WORDS_FOR_UNKNOWN, as_text, name_key
+from consilience.tables.timing import Timing, TimingReader
 
 if TYPE_CHECKING:
     from consilience.models.fusion import Fusion
@@ -30,6 +31,7 @@ class NewRows:
     X: Any
     ids: pd.Series | None
     carried: pd.DataFrame | None = None
+    timing: Timing | None = None
 
 
 def read_new(request: Request, fusion: "Fusion", carry: Sequence[str] = ()) -> Iterator[NewRows]:
@@ -47,7 +49,10 @@ def read_new(request: Request, fusion: "Fusion", carry: Sequence[str] = ()) -> I
 
     for frame in read_rows(request, is_source, notes.get("target"), notes.get("id"), notes.get("long", ())):
         if not layout:
-            identifier, layout, carried = _arrangement(frame, request, fusion, carry, cells)
+            clock = TimingReader.of(frame, request, cells, notes)
+            identifier, layout, carried = _arrangement(
+                frame, request, fusion, carry, cells, clock.headers if clock else []
+            )
         columns = {header: Column(frame[header]) for header in frame}
         long = crowds.renamed(request.crowds, fusion.sources_)
         if not long and (stray := _strays(frame, columns, identifier, layout, fusion, cells)).any():
@@ -65,15 +70,16 @@ def read_new(request: Request, fusion: "Fusion", carry: Sequence[str] = ()) -> I
             crowd: Any = fusion.sources_[name]
             spelt = _readings({None: Column(answers["answer"])}, crowd, classes, cells)
             X[name] = crowds.one_cell_an_item(answers, spelt, frame.index, crowd.raters_)
+        timing = clock.read(frame) if clock else None
         cells.journal.stop_at_problems(cells.source)
         if len(frame):
-            yield NewRows(X, as_text(frame[identifier]) if identifier else None, frame[carried])
+            yield NewRows(X, as_text(frame[identifier]) if identifier else None, frame[carried], timing)
 
 
 def _arrangement(
-    frame: pd.DataFrame, request: Request, fusion: "Fusion", carry: Sequence[str], cells: Cells
+    frame: pd.DataFrame, request: Request, fusion: "Fusion", carry: Sequence[str], cells: Cells, timed: list[str]
 ) -> tuple[str | None, Layout, list[str]]:
-    """Return the id's header, the sources' headers, and those to carry."""
+    """Return the id's header, the sources' headers, and those to carry, among which are the `timed`."""
     notes = getattr(fusion, "table_", {})
     if request.identifier and "long" not in frame.attrs:
         identifier: str | None = require(frame, request.identifier, cells.source)
@@ -82,6 +88,7 @@ def _arrangement(
     known = set(map(name_key, notes.get("other_columns", ())))
     ignored = headers_of(declared_layout(frame.columns, request.ignore))
     rest = [h for h in frame if h != identifier and h not in ignored and h not in notes.get("other_columns", ())]
+    rest = [header for header in rest if header not in timed]
     layout = declared_layout(rest, fusion.sources_)
     used = set(headers_of(layout))
     unknown = [header for header in rest if header not in used and name_key(header) not in known]
@@ -95,7 +102,7 @@ def _arrangement(
     unknown = [h for h in unknown if h != identifier and not re.fullmatch(r"column \d+", h)]
     given = [*layout, *crowds.renamed(request.crowds, fusion.sources_)]
     _check_names([h for h in unknown if h not in headers_of(asked)], given, fusion, cells)
-    wanted |= {find(frame, name) for name in notes.get("carried", ())}.difference(ignored)
+    wanted |= {find(frame, name) for name in notes.get("carried", ())}.difference(ignored).union(timed)
     return identifier, layout, [header for header in frame if header in wanted and header != identifier]
 
 

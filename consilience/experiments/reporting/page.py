@@ -66,6 +66,7 @@ class Table:
 class Chart(NamedTuple):
     figure: Figure
     description: str
+    wide: bool = False
 
     def address(self) -> str:
         buffer = io.BytesIO()

@@ -9,6 +9,7 @@ from scipy.optimize import minimize_scalar
 
 from consilience.core.batch import Batch
 from consilience.core.numerics import Floats, Integers
+from consilience.core.wording import show
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.recordings import Recordings, held_out_together, read_recordings
 from consilience.models.learning.lanes import Lanes, lanes_of
@@ -18,6 +19,7 @@ from consilience.models.model import FittedModel
 from consilience.models.sequences import step, sweeps
 from consilience.models.sequences.chain import RUN_STAGES, Chain, balanced
 from consilience.models.sequences.marks import marks_of
+from consilience.models.sources.crowd import Crowd
 from consilience.models.sources.problem import Problem
 from consilience.models.trust.messages import LEAST_MESSAGE
 from consilience.models.trust.numbers import Numbers
@@ -30,6 +32,9 @@ _NEVER = 1e-100
 def in_recordings(problem: Problem, sequences: Any, times: Any) -> tuple[Problem, Recordings]:
     """Read the recordings, and have them held out whole, unless the user has given groups."""
     recordings, training = read_recordings(sequences, times, problem.batch), problem.training
+    for name, source in problem.sources.items():
+        if isinstance(source, Crowd):
+            raise ValueError(f"Source {show(name)} is a Crowd, which has no time. Give each rater a column of votes.")
     if len(recordings.starts) == recordings.rows:
         raise ValueError("Each row is a recording of its own. Give the rows of one recording the same id in sequences.")
     recordings.interval()

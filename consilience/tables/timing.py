@@ -1,0 +1,91 @@
+"""Read which recording each row of a table belongs to, and when it was taken."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from consilience.core.numerics import Floats
+from consilience.tables.cells import Cells, Column
+from consilience.tables.formats import is_empty
+from consilience.tables.headers import find, require
+from consilience.tables.layouts import Request
+from consilience.tables.spelling import GAPS
+from consilience.tables.stamps import Stamps, past_midnight
+
+# Empty rows keep their place in the answers. As a recording of their own, they disturb no other.
+_NO_RECORDING = "\0"
+
+
+class Timing(NamedTuple):
+    """The `sequences` and `times` of some rows, as a fusion takes them."""
+
+    sequences: pd.Series
+    times: pd.Series | None
+
+
+class TimingReader:
+    """Reads the two columns a run of rows at a time, and checks that time never runs backwards."""
+
+    def __init__(self, sequence: str | None, time: str | None, order: str | None, cells: Cells) -> None:
+        self.sequence, self.time, self._cells, self._stamps = sequence, time, cells, Stamps(cells, order)
+        self._spellings: dict[str, Any] = {}
+        #: Each recording's last stamp as it was written, and with any midnights added.
+        self._written, self._elapsed = dict[str, float](), dict[str, float]()
+
+    @classmethod
+    def of(
+        cls, frame: pd.DataFrame, request: Request, cells: Cells, usual: Mapping[str, Any] | None = None
+    ) -> "TimingReader | None":
+        """Take the columns that the user names, or else those that the model's table `usual`ly has."""
+        usual, ignored = usual or {}, [find(frame, name) for name in request.ignore]
+        headers = []
+        for role, name in (("sequence", request.sequence), ("time", request.time)):
+            header = require(frame, name, cells.source) if name else find(frame, usual.get(role))
+            headers.append(header if name or header not in ignored else None)
+        if request.dates and not headers[1]:
+            raise ValueError("--dates goes with --time. Name the column of time stamps.")
+        return cls(headers[0], headers[1], request.dates or usual.get("dates"), cells) if any(headers) else None
+
+    @property
+    def headers(self) -> list[str]:
+        return [header for header in (self.sequence, self.time) if header]
+
+    def notes(self) -> dict[str, str | None]:
+        return {"sequence": self.sequence, "time": self.time, "dates": self._stamps.order}
+
+    def read(self, frame: pd.DataFrame) -> Timing:
+        """The caller has the journal stop at any problems."""
+        filled, ids = frame[~is_empty(frame)], pd.Series(_NO_RECORDING, frame.index, object)
+        ids[filled.index] = ""
+        if self.sequence:
+            column = Column(filled[self.sequence])
+            self._cells.refuse(column, (column.texts == "").to_numpy(bool), "but every row needs its recording's id")
+            ids[filled.index] = self._cells.words(column, self._spellings, GAPS - {""})
+        if not self.time:
+            return Timing(ids, None)
+        times = pd.Series(0.0, frame.index)
+        if len(filled):
+            column = Column(filled[self.time])
+            written = self._stamps.seconds(column, frame.attrs.get("decimal", "."))
+            times[filled.index] = self._elapsed_times(pd.Series(written, filled.index), ids[filled.index], column)
+        return Timing(ids, pd.to_timedelta(times, "s") if self._stamps.dated else times)
+
+    def _elapsed_times(self, written: pd.Series, ids: pd.Series, column: Column) -> Floats:
+        before = written.groupby(ids).shift().fillna(ids.map(self._written.get).astype(float))
+        waits, elapsed = (written - before).fillna(0).to_numpy(), written
+        if self._stamps.wraps:
+            midnights = pd.Series((past_midnight(waits) - waits).round(), ids.index).groupby(ids).cumsum()
+            earlier = ids.map(lambda name: round(self._elapsed.get(name, 0) - self._written.get(name, 0)))
+            waits, elapsed = past_midnight(waits), written + midnights + earlier
+        if (waits < 0).any() and written.notna().all():
+            at, mend = int((waits < 0).argmax()), "" if self.sequence else ", or name its recordings with --sequence"
+            self._cells.journal.problem(
+                f"column {column.name!r} has {column.texts[column.codes[at]]!r} in row {ids.index[at]}, which is "
+                f"earlier than the row before it. Sort the table by time, oldest first{mend}. If the clocks went back, "
+                "write the times with their zone."
+            )
+        self._written |= written.groupby(ids).last().to_dict()
+        self._elapsed |= elapsed.groupby(ids).last().to_dict()
+        return np.asarray(elapsed)
