@@ -37,7 +37,11 @@ class Policy:
 
 
 def answers(
-    fusion: "Fusion", rows: NewRows, first_row: int, policy: Policy, over_time: Callable[[Any], xr.Dataset] | None = None
+    fusion: "Fusion",
+    rows: NewRows,
+    first_row: int,
+    policy: Policy,
+    over_time: Callable[[Any], xr.Dataset] | None = None,
 ) -> xr.Dataset:
     """Return the result of `infer` by id, or else by row from 0, with what the `policy` asks for.
 
