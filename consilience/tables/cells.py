@@ -78,11 +78,16 @@ class Column:
             return np.array([cell if type(cell) in (int, float) else np.nan for cell in self.cells], dtype=float)
         return np.full(len(self.cells), np.nan)
 
-    @cached_property
+    @property
     def untyped(self) -> "Column":
         """The other cells. Only these are ever parsed."""
+        return self._untyped_part or self
+
+    @cached_property
+    def _untyped_part(self) -> "Column | None":
+        # A column that kept itself here would stay in memory long after its run of rows.
         is_typed = ~np.isnan(self.typed)
-        return Column(self.cells[~is_typed]) if is_typed.any() else self
+        return Column(self.cells[~is_typed]) if is_typed.any() else None
 
     @cached_property
     def plain(self) -> pd.Series:

@@ -1,5 +1,6 @@
 """What `predict` and `fuse` write, and what the commands print."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose
 from openpyxl import load_workbook
 
 import consilience as cs
+from consilience.tables.cells import Column
 
 
 @pytest.fixture
@@ -180,6 +182,17 @@ def test_warnings_name_every_source_and_add_up_over_a_long_file(monkeypatch):
     assert "60 rows" in lines[0]
     assert lines[1].endswith("Likewise for 'cam4', 'cam5'.")
     assert lines[2:] == ["Wrote 60 rows to out.csv."]
+
+
+def test_a_run_of_rows_is_freed_without_the_garbage_collector(table, monkeypatch):
+    monkeypatch.setattr("consilience.tables.formats._CHUNK_CELLS", 50)
+    gc.collect()
+    gc.disable()
+    try:
+        run("predict model.nc table.csv -o out.csv")
+        assert not any(type(thing) is Column for thing in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_a_small_table_loads_only_what_it_needs(table):
