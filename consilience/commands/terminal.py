@@ -1,7 +1,9 @@
 """What a command prints: progress, then its warnings in groups, and last its answer or one line of error."""
 
+import io
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -87,6 +89,9 @@ class Terminal:
 @contextmanager
 def terminal() -> Iterator[Terminal]:
     """Run a command. An error that the user can mend is told apart from one of ours."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class may have a name that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     own = Terminal()
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)

@@ -11,8 +11,10 @@ import pytest
 from command_line import answers, refusal, run, said, votes, write
 from numpy.testing import assert_allclose
 from openpyxl import load_workbook
+from typer.testing import CliRunner
 
 import consilience as cs
+from consilience.cli import app
 from consilience.tables.cells import Column
 
 
@@ -159,6 +161,12 @@ def test_show_explains_every_column_and_prints_a_result_as_a_table(table):
     assert "id decision probability conflict sources" in shown
     assert "S1 elm 0." in shown
     assert "The first 20 of 120 rows" in shown
+
+
+def test_a_name_that_the_terminal_cannot_print_is_escaped():
+    votes(words=("frêne", "橡树"))
+    result = CliRunner(charset="ascii").invoke(app, "fit table.csv --target truth -o model.nc", catch_exceptions=False)
+    assert "fr\\xeane" in result.stdout
 
 
 def test_an_error_of_ours_is_shown_as_ours(table, monkeypatch):
