@@ -9,10 +9,12 @@ validation:
 nav:
   - index.md
   - tutorial.md
+  - tutorials/4-frozen-sensor.md
   - Guides:
       - existing-models.md
       - trust.md
       - no-labels.md
+      - time.md
       - networks.md
       - belief.md
       - uncertainty.md

@@ -16,6 +16,7 @@ SECTIONS = [
     "conflicting",
     "credible",
     "classifiers",
+    "sequences",
     "documents",
     "leaf_images",
     "photographs",

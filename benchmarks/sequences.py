@@ -15,8 +15,8 @@ from scipy.special import softmax
 import consilience as cs
 from consilience.core import compiling
 
-sys.path.append(str(Path(__file__).parents[1]))
-from tests.recordings import health_errors
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from recordings import health_errors
 
 TABLES = ["hapt", "daily_sports", "office", "sleep_dodh"]
 RUN_ROWS, SEEDS = 100, 3

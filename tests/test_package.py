@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from pictures import SPECIES, leaf
 from PIL import Image
+from recordings import recorded
 from samples import forest
 from typer.testing import CliRunner
 
@@ -16,7 +17,7 @@ import consilience as cs
 from consilience.cli import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def python(*arguments):
@@ -62,6 +63,8 @@ def test_the_commands_in_the_docs_run(tmp_path, monkeypatch):
     X, y = forest(60)
     cs.table(X).assign(species=y).to_csv("trees.csv", index=False)
     cs.table(X).to_csv("new.csv", index=False)
+    walks, activity, walker = recorded(200, seed=0, length=50)
+    walks.assign(activity=activity, walker=walker, when=range(200)).to_csv("walks.csv", index=False)
     for name, form in SPECIES.items():
         Path("leaves", name).mkdir(parents=True)
         for angle in range(0, 300, 100):

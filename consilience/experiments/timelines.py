@@ -15,6 +15,8 @@ from consilience.core.numerics import Floats
 _CONDITIONS = {"sound": "#dfe5e2", "unrelated": "#d55e00", "frozen": "#0050a0", "missing": "#ffffff"}
 # Beyond these sizes the picture shows only what matters most.
 _MOST_COLUMNS, _MOST_SOURCES, _MOST_CLASSES = 1500, 16, 20
+# Any source has about this chance of having failed, before any evidence. It is drawn as sound.
+_NO_NEWS = 0.15
 _STYLE: Any = {"text.parse_math": False, "font.size": 10}
 
 
@@ -60,7 +62,8 @@ def _health_colours(result: xr.Dataset, starts: Any) -> Floats:
     """Mix the conditions' colours. A column that stands for many rows shows their worst, so that no failure is lost."""
     present = result["present"].to_numpy()
     failed = np.maximum.reduceat(result["health"].to_numpy()[..., 1:] * present[..., None], starts)
-    failed /= np.maximum(failed.sum(axis=2, keepdims=True), 1)
+    total = failed.sum(axis=2, keepdims=True)
+    failed *= np.clip((total - _NO_NEWS) / (1 - _NO_NEWS), 0, 1) / np.maximum(total, _NO_NEWS)
     sound, *others, missing = (np.array(to_rgb(colour)) for colour in _CONDITIONS.values())
     colours = sound + failed @ (np.array(others) - sound)
     return np.where(np.logical_or.reduceat(present, starts)[..., None], colours.clip(0, 1), missing).swapaxes(0, 1)

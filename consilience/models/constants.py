@@ -167,7 +167,7 @@ class Constants:
     missed_failure_nats: float = 0.05
     #: The odds that a run of equal readings ends are expected to fall by this each time its length doubles, and that
     #: expectation counts as this many rows.
-    run_ageing: float = 0.75
+    run_ageing: float = 0.62
     run_rows: float = 2.0
 
     # Belief functions

@@ -21,11 +21,12 @@ def repeat_chances(kinds: Integers, runs: Integers, recording: Integers, sizes: 
         cells = kind[earlier] * stages + np.searchsorted(RUN_STAGES, run[earlier] + 1, side="right")
         tries, ends = (np.bincount(cells, w, size * stages).reshape(size, stages) for w in (None, run[later] == 0))
         ending = np.empty((size, stages))
-        expected = np.full(size, (ends.sum() + 0.5) / (tries.sum() + 1))
+        expected = np.full(size, (ends[:, 0].sum() + 0.5) / (tries[:, 0].sum() + 1))
         for stage in range(stages):
             seen = (ends[:, stage] + CONSTANTS.run_rows * expected) / (tries[:, stage] + CONSTANTS.run_rows)
-            # The longest runs in training all ended, which is no reason to think that a longer one cannot be.
-            ending[:, stage] = np.minimum(seen, expected) if stage else seen
+            # Counts may only make a repeat likelier than expected. A state may have been seen in one restless hour,
+            # and the longest runs in training all ended, which is no reason to think that a longer one cannot be.
+            ending[:, stage] = np.minimum(seen, expected)
             aged = ending[:, stage] * CONSTANTS.run_ageing
             expected = aged / (aged + 1 - ending[:, stage])
         blocks.append(1 - ending)
