@@ -168,3 +168,14 @@ def test_many_sure_sources_neither_overflow_nor_underflow(both_paths):
     assert np.isfinite(result["health"]).all()
     assert (result["decision"] == y).all()
     assert (result["path"] == y).all()
+
+
+def test_the_kernels_for_many_classes_equal_numpy(monkeypatch):
+    rng = np.random.default_rng(0)
+    y = lasting(600, rng, classes=9, stay=0.9)
+    X = {name: np.where(rng.random(600) < 0.8, y, rng.integers(9, size=600)) for name in "abcdefghij"}
+    fusion, healths = cs.BayesFusion(joint=False).fit(X, y, sequences=0), []
+    for worth in (float("inf"), 0):
+        monkeypatch.setattr(compiling, "WORTH_COMPILING", worth)
+        healths.append(fusion.infer(X | {"a": X["a"][::-1]}, sequences=0)["health"])
+    np.testing.assert_allclose(*healths, atol=1e-9)

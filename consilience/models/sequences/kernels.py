@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # A product over the sources is rescaled after so many of them, long before it could overflow.
 _SOURCES_AT_A_TIME = 8
+# With fewer classes than this, a call to BLAS costs more than it saves.
+_MANY_CLASSES = 7
 # Unsigned indexes spare the test for negative ones.
 _ONE = np.uintp(1)
 
@@ -76,7 +78,10 @@ def _watch(
         if backwards:
             _sum_over_classes(now, health, row)
         else:
-            np.dot(by_class, moves, spare_by_class)
+            if classes < _MANY_CLASSES:
+                _move_classes(by_class, moves, spare_by_class)
+            else:
+                np.dot(by_class, moves, spare_by_class)
             _move_conditions(spare, now, health_transitions, health_prior, health_link[row, 0])
         for label in range(classes):
             before[label] = now[0, label] + now[1, label] + now[2, label]
@@ -98,7 +103,10 @@ def _watch(
                 now[2, at] *= frozen
         _share_the_class(now, spread, totals, belief, before)
         if backwards:
-            np.dot(by_class, moves, spare_by_class)
+            if classes < _MANY_CLASSES:
+                _move_classes(by_class, moves, spare_by_class)
+            else:
+                np.dot(by_class, moves, spare_by_class)
             _move_conditions(spare, now, health_transitions, health_prior, health_link[row, 0])
         else:
             _sum_over_classes(now, health, row)
@@ -106,6 +114,21 @@ def _watch(
         for source in range(sources):
             for condition in range(3):
                 joint[label, source, condition] = now[condition, source * classes + label]
+
+
+@inline
+def _move_classes(now: Floats, moves: Floats, out: Floats) -> None:
+    classes, sources = np.uintp(len(moves)), np.uintp(len(now) // 3)
+    for first in range(sources):
+        second, third = first + sources, first + sources + sources
+        for label in range(classes):
+            sound = unrelated = frozen = 0.0
+            for earlier in range(classes):
+                chance = moves[earlier, label]
+                sound += chance * now[first, earlier]
+                unrelated += chance * now[second, earlier]
+                frozen += chance * now[third, earlier]
+            out[first, label], out[second, label], out[third, label] = sound, unrelated, frozen
 
 
 @inline
