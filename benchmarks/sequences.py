@@ -1,10 +1,12 @@
 """Fusion over time on real recordings, with sound and with failing sources; its approximation; and its speed."""
 
+import subprocess
 import sys
 import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy as np
@@ -21,6 +23,26 @@ from recordings import health_errors
 TABLES = ["hapt", "daily_sports", "office", "sleep_dodh"]
 RUN_ROWS, SEEDS = 100, 3
 WAYS = {"Filter": {"look_ahead": False}, "Smoother": {"look_ahead": True}}
+WRITE = """
+import numpy as np, pandas as pd, consilience as cs
+rng = np.random.default_rng(0)
+y = np.repeat(rng.integers(3, size=200_000), 20)
+X = pd.DataFrame({name: rng.normal(y).round(3) for name in "abc"}).assign(when=range(len(y)))
+X["day"] = X["when"] // 86400
+fusion = cs.BayesFusion().fit(X.iloc[:5000, :3], y[:5000], times=X["when"][:5000])
+fusion.table_ = {"sequence": "day", "time": "when"}
+cs.save(fusion, "model.nc")
+for millions in (1, 4):
+    X[: millions * 10**6].to_csv(f"{millions}.csv", index=False)
+"""
+# The process reads its own peak, because that which its parent is told counts what the parent held.
+MEASURE = r"""
+import re, time
+from consilience.cli import app
+app(standalone_mode=False)
+peak = int(re.search(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[1])
+print(f"{time.process_time():.0f} s, {peak / 1e3:.0f} MB")
+"""
 
 
 def read(data, name):
@@ -138,6 +160,18 @@ def _picks():
     return range(500), [slice(at, at + 1) for at in range(500)]
 
 
+def filtering_a_file():
+    """The time and peak memory of `consilience predict --no-look-ahead`. Needs Linux."""
+    cells = {}
+    with TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-c", WRITE], cwd=folder, check=True)
+        for millions in (1, 4):
+            command = [sys.executable, "-c", MEASURE, "predict", "model.nc", f"{millions}.csv", "--no-look-ahead"]
+            said = subprocess.run([*command, "-o", "out.csv"], cwd=folder, check=True, capture_output=True, text=True)
+            cells[f"{millions * 10**6:,} rows"] = said.stdout.strip()
+    return table({"CSV to CSV": cells}, "`predict --no-look-ahead`")
+
+
 def real_tables(fitted):
     sound, failing, raised = {}, {}, {}
     for name, (fusion, (X, y, recordings)) in fitted.items():
@@ -172,4 +206,5 @@ def tables(data):
     return real_tables(fitted) | {
         "time error": table(errors, "Mean and largest error"),
         "time speed": table(speeds, "A million rows"),
+        "time memory": filtering_a_file(),
     }

@@ -198,12 +198,22 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         recognise(self.model_, batch)
         return self.classes_[self._engine_for(batch, sequences, times, look_ahead).ranked(batch, 1)[1][:, 0]]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        sequences: Any = None,
+        times: Any = None,
+        look_ahead: bool = True,
+    ) -> float:
         """Return the accuracy on the labelled rows. As in `fit`, a labelled `y` is aligned by index."""
         batch = self._read(X)
         labels = read_labels(y, batch)
         known = labels.present()
-        right = self.classes_[self._engine.ranked(batch, 1)[1][known, 0]].astype(object) == labels.values[known]
+        best = self._engine_for(batch, sequences, times, look_ahead).ranked(batch, 1)[1][known, 0]
+        right = self.classes_[best].astype(object) == labels.values[known]
         return float(np.average(right, weights=read_weights(sample_weight, batch)[known]))
 
     def top(self, X: Any, n: int = 5) -> xr.Dataset:

@@ -41,7 +41,7 @@ class Stream:
 
         Parameters
         ----------
-        record : mapping or Series
+        record : mapping, Series or array
             A value or a vector under each source's name, or a row of a table. A source may be None, or left out.
         time : number or date, optional
             Without it, the record is taken to come after the usual wait.
@@ -117,6 +117,8 @@ def _one_row(record: Any, model: FittedModel) -> Batch:
                 for name, value in given.items()
             }
             return Batch(columns, 1, Ledger("Source", None))
+    if isinstance(record, list | tuple | np.ndarray) and np.ndim(record) == 1:
+        return model.read([list(record)], "the stream")
     if not isinstance(record, Mapping | pd.Series | pd.DataFrame):
         raise TypeError(f"A record is a mapping from source to reading, or a row of a table, not {show(record)}.")
     batch = model.read(record if isinstance(record, pd.DataFrame) else [dict(record.items())], "the stream")

@@ -19,7 +19,7 @@ def fusion():
 
 
 def accuracy(fusion, X, y, **options):
-    return (fusion.predict(X, **options) == y).mean()
+    return fusion.score(X, y, **options)
 
 
 def test_the_past_helps_and_the_future_helps_more(fusion):
@@ -216,6 +216,7 @@ def test_no_rows_give_no_answers(fusion):
     ("options", "message"),
     [
         ({"sequences": [0, 0, None, 1]}, "'sequences' has None in row 2"),
+        ({"sequences": "pulse"}, "names a column"),
         ({"sequences": [0, 0]}, "sequences has 2 rows"),
         ({"times": [0, 4, 2, 6]}, "has 2 in row 2. That is earlier"),
         ({"times": [0, 2, np.nan, 6]}, "in row 2. Give every row a number"),

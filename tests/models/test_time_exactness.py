@@ -85,6 +85,14 @@ def test_a_stream_takes_mixed_recordings_in_runs_of_any_length(fusion):
     np.testing.assert_allclose(np.concatenate(parts), fusion.predict_proba(X, **options, look_ahead=False), atol=1e-9)
 
 
+def test_a_model_of_a_bare_array_streams_bare_rows():
+    X, y, _ = recorded(200, seed=3)
+    X = X[["pulse", "sway"]].to_numpy()
+    fusion = cs.BayesFusion().fit(X, y, sequences=0)
+    answers = [answer["probability"] for answer in map(fusion.stream().update, X[:5])]
+    np.testing.assert_allclose(answers, fusion.predict_proba(X[:5], sequences=0, look_ahead=False))
+
+
 def test_a_refused_record_changes_nothing(fusion):
     troubled_stream, calm = fusion.stream(), fusion.stream()
     for stream in (troubled_stream, calm):

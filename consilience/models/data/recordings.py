@@ -76,6 +76,8 @@ class Recordings:
 
 def read_recordings(sequences: Any, times: Any, batch: Batch) -> Recordings:
     """Read one id a row, or one id for all rows. Without any, all rows are one recording."""
+    if isinstance(sequences, str) and sequences in batch.columns:
+        raise ValueError(f"sequences is {sequences!r}, which names a column. Take that column out of X, and give it.")
     if sequences is None or np.isscalar(sequences):
         numbers, names = np.zeros(batch.rows, dtype=int), np.array([sequences][: batch.rows], dtype=object)
     else:
