@@ -12,6 +12,8 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 SECTIONS = [
+    "league",
+    "prices",
     "accuracy",
     "conflicting",
     "credible",

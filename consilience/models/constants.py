@@ -67,11 +67,11 @@ class Constants:
     allowance: tuple[float, float] = (0.25, 1.5)
     nu: tuple[float, float] = (0.2, 1.0)
     rescaling: float = 0.3
+    #: A source with a table has no sharpness or shift of its own, so its exponent may move further from the others.
+    table_nu: float = 0.6
     #: That of the class shift is shared among the classifiers, since their shifts add up. One that has changed, or
     #: mistakes one class for another, gets the strong one to itself.
     class_shift: float = 5.0
-    upright: bool = True
-    resharpen: float = 0.0
     strong_class_shift: float = 2.5
     #: The class shift is left out where it would have more unknowns than this.
     most_shift_unknowns: int = 200_000
@@ -105,7 +105,9 @@ class Constants:
     joint_averaging: float = 0.02
     #: The weight of rows with one wrong source, against 1 for sound rows, for each unit of `robustness`.
     joint_failures: float = 0.8
-    #: It must take this share of the prior's entropy off the loss. A smaller gain is not worth its risk under drift.
+    #: It must win by this many standard errors, fewer than `clear_gain` since the networks do better together than in
+    #: their trials. It must also take this share of the prior's entropy off the loss, to be worth its risk under drift.
+    joint_errors: float = 1.5
     joint_worth: float = 0.005
 
     # Checks

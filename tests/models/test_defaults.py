@@ -196,6 +196,13 @@ def test_repeated_rows_do_not_make_noise_look_good(repeat):
     assert repeat != "twice" or np.abs(fusion.predict_proba(new) - once.predict_proba(new)).mean() < 0.02
 
 
+def test_rows_that_agree_by_chance_are_not_copies():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=200)
+    X = {"vote": votes(rng, y, 2, 0.97), "number": np.where(y, rng.normal(size=200), np.nan)}
+    assert cs.BayesFusion().fit(X, y).summary()["rows"][0] == 200
+
+
 @ENGINES
 def test_a_class_that_no_label_shows_wins_where_the_sources_are_certain_of_it(engine):
     rng = np.random.default_rng(0)

@@ -26,7 +26,7 @@ class Unknown:
 
     centre: Floats
     scale: Literal["log", "logit", "linear"]
-    apart: float
+    apart: Any
     common: float = 0.0
     free: Any = True
 
@@ -89,8 +89,8 @@ def most_probable(
         loss, gradient = objective(values)
         parts: list[Any] = []
         for name, unknown in unknowns.items():
-            by_step = unknown.by_step(gradient[name], slopes[name]).ravel()
-            parts += [[unknown.common * by_step.sum()], unknown.apart * by_step]
+            by_step = unknown.by_step(gradient[name], slopes[name])
+            parts += [[unknown.common * by_step.sum()], (unknown.apart * by_step).ravel()]
         return float(loss + x @ x / 2), np.concatenate(parts) + x
 
     x = np.zeros(cuts[-1])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import softmax
+from scipy.special import fdtri, softmax
 
 from consilience.core.numerics import Booleans, Floats
 from consilience.models.constants import CONSTANTS
@@ -25,10 +25,11 @@ def learn_trust(reports: Reports, settings: Settings, trust: Trust) -> Trust:
         floors = [_floor(values[heard]) for values, heard in zip(reports.probabilities, reports.present, strict=True)]
         trust = replace(trust, floor=np.where(trust.is_classifier, floors, 0))
     reports = reports.labelled()
-    trust = _fit_alone(reports, settings, trust)
+    worth = 1 / _design_effect(reports)
+    trust = _fit_alone(reports, settings, trust, worth)
     reports = replace(reports, present=reports.present & (trust.nu_alone > 0)[:, None])
     is_open = np.isnan(settings.nu).any() or settings.robustness or (settings.calibrate and trust.is_classifier.any())
-    return _fit_together(reports, settings, trust) if is_open and len(settings.nu) > 1 else trust
+    return _fit_together(reports, settings, trust, worth) if is_open and len(settings.nu) > 1 else trust
 
 
 def _floor(probabilities: Floats) -> float:
@@ -39,12 +40,34 @@ def _floor(probabilities: Floats) -> float:
     )
 
 
+def _design_effect(reports: Reports) -> float:
+    """Return how many rows tell as much as one independent row would (Kish 1965).
+
+    Rows of one group share their errors, and a fold holds whole groups. So within a class, the sources' success then
+    varies more between folds than its spread within them explains. The ratio of the two is the answer.
+    """
+    if reports.folds is None or not len(reports.labels):
+        return 1.0
+    success = reports.probabilities[:, np.arange(len(reports.labels)), reports.labels].mean(axis=0)
+    labels, cells = (
+        np.unique(key, return_inverse=True)[1]
+        for key in (reports.labels, reports.labels * CONSTANTS.folds + reports.folds)
+    )
+    by_label, by_cell = ((np.bincount(key, success) / np.bincount(key))[key] for key in (labels, cells))
+    between, within = cells.max() - labels.max(), len(cells) - cells.max() - 1
+    if min(between, within) < 1:
+        return 1.0
+    ratio = ((by_cell - by_label) ** 2).sum() / between / max(((success - by_cell) ** 2).sum() / within, 1e-6)
+    # Chance alone makes the ratio vary, and only what it cannot explain counts.
+    return float(max(ratio / fdtri(between, within, 0.99), 1))
+
+
 def _counted(weights: Floats) -> Floats:
     """Scale weights to sum to their effective number of rows, which is what the priors must be weighed against."""
     return weights * (weights.sum() / (weights @ weights) if weights.any() else 0)
 
 
-def _fit_alone(reports: Reports, settings: Settings, trust: Trust) -> Trust:
+def _fit_alone(reports: Reports, settings: Settings, trust: Trust, worth: float) -> Trust:
     """Calibrate each classifier by itself, and find its fault rate. Only real rows count here."""
     sharpness, bias, fault_rate = trust.sharpness.copy(), trust.bias.copy(), trust.fault_rate.copy()
     shifts, classes = dict[int, Floats](), len(trust.class_shares)
@@ -54,7 +77,9 @@ def _fit_alone(reports: Reports, settings: Settings, trust: Trust) -> Trust:
         single = single.take(heard)
         # Where a source is missing says nothing, so its rows are weighed as if it had reported in all.
         totals = [np.bincount(rows.labels, rows.weights, classes) for rows in (reports, single)]
-        single = replace(single, weights=_counted(single.weights * ((totals[0] + 1) / (totals[1] + 1))[single.labels]))
+        single = replace(
+            single, weights=worth * _counted(single.weights * ((totals[0] + 1) / (totals[1] + 1))[single.labels])
+        )
         if settings.calibrate or np.isnan(settings.fault_rate[source]):
             found = _calibration(single, trust.take(at), settings.calibrate, np.isnan(settings.fault_rate[source]))
             sharpness[at], bias[at], fault_rate[at] = found["sharpness"], found["bias"], found["fault_rate"]
@@ -108,20 +133,23 @@ def _is_mislabelled(single: Reports, shares: Floats) -> bool:
     return bool(gains.sum() > least)
 
 
-def _fit_together(reports: Reports, settings: Settings, trust: Trust) -> Trust:
+def _fit_together(reports: Reports, settings: Settings, trust: Trust, worth: float) -> Trust:
     """Fit the exponents, the allowance and the class shift, on real rows and simulated failures."""
-    reports = replace(reports, weights=_counted(reports.weights))
+    reports = replace(reports, weights=worth * _counted(reports.weights))
     free, tuned = np.isnan(settings.nu), trust.is_classifier & settings.calibrate
     correlations = error_correlations(reports)
     trust, classes = with_overlap(trust, correlations), len(trust.class_shares)
     # A silenced source is absent from the rows, so any exponent serves for it here.
     given = np.where(settings.nu > 0, settings.nu, 1)
-    nu = np.where(free, [np.minimum(1 / (1 + correlations.sum(axis=1)), trust.nu_all), given], given)
+    # Which sources repeat each other most may be an accident of a few groups, so that is believed as the rows are.
+    repeats = worth * correlations.sum(axis=1) + (1 - worth) * correlations.sum(axis=1).mean()
+    nu = np.where(free, [np.minimum(1 / (1 + repeats), trust.nu_all), given], given)
+    apart = np.where(trust.is_classifier, CONSTANTS.nu[0], CONSTANTS.table_nu)
     allowance = np.full(len(free), settings.robustness / 4)
     unknowns = {
         "sharpness": Unknown(trust.sharpness, "log", *CONSTANTS.sharpness, free=tuned),
         "allowance": Unknown(allowance, "logit", *CONSTANTS.allowance, free=settings.robustness > 0),
-        "nu": Unknown(nu, "log", *CONSTANTS.nu, free=free),
+        "nu": Unknown(nu, "log", apart, CONSTANTS.nu[1], free=free),
     }
     values = {"bias": trust.bias, "fault_rate": trust.fault_rate * trust.is_classifier}
     values |= {name: unknown.centre for name, unknown in unknowns.items()}
@@ -132,7 +160,7 @@ def _fit_together(reports: Reports, settings: Settings, trust: Trust) -> Trust:
             spread = max(CONSTANTS.class_shift / tuned.sum(), CONSTANTS.strong_class_shift * settings.changed)
             centre = (trust.class_shift_alone * nu[0, :, None, None])[tuned]
             # Unless it is known to be off, a source's word for a class must never count against that class.
-            upright = ~centre.any(axis=(1, 2)) & (not settings.changed) & CONSTANTS.upright
+            upright = ~centre.any(axis=(1, 2)) & (not settings.changed)
             unknowns["class_shift"] = UprightShift(centre, "linear", spread, upright=upright, shares=trust.class_shares)
         rng = np.random.default_rng(settings.seed)
         scenarios = simulate(reports, trust.is_classifier, settings.robustness, settings.order, rng)
@@ -172,11 +200,12 @@ def _rescale(reports: Reports, trust: Trust, free: Booleans) -> Trust:
 
         return minimize_scalar(loss, bounds=(-2, 2), options={"xatol": 1e-4})
 
+    # The sharpness is also moved back towards each classifier's own if that clearly fits better.
+    back = trust.sharpness_alone / trust.sharpness
     trials = [
-        replace(trust, sharpness=trust.sharpness * (trust.sharpness_alone / trust.sharpness) ** back)
-        for back in (0, 0.5, 1)[: 3 if CONSTANTS.resharpen else 1]
+        replace(trust, sharpness=trust.sharpness * back**step) for step in ([0, 0.5, 1] if np.any(back != 1) else [0])
     ]
     found = list(map(best_scale, trials))
-    best = int(np.argmin([one.fun + CONSTANTS.resharpen * at for at, one in enumerate(found)]))
+    best = int(np.argmin([one.fun + steps for steps, one in enumerate(found)]))
     scale = np.where(free, np.exp(found[best].x), 1)
     return replace(trials[best], nu_all=trust.nu_all * scale, nu_few=trust.nu_few * scale)

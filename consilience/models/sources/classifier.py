@@ -17,12 +17,14 @@ from consilience.core.numerics import Array, Booleans, Floats, Integers
 
 # Rows are scored this many at a time, which bounds the kernel matrix.
 _BLOCK = 2048
+# Groups are left out in this many turns.
+_BLOCKS = 5
 # The kernel's width as a share of the mean distance between rows, and the ridge.
 _WIDTH, _RIDGE = 0.5, 0.1
 # Keeps the covariance invertible when a class has one row, or features repeat each other.
 _LEAST_SHRINKAGE = 1e-3
-# A feature gets a square root if that takes this much off its skewness.
-_LESS_SKEW = 0.3
+# A feature gets a square root if that takes this much off its skewness, and its values are nearly all of one sign.
+_LESS_SKEW, _ONE_SIGN = 0.3, 0.9
 # A row is an outlier if it is further from its nearest training row than this share of those are from theirs.
 _WITHIN_REACH = 0.99
 
@@ -31,7 +33,7 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
     """Shrinkage linear discriminant analysis, plus ridge regression with a Laplacian kernel.
 
     The first needs few rows a class, and the second follows curved boundaries. Their scores are added, with the two
-    weights that give the best leave-one-out log loss, so the probabilities come out calibrated. Features with a long
+    weights that give the best log loss on rows or `groups` left out, so the probabilities come out calibrated. Features with a long
     tail get a square root first. The scores of a row that is unlike any training row fade towards the prior.
 
     Parameters
@@ -48,12 +50,13 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         X, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         weights = _check_sample_weight(sample_weight, X)
-        X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0] / weights[weights > 0].mean()
-        self.classes_, labels = np.unique(y, return_inverse=True)
+        self.classes_ = np.unique(y[weights > 0])
         # A row's copy would give it away when it is left out, so copies become one row of their joint weight.
-        _, first, copy_of = np.unique(np.column_stack([X @ np.cos(np.arange(X.shape[1])), labels]), True, True, axis=0)
-        X, labels, weights = X[np.sort(first)], labels[np.sort(first)], np.bincount(copy_of, weights)[np.argsort(first)]
-        weights = weights / weights.mean()
+        keys = np.column_stack([X @ np.cos(np.arange(X.shape[1])), np.searchsorted(self.classes_, y), weights > 0])
+        _, first, copy_of = np.unique(keys, return_index=True, return_inverse=True, axis=0)
+        weights = np.bincount(first[copy_of], weights, len(X))
+        kept = weights > 0
+        X, labels, weights = X[kept], keys[kept, 1].astype(np.intp), weights[kept] / weights[kept].mean()
         counts = np.bincount(labels, weights)
         self.log_prior_ = np.log(counts / counts.sum())
         self.rooted_ = _tamed_by_a_root(X)
@@ -62,10 +65,32 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         self.scale_ = np.where(spread > 1e-12 * np.abs(self.mean_), spread, 1)
         X = (X - self.mean_) / self.scale_
         rows = self._choose_landmarks(labels)
-        scores = np.array([self._fit_linear(X, labels, weights)[rows], self._fit_kernel(X[rows], labels[rows])])
-        # A class's only row says nothing of how well the others would predict it.
-        usable = np.bincount(labels[rows])[labels[rows]] > 1
-        self.weights_ = _blend(scores[:, usable], labels[rows][usable], weights[rows][usable], self.log_prior_)
+        # Groups are left out whole, a few at a time, if there are several. Otherwise each row is.
+        blocks = (
+            np.unique(np.zeros(len(X)) if groups is None else np.asarray(groups)[kept], return_inverse=True)[1]
+            % _BLOCKS
+        )
+        if blocks.any():
+            linear = np.zeros((len(X), len(counts)))
+            for block in np.unique(blocks):
+                self._fit_linear(X[blocks != block], labels[blocks != block], weights[blocks != block])
+                linear[blocks == block] = X[blocks == block] @ self.coef_ + self.intercept_
+            self._fit_linear(X, labels, weights)
+        else:
+            linear, blocks = self._fit_linear(X, labels, weights), np.arange(len(X))
+        scores = np.array([linear[rows], self._fit_kernel(X[rows], labels[rows], blocks[rows])])
+        # A class that is all in one block says nothing of how well the others would predict it.
+        pairs = np.unique(np.column_stack([labels, blocks])[rows], axis=0)
+        usable = np.bincount(pairs[:, 0], minlength=len(counts))[labels[rows]] > 1
+        by_linear, by_kernel, by_prior = _blend(
+            scores[:, usable], labels[rows][usable], weights[rows][usable], self.log_prior_
+        )
+        # What the blend adds to the prior belongs to the scores, so that it fades with them and leaves the prior.
+        self.coef_, self.intercept_ = (
+            by_linear * self.coef_,
+            by_linear * self.intercept_ + (by_prior - 1) * self.log_prior_,
+        )
+        self.weights_ = np.array([1, by_kernel, 1])
         return self
 
     def predict_proba(self, X: Any) -> Floats:
@@ -89,7 +114,7 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         """Fit the discriminant, and return each row's scores with that row taken out of its class's mean."""
         members = (labels == np.arange(len(self.classes_))[:, None]) * weights
         counts = members.sum(axis=1)
-        means = members @ X / counts[:, None]
+        means = members @ X / np.maximum(counts, 1e-300)[:, None]
         residuals = (X - means[labels]) * np.sqrt(weights)[:, None]
         shrinkage = max(ledoit_wolf_shrinkage(residuals, assume_centered=True) if len(X) > 1 else 1, _LEAST_SHRINKAGE)
         # The SVD is as small as the lesser of rows and features, where a covariance matrix might be huge.
@@ -107,8 +132,8 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         scores[np.arange(len(X)), labels] -= (stretch**2 - 1) * (offsets * whiten(offsets)).sum(axis=1) / 2
         return scores
 
-    def _fit_kernel(self, X: Floats, labels: Integers) -> Floats:
-        """Fit the ridge regression, and return its leave-one-out predictions."""
+    def _fit_kernel(self, X: Floats, labels: Integers, blocks: Integers) -> Floats:
+        """Fit the ridge regression, and return each row's predictions with its block left out."""
         distances = cdist(X, X, "cityblock")
         self.landmarks_, self.width_ = X, _WIDTH * float(distances.mean()) or 1.0
         nearest = np.where(distances > 0, distances, distances.max()).min(axis=1)
@@ -117,7 +142,11 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         inverse = cho_solve(cho_factor(gram, overwrite_a=True), np.eye(len(X)), overwrite_b=True)
         targets = np.eye(len(self.classes_))[labels]
         self.dual_ = inverse @ targets
-        return targets - self.dual_ / np.diag(inverse)[:, None]
+        errors = self.dual_ / np.diag(inverse)[:, None]
+        for block in np.flatnonzero(np.bincount(blocks) > 1):
+            rows = blocks == block
+            errors[rows] = np.linalg.solve(inverse[np.ix_(rows, rows)], self.dual_[rows])
+        return targets - errors
 
     def _rooted(self, X: Floats) -> Floats:
         return np.where(self.rooted_, np.sign(X) * np.sqrt(np.abs(X)), X)
@@ -131,9 +160,11 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
 
 
 def _tamed_by_a_root(X: Floats) -> Booleans:
-    """Mark the features, such as counts, that are never negative and have a long tail that a square root shortens."""
-    plain, rooted = (np.abs((StandardScaler().fit_transform(x) ** 3).mean(axis=0)) for x in (X, np.sqrt(np.abs(X))))
-    return (X.min(axis=0) >= 0) & (rooted < plain - _LESS_SKEW)
+    """Mark the features, such as counts, with a long tail that a square root of their size shortens."""
+    plain, rooted = (
+        np.abs((StandardScaler().fit_transform(x) ** 3).mean(axis=0)) for x in (X, np.sign(X) * np.sqrt(np.abs(X)))
+    )
+    return (np.abs(np.sign(X).mean(axis=0)) >= _ONE_SIGN * (X != 0).mean(axis=0)) & (rooted < plain - _LESS_SKEW)
 
 
 def _blend(scores: Floats, labels: Integers, weights: Floats, log_prior: Floats) -> Floats:

@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
-from consilience.core.numerics import Floats, Integers
+from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import show
 from consilience.models.constants import CONSTANTS
@@ -89,8 +89,9 @@ def resolve(
         # Weights are counts of rows, so ones that were scaled to sum to 1 would leave everything to the priors.
         weights = weights / min(weights[weights > 0].mean(), 1)
     groups, weighted = read_groups(groups, batch), bool(np.ptp(weights) > 0)
-    if steady and groups is None and any(s.needs_labels or isinstance(s, Measurement) for s in sources.values()):
-        weights = _merged_copies(list(readings.values()), codes, weights)
+    rich = [readings[n].present() for n, s in sources.items() if s.needs_labels or isinstance(s, Measurement)]
+    if steady and groups is None and rich:
+        weights = _merged_copies(list(readings.values()), np.any(rich, axis=0), codes, weights)
     counts = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes)).astype(float)
     if (codes < 0).any():
         counts += scored_counts(sources, readings, classes, weights * (codes < 0))
@@ -101,16 +102,20 @@ def resolve(
     return Problem(batch=batch, readings=readings, sources=sources, training=training)
 
 
-def _merged_copies(readings: list[Readings], labels: Integers, weights: Floats) -> Floats:
-    """Move the weight of a row's copies, as in a bootstrap sample, onto it. Held out apart, they would leak."""
+def _merged_copies(readings: list[Readings], rich: Booleans, labels: Integers, weights: Floats) -> Floats:
+    """Move the weight of a row's copies, as in a bootstrap sample, onto it. Held out apart, they would leak.
+
+    Only `rich` rows, which hold a number or a vector, can be told from rows that agree by chance; nor can a multitude.
+    """
     hashes = pd.util.hash_pandas_object(pd.DataFrame(dict(enumerate(map(Readings.hashes, readings)))), index=False)
-    _, first, group = np.unique(hashes.to_numpy(), return_index=True, return_inverse=True)
-    rows, alike = np.arange(len(labels)), labels[first[group]] == labels
-    repeats = first[group] != rows
+    _, first, group, sizes = np.unique(hashes.to_numpy(), True, True, True)
+    rows = np.arange(len(labels))
+    original = np.where(rich & (sizes[group] <= CONSTANTS.ample_rows), first[group], rows)
+    repeats, alike = original != rows, labels[original] == labels
     few = len(first) < max(CONSTANTS.distinct_share * len(rows), CONSTANTS.telling_rows)
     if few or not repeats.any() or alike[repeats].mean() < CONSTANTS.copied_label_share:
         return weights
-    merged = np.bincount(np.where(alike, first[group], rows), weights, len(rows))
+    merged = np.bincount(np.where(alike, original, rows), weights, len(rows))
     return merged * (np.count_nonzero(merged) / np.count_nonzero(weights))
 
 
