@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from consilience.models.decision import decide
     from consilience.models.fuse import fuse
     from consilience.models.inputs import table
+    from consilience.models.plans.plan import Plan
     from consilience.models.sources.answer import Answer
     from consilience.models.sources.base import Source
     from consilience.models.sources.category import Category
@@ -37,6 +38,7 @@ __all__ = [
     "Features",
     "Graph",
     "Measurement",
+    "Plan",
     "RaterModel",
     "Readings",
     "Scores",
@@ -65,6 +67,7 @@ _MODULES = {
     "Graph": "inference.graph",
     "Measurement": "models.sources.measurement",
     "RaterModel": "models.bridges.rater_model",
+    "Plan": "models.plans.plan",
     "Readings": "core.readings",
     "Scores": "models.sources.scores",
     "Source": "models.sources.base",

@@ -25,12 +25,15 @@ class Ledger:
     #: The positions of rows in which a source's reading was set aside as unlike any in training.
     unfamiliar: list[tuple[Hashable, Integers]] = field(default_factory=list)
 
+    #: Whether to give no warning, because a later call on the same rows will.
+    quiet: bool = False
+
     def row(self, position: int) -> str:
         return show(position if self.index is None else self.index[position])
 
     def note(self, name: Hashable, problem: str, rows: Booleans, start: int, values: list[Any] | None = None) -> None:
         """Record a `problem` in some `rows` of a chunk. Its text may hold {rows} and {values}."""
-        if rows.any():
+        if rows.any() and not self.quiet:
             self.notes.append((name, problem, int(rows.sum()), start + int(rows.argmax()), values or []))
 
     def warn(self) -> None:

@@ -253,3 +253,21 @@ def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
     labels = ["reported", "predicted by the other sources"]
     figure.legend(axes.flat[1].containers, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure
+
+
+@_styled
+def spending(curve: xr.Dataset) -> Figure:
+    """Draw `plan.curve()`: accuracy against the mean price of a row, beside each source by itself."""
+    figure, ax = _figure(4.5)
+    alone = curve["accuracy_alone"].to_series().nlargest(_SHOWN_SOURCES)
+    useful = (curve["spent"] > 0) | (curve["accuracy"] >= alone.min())
+    ax.plot(curve["spent"][useful], curve["accuracy"][useful], marker=".", label="A plan")
+    prices = curve["price"].sel(source=alone.index).to_numpy()
+    ax.plot(prices, alone, "s", color="C1", label="One source")
+    for name, price, accuracy in zip(_names(alone.index), prices, alone, strict=True):
+        ax.annotate(name, (price, accuracy), (6, -3), textcoords="offset points")
+    ax.set(xlabel="Mean price of a row", ylabel="Accuracy")
+    ax.margins(x=0.1)
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.legend(frameon=False, loc="lower right")
+    return figure

@@ -1,15 +1,13 @@
 """From probabilities to actions."""
 
-from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from consilience.core.numerics import Floats
-from consilience.core.wording import require_known, show
+from consilience.core.wording import show
+from consilience.models.data.costs import cost_matrix
 from consilience.models.engines.result import labels_variable
 
 
@@ -44,7 +42,7 @@ def decide(result: xr.Dataset, cost: Any = None, abstain: float | None = None) -
         raise ValueError(f"abstain is {show(abstain)}. Give the cost of giving no answer, a number such as 0.1.")
     probability = result["probability"].transpose(..., "label")
     labels = probability["label"].to_numpy()
-    expected = probability.to_numpy() @ _cost_matrix(cost, labels.tolist())
+    expected = probability.to_numpy() @ cost_matrix(cost, labels.tolist())
     least = expected.min(axis=-1)
     decision, abstained = labels[expected.argmin(axis=-1)], least > (np.inf if abstain is None else abstain)
     if abstain is not None:
@@ -56,25 +54,3 @@ def decide(result: xr.Dataset, cost: Any = None, abstain: float | None = None) -
         "expected_cost": (dimensions, least),
     }
     return xr.Dataset(variables, probability.drop_vars("label").coords)
-
-
-def _cost_matrix(cost: Any, labels: list[Any]) -> Floats:
-    matrix = 1 - np.eye(len(labels))
-    cost = cost.to_pandas() if isinstance(cost, xr.DataArray) else cost
-    cost = cost.to_dict(orient="index") if isinstance(cost, pd.DataFrame) else cost
-    if isinstance(cost, Mapping | pd.Series):
-        for key, value in cost.items():
-            if isinstance(key, tuple):
-                true, row = key[0], {key[1]: value}
-            else:
-                true, row = key, dict(value) if isinstance(value, Mapping) else {o: value for o in labels if o != key}
-            require_known([true, *row], labels, noun="class", where="cost")
-            matrix[labels.index(true), [labels.index(decided) for decided in row]] = list(row.values())
-    elif cost is not None:
-        if np.shape(cost) != matrix.shape:
-            raise ValueError(f"cost has the shape {np.shape(cost)}. Give {matrix.shape}: true label by decided label.")
-        matrix = np.asarray(cost, dtype=float)
-    if not np.isfinite(matrix).all():
-        true, decided = np.argwhere(~np.isfinite(matrix))[0]
-        raise ValueError(f"The cost of deciding {labels[decided]!r} for {labels[true]!r} is not finite. Give a number.")
-    return matrix

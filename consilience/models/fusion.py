@@ -35,6 +35,7 @@ from consilience.models.learning.rows import count_rows, most_kept
 from consilience.models.learning.state import Settings, TrainingState
 from consilience.models.learning.updating import extended, new_rows, stale_sources
 from consilience.models.model import FittedModel
+from consilience.models.plans.plan import Plan, make_plan
 from consilience.models.sequences.chain import Chain
 from consilience.models.sources.base import Source
 from consilience.models.sources.problem import resolve
@@ -315,6 +316,22 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         least = sets.thresholds(self._by_fold, self.training_, present, coverage, by_class=by_class)
         chosen = probability >= np.minimum(least, probability.max(axis=1, keepdims=True))
         return xr.DataArray(chosen, {"label": self.classes_}, ("sample", "label")).assign_coords(batch.coordinate())
+
+    def plan(self, prices: Any, *, budget: float | None = None, error_cost: Any = None) -> Plan:
+        """Learn which source to ask next in each row, and when to stop, from the held-out reports of `fit`.
+
+        Parameters
+        ----------
+        prices : mapping
+            From a source to its price. One that is left out is free. The price of a tuple of sources is a fee that
+            they share: it is paid once in a row, on top of their own prices.
+        budget : float, optional
+            The mean price of a row, within which mistakes are to be fewest.
+        error_cost : optional
+            The price of a mistake, or one for each kind as in `decide`. Without a budget, the plan makes prices plus
+            mistakes least. With one, this says which mistakes matter most.
+        """
+        return make_plan(self._fitted(), self.training_.held_out().labelled(), prices, budget, error_cost)
 
     def require_reader(self, identity: Mapping[str, Any] | None) -> None:
         """Refuse the `identity` of another image reader than `reader_`, whose numbers would mean other things."""

@@ -69,7 +69,10 @@ def _corrected(
 ) -> BeliefRule:
     reports, sources, by_row = reports.labelled(), len(reports.present), correction in ("auto", "discount")
     rule = BeliefRule(
-        pipeline=pipeline, sharpness=1.0 if calibrate else None, reliability=None if by_row else np.ones(sources)
+        pipeline=pipeline,
+        sharpness=1.0 if calibrate else None,
+        reliability=None if by_row else np.ones(sources),
+        tempers_prior=True,
     )
     if not len(reports.labels):
         if not by_row and correction is not None:

@@ -24,6 +24,8 @@ def learn_joint(
     """Train one network for each fold of the labelled, held-out `reports`, on the other folds."""
     (count, rows), folds = reports.present.shape, np.unique(reports.folds)
     enough = rows >= max(CONSTANTS.joint_rows, CONSTANTS.ample_rows * len(classes)) and len(folds) > 1
+    # It would learn to rule out a class that no row shows.
+    enough &= len(np.unique(reports.labels)) == len(classes)
     if not enough or count < 2 or count * len(classes) > CONSTANTS.most_joint_inputs:
         return None
     rules = np.array([source.silent_ for source in sources.values()])

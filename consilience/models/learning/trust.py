@@ -96,10 +96,13 @@ def _calibration(single: Reports, trust: Trust, calibrate: bool, learn_faults: b
     objective, classes = Objective(single.probabilities, trust, real_rows(single)), len(trust.class_shares)
     fixed = {"allowance": np.zeros(1), "nu": np.ones((2, 1)), "fault_rate": trust.fault_rate}
 
+    # A classifier may have been trained with more of a rare class than these rows hold.
+    rarity = np.maximum(-np.log(classes * trust.class_shares) - 1, 0) / 2
+
     def unknowns(around: Values, width: float = 1.0) -> dict[str, Unknown]:
         return {
             "sharpness": Unknown(around["sharpness"], "log", CONSTANTS.alone_sharpness * width**0.5, free=calibrate),
-            "bias": Unknown(around["bias"], "linear", CONSTANTS.alone_bias * width, free=calibrate),
+            "bias": Unknown(around["bias"], "linear", (CONSTANTS.alone_bias * width + rarity)[None], free=calibrate),
         }
 
     start, extra = {"sharpness": trust.sharpness, "bias": trust.bias}, {}

@@ -32,9 +32,9 @@ _WITHIN_REACH = 0.99
 class KernelDiscriminant(ClassifierMixin, BaseEstimator):
     """Shrinkage linear discriminant analysis, plus ridge regression with a Laplacian kernel.
 
-    The first needs few rows a class, and the second follows curved boundaries. Their scores are added, with the two
-    weights that give the best log loss on rows or `groups` left out, so the probabilities come out calibrated. Features with a long
-    tail get a square root first. The scores of a row that is unlike any training row fade towards the prior.
+    The first needs few rows a class, and the second follows curved boundaries. Their scores are added, with the
+    weights that give the best log loss on rows or `groups` left out, so the probabilities come out calibrated. Features
+    with a long tail get a square root first. The scores of a row that is unlike any in training fade to the prior.
 
     Parameters
     ----------

@@ -22,6 +22,7 @@ from consilience import __version__
 from consilience.core.files import replacing
 from consilience.inference.graph import Graph
 from consilience.models.fusion import Fusion
+from consilience.models.plans.plan import Plan
 from consilience.models.storage import results, version1
 from consilience.models.storage.codec import Decoder, Encoder
 from consilience.models.storage.schema import RECORDS
@@ -34,8 +35,8 @@ _CHUNK_VALUES = 2**16
 PathLike = str | os.PathLike[str]
 
 
-def save(obj: Fusion | Stream | Graph | xr.Dataset | xr.DataArray, path: PathLike) -> None:
-    """Write a fitted fusion, a stream, a graph or a result as one netCDF4 file. A failure leaves any old file whole."""
+def save(obj: Fusion | Plan | Stream | Graph | xr.Dataset | xr.DataArray, path: PathLike) -> None:
+    """Write a fitted fusion, plan, stream, graph or result as one netCDF4 file. A failure leaves any old file whole."""
     with replacing(path) as partial, _Patient(partial, "r+") as file:
         _write(obj, file)
 
@@ -87,12 +88,14 @@ def _write(obj: Any, target: io.FileIO, *, growing: bool = False) -> None:
         face = xr.Dataset(coords={"node": list(map(str, obj.network.names))})
     elif type(obj) is Stream:
         face = xr.Dataset(coords={"source": list(obj.model.sources)})
+    elif type(obj) is Plan:
+        face = obj.curve()
     elif isinstance(obj, Fusion) and type(obj).__name__ in RECORDS:
         coordinates, trust = {"source": list(obj.sources_), "label": list(map(str, obj.classes_))}, obj.model_.trust
         variables = {"nu": ("source", trust.nu_all), "fault_rate": ("source", trust.fault_rate)}
         face = xr.Dataset(variables | {"prior": ("label", obj.prior_)}, coordinates)
     else:
-        raise TypeError(f"save takes a fitted fusion, a compiled graph or a result, not a {type(obj).__name__}.")
+        raise TypeError(f"save takes a fitted fusion, a plan, a graph or a result, not a {type(obj).__name__}.")
     encoder = Encoder(RECORDS)
     manifest = json.dumps(encoder.encode(stored)).encode()
     pools = encoder.pools() | {"manifest": np.frombuffer(manifest, np.uint8)}

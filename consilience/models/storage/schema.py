@@ -22,6 +22,9 @@ from consilience.models.learning.state import Settings, TrainingState
 from consilience.models.learning.structure import edges_and_latents
 from consilience.models.learning.tables import TablePrior
 from consilience.models.model import FittedModel
+from consilience.models.plans.plan import Plan
+from consilience.models.plans.policy import Policy
+from consilience.models.plans.prices import Prices
 from consilience.models.sequences.chain import Chain
 from consilience.models.sources.answer import Answer
 from consilience.models.sources.category import Category
@@ -139,7 +142,9 @@ RECORDS: dict[str, Record] = {
         "class_shift_alone allowance nu_all nu_few nu_alone overlap_with overlap overlap_spread",
     ),
     "JointTerm": value(JointTerm, "descriptions expected folds weights biases"),
-    "BeliefRule": value(BeliefRule, "pipeline sharpness reliability confusions confusion_beta contexts calibration"),
+    "BeliefRule": value(
+        BeliefRule, "pipeline sharpness reliability confusions confusion_beta contexts calibration tempers_prior"
+    ),
     "Pipeline": value(Pipeline, "frame construction approximation k rule"),
     "Rule": value(Rule, "name alpha delta lam"),
     "Confusion": Record(Confusion, lambda stored: {"counts": stored.counts}, lambda parts: Confusion(parts["counts"])),
@@ -207,6 +212,10 @@ RECORDS: dict[str, Record] = {
         vectors="landmarks_",
         **{n: f"{n}_" for n in _DISCRIMINANT.split()},
     ),
+    # Plans
+    "Plan": value(Plan, "model prices cost policy expected_spent expected_accuracy points alone"),
+    "Prices": value(Prices, "fees covers"),
+    "Policy": value(Policy, "sets moves weights"),
     # The training state
     "TrainingState": value(TrainingState, "rows priors settings class_shares expected_faults"),
     "TrainingRows": value(

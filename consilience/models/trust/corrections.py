@@ -38,6 +38,8 @@ class BeliefRule:
         For each source, what the confusion-set or the contextual correction needs, if that is on.
     calibration : (2 + classes,) array or None
         Turns pignistic probabilities into calibrated ones; see `calibrated`.
+    tempers_prior : bool
+        Whether the sharpness scales the prior too, without which soft messages could never lift a rare class.
     """
 
     pipeline: Pipeline
@@ -47,6 +49,7 @@ class BeliefRule:
     confusion_beta: Literal["global", "contextual"] = "global"
     contexts: tuple[tuple[Kind, Floats], ...] = ()
     calibration: Floats | None = None
+    tempers_prior: bool = False
 
     def inputs(self, messages: Messages, present: Booleans) -> MassInputs:
         trust, prior = messages.numbers.trust, messages.numbers.prior
@@ -94,9 +97,10 @@ class BeliefRule:
         logits = log_messages(replace(trust, allowance=0 * trust.allowance), messages.reports.probabilities, alone)
         # A rule that does not count copies twice needs only the exponents' ratios.
         usual = 1.0 if self.pipeline.accumulates else np.maximum(nu.sum(axis=0) / heard, LEAST_MESSAGE)
-        logits *= (nu * np.where(heard > 1, sharpness / usual, 1))[..., None]
+        power = np.where(heard > 1, sharpness / usual, 1)
+        logits *= (nu * power)[..., None]
         # The sources share the prior among them, so that it counts once.
-        logits += log_of(messages.numbers.prior) / heard[:, None]
+        logits += log_of(messages.numbers.prior) * ((power if self.tempers_prior else 1) / heard)[:, None]
         logits -= logits.max(axis=2, keepdims=True)
         return np.exp(logits, out=logits)
 

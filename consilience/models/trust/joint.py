@@ -72,11 +72,17 @@ class JointTerm:
     def log_message(self, inputs: JointInputs, folds: Any = None) -> Any:
         """Return the (rows, classes) message. A row with a fold meets only the network that never saw it."""
         xp, classes = array_namespace(inputs.features), inputs.parts.shape[2]
-        values = inputs.features
-        for depth, (weights, biases) in enumerate(zip(self.weights, self.biases, strict=True)):
-            values = (xp.where(values > 0, values, 0.0) if depth else values) @ weights + biases
         if folds is None:
-            values = xp.mean(values, axis=0)
+            values = xp.mean(self._outputs(inputs.features, slice(None)), axis=0)
         else:
-            values = xp.sum(xp.where((self.folds[:, None] == folds)[..., None], values, 0.0), axis=0)
+            values = xp.zeros_like(inputs.features[:, :1] * self.biases[-1][0])
+            for network, fold in enumerate(self.folds):
+                values[folds == fold] = self._outputs(inputs.features[folds == fold], network)
         return values[:, :classes] + (values[:, None, classes:] @ inputs.parts)[:, 0, :]
+
+    def _outputs(self, values: Any, networks: slice | int) -> Any:
+        xp = array_namespace(values)
+        for depth, (weights, biases) in enumerate(zip(self.weights, self.biases, strict=True)):
+            inputs = xp.maximum(values, xp.zeros_like(self.expected[0])) if depth else values
+            values = inputs @ weights[networks, ...] + biases[networks, ...]
+        return values

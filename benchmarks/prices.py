@@ -1,0 +1,96 @@
+"""Plans beside the best fixed subset and a cascade. All three keep their budget by the `fit` rows alone."""
+
+import time
+import warnings
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+from league import read_table, source_of
+from reporting import seconds, table
+
+import consilience as cs
+
+FRUGAL_ML = {3: 69.6, 5: 72.6, 10: 76.1, 15: 77.7}
+# Beyond so many sources, the fixed subset is found by forward selection.
+ENUMERATED = 5
+
+
+def only(X, names):
+    return X.loc[:, source_of(X).isin(names)]
+
+
+def accuracy(fusion, X, y, names):
+    return fusion.score(only(X, names), y) if names else np.mean(y == fusion.classes_[fusion.prior_.argmax()])
+
+
+def fixed_subset(fusion, prices, budget, fit, test):
+    def best(subsets):
+        affordable = [list(names) for names in subsets if prices[list(names)].sum() <= budget]
+        return max(affordable, key=partial(accuracy, fusion, *fit))
+
+    if len(prices) <= ENUMERATED:
+        chosen = best(names for size in range(len(prices) + 1) for names in combinations(prices.index, size))
+    else:
+        chosen, before = [], None
+        while chosen != before:
+            before, chosen = chosen, best([chosen, *([*chosen, name] for name in prices.index.drop(chosen))])
+    return accuracy(fusion, *test, chosen), prices[chosen].sum()
+
+
+def cascade(fusion, prices, budget, fit, test):
+    prices = prices.sort_values(kind="stable")
+
+    def stages(X):
+        return np.array([fusion.predict_proba(only(X, prices.index[: at + 1])) for at in range(len(prices))])
+
+    def follow(probabilities, level):
+        sure = probabilities.max(axis=2) >= level
+        sure[-1] = True
+        stop = sure.argmax(axis=0)
+        return probabilities[stop, np.arange(len(stop))].argmax(axis=1), prices.cumsum().to_numpy()[stop].mean()
+
+    known = stages(fit[0])
+    levels = np.quantile(known.max(axis=2), np.linspace(0, 1, 400))
+    decided, spent = follow(stages(test[0]), max([0, *(at for at in levels if follow(known, at)[1] <= budget)]))
+    return np.mean(fusion.classes_[decided] == test[1]), spent
+
+
+def cell(right, spent):
+    return f"{100 * right:.1f} at {spent:.2f}"
+
+
+def tables(data):
+    warnings.simplefilter("ignore")
+    rows, times = {}, {}
+    for task, listed in pd.read_csv(data / "league" / "prices.csv").groupby("task", sort=False):
+        prices, (fit, test) = listed.set_index("source")["price"], read_table(data / "league" / f"{task}.csv.gz")
+        cs.BayesFusion().fit(fit[0][:200], fit[1][:200])
+        start = time.process_time()
+        fusion = cs.BayesFusion().fit(*fit)
+        fitting = time.process_time() - start
+        if task == "thyroid":
+            goal, budgets = cell(fusion.score(*test), prices.sum()), [prices.sum() / 2]
+        else:
+            single = max(prices.index, key=lambda name: accuracy(fusion, *test, [name]))
+            goal, budgets = cell(accuracy(fusion, *test, [single]), prices[single]), [0.57 * prices[single]]
+        for budget in [*budgets, *FRUGAL_ML] if task == "rafdb" else budgets:
+            start = time.process_time()
+            plan = fusion.plan(prices, budget=budget)
+            planning, result = time.process_time() - start, plan.run(test[0])
+            rows[f"`{task}`", f"{budget:.3g}"] = {
+                "Plan": cell(np.mean(result["decision"].to_numpy() == test[1]), result["spent"].mean().item()),
+                "Fixed subset": cell(*fixed_subset(fusion, prices, budget, fit, test)),
+                "Cascade": cell(*cascade(fusion, prices, budget, fit, test)),
+                "To match": f"FrugalML: {FRUGAL_ML[budget]}"
+                if budget not in budgets
+                else f"{'All tests' if task == 'thyroid' else 'Best service'}: {goal}",
+            }
+        row = only(test[0][:1], [prices.idxmin()])
+        one_row = [seconds(partial(call, row), 50) for call in (plan.next, fusion.predict_proba)]
+        times[f"`{task}`"] = {
+            "Planning, beside fitting": f"{planning / fitting:.2f}×",
+            "`next` on one row, beside `predict_proba`": f"{one_row[0] / one_row[1]:.1f}×",
+        }
+    return {"prices": table(rows, "Task", "Budget"), "plan times": table(times, "Time")}

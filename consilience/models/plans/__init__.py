@@ -1,0 +1,1 @@
+"""Plans that ask only the sources that are worth their price."""

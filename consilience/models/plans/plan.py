@@ -1,0 +1,203 @@
+"""A plan, and how it is followed."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from consilience.core.batch import Batch, Column
+from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.core.readings import Ledger
+from consilience.core.wording import require_count, require_known, show
+from consilience.models.data.costs import cost_matrix
+from consilience.models.engines.base import Engine
+from consilience.models.engines.bayes import BayesEngine
+from consilience.models.engines.belief import BeliefEngine
+from consilience.models.engines.result import labels_variable
+from consilience.models.model import FittedModel
+from consilience.models.plans.asking import Service
+from consilience.models.plans.learning import Planner, context, context_sources
+from consilience.models.plans.policy import STOP, Policy, features
+from consilience.models.plans.prices import Prices, is_amount
+from consilience.models.trust.reports import Reports
+
+_CURVE_POINTS = 20
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Plan:
+    """Says which source to ask next in each row, and when to stop. Make one with `fusion.plan`.
+
+    Attributes
+    ----------
+    expected_spent, expected_accuracy : float
+        The mean price and the accuracy on held-out training rows.
+    """
+
+    model: FittedModel
+    prices: Prices
+    cost: Floats
+    policy: Policy
+    expected_spent: float
+    expected_accuracy: float
+    points: Floats
+    alone: Floats
+
+    def __repr__(self) -> str:
+        spent = f"{self.expected_spent:.3g} a row, of {self.prices.fees.sum():.3g} for all sources"
+        return f"<Plan: right on {self.expected_accuracy:.1%} of rows for {spent}>"
+
+    def curve(self) -> xr.Dataset:
+        """Return what other budgets would give on held-out training rows.
+
+        Returns
+        -------
+        Dataset
+            `spent` and `accuracy` over `point`, from cheap to dear, and the `price` and `accuracy_alone` of each
+            `source`. `experiments.plots.spending` draws it.
+        """
+        variables = {
+            "spent": ("point", self.points[:, 0]),
+            "accuracy": ("point", self.points[:, 1]),
+            "price": ("source", self.prices.spent(np.eye(len(self.alone), dtype=bool))),
+            "accuracy_alone": ("source", self.alone),
+        }
+        return xr.Dataset(variables, {"source": list(self.model.sources)})
+
+    def next(self, X: Any, asked: Any = None) -> Array:
+        """Return the name of the source to ask next in each row, or None where it is time to answer.
+
+        Parameters
+        ----------
+        X : any form that `infer` takes
+            The readings so far, with the others missing. `{}` is one row of which nothing is known.
+        asked : optional
+            The sources that were asked and gave nothing, so that they are not asked again: a list of names for all
+            rows, or a mapping or DataFrame from name to one flag a row.
+        """
+        names = list(self.model.sources)
+        batch = Batch({}, 1, Ledger("Source", None)) if isinstance(X, dict) and not X else self.model.read(X)
+        given = np.zeros((batch.rows, len(names)), dtype=bool)
+        if asked is not None:
+            listed = [asked] if isinstance(asked, str) else asked
+            flags = dict(asked.items()) if isinstance(asked, Mapping | pd.DataFrame) else dict.fromkeys(listed, True)
+            require_known(flags, names, noun="source", where="asked")
+            for name, flag in flags.items():
+                given[:, names.index(name)] = flag
+        return np.array([*names, None])[self._next(batch, given)]
+
+    def run(self, X: Any, *, index: Any = None, batch_size: int = 256) -> xr.Dataset:
+        """Follow the plan in every row, and fuse what it bought.
+
+        Parameters
+        ----------
+        X : any form that `infer` takes
+            A full table is replayed. In a mapping, any source may be a function instead. It is given the index of up
+            to `batch_size` rows that need the source, and returns one reading for each. If it raises, the batch is
+            halved and tried again, until only the rows that fail are missing.
+        index : sequence or int, optional
+            The rows, or their number, if every source is a function.
+
+        Returns
+        -------
+        Dataset
+            That of `infer`, with the price `spent` in each row, and which sources were `asked` and which `failed`.
+            The `decision` is that of least expected cost.
+        """
+        require_count(batch_size, "batch_size")
+        names = list(self.model.sources)
+        functions = {name: X[name] for name in X if callable(X[name])} if isinstance(X, dict) else {}
+        require_known(functions, names, noun="source", where="X")
+        whole = self._rows({name: X[name] for name in X if name not in functions} if functions else X, index)
+        services = {name: Service(name, function, whole.index, batch_size) for name, function in functions.items()}
+        # A source that is neither in the table nor a function cannot be asked, and is not paid for.
+        absent = np.array([name not in whole.columns and name not in services for name in names])
+        asked, open_rows = np.zeros((whole.rows, len(names)), dtype=bool), np.arange(whole.rows)
+        while len(open_rows):
+            known = self._bought(whole, services, asked).take(open_rows)
+            wanted = self._next(known, asked[open_rows] | absent, quiet=True)
+            open_rows, wanted = open_rows[wanted != STOP], wanted[wanted != STOP]
+            asked[open_rows, wanted] = True
+            for name, service in services.items():
+                service.ask(open_rows[wanted == names.index(name)])
+        bought, failed = self._bought(whole, services, asked), np.zeros_like(asked)
+        for name, service in services.items():
+            failed[:, names.index(name)] = service.failed
+            service.note_failures(bought.ledger)
+        result = self._engine.infer(bought)
+        if not np.array_equal(self.cost, self.cost.max() * (1 - np.eye(len(self.cost)))):
+            decided = self.model.classes[(result["probability"].to_numpy() @ self.cost).argmin(axis=1)]
+            result["decision"] = labels_variable("sample", decided)
+        by_source = "sample", "source"
+        return result.assign(
+            spent=("sample", self.prices.spent(asked)), asked=(by_source, asked), failed=(by_source, failed)
+        )
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return BayesEngine(self.model) if self.model.belief is None else BeliefEngine(self.model)
+
+    @cached_property
+    def _context(self) -> list[int]:
+        return context_sources(self.model)
+
+    def _rows(self, table: Any, index: Any) -> Batch:
+        if not isinstance(table, dict) or table:
+            return self.model.read(table)
+        if index is None:
+            raise ValueError("Every source is a function, so say which rows there are: give index=, or their number.")
+        index = pd.RangeIndex(index) if isinstance(index, int) else pd.Index(index)
+        return Batch({}, len(index), Ledger("Source", index))
+
+    def _bought(self, whole: Batch, services: Mapping[str, Service], asked: Booleans) -> Batch:
+        columns: dict[Any, Column] = {}
+        for at, name in enumerate(self.model.sources):
+            column = services[name].column() if name in services else whole.columns.get(name)
+            if column is not None and asked[:, at].any():
+                order = np.arange(whole.rows) if column.order is None else column.order
+                columns[name] = replace(column, order=np.where(asked[:, at], order, -1))
+        return replace(whole, columns=columns, ledger=Ledger("Source", whole.ledger.index))
+
+    def _next(self, batch: Batch, asked: Booleans, *, quiet: bool = False) -> Integers:
+        names, present = list(self.model.sources), np.empty(asked.shape[::-1], dtype=bool)
+        batch.ledger.quiet = quiet
+        probability = self._engine.probabilities(batch, present)
+        # A reading that the fusion sets aside has been bought all the same.
+        for at in np.flatnonzero(~present.all(axis=1)).tolist():
+            if names[at] in batch.columns:
+                present[at] = batch.readings(names[at]).present()
+        reports = {at: self.model.report(at, names[at], batch, slice(0, batch.rows)) for at in self._context}
+        described = features(probability, self.cost, context(self.model, reports, present, batch.rows))
+        return self.policy.sources(asked | present.T, described)
+
+
+def make_plan(model: FittedModel, reports: Reports, prices: Any, budget: float | None, error_cost: Any) -> Plan:
+    """Plan from the labelled, held-out `reports`; `Fusion.plan` describes the rest."""
+    if not len(reports.labels):
+        raise ValueError("A plan is learned from labelled rows, and this fusion has none. Give fit some labels.")
+    if budget is None and error_cost is None:
+        raise ValueError("Give a budget, the mean price of a row, or an error_cost, the price of a mistake.")
+    if budget is not None and not is_amount(budget):
+        raise ValueError(f"budget is {show(budget)}. Give the mean price of a row, 0 or more.")
+    priced, classes = Prices.of(prices, list(model.sources)), model.classes.tolist()
+    if error_cost is not None and not isinstance(error_cost, Collection) and not is_amount(error_cost):
+        raise ValueError(f"error_cost is {show(error_cost)}. Give the price of a mistake, or one for each kind.")
+    cost = error_cost * cost_matrix(None, classes) if is_amount(error_cost) else cost_matrix(error_cost, classes)
+    cost = cost if cost.any() else np.finfo(float).eps * cost_matrix(None, classes)
+    planner = Planner(model, reports, priced, cost)
+    chosen = planner.at(1.0) if budget is None else planner.within(budget)
+    outcomes = [chosen, *map(planner.at, planner.prices_of_money(_CURVE_POINTS))]
+    return Plan(
+        model=model,
+        prices=priced,
+        cost=cost,
+        policy=chosen.policy,
+        expected_spent=float(chosen.spent),
+        expected_accuracy=float(chosen.accuracy),
+        points=np.unique([(one.spent, one.accuracy) for one in outcomes], axis=0),
+        alone=np.array(list(map(planner.alone, range(len(model.sources))))),
+    )

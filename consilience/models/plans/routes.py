@@ -1,0 +1,59 @@
+"""The sets of sources through which a plan may pass, each one source more than some other."""
+
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+
+from consilience.core.numerics import Booleans, Floats
+from consilience.models.plans.prices import Prices
+from consilience.models.trust.messages import Messages
+
+# With up to so many priced sources, every subset is tried.
+ALL_SUBSETS = 5
+# On a longer route, a plan may stop after so many priced sources: each of the first few, and then ever fewer.
+_STOPS = np.unique(np.round(1.35 ** np.arange(30)))
+# The routes rank sources by their worth divided by these powers of their price.
+_THRIFT = 0.0, 0.5, 1.0
+
+
+def routes(messages: Messages, prices: Prices, loss: Callable[[Booleans], float]) -> tuple[Booleans, Booleans]:
+    """Return the (sets, sources) sets, the smallest first, and those at which a plan may stop.
+
+    Many sources get a few routes. Three add next whatever explains most of what is still unexplained, for its price,
+    and so pass over a source that others repeat. One ranks sources by the `loss` without them, which brings those that
+    help only together to the front.
+    """
+    free, priced = prices.free, np.flatnonzero(~prices.free)
+    if len(priced) <= ALL_SUBSETS:
+        sets = np.tile(free, (2 ** len(priced), 1))
+        sets[:, priced] = list(product([False, True], repeat=len(priced)))
+        return sets[np.argsort(sets.sum(axis=1), kind="stable")], np.ones(len(sets), dtype=bool)
+    singles = np.eye(len(free), dtype=bool)
+    missed = np.array([loss(~singles[source]) for source in priced]) - loss(np.ones(len(free), dtype=bool))
+    orders = [_by_explained(messages, prices, thrift) for thrift in _THRIFT]
+    orders.append(priced[np.argsort(-missed / np.sqrt(prices.spent(singles[priced])), kind="stable")].tolist())
+    sets = np.unique(
+        np.vstack([free, *(free | singles[order].cumsum(axis=0).astype(bool) for order in orders)]), axis=0
+    )
+    sets = sets[np.argsort(sets.sum(axis=1), kind="stable")]
+    bought = (sets & ~free).sum(axis=1)
+    return sets, np.isin(bought, [0, *_STOPS, len(priced)])
+
+
+def _by_explained(messages: Messages, prices: Prices, thrift: float) -> list[int]:
+    """Order the priced sources by forward selection, in a regression of the class on their probabilities."""
+    reports, shares = messages.reports, messages.numbers.trust.class_shares
+    columns = np.concatenate([np.exp(messages.alone) * shares, np.eye(len(shares))[None, reports.labels]]) - shares
+    columns[:-1] *= reports.present[..., None]
+    columns = (columns * np.sqrt(reports.weights)[:, None]).reshape(len(columns), -1)
+    moments: Floats = columns @ columns.T
+    ridge, asked, order = 1e-6 * moments[-1, -1] + 1e-300, np.zeros(len(columns) - 1, dtype=bool), []
+    while not asked.all():
+        added = prices.spent(asked | np.eye(len(asked), dtype=bool)) - prices.spent(asked)
+        worth = moments[-1, :-1] ** 2 / (np.diag(moments)[:-1] + ridge) / np.maximum(added, 1e-9) ** thrift
+        source = int(np.where(asked, -1, np.where(added > 0, worth, np.inf)).argmax())
+        moments = moments - np.outer(moments[source], moments[source]) / (moments[source, source] + ridge)
+        asked[source] = True
+        order.append(source)
+    return [source for source in order if not prices.free[source]]
