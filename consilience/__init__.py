@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from consilience.models.check import cross_check
     from consilience.models.data.training import Training
     from consilience.models.decision import decide
+    from consilience.models.export import export
     from consilience.models.fuse import fuse
     from consilience.models.inputs import table
     from consilience.models.plans.plan import Plan
@@ -48,6 +49,7 @@ __all__ = [
     "compile",
     "cross_check",
     "decide",
+    "export",
     "fuse",
     "load",
     "read_network",
@@ -76,6 +78,7 @@ _MODULES = {
     "compile": "inference.graph",
     "cross_check": "models.check",
     "decide": "models.decision",
+    "export": "models.export",
     "fuse": "models.fuse",
     "load": "models.storage.file",
     "read_network": "inference.files",

@@ -96,6 +96,7 @@ def evaluate(
     reading: Reading,
     images: Images,
     folds: Annotated[int, Option(min=2, help="The number of folds, or of groups if those are fewer.")] = 5,
+    prices: Annotated[Path | None, Option(metavar="FILE", help="A table of each source and its price.")] = None,
 ) -> None:
     """Find which fusion suits a table, how it fails, and which source can be dropped.
 
@@ -106,7 +107,23 @@ def evaluate(
     with terminal() as screen:
         from consilience.commands import evaluation
 
-        evaluation.evaluate(reading, learning, images, output, folds, screen)
+        evaluation.evaluate(reading, learning, images, output, folds, prices, screen)
+
+
+@app.command()
+def export(
+    model: Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="MODEL.onnx", help="Where to write the file.")],
+    trust: Trust = "",
+) -> None:
+    """Write a saved model as an ONNX file, which runs without Python.
+
+    Example: consilience export model.nc -o model.onnx
+    """
+    with terminal() as screen:
+        from consilience.commands import exporting
+
+        exporting.export(model, split(trust), output, screen)
 
 
 @app.command()

@@ -12,25 +12,34 @@ from consilience.commands.declarations import request_of
 from consilience.commands.options import Images, Learning, Reading
 from consilience.commands.pictures import drawing
 from consilience.commands.terminal import Terminal
+from consilience.core.files import protect
 from consilience.core.wording import listing
 from consilience.experiments import rater_report, report
 from consilience.experiments.validation import default_models
+from consilience.tables.formats import name_of
+from consilience.tables.prices import read_prices
 from consilience.tables.reading import TrainingTable
 
 _ENGINES: dict[str, Any] = {"BayesFusion": "bayes", "BeliefFusion": "belief"}
 _MOST_COUNTED_ROWS = 1_000_000
 
 
-def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, folds: int, screen: Terminal) -> None:
+def evaluate(
+    reading: Reading, plan: Learning, images: Images, folder: Path, folds: int, prices: Path | None, screen: Terminal
+) -> None:
     timed = bool(reading.sequence or reading.time)
     if timed and (plan.weight or plan.target is None):
         raise ValueError("To evaluate with --sequence or --time, give --target, and leave out --weight.")
+    if prices and plan.target is None and not images.read:
+        raise ValueError("A plan is learned from labels, so --prices needs --target.")
     folder.mkdir(parents=True, exist_ok=True)
     if plan.target is None and not images.read:
         return _evaluate_raters(reading, plan, images, folder, screen)
     request = request_of(reading)
     with drawing(images.pictures, screen.progress) as sketches:
         outputs = [folder / name for name in report.OUTPUTS]
+        for output in outputs:
+            protect(filter(None, [prices]), output)
         table, fusion = training.read(request, plan, images, outputs, screen.progress, sketches)
     screen.say(*training.account_of(table, request))
     table, sources = _one_row_a_count(table), dict(fusion.sources or {})
@@ -51,6 +60,7 @@ def evaluate(reading: Reading, plan: Learning, images: Images, folder: Path, fol
             groups=table.groups,
             **(table.timing._asdict() if table.timing else {}),
             ids=table.ids,
+            prices=prices and read_prices(prices, sources, name_of(reading.tables[0])),
             folds=folds if table.groups is None else min(folds, table.groups.nunique()),
             commands={name: _fit_command(reading, own, replace(images, pictures=None)) for name, own in plans.items()},
             progress=progress,

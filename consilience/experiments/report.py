@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from consilience.experiments.reporting import page
+from consilience.experiments.reporting import page, spending
 from consilience.experiments.reporting.assessment import Assessment
 from consilience.experiments.reporting.findings import findings, suggested_thresholds
 from consilience.experiments.reporting.held_out import HeldOut
@@ -19,11 +19,13 @@ from consilience.experiments.validation import declared_sources, default_models,
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
 from consilience.models.data.labels import read_labels
+from consilience.models.fusion import Fusion
 from consilience.models.inputs import read_sources
+from consilience.models.plans.prices import Prices
 from consilience.models.sources.base import Source
 from consilience.models.storage.file import save
 
-OUTPUTS = "results.nc", page.PAGE, *map(page.file_of, (*TABLES, *TIME_TABLES))
+OUTPUTS = "results.nc", page.PAGE, *map(page.file_of, (*TABLES, *TIME_TABLES, spending.TABLE))
 
 
 def evaluate(
@@ -37,6 +39,7 @@ def evaluate(
     sequences: Any = None,
     times: Any = None,
     ids: Any = None,
+    prices: Any = None,
     folds: int = 5,
     seed: int = 0,
     commands: Mapping[str, str] | None = None,
@@ -50,6 +53,8 @@ def evaluate(
         As in `fit`. Recordings are then held out whole, and the report also tries the first `BayesFusion` over time.
     ids : sequence, optional
         A name for each row of X, in order. By default, its index.
+    prices : mapping, optional
+        As for `Fusion.plan`. The report then shows the accuracy that each budget buys.
     commands : mapping, optional
         For each model, the command line that fits it and saves `model.nc`. By default the report shows Python.
 
@@ -69,6 +74,11 @@ def evaluate(
         )
         groups, folds = timed.groups, min(folds, timed.labelled_groups)
     study = study_of(X, y, groups, sources, models)
+    fusions = [name for name, model in models.items() if isinstance(model, Fusion)]
+    if prices is not None:
+        Prices.of(prices, list(study.sources))
+        if not fusions:
+            raise ValueError("Only a fusion can plan, so prices need one among the models.")
     held_out, ids = HeldOut(study), _labelled_ids(X, y, ids, list(study.sources))
     with warnings.catch_warnings():
         # The report says these things itself, from all folds.
@@ -82,13 +92,17 @@ def evaluate(
     seen = Assessment(result, held_out, ids)
     steps, parts = _next_steps(seen, models, commands or {}, sources, timed), sections(seen)
     result.attrs |= {"findings": findings(seen), "best": seen.best, "measure": seen.yardstick.name, "commands": steps}
+    if prices is not None:
+        finding, section = spending.spending(held_out.last(seen.best if seen.best in fusions else fusions[0]), prices)
+        result.attrs["findings"].append(finding)
+        parts.insert(-1, section)
     if timed:
         result.attrs["findings"].insert(1 + bool(seen.leaks), timed.finding())
         parts.insert(0, timed.section())
     save(result, folder / OUTPUTS[0])
     page.write(folder, result.attrs["findings"], steps, parts)
     # A table of an earlier report would pass for one of this.
-    for name in {*TABLES, *TIME_TABLES} - {table.name for section in parts for table in section.tables}:
+    for name in {*TABLES, *TIME_TABLES, spending.TABLE} - {table.name for section in parts for table in section.tables}:
         (folder / page.file_of(name)).unlink(missing_ok=True)
     return result
 

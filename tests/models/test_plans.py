@@ -1,11 +1,13 @@
 """Plans that ask only the sources that are worth their price."""
 
+import re
 from functools import cache
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from command_line import refusal, said, write
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import forest, independent, votes
 
@@ -155,3 +157,16 @@ def test_bad_requests_are_named(fusion, prices, options, message):
 def test_a_fusion_without_labels_cannot_plan():
     with pytest.raises(ValueError, match="learned from labelled rows"):
         cs.BayesFusion().fit(voters(300, 0)[0]).plan(PRICES, budget=2)
+
+
+def test_evaluate_puts_the_prices_in_its_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    X, y = voters(1500, 0)
+    X.assign(dear=votes(np.random.default_rng(1), y, 2, 0.86), truth=y).to_csv("votes.csv", index=False)
+    write("Our prices\nSource;Price\nCHEAP;0,5\nfair;1\n\ndear;10\ncheap + fair;0,25\n", "prices.csv")
+    command = "evaluate votes.csv --target truth --engine bayes --folds 2 --prices prices.csv -o report"
+    assert re.search(r"comes within 0.3 points of its best accuracy at \d+% of the price", said(command))
+    assert pd.read_csv("report/report-spending.csv")["mean price"].max() <= 11.75
+    assert "worth their price" in (tmp_path / "report" / "report.html").read_text(encoding="utf-8")
+    write("source,price\ndeer,1\n", "prices.csv")
+    assert "row 2: 'deer' is not among the sources" in refusal(command)

@@ -43,6 +43,10 @@ class HeldOut:
             np.full(rows, shares.argmax()), np.full(rows, shares.max()), np.tile(shares[self.rare], (rows, 1))
         )
 
+    def last(self, model: str) -> Any:
+        """Return a model as the last fold fitted it."""
+        return self._folds[-1][1][model][0]
+
     def sources_of(self, model: str) -> list[str]:
         return list(getattr(self._folds[0][1][model][0], "sources_", ()))
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import entr
+from scipy.optimize import minimize_scalar
+from scipy.special import entr, log_softmax
 
 from consilience.core.numerics import MISSING, Booleans, Floats, Integers
 from consilience.models.constants import CONSTANTS
@@ -56,6 +57,7 @@ def learn_joint(
             return None
     if np.average(gains, weights=reports.weights) < CONSTANTS.joint_worth * entr(numbers.trust.class_shares).sum():
         return None
+    _sharpen(nets, examples.take(np.arange(rows)), reports)
     layers = [
         [np.array([net.layers[depth][part] for net in nets], float) for depth in range(len(nets[0].layers))]
         for part in (0, 1)
@@ -65,6 +67,26 @@ def learn_joint(
     layers[0][-1], layers[1][-1] = layers[0][-1][..., outputs], layers[1][-1][..., outputs]
     weights, biases = (tuple(map(np.ascontiguousarray, part)) for part in layers)
     return replace(term, folds=folds, weights=weights, biases=biases)
+
+
+def _sharpen(nets: list[Perceptron], real: Examples, reports: Reports) -> None:
+    """Expecting failures leaves the answers timid on sound rows, so raise all evidence to the power that fits those."""
+    evidence = np.empty(real.logits.shape)
+    for net, fold in zip(nets, np.unique(reports.folds), strict=True):
+        held = np.flatnonzero(reports.folds == fold)
+        evidence[held] = net.message(real.take(held))[1] + real.parts[held].sum(axis=1)
+    evidence *= real.exponent[:, None]
+    rest = real.logits - real.exponent[:, None] * real.parts.sum(axis=1)
+
+    def loss(log_power: float) -> float:
+        fused = log_softmax(rest + np.exp(log_power) * evidence, axis=1)[np.arange(len(rest)), real.labels]
+        return float(-reports.weights @ fused / reports.weights.mean() + (log_power / CONSTANTS.rescaling) ** 2 / 2)
+
+    power = np.exp(minimize_scalar(loss, bounds=(-1, 1)).x)
+    for weights, biases in (net.layers[-1] for net in nets):
+        weights *= power
+        biases *= power
+        biases[:, real.logits.shape[1] :] += power - 1
 
 
 def _columns_by_name(by_name: Integers, classes: int, widths: list[int]) -> Integers:

@@ -35,13 +35,17 @@ class Perceptron:
         parts = [part.reshape(shape) for part, shape in zip(np.split(self.flat, ends[:-1]), shapes, strict=True)]
         self.layers = list(zip(parts[::2], parts[1::2], strict=True))
 
-    def forward(self, examples: Examples) -> tuple[list[Array], Array]:
-        """Return the input of each layer, and the log posterior."""
+    def message(self, examples: Examples) -> tuple[list[Array], Array]:
+        """Return the input of each layer, and the log message."""
         inputs, classes = [examples.features], examples.logits.shape[1]
         for weights, biases in self.layers[:-1]:
             inputs.append(np.maximum(inputs[-1] @ weights + biases, 0))
         out = inputs[-1] @ self.layers[-1][0] + self.layers[-1][1]
-        message = out[:, :classes] + np.einsum("rs,rsk->rk", out[:, classes:], examples.parts)
+        return inputs, out[:, :classes] + np.einsum("rs,rsk->rk", out[:, classes:], examples.parts)
+
+    def forward(self, examples: Examples) -> tuple[list[Array], Array]:
+        """Return the input of each layer, and the log posterior."""
+        inputs, message = self.message(examples)
         logits = examples.logits + examples.exponent[:, None] * message
         logits -= logits.max(axis=1, keepdims=True)
         return inputs, logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))

@@ -59,6 +59,14 @@ class Features(Source):
         return self._final.classifier
 
     @property
+    def trained_(self) -> "Trained":
+        return self._final
+
+    @property
+    def fields_(self) -> list[Any]:
+        return list(self._fields or range(self._width))
+
+    @property
     def reports_held_out(self) -> bool:
         return not estimators.is_frozen(self.estimator)
 

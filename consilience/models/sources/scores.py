@@ -85,6 +85,10 @@ class Scores(Source):
         self.prior_ = shares / shares.sum()
         return self
 
+    def scored_classes(self) -> Integers:
+        """Return the position among the classes of each column that it takes."""
+        return self._known if self.positive is None else np.array([self._positive])
+
     def report(self, readings: Readings) -> Floats:
         values = readings.numbers()
         if values.shape[1] == 1 and np.isnan(values).all():

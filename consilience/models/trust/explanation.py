@@ -1,20 +1,23 @@
 """Say who drove and who disputed each answer, from the messages that the sources send about the class."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from array_api_compat import array_namespace
 from scipy.special import entr
 
 from consilience.core.compiling import Kernels
 from consilience.core.numerics import Booleans, Floats, Integers
-from consilience.models.trust.numbers import Trust
+from consilience.models.trust.joined import safe_log
+from consilience.models.trust.messages import log_softmax
+from consilience.models.trust.numbers import Numbers, Trust
+from consilience.models.trust.reports import Reports
 
 _KERNELS = Kernels("consilience.models.trust.explanation_kernels")
 # NumPy passes over each entry of each message about this often, and takes rows so many at a time as have this many.
 _WORK_OF_AN_ENTRY, _BLOCK_ENTRIES = 8, 2**18
-_LOWEST = -1e308
 # A source that is related to the class in fewer of its reports than this says too little to be contradicted.
-_WORTH_DISPUTING = 0.05
+WORTH_DISPUTING = 0.05
 
 
 class Sent(NamedTuple):
@@ -77,31 +80,67 @@ def explain(sent: Sent, trust: Trust, best: Integers, second: Integers) -> tuple
 
 
 def _explain_block(sent: Sent, trust: Trust, best: Integers, second: Integers) -> tuple[Floats, Floats, Floats]:
-    messages, present, nu, log_prior, _ = sent
-    rows, voiced = np.arange(len(present)), present & (nu > 0)
-    company = voiced.sum(axis=1) - 1
+    rows = np.arange(len(best))
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-        first, runner_up = messages[rows, :, best], messages[rows, :, second]
-        support = np.where(voiced & (first != runner_up), nu * (first - runner_up), 0)
-        scaled = messages - messages.max(axis=2, keepdims=True, initial=_LOWEST)
-        # Zeros are counted apart from the sum of logarithms, so that one source can be taken out again exactly.
-        vetoes = voiced[..., None] & np.isneginf(messages)
-        terms = np.where(voiced[..., None] & ~vetoes, nu[..., None] * scaled, 0)
-        agreement = np.where(vetoes.any(axis=1), -np.inf, terms.sum(axis=1)).max(axis=1)
-        conflict = np.where(company > 0, 1 - np.exp(agreement / company), 0)
+        first, runner_up = sent.messages[rows, :, best], sent.messages[rows, :, second]
+        support = np.where(sent.present & (sent.nu > 0) & (first != runner_up), sent.nu * (first - runner_up), 0)
+        conflict, fault = _conflict_and_fault(sent, trust)
+    return conflict, support, fault
 
-        others = (log_prior + terms.sum(axis=1))[:, None] - terms
-        others[vetoes.sum(axis=1, keepdims=True) > vetoes] = -np.inf
-        peak = others.max(axis=2)
-        others, scaled = np.exp(others - peak[..., None]), np.exp(scaled)
-        rate, allowance = trust.fault_rate, trust.allowance * (company > 0)[:, None]
-        unrelated = rate * (scaled @ trust.class_shares) + (1 - rate) * allowance * (scaled @ trust.failure_shares)
-        fault = np.minimum(unrelated * others.sum(axis=2) / (others * scaled).sum(axis=2), 1)
+
+def _conflict_and_fault(sent: Sent, trust: Trust) -> tuple[Any, Any]:
+    """This much is in the array API, for exported models."""
+    xp, (messages, present, nu, log_prior, _) = array_namespace(sent.messages), sent
+    voiced = present & (nu > 0)
+    company = xp.sum(xp.astype(voiced, nu.dtype), axis=1) - 1
+    peak = xp.max(messages, axis=2, keepdims=True)
+    scaled = messages - xp.where(peak > -xp.inf, peak, 0.0)
+    # Zeros are counted apart from the sum of logarithms, so that one source can be taken out again exactly.
+    vetoing = voiced[..., None] & (messages == -xp.inf)
+    vetoes, terms = xp.astype(vetoing, nu.dtype), xp.where(voiced[..., None] & ~vetoing, nu[..., None] * scaled, 0.0)
+    agreement = xp.max(xp.where(xp.sum(vetoes, axis=1) > 0, -xp.inf, xp.sum(terms, axis=1)), axis=1)
+    conflict = xp.where(company > 0, 1 - xp.exp(agreement / company), 0.0)
+
+    others = (log_prior + xp.sum(terms, axis=1))[:, None, :] - terms
+    others = xp.where(xp.sum(vetoes, axis=1, keepdims=True) > vetoes, -xp.inf, others)
+    peak = xp.max(others, axis=2)
+    others, scaled = xp.exp(others - peak[..., None]), xp.exp(scaled)
+    rate, allowance = trust.fault_rate, xp.where(company[:, None] > 0, trust.allowance, 0.0)
+    unrelated = rate * (scaled @ trust.class_shares) + (1 - rate) * allowance * (scaled @ trust.failure_shares)
+    fault = unrelated * xp.sum(others, axis=2) / xp.sum(others * scaled, axis=2)
     # Where the others contradict each other, they say nothing of this source.
-    return conflict, support, np.where(present & (rate + allowance > 0), np.where(peak > _LOWEST, fault, rate), 0)
+    fault = xp.where(peak > -xp.inf, xp.where(fault < 1, fault, 1.0), rate)
+    return conflict, xp.where(present & (rate + allowance > 0), fault, 0.0)
+
+
+def faults_of(numbers: Numbers, reports: Reports, messages: Any, nu: Any) -> Any:
+    """Return the (rows, sources) `fault` in the array API, from the arguments of `messages.combine`."""
+    xp, joined, log_prior = array_namespace(messages), numbers.joined, safe_log(numbers.prior)
+    joined_faults = {}
+    if joined is not None:
+        tempered = nu[..., None] * messages
+        alone, leaves = sum(tempered[source, ...] for source in joined.sources), joined.evidence(reports.by_source, nu)
+        apart = log_prior + xp.sum(tempered, axis=0) - alone
+        log_prior = log_prior + joined.log_message(leaves) - alone
+        for at, (source, node, leaf) in enumerate(zip(joined.sources, joined.nodes, joined.leaves, strict=True)):
+            # A leaf's table is a diagonal on a floor, and the floor is what faults put there.
+            rest, likelihoods = leaves[:at] + leaves[at + 1 :], reports.by_source[source].likelihoods(leaf)
+            without, heard = joined.log_message(rest), joined.log_message([*rest, (node, likelihoods)])
+            expected = xp.sum(xp.exp(log_softmax(apart + without) + heard - without), axis=1)
+            floor = xp.min(likelihoods, axis=1) if leaf.shape[1] > 1 else numbers.trust.fault_rate[source] * expected
+            joined_faults[source] = xp.where(
+                reports.present[source, :] & (expected > 0), xp.clip(floor / expected, max=1.0), 0.0
+            )
+    sent = Sent(
+        xp.permute_dims(messages, (1, 0, 2)), xp.matrix_transpose(reports.present), xp.matrix_transpose(nu), log_prior
+    )
+    fault = _conflict_and_fault(sent, numbers.trust)[1]
+    if not joined_faults:
+        return fault
+    return xp.stack([joined_faults.get(source, fault[:, source]) for source in range(len(reports.by_source))], axis=1)
 
 
 def doubt(fault: Floats, trust: Trust) -> Floats:
     """Return how far each source's `fault`, on the last axis, has risen from its usual value towards 1."""
     sound = (1 - trust.fault_rate) * (1 - trust.allowance)
-    return np.where(sound > _WORTH_DISPUTING, 1 - (1 - fault) / np.where(sound > 0, sound, 1), 0)
+    return np.where(sound > WORTH_DISPUTING, 1 - (1 - fault) / np.where(sound > 0, sound, 1), 0)

@@ -27,6 +27,13 @@ class JoinedSources:
     families: tuple[Scope, ...]
     tables: tuple[Any, ...]
 
+    def evidence(self, reports: Sequence[Any], nu: Any) -> list[tuple[int, Any]]:
+        """Return each joined source's node and tempered likelihoods, from all sources' reports and exponents."""
+        return [
+            (node, array_namespace(nu).exp(nu[source, :, None] * safe_log(reports[source].likelihoods(leaf))))
+            for source, node, leaf in zip(self.sources, self.nodes, self.leaves, strict=True)
+        ]
+
     def log_message(self, evidence: Sequence[tuple[int, Any]]) -> Any:
         """Return the (rows, classes) log-likelihood of some (node, (rows, states) likelihoods) pairs."""
         return self.log_marginal([((node,), likelihoods) for node, likelihoods in evidence], (0,))

@@ -91,11 +91,8 @@ def combine(numbers: Numbers, reports: Reports, messages: Any, nu: Any) -> Any:
     logits = safe_log(numbers.prior) + xp.sum(tempered, axis=0)
     if (joined := numbers.joined) is not None:
         # What a joined source would say by itself gives way to what they say together.
-        leaves = []
-        for source, node, leaf in zip(joined.sources, joined.nodes, joined.leaves, strict=True):
-            leaves.append((node, xp.exp(nu[source, :, None] * safe_log(reports.by_source[source].likelihoods(leaf)))))
-            logits = logits - tempered[source, ...]
-        logits = logits + joined.log_message(leaves)
+        alone = sum(tempered[source, ...] for source in joined.sources)
+        logits = logits - alone + joined.log_message(joined.evidence(reports.by_source, nu))
     if (joint := numbers.joint) is not None:
         inputs = joint.inputs(reports, tempered, nu > 0, numbers.trust.class_shares)
         logits = logits + inputs.exponent[:, None] * joint.log_message(inputs, reports.folds)
