@@ -14,6 +14,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 SECTIONS = [
     "league",
     "prices",
+    "exports",
     "accuracy",
     "conflicting",
     "credible",

@@ -118,7 +118,7 @@ class Constants:
     #: With fewer rows, a good source may well be right on all of them, or show no clear gain.
     telling_rows: int = 50
     #: The share of training rows in which `suspect` may name a source, which leaves room for new rows to differ.
-    false_alarms: float = 0.025
+    false_alarms: float = 0.035
 
     # Change
     #: New rows show a change if their loss is above the old rows' by this many standard errors, and this many nats.
