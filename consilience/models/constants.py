@@ -99,12 +99,12 @@ class Constants:
     most_joint_inputs: int = 1000
     #: The hidden layers; Adam's rate, weight decay and most steps; and the share of each step in the running mean.
     joint_widths: tuple[int, ...] = (48, 32)
-    joint_rate: float = 0.005
-    joint_decay: float = 0.1
+    joint_rate: float = 0.015
+    joint_decay: float = 0.4
     joint_steps: int = 3000
     joint_averaging: float = 0.02
     #: The weight of rows with one wrong source, against 1 for sound rows, for each unit of `robustness`.
-    joint_failures: float = 0.8
+    joint_failures: float = 0.6
     #: It must win by this many standard errors, fewer than `clear_gain` since the networks do better together than in
     #: their trials. It must also take this share of the prior's entropy off the loss, to be worth its risk under drift.
     joint_errors: float = 1.5
