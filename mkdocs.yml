@@ -9,6 +9,7 @@ validation:
 nav:
   - index.md
   - tutorial.md
+  - tutorials/3-raters.md
   - tutorials/4-frozen-sensor.md
   - Guides:
       - existing-models.md

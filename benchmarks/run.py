@@ -18,6 +18,7 @@ SECTIONS = [
     "accuracy",
     "conflicting",
     "credible",
+    "crowds",
     "classifiers",
     "sequences",
     "documents",
@@ -29,7 +30,7 @@ SECTIONS = [
     "scaling",
     "streaming",
 ]
-PEERS = ["numpy", "scikit-learn", "pgmpy", "pyagrum", "pybelief", "evidencelib", "onnxruntime"]
+PEERS = ["numpy", "scikit-learn", "pgmpy", "pyagrum", "pybelief", "evidencelib", "onnxruntime", "crowd-kit"]
 
 
 def markdown(table):
