@@ -97,7 +97,7 @@ def large(count):
 
 def speed(data):
     answers = read(data, "trec")[0]
-    own, peer = (min(cpu_seconds(lambda m=method: m(answers)) for _ in range(3)) for method in (ours, crowd_kit))
+    own, peer = (min(cpu_seconds(lambda m=method: m(answers)) for _ in range(7)) for method in (ours, crowd_kit))
     rows = {"`trec`: fit and answer": {"CPU seconds": f"{own:.2f}", "Against crowd-kit": f"{rounded(peer / own)}×"}}
     for count in (250_000, 1_000_000):
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:

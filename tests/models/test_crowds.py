@@ -117,6 +117,13 @@ def test_the_order_of_the_answers_changes_nothing():
     assert_allclose(one, other, atol=1e-6)
 
 
+def test_rows_of_grouped_tables_can_be_joined_and_shuffled():
+    answers, _ = crowd_answers(60, 8, 4, 3)
+    fusion, halves = fit(answers), (answers[answers["item"] % 2 == half] for half in (0, 1))
+    joined = pd.concat([cs.table({"crowd": half}) for half in halves]).sample(frac=1, random_state=0)
+    assert_allclose(fusion.predict_proba(joined), fusion.predict_proba(answers)[joined.index])
+
+
 def test_a_weight_counts_as_that_many_items():
     answers, _ = crowd_answers(100, 5, 5, 2)
     twice = pd.concat([answers, answers.assign(item=answers["item"] + 100)])

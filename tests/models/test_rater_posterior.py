@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from samples import crowd_answers, faulty, independent
+from scipy.stats import beta
 
 import consilience as cs
 
@@ -16,7 +17,8 @@ torch = pytest.importorskip("torch")
 
 @pytest.fixture(autouse=True)
 def _short_runs(monkeypatch):
-    monkeypatch.setattr("consilience.models.bridges.sampling._SVI_STEPS", 300)
+    monkeypatch.setattr("consilience.models.bridges.sampling._SVI_STEPS", 120)
+    monkeypatch.setattr("consilience.models.bridges.polishing._WARMUP", 5)
     monkeypatch.setattr("consilience.models.bridges.sampling._WARMUP", 20)
 
 
@@ -77,6 +79,13 @@ def test_the_predictive_check_shows_raters_who_err_together_and_arviz_reads_it()
     data = arviz.from_datatree(check) if hasattr(arviz, "from_datatree") else check
     assert data["posterior_predictive"]["agreement"].shape == (2, 50, 7)
     assert_allclose(arviz.summary(data, var_names=["prevalence"])["mean"], 1 / 3, atol=0.06)
+
+
+def test_with_labels_and_a_flat_prior_the_draws_are_the_exact_beta():
+    y, votes = [0] * 30 + [1] * 10, {"ann": [0] * 27 + [1] * 13}
+    posterior = cs.BayesFusion().fit(votes, y).posterior(votes, y, priors={"hits": pyro.distributions.Beta(1.0, 1.0)})
+    found = posterior["sensitivity"].sel(rater="ann").quantile([0.05, 0.5, 0.95], ["chain", "draw"])
+    assert_allclose(found, beta([28, 11], [4, 1]).ppf([[0.05], [0.5], [0.95]]), atol=0.03)
 
 
 def test_nuts_heeds_a_prior_on_the_prevalence():

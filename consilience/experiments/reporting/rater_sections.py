@@ -105,10 +105,10 @@ def _classes(study: RaterStudy) -> Section:
             frame=matrix,
             formats=_percentages(matrix),
             shades=shades**2,
-            most_rows=_SHOWN_RATERS * few,
         ),
         Table(name="rates", frame=study.by_class, formats=_percentages(study.by_class)),
     ]
+    tables = tables if few else tables[1:]
     if rates["confusion"].size <= _MOST_CONFUSION_ROWS:
         confusion = rates["confusion"].to_series().rename("share").reset_index().rename(columns={"label": "class"})
         tables.append(Table(name="confusion", frame=confusion, most_rows=0))
@@ -179,5 +179,5 @@ def _accuracies(raters: pd.DataFrame) -> Figure:
         if few and "accuracy from" in raters:
             ax.hlines(places, raters["accuracy from"], raters["accuracy to"], colours)
         ax.set_xlabel("accuracy (red: guessing, or mostly wrong)" if "C3" in colours else "accuracy")
-        ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
     return figure

@@ -26,8 +26,8 @@ with needing("pyro"):
     import torch
     from pyro.ops import stats
 
-# Each step of SVI averages over as many draws as hold about this many numbers, within these bounds.
-_STEP_VALUES, _PARTICLES = 100_000, (1, 16)
+# The program is run on as many draws at once as hold about this many numbers.
+_BATCH_VALUES = 400_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +68,8 @@ def draw_raters(
     given["known"] = known_of_raters(model, state, answers.raters)
     tensors = {name: torch.tensor(values) for name, values in given.items()}
     size = classes * (len(answers.item) + answers.items + answers.raters * classes)
-    start, particles = (
-        _start(fitted, rules, state.class_shares, answers),
-        int(np.clip(_STEP_VALUES // size, *_PARTICLES)),
-    )
-    sites, notes = sample(
-        lambda: program(**tensors, beside=beside()), method, shape, state.settings.seed, start, particles
-    )
+    start, batch = _start(fitted, rules, state.class_shares, answers), _BATCH_VALUES // size
+    sites, notes = sample(lambda: program(**tensors, beside=beside()), method, shape, state.settings.seed, start, batch)
 
     prevalence, confusion = (part.numpy() for part in pyro.poutine.condition(program.parameters, sites)())
     confusion = np.where(rules[:, None, None], np.nan, confusion)[..., : len(fitted), :, :]

@@ -7,6 +7,7 @@ import numpy as np
 
 from consilience.core.extras import needing
 from consilience.core.wording import show
+from consilience.models.bridges.polishing import polished
 
 with needing("pyro"):
     import pyro
@@ -19,6 +20,8 @@ _FEWEST_DRAWS = 4
 # With more unknowns than this, only the strongest correlations among them are kept.
 _MOST_DENSE = 100
 _RANK = 10
+_MOST_PARTICLES = 16
+_WALKERS = 25, 100
 
 Draws = tuple[dict[str, Any], dict[str, float]]
 
@@ -29,11 +32,12 @@ def sample(
     shape: tuple[int, int],
     seed: int,
     start: Mapping[str, Any] | None = None,
-    particles: int = 1,
+    batch: int = 1,
 ) -> Draws:
     """Return (chains, draws) draws of each site, and notes on how the sampling went.
 
-    The sites in `start` begin at its values. With several `particles`, SVI gives the model's sites a leading axis.
+    The sites in `start` begin at its values. A model that can take a leading axis on its sites says in `batch` how
+    long an axis it can afford. SVI then takes several draws at each step and, with enough, corrects its result.
     """
     if method not in ("svi", "nuts"):
         raise ValueError(f"method is {show(method)}. Give 'svi' or 'nuts'.")
@@ -50,19 +54,24 @@ def sample(
         if method == "nuts":
             return _nuts(model, shape, full_mass=unknowns <= _MOST_DENSE, init_strategy=first)
         if unknowns <= _MOST_DENSE:
-            return _svi(model, infer.autoguide.AutoMultivariateNormal(model, first), shape, particles)
-        return _svi(model, infer.autoguide.AutoLowRankMultivariateNormal(model, first, rank=_RANK), shape, particles)
+            return _svi(model, infer.autoguide.AutoMultivariateNormal(model, first), shape, batch)
+        return _svi(model, infer.autoguide.AutoLowRankMultivariateNormal(model, first, rank=_RANK), shape, batch)
 
 
-def _svi(model: Callable[[], Any], guide: Any, shape: tuple[int, int], particles: int) -> Draws:
+def _svi(model: Callable[[], Any], guide: Any, shape: tuple[int, int], batch: int) -> Draws:
     """Fit a multivariate normal, which keeps the correlation between sources that repeat each other."""
     optimiser = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.02 ** (1 / _SVI_STEPS), "clip_norm": 100.0})
+    particles = min(max(batch // 4, 1), _MOST_PARTICLES)
     elbo = infer.Trace_ELBO(particles, max_plate_nesting=0, vectorize_particles=particles > 1)
     guide()
     svi = infer.SVI(model, guide, optimiser, elbo)
     losses = np.array([svi.step() for _ in range(_SVI_STEPS)]).reshape(6, -1).mean(axis=1)
+    notes = {"elbo": -losses[-1], "elbo_change": losses[-2] - losses[-1]}
+    if batch >= _WALKERS[0]:
+        sites, notes["accepted"] = polished(model, guide, min(batch, _WALKERS[1]), shape[0] * shape[1])
+        return {name: values.unflatten(0, shape) for name, values in sites.items()}, notes
     with torch.no_grad(), pyro.plate("chain", shape[0], dim=-2), pyro.plate("draw", shape[1], dim=-1):
-        return guide(), {"elbo": -losses[-1], "elbo_change": losses[-2] - losses[-1]}
+        return guide(), notes
 
 
 def _nuts(model: Callable[[], Any], shape: tuple[int, int], **settings: Any) -> Draws:

@@ -14,7 +14,9 @@ from consilience.models.crowds.panel import Panel, prevalence_of
 from consilience.models.crowds.shared_error import shared_error, worth
 
 _MAX_ROUNDS = 200
-_SETTLED = 5e-5
+_SETTLED = 3e-4
+# EM creeps, so each round goes this much further in the direction of the last. The end is the same.
+_MOMENTUM = 0.7
 
 #: From the (items, classes) beliefs, times the items' weights, to the log likelihoods that other sources give.
 Others = Callable[[Floats], Floats]
@@ -123,12 +125,14 @@ def agree(
     truth = np.eye(answers.classes)[study.labels[labelled]]
     beliefs = _first_beliefs(study, start, exponents)
     beliefs[labelled] = truth
+    logits = None
     for _ in range(_MAX_ROUNDS):
         weighted = beliefs * weights
         panel, prevalence = study.panel(weighted), prevalence_of(_column_sums(weighted))
         log_prior = np.log(prevalence if study.prevalence is None else study.prevalence)
         log_prior = log_prior if others is None else log_prior + others(weighted)
-        before, beliefs = beliefs, normalised(log_prior + study.log_likelihoods(panel, exponents))
+        earlier, logits = logits, log_prior + study.log_likelihoods(panel, exponents)
+        before, beliefs = beliefs, normalised(logits if earlier is None else logits + _MOMENTUM * (logits - earlier))
         beliefs[labelled] = truth
         if study.weights @ np.abs(beliefs - before) @ np.ones(answers.classes) < _SETTLED * study.weights.sum():
             break
@@ -138,7 +142,7 @@ def agree(
     # Agreement takes two answers, so it keeps the square of what one is worth.
     lost = 1 - worth(answers.heard, correlation) ** 2
     hedge = np.minimum(lost, MAJORITY_ANSWERS / np.maximum(answers.heard, 1)) * ~labelled
-    hedged = beliefs + hedge[:, None] * (answers.majority() - beliefs)
+    hedged = beliefs + hedge[:, None] * (answers.majority() - beliefs) if correlation else beliefs
     return Agreement(beliefs=beliefs, hedged=hedged, correlation=correlation)
 
 

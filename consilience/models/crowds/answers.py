@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import csr_array
 
 from consilience.core.numerics import Booleans, Floats, Integers
@@ -35,16 +36,23 @@ class Answers:
     @cached_property
     def visit(self) -> Integers:
         """A number for each answer, which one rater's answers to one item share."""
-        return np.unique(self.item.astype(np.int64) * self.raters + self.rater, return_inverse=True)[1]
+        keys = self.item.astype(np.int64) * self.raters + self.rater
+        # Repeats are rare, and sorting rules them out several times as fast as they can be numbered.
+        return np.arange(len(keys)) if np.diff(np.sort(keys)).all() else pd.factorize(keys)[0]
+
+    @cached_property
+    def times(self) -> Integers:
+        """How often each answer's rater answered its item."""
+        return np.bincount(self.visit)[self.visit]
 
     @cached_property
     def weight(self) -> Floats:
         """What each answer counts as: 1, or less if the rater answered the item more than once."""
-        return 1 / (1 + self.repetition * (np.bincount(self.visit)[self.visit] - 1))
+        return 1 / (1 + self.repetition * (self.times - 1))
 
     @cached_property
     def _cells(self) -> tuple[Integers, Integers]:
-        return np.unique(self.rater.astype(np.int64) * self.classes + self.answer, return_inverse=True)
+        return pd.factorize(self.rater.astype(np.int64) * self.classes + self.answer, sort=True)[::-1]
 
     @property
     def cells(self) -> Integers:
@@ -59,18 +67,19 @@ class Answers:
     @cached_property
     def by_cell(self) -> csr_array:
         """The (items, cells) weights of the answers."""
-        return csr_array((self.weight, (self.item, self.cell)), shape=(self.items, len(self.cells)))
+        order, ends = np.argsort(self.item, kind="stable"), np.bincount(self.item, minlength=self.items).cumsum()
+        return csr_array((self.weight[order], self.cell[order], np.append(0, ends)), (self.items, len(self.cells)))
 
     @cached_property
     def votes(self) -> Floats:
         """The (items, classes) weight of the answers that name each class."""
         flat = np.bincount(self.item * self.classes + self.answer, self.weight, self.items * self.classes)
-        return flat.reshape(self.items, self.classes).astype(float)
+        return flat.reshape(self.items, self.classes).astype(float, copy=False)
 
     @cached_property
     def heard(self) -> Floats:
         """The weight of each item's answers."""
-        return self.votes.sum(axis=1)
+        return np.bincount(self.item, self.weight, self.items).astype(float, copy=False)
 
     def given(self, weights: Floats) -> Floats:
         """Count each rater's answers, given how many items each item stands for."""
@@ -78,17 +87,18 @@ class Answers:
 
     def majority(self) -> Floats:
         """Return the (items, classes) verdict of a plain vote, in which ties are shared."""
-        leaders = np.isclose(self.votes, self.votes.max(axis=1, keepdims=True))
-        return leaders / leaders.sum(axis=1, keepdims=True)
+        votes = self.votes.T.round(9).copy()
+        leaders = votes == votes.max(axis=0)
+        return (leaders / leaders.sum(axis=0)).T
 
     def company(self) -> tuple[Floats, Floats]:
         """For each answer, count the other raters' answers to its item: those that agree with it, and all."""
         agreeing = _alike(self.item * self.classes + self.answer) - _alike(self.visit * self.classes + self.answer)
-        return agreeing, _alike(self.item) - _alike(self.visit)
+        return agreeing, _alike(self.item) - self.times
 
     def seen_repetition(self) -> float:
         """Estimate `repetition`, from how much more often raters agree with themselves than with each other."""
-        own_pairs = (_alike(self.visit) - 1).sum() / 2
+        own_pairs = (self.times - 1).sum() / 2
         if not own_pairs:
             return USUAL_REPETITION
         agreeing, others = self.company()
@@ -116,5 +126,5 @@ def find_rules(cells: Integers, given: Floats, shape: tuple[int, int], items: fl
 
 def _alike(keys: Integers) -> Floats:
     """Count the entries that have each entry's key."""
-    _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    return sizes[group].astype(float)
+    group = pd.factorize(keys)[0]
+    return np.bincount(group)[group].astype(float)

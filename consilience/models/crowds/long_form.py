@@ -1,8 +1,10 @@
 """A table of (item, rater, answer) as a column with one cell an item, so that it lines up with any other source."""
 
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+from dataclasses import dataclass
+from itertools import groupby, repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,16 +17,59 @@ from consilience.core.wording import show
 FIELDS = ("item", "rater", "answer")
 
 
+class Coded(NamedTuple):
+    """Many values, as positions among the `distinct` ones."""
+
+    codes: Integers
+    distinct: Array
+
+    @classmethod
+    def of(cls, values: Any) -> "Coded":
+        codes, distinct = pd.factorize(values)
+        return cls(codes, np.asarray(distinct))
+
+    def values(self) -> Array:
+        return self.distinct[self.codes]
+
+    def take(self, rows: Integers) -> "Coded":
+        """Keep some values, and only the distinct ones among them, in order of appearance."""
+        codes, used = pd.factorize(self.codes[rows])
+        return Coded(codes, self.distinct[used])
+
+    def positions(self, among: Array) -> Integers:
+        """Find each value `among` some others, or give -1."""
+        return pd.Index(among, dtype=object).get_indexer(pd.Index(self.distinct, dtype=object))[self.codes]
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """All the answers of a table, sorted by item. Item i has those from `bounds[i]` to `bounds[i + 1]`."""
+
+    bounds: Integers
+    raters: Coded
+    answers: Coded
+
+    def take(self, items: Integers) -> tuple[Integers, Coded, Coded]:
+        """Return how many answers some items have, and who gave which."""
+        sizes = self.bounds[items + 1] - self.bounds[items]
+        if sizes.sum() == self.bounds[-1] and (np.diff(items) > 0).all():
+            return sizes, self.raters, self.answers
+        rows = np.arange(sizes.sum()) + np.repeat(self.bounds[items] - sizes.cumsum() + sizes, sizes)
+        return sizes, self.raters.take(rows), self.answers.take(rows)
+
+
 class ItemAnswers:
-    """What the raters said about one item."""
+    """What the raters said about one item of a `sheet`."""
 
-    __slots__ = ("answers", "raters")
+    __slots__ = ("item", "sheet")
 
-    def __init__(self, raters: Array, answers: Array) -> None:
-        self.raters, self.answers = raters, answers
+    def __init__(self, sheet: Sheet, item: int) -> None:
+        self.sheet, self.item = sheet, item
 
     def __repr__(self) -> str:
-        return "; ".join(f"{show(rater)}: {show(said)}" for rater, said in zip(self.raters, self.answers, strict=True))
+        rows = slice(*self.sheet.bounds[self.item : self.item + 2])
+        raters, answers = (own.distinct[own.codes[rows]] for own in (self.sheet.raters, self.sheet.answers))
+        return "; ".join(f"{show(rater)}: {show(said)}" for rater, said in zip(raters, answers, strict=True))
 
 
 def is_long(headers: Any) -> bool:
@@ -57,10 +102,11 @@ def by_item(table: pd.DataFrame, subject: str) -> Column:
             raise ValueError(f"{subject} has an answer with no {field} in row {row}. Fill it in, or drop the row.")
     item, items = pd.factorize(table["item"])
     order = np.flatnonzero(given)[np.argsort(item[given], kind="stable")]
-    raters, answers = (table[field].iloc[order].to_numpy() for field in FIELDS[1:])
-    bounds = pairwise(np.searchsorted(item[order], np.arange(len(items) + 1)).tolist())
-    cells = (ItemAnswers(raters[start:stop], answers[start:stop]) if stop > start else None for start, stop in bounds)
-    return Column(np.fromiter(cells, object, len(items)), index=pd.Index(np.asarray(items), name="item"))
+    bounds = np.append(0, np.bincount(item[given], minlength=len(items)).cumsum())
+    sheet = Sheet(bounds, Coded.of(table["rater"].iloc[order]), Coded.of(table["answer"].iloc[order]))
+    cells = np.fromiter(map(ItemAnswers, repeat(sheet), range(len(items))), object, len(items))
+    cells[np.diff(bounds) == 0] = None
+    return Column(cells, index=pd.Index(np.asarray(items), name="item"))
 
 
 def holds_answers(readings: Readings) -> bool:
@@ -71,17 +117,24 @@ def holds_answers(readings: Readings) -> bool:
 
 def all_answers(readings: Readings) -> Readings:
     """Return a crowd's answers one after another, whoever gave them."""
-    return Readings(readings.name, triples(readings)[2], None, readings.ledger)
+    return Readings(readings.name, triples(readings)[2].values(), None, readings.ledger)
 
 
-def triples(readings: Readings) -> tuple[Integers, Array, Array]:
+def triples(readings: Readings) -> tuple[Integers, Coded, Coded]:
     """Return the row, the rater and the value of each answer."""
     rows = np.flatnonzero(readings.present())
     cells = readings.values[rows]
-    if cells.ndim > 1 or not all(type(cell) is ItemAnswers for cell in cells):
+    if cells.ndim > 1 or set(map(type, cells)) - {ItemAnswers}:
         found = f"the columns {', '.join(map(show, readings.fields))}" if readings.fields else "other values"
         readings.refuse(f"is a Crowd, but has {found}. Give it a table with the columns 'item', 'rater' and 'answer'.")
     if not len(cells):
-        return rows, np.empty(0, object), np.empty(0, object)
-    raters, answers = [cell.raters for cell in cells], [cell.answers for cell in cells]
-    return np.repeat(rows, list(map(len, raters))), np.concatenate(raters), np.concatenate(answers)
+        return rows, Coded.of(cells), Coded.of(cells)
+    # Rows come from several sheets only if their tables were joined after they had been grouped.
+    runs = groupby(cells, attrgetter("sheet"))
+    parts = [sheet.take(np.fromiter(map(attrgetter("item"), run), np.intp)) for sheet, run in runs]
+    sizes, raters, answers = zip(*parts, strict=True)
+    return np.repeat(rows, np.concatenate(sizes)), _joined(raters), _joined(answers)
+
+
+def _joined(parts: Sequence[Coded]) -> Coded:
+    return parts[0] if len(parts) == 1 else Coded.of(np.concatenate([part.values().astype(object) for part in parts]))

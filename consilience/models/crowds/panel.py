@@ -90,12 +90,15 @@ class Panel:
         given = (self.cells[at] == rater * classes + answer)[:, None]
         # A rule that names another class is no longer the rater that was counted, and passes for a new one.
         known = ((rater >= 0) & ~self.rules[rater])[:, None]
-        names, counts = answer[:, None] == np.arange(classes), self.counts[at] * given
-        right, wrong = (self.right[rater] - without * names) * known, (self.wrong[rater] - without * ~names) * known
+        names, counts = answer[:, None] == np.arange(classes), self.counts.take(at, axis=0) * given
+        right, wrong = (
+            (self.right.take(rater, axis=0) - without * names) * known,
+            (self.wrong.take(rater, axis=0) - without * ~names) * known,
+        )
         centre = self.typical_hits * np.where(known, self.odds[rater, None], 1)
         centre /= centre + 1 - self.typical_hits
         hits, borrowed = (right + LIKENESS * centre) / (right + wrong + LIKENESS), ERRORS_A_CLASS * (classes - 1)
-        errors = (counts - without * given + borrowed * self.typical_errors.T[answer]) / (wrong + borrowed)
+        errors = (counts - without * given + borrowed * self.typical_errors.T.take(answer, axis=0)) / (wrong + borrowed)
         return np.where(given & ~known, counts, np.where(names, hits, (1 - hits) * errors))
 
     def tables(self) -> Floats:

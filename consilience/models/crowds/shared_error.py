@@ -10,7 +10,7 @@ from consilience.models.crowds.constants import SHARING_GAIN, UNSEEN_SHARING
 from consilience.models.crowds.panel import Panel, sums_by
 
 # The correlation is one number, and this many (answer, class) pairs settle it.
-_MOST_CELLS = 100_000
+_MOST_CELLS = 60_000
 
 
 def worth(heard: Floats, correlation: float) -> Floats:
@@ -28,7 +28,7 @@ def shared_error(answers: Answers, panel: Panel, counted: Floats, log_prior: Flo
     `counted` is the (items, classes) belief that each item added to the `panel`; it is taken out again, or the tables
     would remember the answer. `log_prior` has whatever else is known of each item's class.
     """
-    own = np.bincount(answers.visit, answers.weight)[answers.visit]
+    own = answers.times * answers.weight
     others = answers.heard[answers.item] - own
     usable = np.flatnonzero((others > 1) & ~panel.rules[answers.rater] & (weights[answers.item] > 0))
     if not len(usable):
@@ -42,11 +42,13 @@ def shared_error(answers: Answers, panel: Panel, counted: Floats, log_prior: Flo
     held_out = panel.likelihoods(rater, answers.answer[rows], without=counted[item] * weight[:, None])
     logs = np.log(held_out) * weight[:, None]
     rest = sums_by(item, logs, 0)[item] - sums_by(answers.visit[rows], logs, 0)[answers.visit[rows]]
-    scored = np.isin(rows, usable) * weight * weights[item] / share
+    scored = np.isin(rows, usable, kind="table") * weight * weights[item]
+    # NumPy is slow along short rows, so the classes come first from here on.
+    rest, prior, held_out, others = rest.T.copy(), log_prior[item].T.copy(), held_out.T.copy(), others[rows]
 
     def loss(correlation: float) -> float:
-        belief = softmax(log_prior[item] + rest * worth(others[rows], correlation)[:, None], axis=1)
-        return float(-scored @ np.log(np.einsum("ak,ak->a", belief, held_out)))
+        belief = softmax(prior + rest * worth(others, correlation), axis=0)
+        return float(-scored @ np.log((belief * held_out).sum(axis=0)))
 
-    best = minimize_scalar(loss, bounds=(0, 1 / UNSEEN_SHARING), options={"xatol": 0.002})
+    best = minimize_scalar(loss, bounds=(0, 1 / UNSEEN_SHARING), options={"xatol": 0.005})
     return UNSEEN_SHARING * float(best.x) if best.fun < loss(0) - SHARING_GAIN else 0.0

@@ -64,6 +64,8 @@ def consensus(
         # A crowd has seen the other sources, and its softened reports would mislead a second estimate.
         prevalence=crowds[0].prevalence_ if crowds else None,
     )
+    if len(sources) == len(crowds) == 1:
+        return _of_one_crowd(crowds[0], reports[0], study)
     rest = {at: report for at, report in enumerate(reports) if at not in voters}
     others = OtherSources(sources, rest, priors, training, nu)
     found = agree(study, others if rest else None, others.start(len(training.labels)), nu[voters])
@@ -84,6 +86,18 @@ def consensus(
         class_counts=weighted.sum() * crowds[0].prevalence_ if crowds else weighted.sum(axis=0),
         fault_rate=others.fault_rate,
         priors=learned,
+    )
+
+
+def _of_one_crowd(crowd: Crowd, report: Report, study: Study) -> Consensus:
+    """A crowd by itself has done all the agreeing already."""
+    beliefs, weights = np.nan_to_num(report.values, nan=1.0) * crowd.prevalence_, study.counted * (study.labels < 0)
+    return Consensus(
+        beliefs=beliefs,
+        weighted=beliefs * weights[:, None],
+        class_counts=weights.sum() * crowd.prevalence_,
+        fault_rate=np.array([CONSTANTS.usual_fault_rate]),
+        priors={},
     )
 
 

@@ -12,8 +12,9 @@ from consilience.core.readings import Readings
 from consilience.core.wording import require_known, show
 from consilience.models.crowds.agreement import Others, Study, agree, normalised
 from consilience.models.crowds.answers import Answers
+from consilience.models.crowds.constants import USUAL_REPETITION
 from consilience.models.crowds.known import read_known
-from consilience.models.crowds.long_form import triples
+from consilience.models.crowds.long_form import Coded, triples
 from consilience.models.crowds.panel import Panel, prevalence_of
 from consilience.models.crowds.shared_error import worth
 from consilience.models.data.training import Training
@@ -69,8 +70,7 @@ class Crowd(Source):
         found = agree(study, others, start)
         beliefs, hedged = found.beliefs * weights, found.hedged * weights
         self.answers_, self.correlation_ = answers.given(training.weights), found.correlation
-        firsts = np.unique(answers.visit, return_index=True)[1]
-        self.most_raters_ = int(np.bincount(answers.item[firsts]).max(initial=0))
+        self.most_raters_ = round(np.bincount(answers.item, 1 / answers.times).max(initial=0))
         self.panel_, self.prevalence_ = study.panel(beliefs), prevalence_of(beliefs.sum(axis=0))
         self._hedged, self._hedged_prior = study.panel(hedged), prevalence_of(hedged.sum(axis=0))
         report = self._report(answers, self._hedged)
@@ -84,14 +84,15 @@ class Crowd(Source):
 
     def answers_in(self, readings: Readings) -> Answers:
         """Number the answers as they were in `fit`. New raters come after the `raters_`."""
-        item, raters, values = triples(readings)
-        answer = _positions(values, self._classes)
-        unknown = (answer < 0) & (_positions(values, self._abstentions) < 0)
-        problem = "has the answers {values} in {rows}, which are no class. Those answers are left out."
-        rows = np.isin(np.arange(len(readings.values)), item[unknown])
-        readings.note(rows, problem, pd.unique(values[unknown])[:100].tolist())
-        rater = _positions(raters, self.raters_)
-        new, newcomers = pd.factorize(raters[rater < 0])
+        return self._numbered(readings, *triples(readings))
+
+    def _numbered(self, readings: Readings, item: Integers, raters: Coded, values: Coded) -> Answers:
+        answer, rater = values.positions(self._classes), raters.positions(self.raters_)
+        if (unknown := values.positions(np.array(self.values_, dtype=object)) < 0).any():
+            problem = "has the answers {values} in {rows}, which are no class. Those answers are left out."
+            rows = np.isin(np.arange(len(readings.values)), item[unknown])
+            readings.note(rows, problem, pd.unique(values.values()[unknown])[:100].tolist())
+        new, newcomers = pd.factorize(raters.codes[rater < 0])
         rater[rater < 0] = len(self.raters_) + new
         return Answers(
             item=item[answer >= 0],
@@ -138,21 +139,22 @@ class Crowd(Source):
     def _study(self, readings: Readings, training: Training) -> Study:
         if not (self.pseudo_count is None or isinstance(self.pseudo_count, Mapping)):
             readings.refuse("is a Crowd, whose pseudo_count maps a rater to a table of counts, as in {'ann': table}.")
-        _, raters, values = triples(readings)
-        self._classes, distinct = training.classes, pd.unique(values)
-        self._abstentions = distinct[_positions(distinct, training.classes) < 0].astype(object)
+        item, raters, values = triples(readings)
+        self._classes, distinct = training.classes, values.distinct
+        self._abstentions = distinct[Coded.of(distinct).positions(training.classes) < 0].astype(object)
         if len(distinct) and len(self._abstentions) == len(distinct):
             readings.refuse(f"has answers such as {show(distinct[0])}, none of which is a class. Spell them as in y.")
-        self.raters_, self.repetition_ = pd.unique(raters).astype(object), 0.0
+        self.raters_, self.repetition_ = raters.distinct.astype(object), USUAL_REPETITION
         require_known(self.pseudo_count or {}, self.raters_, noun="rater", where="pseudo_count")
-        answers = self.answers_in(readings)
+        answers = self._numbered(readings, item, raters, values)
         if max(answers.items, len(answers.cells)) * answers.classes > MAX_CROWD_CELLS:
             readings.refuse(
                 f"has {answers.items:,} items and {answers.classes:,} classes, which is past the limit of "
                 f"{MAX_CROWD_CELLS:,} for their product. Are the answers free text?"
             )
         self.repetition_ = answers.seen_repetition()
-        answers = replace(answers, repetition=self.repetition_)
+        if self.repetition_ != answers.repetition:
+            answers = replace(answers, repetition=self.repetition_)
         return Study(answers=answers, labels=training.labels, weights=training.weights, known=self.known_counts())
 
     def _report(self, answers: Answers, panel: Panel) -> Floats:
@@ -164,9 +166,3 @@ class Crowd(Source):
             :, None
         ]
         return np.where(answers.heard[:, None] > 0, normalised(logits) / self.prevalence_, np.nan)
-
-
-def _positions(values: Array, among: Array) -> Integers:
-    """Find each value, or give -1. Looking up only the distinct ones spares a Python object for every answer."""
-    codes, distinct = pd.factorize(values)
-    return pd.Index(among, dtype=object).get_indexer(pd.Index(distinct, dtype=object))[codes]
