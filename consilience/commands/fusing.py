@@ -3,6 +3,7 @@
 from consilience.commands import prediction, training
 from consilience.commands.declarations import request_of
 from consilience.commands.options import Answering, Images, Learning, Reading
+from consilience.commands.over_time import FAILED
 from consilience.commands.showing import description
 from consilience.commands.terminal import Terminal
 
@@ -17,5 +18,6 @@ def fuse(reading: Reading, plan: Learning, answering: Answering, screen: Termina
         lines.append("Rows with a label were learned from, so they flatter it; `consilience evaluate` holds them out.")
     # The table is read again as `predict` reads it, which keeps a place for every row.
     again = request_of(reading)
-    lines += prediction.deliver(prediction.of_table(fusion, again, answering, screen), answering.output)
+    written = prediction.deliver(prediction.of_table(fusion, again, answering, screen), answering.output)
+    lines += [line for line in again.journal.lines() if line.startswith(FAILED)] + written
     screen.say(*lines, aside=answering.output is None)

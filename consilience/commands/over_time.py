@@ -11,13 +11,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from consilience.core.wording import counted, listing
+from consilience.core.wording import counted
 from consilience.models.bayes import BayesFusion
 from consilience.models.fusion import Fusion
 from consilience.tables.answers import Policy, answers, failures
 from consilience.tables.journal import Journal
 from consilience.tables.streaming import NewRows
 from consilience.tables.timing import Timing
+
+FAILED = "Failed, and given less weight or none"
+_MOST_NAMED = 8
 
 
 def answered(
@@ -54,7 +57,7 @@ def answered(
         done += result.sizes["sample"]
     if failed:
         parts = [f"{name} in {counted(count, 'row')}" for name, count in failed.most_common()]
-        journal.remark(f"Failed, and given less weight or none: {listing(parts)}.")
+        journal.remark(f"{FAILED}: {'; '.join(parts[:_MOST_NAMED])}{'; and others' * (len(parts) > _MOST_NAMED)}.")
 
 
 def _as_one(runs: list[NewRows]) -> NewRows:

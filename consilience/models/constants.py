@@ -171,6 +171,8 @@ class Constants:
     #: expectation counts as this many rows.
     run_ageing: float = 0.62
     run_rows: float = 2.0
+    #: A lone run in training is a failure if it is this many times as long as all but a hundredth of the source's runs.
+    frozen_run: float = 10.0
 
     # Belief functions
     #: The standard deviation of the logarithm of the masses' sharpness, and how much more their ranking counts than

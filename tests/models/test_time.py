@@ -111,6 +111,13 @@ def test_a_source_that_rightly_repeats_itself_is_not_frozen():
     assert (episode["source"], episode["condition"], episode["recovered"]) == ("light", "frozen", False)
 
 
+def test_a_freeze_among_the_training_rows_does_not_pass_for_a_habit():
+    X, y, recordings = recorded(800, seed=15)
+    X.loc[300:380, "pulse"] = X.loc[300, "pulse"]
+    result = cs.BayesFusion().fit(X, y, sequences=recordings).infer(X, sequences=recordings)
+    assert result["episodes"].sel(detail=["source", "first", "last"]).values.tolist() == [["pulse", 301, 380]]
+
+
 def test_a_row_without_neighbours_is_answered_as_without_time(fusion):
     X, _, _ = recorded(50, seed=7)
     alone = fusion.predict_proba(X)

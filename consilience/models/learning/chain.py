@@ -71,7 +71,7 @@ def learn_chain(model: FittedModel, state: TrainingState, batch: Batch, recordin
     alone = lanes.row_posterior(numbers)
 
     sizes = [len(model.classes) if table is None else len(table) for table in numbers.tables]
-    repeats = repeat_chances(kinds, runs, recordings.numbers, sizes)
+    repeats = repeat_chances(kinds, runs, recordings.ordered(marks), recordings.numbers, sizes)
     labels, weights = recordings.ordered(np.where(rows.weights > 0, rows.labels, -1)), recordings.ordered(rows.weights)
     steadiness, response = _habits(numbers, lanes, alone)
     chain = Chain(

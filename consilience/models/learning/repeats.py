@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from consilience.core.numerics import Floats, Integers
+from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.models.constants import CONSTANTS
 from consilience.models.sequences.chain import RUN_STAGES, Chain
 from consilience.models.sources.base import Source
 
 
-def repeat_chances(kinds: Integers, runs: Integers, recording: Integers, sizes: list[int]) -> Floats:
-    """Return the `repeats` of a chain, from (rows, sources) `kinds` and `runs`. Source i has `sizes[i]` kinds."""
+def repeat_chances(kinds: Integers, runs: Integers, marks: Integers, recording: Integers, sizes: list[int]) -> Floats:
+    """Return the `repeats` of a chain, from (rows, sources) `kinds`, `runs` and `marks`. `sizes` counts the kinds."""
     blocks, stages = [], len(RUN_STAGES) + 1
-    for kind, run, size in zip(kinds.T, runs.T, sizes, strict=True):
+    for kind, run, mark, size in zip(kinds.T, runs.T, marks.T, sizes, strict=True):
         heard = np.flatnonzero(run >= 0)
+        heard = heard[~_is_frozen(run[heard], mark[heard])]
         followed = recording[heard[1:]] == recording[heard[:-1]]
         earlier, later = heard[:-1][followed], heard[1:][followed]
         cells = kind[earlier] * stages + np.searchsorted(RUN_STAGES, run[earlier] + 1, side="right")
@@ -31,6 +32,18 @@ def repeat_chances(kinds: Integers, runs: Integers, recording: Integers, sizes: 
             expected = aged / (aged + 1 - ending[:, stage])
         blocks.append(1 - ending)
     return np.vstack(blocks)
+
+
+def _is_frozen(run: Integers, mark: Integers) -> Booleans:
+    """Mark the repeats in which a source froze in training, lest they pass for its habit.
+
+    Such a run is far longer than the source's others. A meter at rest has long runs too, but always at one reading.
+    """
+    starts = np.flatnonzero(run == 0)
+    lengths = np.diff(starts, append=len(run))
+    is_long = lengths >= CONSTANTS.frozen_run * np.quantile(lengths, 0.99, method="lower") if len(run) else lengths > 0
+    readings, counts = np.unique(mark[starts][is_long], return_counts=True)
+    return np.repeat(is_long & np.isin(mark[starts], readings[counts == 1]), lengths) & (run > 0)
 
 
 def with_states(chain: Chain, before: Mapping[str, Source], after: Mapping[str, Source]) -> Chain:
