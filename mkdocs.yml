@@ -8,14 +8,21 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - tutorial.md
-  - tutorials/3-raters.md
-  - tutorials/4-frozen-sensor.md
+  - Tutorials:
+      - tutorials/1-first-fusion.md
+      - tutorials/2-rare-fraud.md
+      - tutorials/3-raters.md
+      - tutorials/4-frozen-sensor.md
+      - tutorials/5-budget.md
+      - tutorials/6-web-page.md
+      - by-hand.md
   - Guides:
       - existing-models.md
       - trust.md
       - no-labels.md
       - time.md
+      - prices.md
+      - deploying.md
       - networks.md
       - belief.md
       - uncertainty.md
@@ -24,10 +31,12 @@ nav:
       - experiments.md
       - scaling.md
   - Reference:
+      - glossary.md
       - fusing.md
       - command-line.md
       - api.md
       - mathematics.md
+      - publications.md
       - storage.md
       - benchmarks.md
       - architecture.md

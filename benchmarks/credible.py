@@ -17,7 +17,7 @@ def trial(rng):
     scores = softmax(STRENGTH * (STRENGTH * np.eye(CLASSES)[seen[:3]] + rng.normal(size=(3, ROWS, CLASSES))), axis=2)
     X = {"a": scores[0], "b": scores[1], "c": scores[2], "voter": seen[3]}
     exact = cs.fuse(X, reliability=dict(zip(X, 1 - rates, strict=True)))["probability"]
-    fusion = cs.BayesFusion().fit(X, y)
+    fusion = cs.BayesFusion(robustness=0).fit(X, y)
     bounds = fusion.intervals(fusion.posterior(X, y), X)
     truths = {"fault_rate": rates, "nu": 1, "probability": exact}
     lower, upper = bounds.sel(bound="lower"), bounds.sel(bound="upper")

@@ -109,3 +109,9 @@ def test_the_leaves_example_says_what_it_lacks(tmp_path):
     run = python(ROOT / "examples" / "leaves.py", tmp_path)
     assert run.returncode == 2
     assert "neither data_Sha_64.txt nor shape.csv" in run.stderr
+
+
+def test_the_services_example(shared_data, tmp_path):
+    table = shared_data("league") / "rafdb.csv.gz"
+    output = python(ROOT / "examples" / "services_on_a_budget.py", table, tmp_path / "curve.png").stdout
+    assert float(re.search(r"budget 5: (\S+)%", output)[1]) > max(map(float, re.findall(r"alone: (\S+)%", output)))

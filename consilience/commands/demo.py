@@ -17,6 +17,8 @@ from consilience.models.fusion import Fusion
 
 # Which rows and columns of the 8 x 8 image each camera sees. Neighbours overlap, so they partly repeat each other.
 VIEWS = {"top": np.s_[:, :4, :], "bottom": np.s_[:, 4:, :], "left": np.s_[:, :, :4], "right": np.s_[:, :, 4:]}
+# Two more services read the left camera, so its evidence arrives three times.
+SOURCES = {name: name for name in VIEWS} | {"left 2": "left", "left 3": "left"}
 CHECKED_ROWS = 10
 
 Views = dict[str, Floats]
@@ -27,34 +29,35 @@ def run(console: Console) -> None:
     train, test, y_train, y_test = train_test_split(
         digits.images, digits.target, test_size=0.4, stratify=digits.target, random_state=0
     )
-    with console.status("Fitting (the first run also compiles the kernels)"):
-        sources = {name: cs.Features() for name in VIEWS}
-        fusion = cs.BayesFusion(sources).fit(_views(train), y_train)
-        models: dict[str, Fusion] = {f"{name} alone": cs.BayesFusion({name: sources[name]}) for name in VIEWS}
-        models["product rule"] = cs.BayesFusion.naive(sources)
-        models["BeliefFusion"] = cs.BeliefFusion(sources)
+    with console.status("Fitting"):
+        models: dict[str, Fusion] = {f"{name} alone": cs.BayesFusion({name: cs.Features()}) for name in VIEWS}
+        fusion = cs.BayesFusion()
+        models |= {"product rule": cs.BayesFusion.naive(), "BeliefFusion": cs.BeliefFusion(), "BayesFusion": fusion}
         for model in models.values():
             model.fit(_seen_by(model, _views(train)), y_train)
-        models["BayesFusion"] = fusion
 
         rng = np.random.default_rng(0)
-        clean, failed = _views(test), rng.integers(len(VIEWS), size=len(test))
-        marked = {name: failed == position for position, name in enumerate(VIEWS)}
+        clean, failed = _views(test), rng.choice(list(VIEWS), len(test))
+        marked = {name: failed == camera for name, camera in SOURCES.items()}
         missing, wrong = (replaced(clean, marked, others) for others in (None, _views(rng.permutation(test))))
-        accuracy = _table("", "clean", "one missing", "one wrong")
+        accuracy = _table("", "clean", "one missing", "one wrong", "sure, and wrong")
         for label, model in models.items():
             scores = [model.score(_seen_by(model, views), y_test) for views in (clean, missing, wrong)]
-            accuracy.add_row(label, *(f"{score:.1%}" for score in scores))
+            probability = model.predict_proba(_seen_by(model, wrong))
+            misled = (probability.max(axis=1) > 0.99) & (probability.argmax(axis=1) != y_test)
+            accuracy.add_row(label, *(f"{score:.1%}" for score in [*scores, misled.mean()]))
         result = fusion.infer(wrong)
         error = cs.cross_check(fusion, {name: view[:CHECKED_ROWS] for name, view in wrong.items()})["max_error"].item()
 
     console.print(f"Four cameras each see half of a handwritten digit ({len(test)} test rows).")
+    console.print("Three sources repeat the left camera, and nobody tells the fusion so.")
     console.print("In each test row, one camera at random goes missing, or is shown another digit.\n")
     console.print(accuracy)
+    console.print("\nThe last column counts the rows that are wrong at over 99%, with one camera wrong.")
     row = int(result["fault"].max("source").to_numpy().argmax())
-    console.print(f"\nTest row {row} is a {y_test[row]}, and the {list(VIEWS)[failed[row]]} camera saw another digit.")
+    console.print(f"\nTest row {row} is a {y_test[row]}, and the {failed[row]} camera saw another digit.")
     said = [fusion.predict({name: view[[row]]})[0] for name, view in wrong.items()]
-    _explain(console, result.isel(sample=row), said)
+    _explain(console, result.isel(sample=row), said, fusion.nu_)
     console.print(f"\nLargest difference from pgmpy's exact inference on {CHECKED_ROWS} rows: {error:.1e}")
 
 
@@ -66,7 +69,7 @@ def write_report(folder: Path, console: Console) -> None:
 
 
 def _views(images: Floats) -> Views:
-    return {name: images[window].reshape(len(images), -1) for name, window in VIEWS.items()}
+    return {name: images[VIEWS[camera]].reshape(len(images), -1) for name, camera in SOURCES.items()}
 
 
 def _seen_by(model: Fusion, views: Views) -> Views:
@@ -77,12 +80,14 @@ def _table(first: str, *headers: str) -> Table:
     return Table(first, *(Column(header, justify="right") for header in headers), box=None)
 
 
-def _explain(console: Console, answer: xr.Dataset, said: list[int]) -> None:
+def _explain(console: Console, answer: xr.Dataset, said: list[int], nu: Floats) -> None:
     console.print(
         f"The fusion says {answer['decision'].item()} with probability {answer['probability'].max().item():.3f}; "
         f"the conflict is {answer['conflict'].item():.2f}.\n"
     )
-    table = _table("camera", "says", "support (log odds)", "fault (probability)")
-    for name, digit, support, fault in zip(VIEWS, said, answer["support"].values, answer["fault"].values, strict=True):
-        table.add_row(name, str(digit), f"{support:+.2f}", f"{fault:.3f}")
+    table = _table("source", "says", "weight", "support (log odds)", "fault (probability)")
+    for name, digit, weight, support, fault in zip(
+        SOURCES, said, nu, answer["support"].values, answer["fault"].values, strict=True
+    ):
+        table.add_row(name, str(digit), f"{weight:.2f}", f"{support:+.2f}", f"{fault:.3f}")
     console.print(table)

@@ -109,6 +109,8 @@ class Constants:
     #: their trials. It must also take this share of the prior's entropy off the loss, to be worth its risk under drift.
     joint_errors: float = 1.5
     joint_worth: float = 0.005
+    #: Before the last fold, the bar is this many standard errors lower for each fold still to come.
+    joint_leeway: float = 0.5
 
     # Checks
     #: A part that is optional, or a fall back, must win on held-out rows by this many standard errors.

@@ -24,13 +24,13 @@ def errors_ahead(gains: Floats, weights: Floats) -> float:
 
 
 def better_source(numbers: Numbers, reports: Reports) -> int | None:
-    """Return the best source, if it clearly beats the fusion by itself."""
+    """Return the best source, if it clearly beats the fusion by itself, with the prior where it is missing."""
     messages, rows = Messages(numbers, reports), np.arange(len(reports.labels))
     alone = (
         np.where(reports.present, messages.alone[:, rows, reports.labels], 0) + np.log(numbers.prior)[reports.labels]
     )
     best = int((alone @ reports.weights).argmax())
-    gains = (alone[best] + messages.losses(reports.present)) * reports.present[best]
+    gains = alone[best] + messages.losses(reports.present)
     return best if errors_ahead(gains, reports.weights) > CONSTANTS.clear_gain else None
 
 

@@ -51,9 +51,8 @@ def learn_joint(
         held, seen = np.flatnonzero(reports.folds == fold), reports.folds <= fold
         gains[held] = Perceptron(nets[-1].sizes).losses(examples.take(held)) - nets[-1].losses(examples.take(held))
         # The bar rises fold by fold, so that a hopeless term costs little time.
-        if errors_ahead(gains[seen], reports.weights[seen]) <= CONSTANTS.joint_errors * (done - 0.9) / (
-            len(folds) - 0.9
-        ):
+        bar = CONSTANTS.joint_errors - CONSTANTS.joint_leeway * (len(folds) - done)
+        if errors_ahead(gains[seen], reports.weights[seen]) <= bar:
             return None
     if np.average(gains, weights=reports.weights) < CONSTANTS.joint_worth * entr(numbers.trust.class_shares).sum():
         return None

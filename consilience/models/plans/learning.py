@@ -32,7 +32,7 @@ _MOST_RESERVE = 0.025
 class Outcome(NamedTuple):
     """A policy, and its mean price, accuracy and cost of mistakes on the held-out rows.
 
-    What it `needs` of a budget is that price and its standard error, since new rows will differ by chance.
+    What it `needs` of a budget is that price and half its standard error, since new rows will differ by chance.
     """
 
     policy: Policy
@@ -106,7 +106,7 @@ class Planner:
                     ends[at], least = np.where(cost < least, option, ends[at]), np.minimum(cost, least)
         _, prices, right, mistakes = self._stopping.take(ends[0], axis=1)
         spent, policy = prices @ self._weights, Policy(sets=self.sets, moves=tuple(moves), weights=tuple(weights))
-        error = min(float(np.linalg.norm((prices - spent) * self._weights)), _MOST_RESERVE * spent)
+        error = min(float(np.linalg.norm((prices - spent) * self._weights)) / 2, _MOST_RESERVE * spent)
         return Outcome(policy, spent, spent + error, right @ self._weights, mistakes @ self._weights)
 
     def within(self, budget: float) -> Outcome:

@@ -9,6 +9,9 @@ from array_api_compat import array_namespace
 from consilience.core.numerics import Floats
 from consilience.models.constants import CONSTANTS
 
+# A span is only rounding if it is below this share of its values, or of the widest span.
+_ROUNDING = 1e-12
+
 
 @dataclass(frozen=True, kw_only=True)
 class Range:
@@ -35,7 +38,8 @@ class Range:
     def excess(self, values: Any) -> Any:
         """Return the length of each row's step beyond the range, in spans. A field that never varied has no say."""
         xp, span = array_namespace(values), self.high - self.low
-        beyond = xp.maximum(self.low - values, values - self.high) / xp.where(span > 0, span, xp.inf)
+        varied = span > _ROUNDING * (xp.abs(self.high) + xp.max(xp.where(span > 0, span, 0.0)))
+        beyond = xp.maximum(self.low - values, values - self.high) / xp.where(varied, span, xp.inf)
         return xp.sqrt(xp.sum(xp.where(beyond > 0, xp.clip(beyond, max=1e15), 0.0) ** 2, axis=1))
 
     def unfamiliar(self, values: Any) -> Any:
