@@ -31,7 +31,8 @@ def crowd_kit(answers):
 
 
 def ours(answers):
-    return cs.BayesFusion().fit(answers).infer(answers)["probability"].to_pandas()
+    fusion = cs.BayesFusion().fit(answers)
+    return pd.DataFrame(fusion.predict_proba(answers), answers["item"].unique(), fusion.classes_)
 
 
 def scored(probabilities, truth):

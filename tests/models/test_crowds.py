@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from samples import crowd_answers, majority_accuracy
@@ -124,6 +125,12 @@ def test_rows_of_grouped_tables_can_be_joined_and_shuffled():
     assert_allclose(fusion.predict_proba(joined), fusion.predict_proba(answers)[joined.index])
 
 
+def test_a_long_table_of_any_make_is_a_crowd_by_itself():
+    answers, _ = crowd_answers(60, 8, 4, 3)
+    table = pa.table(answers.assign(seconds=3.0))
+    assert_array_equal(cs.BayesFusion().fit(table).predict_proba(table), fit(answers).predict_proba(answers))
+
+
 def test_a_weight_counts_as_that_many_items():
     answers, _ = crowd_answers(100, 5, 5, 2)
     twice = pd.concat([answers, answers.assign(item=answers["item"] + 100)])
@@ -223,6 +230,10 @@ def test_bad_answers_are_refused_or_counted():
         fit(answers.assign(rater=answers["rater"].mask(answers.index == 4)))
     with pytest.raises(ValueError, match="none of which is a class"):
         fit(answers, y.map({0: "no", 1: "yes"}))
+    with pytest.raises(ValueError, match="labels go by item"):
+        fit(answers, pd.Series(y[answers["item"]].to_numpy()))
+    with pytest.warns(UserWarning, match="has the answers 5 in 2 rows.*classes="):
+        fit(answers.assign(answer=answers["answer"].mask(answers.index < 4, 5)), y)
     with pytest.warns(UserWarning, match="has the answers 7.0 in 1 row"):
         result = fit(answers).infer(said(("a", 0, 7), ("b", 0, None), ("c", 0, 1)))
     assert result["present"].sel(source="crowd").to_series().to_dict() == {"a": False, "b": False, "c": True}

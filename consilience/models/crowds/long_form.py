@@ -1,6 +1,6 @@
 """A table of (item, rater, answer) as a column with one cell an item, so that it lines up with any other source."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from operator import attrgetter
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from consilience.core.batch import Column
+from consilience.core.batch import Column, foreign_frame
 from consilience.core.numerics import Array, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import show
@@ -78,8 +78,20 @@ def is_long(headers: Any) -> bool:
 
 def stands_alone(X: Any, names: Sequence[str] | None) -> bool:
     """Tell whether `X` is itself a table in the long form, for a fusion whose only source is a crowd."""
-    is_sole = names is None or (len(names) == 1 and names[0] not in FIELDS)
-    return is_sole and isinstance(X, pd.DataFrame) and X.shape[1] == len(FIELDS) and is_long(X.columns)
+    if isinstance(X, Mapping) or not (names is None or (len(names) == 1 and names[0] not in FIELDS)):
+        return False
+    table = X if isinstance(X, pd.DataFrame) else foreign_frame(X)
+    return table is not None and is_long(table.columns) and (table.shape[1] == 3 or table["item"].duplicated().any())
+
+
+def require_labels_by_item(X: Any, y: Any, names: Sequence[str] | None) -> None:
+    """Refuse labels with one row an answer, whose row numbers could pass for items."""
+    for table in X.values() if isinstance(X, Mapping) else [X] * stands_alone(X, names):
+        if isinstance(y, pd.Series) and isinstance(table, pd.DataFrame) and is_long(table.columns):
+            if y.index.equals(table.index) and table["item"].duplicated().any():
+                raise ValueError(
+                    "y has one row an answer, but a crowd's labels go by item. Give y.groupby(answers['item']).first()."
+                )
 
 
 def grouped(column: Column, subject: str) -> Column:

@@ -22,6 +22,7 @@ from consilience.models.sources.base import Source
 
 # Learning holds a few arrays with a number for each class and item, or each class and distinct (rater, answer).
 MAX_CROWD_CELLS = 100_000_000
+_NO_CLASS = "has the answers {values} in {rows}, which are no class. Those answers are left out."
 
 
 class Crowd(Source):
@@ -89,9 +90,8 @@ class Crowd(Source):
     def _numbered(self, readings: Readings, item: Integers, raters: Coded, values: Coded) -> Answers:
         answer, rater = values.positions(self._classes), raters.positions(self.raters_)
         if (unknown := values.positions(np.array(self.values_, dtype=object)) < 0).any():
-            problem = "has the answers {values} in {rows}, which are no class. Those answers are left out."
             rows = np.isin(np.arange(len(readings.values)), item[unknown])
-            readings.note(rows, problem, pd.unique(values.values()[unknown])[:100].tolist())
+            readings.note(rows, _NO_CLASS, pd.unique(values.values()[unknown])[:100].tolist())
         new, newcomers = pd.factorize(raters.codes[rater < 0])
         rater[rater < 0] = len(self.raters_) + new
         return Answers(
@@ -144,6 +144,9 @@ class Crowd(Source):
         self._abstentions = distinct[Coded.of(distinct).positions(training.classes) < 0].astype(object)
         if len(distinct) and len(self._abstentions) == len(distinct):
             readings.refuse(f"has answers such as {show(distinct[0])}, none of which is a class. Spell them as in y.")
+        if training.labelled.any() and (dropped := [value for value in self._abstentions if value != -1]):
+            rows = np.isin(np.arange(len(training.labels)), item[values.positions(np.array(dropped, object)) >= 0])
+            readings.note(rows, _NO_CLASS + " If they are classes, list them in classes=.", dropped[:100])
         self.raters_, self.repetition_ = raters.distinct.astype(object), USUAL_REPETITION
         require_known(self.pseudo_count or {}, self.raters_, noun="rater", where="pseudo_count")
         answers = self._numbered(readings, item, raters, values)

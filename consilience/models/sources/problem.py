@@ -14,6 +14,7 @@ from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import show
 from consilience.models.constants import CONSTANTS
+from consilience.models.crowds.long_form import require_labels_by_item
 from consilience.models.data.labels import encode_labels, read_classes, read_groups, read_labels, sorted_classes
 from consilience.models.data.training import Training, shares_of
 from consilience.models.inputs import all_readings, read_sources
@@ -61,6 +62,7 @@ def resolve(
     """
     _require_declaration(declared or None if infer_rest else declared)
     known, declared = declared or {}, None if infer_rest else declared
+    require_labels_by_item(X, y, None if declared is None else list(declared))
     batch = read_sources(X, None if declared is None else list(declared), owner)
     names = list(map(str, batch.columns) if declared is None else declared)
     for name in set(names).intersection(_RESERVED):
