@@ -87,11 +87,11 @@ def stands_alone(X: Any, names: Sequence[str] | None) -> bool:
 def require_labels_by_item(X: Any, y: Any, names: Sequence[str] | None) -> None:
     """Refuse labels with one row an answer, whose row numbers could pass for items."""
     for table in X.values() if isinstance(X, Mapping) else [X] * stands_alone(X, names):
-        if isinstance(y, pd.Series) and isinstance(table, pd.DataFrame) and is_long(table.columns):
-            if y.index.equals(table.index) and table["item"].duplicated().any():
-                raise ValueError(
-                    "y has one row an answer, but a crowd's labels go by item. Give y.groupby(answers['item']).first()."
-                )
+        by_answer = isinstance(y, pd.Series) and isinstance(table, pd.DataFrame) and y.index.equals(table.index)
+        if by_answer and is_long(table.columns) and table["item"].duplicated().any():
+            raise ValueError(
+                "y has one row an answer, but a crowd's labels go by item. Give y.groupby(answers['item']).first()."
+            )
 
 
 def grouped(column: Column, subject: str) -> Column:

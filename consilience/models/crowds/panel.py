@@ -55,9 +55,12 @@ class Panel:
         raters, classes = len(rules), counts.shape[1]
         rater, answer = np.divmod(cells, classes)
         names, is_rule = answer[:, None] == np.arange(classes), rules[rater]
-        right, wrong = sums_by(rater, counts * names, raters), sums_by(rater, counts * ~names, raters)
+        right, wrong = np.zeros((raters, classes)), sums_by(rater, counts * ~names, raters)
+        right.flat[cells] = counts[names]
         # A rater who answers thousands of items is still one rater, and must not define the typical one.
-        pooled = sums_by(answer, counts * ~is_rule[:, None] / (1 + (right + wrong)[rater] / LIKENESS), classes).T
+        pooled = sums_by(
+            answer, counts * ~is_rule[:, None] / (1 + (right + wrong).take(rater, axis=0) / LIKENESS), classes
+        ).T
         hits, errors = _typical(pooled)
         usual = SKILL_ANSWERS * prevalence_of(class_counts) @ hits
         more_right = (right.sum(axis=1) + usual) / ((right + wrong) @ hits + usual)
@@ -115,7 +118,7 @@ def prevalence_of(class_counts: Floats) -> Floats:
 
 def sums_by(groups: Integers, values: Floats, size: int) -> Floats:
     """Add up the rows of `values` in each group."""
-    return np.stack([np.bincount(groups, column, size) for column in values.T], axis=1).astype(float)
+    return np.array([np.bincount(groups, column, size) for column in values.T], dtype=float).T
 
 
 def _typical(counts: Floats) -> tuple[Floats, Floats]:

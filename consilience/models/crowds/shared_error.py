@@ -41,13 +41,16 @@ def shared_error(answers: Answers, panel: Panel, counted: Floats, log_prior: Flo
     item, rater, weight = answers.item[rows], answers.rater[rows], answers.weight[rows]
     held_out = panel.likelihoods(rater, answers.answer[rows], without=counted[item] * weight[:, None])
     logs = np.log(held_out) * weight[:, None]
-    rest = sums_by(item, logs, 0)[item] - sums_by(answers.visit[rows], logs, 0)[answers.visit[rows]]
+    visit = answers.visit[rows]
+    own_logs = logs if answers.times.max() == 1 else sums_by(visit, logs, 0)[visit]
+    rest = sums_by(item, logs, 0).take(item, axis=0) - own_logs
     scored = np.isin(rows, usable, kind="table") * weight * weights[item]
-    # NumPy is slow along short rows, so the classes come first from here on.
-    rest, prior, held_out, others = rest.T.copy(), log_prior[item].T.copy(), held_out.T.copy(), others[rows]
+    # NumPy is slow along short rows, so the classes come first from here on. Single precision is ample.
+    parts = rest, log_prior[item], held_out, others[rows]
+    rest, prior, held_out, others = (np.ascontiguousarray(part.T, np.float32) for part in parts)
 
     def loss(correlation: float) -> float:
-        belief = softmax(prior + rest * worth(others, correlation), axis=0)
+        belief = softmax(prior + rest * worth(others, float(correlation)), axis=0)
         return float(-scored @ np.log((belief * held_out).sum(axis=0)))
 
     best = minimize_scalar(loss, bounds=(0, 1 / UNSEEN_SHARING), options={"xatol": 0.005})
