@@ -223,7 +223,7 @@ def test_bad_declarations_are_refused(source, message):
 
 
 def test_bad_answers_are_refused_or_counted():
-    answers, y = crowd_answers(50, 5, 3, 2)
+    answers, y = crowd_answers(50, 5, 3, 2, skills=(0.85, 0.95))
     with pytest.raises(ValueError, match="has the columns 'item', 'worker', 'answer'"):
         fit(answers.rename(columns={"rater": "worker"}))
     with pytest.raises(ValueError, match="an answer with no rater in row 4"):

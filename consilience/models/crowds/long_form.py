@@ -81,7 +81,7 @@ def stands_alone(X: Any, names: Sequence[str] | None) -> bool:
     if isinstance(X, Mapping) or not (names is None or (len(names) == 1 and names[0] not in FIELDS)):
         return False
     table = X if isinstance(X, pd.DataFrame) else foreign_frame(X)
-    return table is not None and is_long(table.columns) and (table.shape[1] == 3 or table["item"].duplicated().any())
+    return table is not None and is_long(table.columns) and (table.shape[1] == 3 or not table["item"].is_unique)
 
 
 def require_labels_by_item(X: Any, y: Any, names: Sequence[str] | None) -> None:

@@ -96,7 +96,9 @@ def learn(
         numbers = replace(numbers, joint=joint)
         if np.isnan(settings.nu).all() and len(sources) > 1 and len(labelled.labels) and skeleton is None:
             numbers = _checked(numbers, kept, settings, plain)
-        trust = replace(numbers.trust, alarm=alarm_levels(numbers, kept))
+        # With neither labels nor company, nothing can contradict a source.
+        is_checked = len(sources) > 1 or len(labelled.labels)
+        trust = replace(numbers.trust, alarm=alarm_levels(numbers, kept)) if is_checked else numbers.trust
     leaves = [
         counted[source] if source in counted else tables.with_faults(np.eye(len(classes)), rate, shares)
         for source, rate in enumerate(trust.fault_rate)
