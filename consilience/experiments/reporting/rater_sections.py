@@ -177,7 +177,7 @@ def _accuracies(raters: pd.DataFrame) -> Figure:
         else:
             ax.set(yscale="log", ylabel="answers")
         if few and "accuracy from" in raters:
-            ax.hlines(places, raters["accuracy from"], raters["accuracy to"], colours)
+            ax.hlines(places, raters["accuracy from"], raters["accuracy to"], colours.tolist())
         ax.set_xlabel("accuracy (red: guessing, or mostly wrong)" if "C3" in colours else "accuracy")
         ax.xaxis.set_major_formatter(PercentFormatter(1))
     return figure

@@ -106,9 +106,9 @@ class RaterStudy:
         needs = np.where(heard < max(ENOUGH_ANSWERS, np.median(heard)), ANOTHER, EXPERT)
         columns = {
             "item": self.ids,
-            "answer": np.where(heard > 0, classes[order[:, 0]], None),
+            "answer": pd.Series(classes[order[:, 0]], dtype=object).where(heard > 0),
             "probability": best,
-            "or else": np.where(heard > 0, classes[order[:, 1]], None),
+            "or else": pd.Series(classes[order[:, 1]], dtype=object).where(heard > 0),
             "answers": heard,
             "in favour": np.bincount(self.answers.item[backing], minlength=len(best)),
             "needs": np.where((best < SURE) | (heard == 0), needs, ""),

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
-from consilience.core.numerics import Floats
+from consilience.core.numerics import Array, Floats
 from consilience.models.crowds.answers import Answers
 from consilience.models.crowds.constants import SHARING_GAIN, UNSEEN_SHARING
 from consilience.models.crowds.panel import Panel, sums_by
@@ -13,7 +13,7 @@ from consilience.models.crowds.panel import Panel, sums_by
 _MOST_CELLS = 60_000
 
 
-def worth(heard: Floats, correlation: float) -> Floats:
+def worth(heard: Array, correlation: float) -> Floats:
     """Return what each of an item's `heard` answers is worth, if their errors have this correlation.
 
     >>> worth(np.array([1, 2, 5]), 0.25).tolist()
@@ -47,11 +47,11 @@ def shared_error(answers: Answers, panel: Panel, counted: Floats, log_prior: Flo
     scored = np.isin(rows, usable, kind="table") * weight * weights[item]
     # NumPy is slow along short rows, so the classes come first from here on. Single precision is ample.
     parts = rest, log_prior[item], held_out, others[rows]
-    rest, prior, held_out, others = (np.ascontiguousarray(part.T, np.float32) for part in parts)
+    said, prior, chances, company = (np.ascontiguousarray(part.T, np.float32) for part in parts)
 
     def loss(correlation: float) -> float:
-        belief = softmax(prior + rest * worth(others, float(correlation)), axis=0)
-        return float(-scored @ np.log((belief * held_out).sum(axis=0)))
+        belief = softmax(prior + said * worth(company, float(correlation)), axis=0)
+        return float(-scored @ np.log((belief * chances).sum(axis=0)))
 
     best = minimize_scalar(loss, bounds=(0, 1 / UNSEEN_SHARING), options={"xatol": 0.005})
     return UNSEEN_SHARING * float(best.x) if best.fun < loss(0) - SHARING_GAIN else 0.0
