@@ -108,7 +108,7 @@ class Constants:
     #: It must win by this many standard errors, fewer than `clear_gain` since the networks do better together than in
     #: their trials. It must also take this share of the prior's entropy off the loss, to be worth its risk under drift.
     joint_errors: float = 1.5
-    joint_worth: float = 0.005
+    joint_worth: float = 0.01
     #: Before the last fold, the bar is this many standard errors lower for each fold still to come.
     joint_leeway: float = 0.5
 
