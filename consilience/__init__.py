@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from consilience.models.storage.file import load, save
     from consilience.models.stream import Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Answer",
     "BayesFusion",

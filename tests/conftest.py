@@ -1,8 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from consilience.core import chunks, compiling
+
+# The tests run in several processes, in each of which more threads would only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(params=["numpy", "numba"])

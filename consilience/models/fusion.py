@@ -1,6 +1,5 @@
 """What every fusion shares: its sources, its input, and scikit-learn's conventions."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -29,11 +28,11 @@ from consilience.models.engines.base import Engine
 from consilience.models.engines.recognition import allowing_for_unknown, recognise
 from consilience.models.engines.result import labels_variable
 from consilience.models.learning.chain import carried_over, in_recordings, learn_chain
-from consilience.models.learning.checking import copies_the_label, knows_nothing
+from consilience.models.learning.checking import warn_of_what_was_learned
 from consilience.models.learning.fitting import cross_fitted, fit_sources, table_priors
 from consilience.models.learning.rows import count_rows, most_kept
 from consilience.models.learning.state import Settings, TrainingState
-from consilience.models.learning.updating import extended, new_rows, stale_sources
+from consilience.models.learning.updating import updated
 from consilience.models.model import FittedModel
 from consilience.models.plans.plan import Plan, make_plan
 from consilience.models.sequences.chain import Chain
@@ -41,16 +40,6 @@ from consilience.models.sources.base import Source
 from consilience.models.sources.problem import resolve
 from consilience.models.trust.explanation import doubt
 from consilience.models.trust.reports import Reports
-
-_FLAWLESS = (
-    "is right on every training row. If its model was trained on these rows, it will be trusted too much: give "
-    "held-out scores, such as those of cross_val_predict, or declare it as Features(classifier). If it is a copy of "
-    "the label, leave it out."
-)
-_USELESS = (
-    "On held-out rows the fusion does no better than the classes' shares alone, so its answers say little. Check that "
-    "the labels belong to these rows."
-)
 
 
 class Fusion(ClassifierMixin, BaseEstimator, ABC):
@@ -164,28 +153,10 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             raise ValueError(
                 f"classes are {listing(classes)}, but were {listing(self.classes_)}. To add one, call fit."
             )
-        batch = self._read(X)
-        sources, old = extended(self.model_, self.training_, batch)
-        model = self.model_
-        if any(
-            before.states_ != after.states_
-            for before, after in zip(model.sources.values(), sources.values(), strict=True)
-        ):
-            model = self._learned(old, sources, model.classes, model.prior)
-        new = new_rows(replace(model, sources=sources), old, batch, y, groups, sample_weight)
-        stale = stale_sources(model, old, new)
-        # A class that the new rows do not show has nothing to replace its old ones.
-        kept = (
-            old.rows.forgetting(stale, new.class_counts > 0)
-            if isinstance(forget, str)
-            else old.rows.faded(1.0 - forget)
-        )
-        changed = old.settings.changed or bool(stale.any() and forget)
-        if stale.any() if isinstance(forget, str) else forget:
-            old = replace(old, priors={at: replace(prior, borrowed=None) for at, prior in old.priors.items()})
-        settings = replace(self._settings(list(sources), old.settings.seed), changed=changed)
-        state, earlier = replace(old, rows=kept + new, settings=settings), self.model_
-        return self._learn(state, sources, model.classes, self.reader_, lambda new, _: carried_over(earlier, new))
+        earlier, settings = self.model_, self._settings(list(self.sources_), self.training_.settings.seed)
+        state = replace(self.training_, settings=replace(settings, changed=self.training_.settings.changed))
+        sources, state = updated(earlier, state, self._read(X), y, groups, sample_weight, forget)
+        return self._learn(state, sources, earlier.classes, earlier.reader, lambda new, _: carried_over(earlier, new))
 
     def predict_proba(self, X: Any, *, sequences: Any = None, times: Any = None, look_ahead: bool = True) -> Floats:
         """Return the probability of each of `classes_` in each row. `BayesFusion.infer` explains the options."""
@@ -261,10 +232,9 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         Returns
         -------
         Dataset over `source`
-            `kind`; the training `rows` in which it reported; its held-out `accuracy` and `auc`;
-            `nu`, with all sources present;
-            `fault_rate`, as real rows show it; the `allowance` for further failure; and `gain`, the rise in held-out
-            log loss without it, which is near 0 for a source that is useless or that others repeat.
+            `kind`; the training `rows` in which it reported; its held-out `accuracy` and `auc`; `nu`, with all sources
+            present; `fault_rate`, as real rows show it; the `allowance` for further failure; and `gain`, the rise in
+            held-out log loss without it, which is near 0 for a source that is useless or that others repeat.
             With `X`, also: the share of rows in which it is `missing`; `new_faults`, the share of its reports that
             have become unrelated to the class since training; and whether that is enough to call it `failing`.
         """
@@ -419,17 +389,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         if isinstance(X, pd.DataFrame) and all(isinstance(header, str) for header in X.columns):
             self.feature_names_in_ = X.columns.to_numpy(dtype=object)
         if steady or np.isnan([settings.nu, settings.fault_rate]).any():
-            self._warn_of_what_was_learned()
+            warn_of_what_was_learned(self.model_, self.training_)
         return self
-
-    def _warn_of_what_was_learned(self) -> None:
-        kept = self.training_.held_out().labelled()
-        for (name, source), flawless in zip(self.sources_.items(), copies_the_label(kept), strict=True):
-            # A reading that was judged out of fold may simply be that good.
-            if flawless and not source.ordered and not source.reports_held_out:
-                warnings.warn(f"Source {show(name)} {_FLAWLESS}", stacklevel=4)
-        if self.calibrate and knows_nothing(self.model_.numbers, kept):
-            warnings.warn(_USELESS, stacklevel=4)
 
     def _learn(
         self,

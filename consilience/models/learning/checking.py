@@ -1,11 +1,15 @@
 """Judge a fitted trust on held-out rows: against its best source, against the prior, and for false alarms."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats
+from consilience.core.wording import show
 from consilience.models.constants import CONSTANTS
+from consilience.models.learning.state import TrainingState
+from consilience.models.model import FittedModel
 from consilience.models.trust.explanation import Sent, doubt, explain
 from consilience.models.trust.messages import Messages
 from consilience.models.trust.numbers import Numbers, Trust
@@ -13,6 +17,15 @@ from consilience.models.trust.reports import Reports
 
 # An exponent that leaves a source heard, but without a say.
 _FAINT = 1e-3
+_FLAWLESS = (
+    "is right on every training row. If its model was trained on these rows, it will be trusted too much: give "
+    "held-out scores, such as those of cross_val_predict, or declare it as Features(classifier). If it is a copy of "
+    "the label, leave it out."
+)
+_USELESS = (
+    "On held-out rows the fusion does no better than the classes' shares alone, so its answers say little. Check that "
+    "the labels belong to these rows."
+)
 
 
 def errors_ahead(gains: Floats, weights: Floats) -> float:
@@ -48,6 +61,16 @@ def following(trust: Trust, best: int) -> Trust:
         sharpness=np.where(is_best, trust.sharpness_alone, trust.sharpness),
         class_shift=np.where(is_best[:, None, None], trust.class_shift_alone, trust.class_shift),
     )
+
+
+def warn_of_what_was_learned(model: FittedModel, state: TrainingState) -> None:
+    kept = state.held_out().labelled()
+    for (name, source), flawless in zip(model.sources.items(), copies_the_label(kept), strict=True):
+        # A reading that was judged out of fold may simply be that good.
+        if flawless and not source.ordered and not source.reports_held_out:
+            warnings.warn(f"Source {show(name)} {_FLAWLESS}", stacklevel=4)
+    if state.settings.calibrate and knows_nothing(model.numbers, kept):
+        warnings.warn(_USELESS, stacklevel=4)
 
 
 def knows_nothing(numbers: Numbers, reports: Reports) -> bool:

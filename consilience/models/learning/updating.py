@@ -21,7 +21,24 @@ from consilience.models.trust.messages import Messages
 from consilience.models.trust.reports import Reports, States, report_of
 
 
-def extended(model: FittedModel, state: TrainingState, batch: Batch) -> tuple[dict[str, Source], TrainingState]:
+def updated(
+    model: FittedModel, state: TrainingState, batch: Batch, y: Any, groups: Any, sample_weight: Any, forget: float | str
+) -> tuple[dict[str, Source], TrainingState]:
+    """Return the sources and the state from which to learn again. `Fusion.partial_fit` describes the arguments."""
+    sources, state = _extended(model, state, batch)
+    new = new_rows(replace(model, sources=sources), state, batch, y, groups, sample_weight)
+    stale = _stale_sources(model, state, new)
+    if isinstance(forget, str):
+        # A class that the new rows do not show has nothing to replace its old ones.
+        kept, forgets = state.rows.forgetting(stale, new.class_counts > 0), bool(stale.any())
+    else:
+        kept, forgets = state.rows.faded(1.0 - forget), forget > 0
+    priors = {at: replace(prior, borrowed=None) if forgets else prior for at, prior in state.priors.items()}
+    settings = replace(state.settings, changed=state.settings.changed or (forgets and bool(stale.any())))
+    return sources, replace(state, rows=kept + new, priors=priors, settings=settings)
+
+
+def _extended(model: FittedModel, state: TrainingState, batch: Batch) -> tuple[dict[str, Source], TrainingState]:
     """Let the sources take in readings that they never saw, and make room in the counts for any new states."""
     readings, counts, reports = all_readings(batch, list(model.sources)), {}, list(state.rows.reports)
     sources = {name: source.extended(readings[name]) for name, source in model.sources.items()}
@@ -56,13 +73,13 @@ def new_rows(
     return count_rows(reports, state.priors, training, state.settings.nu)[0]
 
 
-def stale_sources(model: FittedModel, state: TrainingState, new: TrainingRows) -> Booleans:
+def _stale_sources(model: FittedModel, state: TrainingState, new: TrainingRows) -> Booleans:
     """Mark the sources whose reports fit their class clearly worse than they did.
 
     Each source is judged by itself, within each class, and by its message, which knows nothing of the prior. So neither
     missing sources nor another mix of classes passes for a change.
     """
-    numbers, stale = replace(model.numbers, joint=None), np.zeros(len(model.sources), dtype=bool)
+    numbers, stale = replace(model.numbers, joint=None, joined=None), np.zeros(len(model.sources), dtype=bool)
     old, fresh = state.held_out().labelled(), state.held_out(new, counted=False).labelled()
     if min(len(old.labels), len(fresh.labels)) < CONSTANTS.change_rows:
         return stale
