@@ -1,7 +1,6 @@
 site_name: consilience
 strict: true
 theme:
-  name: material
   font: false
 validation:
   omitted_files: warn

@@ -50,15 +50,14 @@ def export(fusion: BayesFusion, path: str | os.PathLike[str]) -> None:
 
 
 def _require_agreement(fusion: BayesFusion, about: Mapping[str, Any], session: Any) -> None:
-    rng = np.random.default_rng(0)
+    rng, timed = np.random.default_rng(0), "state_size" in about
     pairs = zip(about["sources"], fusion.sources_.values(), strict=True)
     inputs = {described["name"]: _made_up(described, source, rng) for described, source in pairs}
     X = {described["name"]: _as_python(described, inputs[described["name"]]) for described in about["sources"]}
     inputs = {name: values.astype(np.float32) for name, values in inputs.items()}
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        timing = {"sequences": np.zeros(_TRIAL_ROWS), "look_ahead": False} if "state_size" in about else {}
-        expected = fusion.predict_proba(X, **timing)
-    found = _followed(session, inputs, about["state_size"]) if timing else session.run(["probability"], inputs)[0]
+        expected = fusion.predict_proba(X, sequences=np.zeros(_TRIAL_ROWS) if timed else None, look_ahead=not timed)
+    found = _followed(session, inputs, about["state_size"]) if timed else session.run(["probability"], inputs)[0]
     off = ~(np.abs(found - expected).max(axis=1) <= _TOLERANCE)
     if off.mean() > _ROWS_OFF or np.isnan(found).any():
         raise ValueError(

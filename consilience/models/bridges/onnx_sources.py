@@ -59,8 +59,8 @@ def describe(name: str, source: Any, classes: Array) -> dict[str, Any]:
         return about | {"fields": [name], "example": [float(np.median(np.nan_to_num(source.typical_readings())))]}
     if isinstance(source, Scores):
         fields = classes[source.scored_classes()].tolist()
-        example = {"probability": 1 / max(len(fields), 2), "logit": 0, "likelihood": 1}[source.kind]
-        return about | {"fields": fields, "scale": source.kind, "example": [example] * len(fields)}
+        neutral = {"probability": 1 / max(len(fields), 2), "logit": 0, "likelihood": 1}[source.kind]
+        return about | {"fields": fields, "scale": source.kind, "example": [neutral] * len(fields)}
     fields, trained = source.fields_, source.trained_
     vectors = 0 if trained.classifier is None else len(trained.classifier.landmarks_)
     example = [0] * len(fields) if trained.medians is None else trained.medians.tolist()

@@ -81,13 +81,13 @@ def train(examples: Examples, taught: Floats, judged: Floats, favour: Floats, rn
     chances, undo = np.cumsum(taught * favour), (taught @ favour / taught.sum() / favour / _BATCH).astype(np.float32)
     judges = np.flatnonzero(judged)
     kept = np.minimum(judged[judges] * favour[judges] * _MOST_JUDGED / (judged @ favour), 1)
-    drawn = rng.random(len(judges)) < kept
-    held_out, held_weights = examples.take(judges[drawn]), (judged[judges] / kept)[drawn]
+    chosen = rng.random(len(judges)) < kept
+    held_out, held_weights = examples.take(judges[chosen]), (judged[judges] / kept)[chosen]
     first, second = np.zeros((2, len(net.flat)), np.float32)
     least, waited, rate = held_weights @ best.losses(held_out), 0, CONSTANTS.joint_rate
     for step in range(1, CONSTANTS.joint_steps + 1):
-        rows = chances.searchsorted(rng.uniform(0, chances[-1], _BATCH), side="right")
-        net.gradient(examples.take(rows), undo[rows], gradient)
+        drawn = chances.searchsorted(rng.uniform(0, chances[-1], _BATCH), side="right")
+        net.gradient(examples.take(drawn), undo[drawn], gradient)
         first += 0.1 * (gradient.flat - first)
         second += 0.01 * (gradient.flat**2 - second)
         net.flat *= 1 - rate * CONSTANTS.joint_decay

@@ -41,7 +41,7 @@ class Prices:
 
     @property
     def free(self) -> Booleans:
-        return ~self.covers[self.fees > 0].any(axis=0)
+        return self.covers[self.fees > 0].sum(axis=0) == 0
 
 
 def is_amount(value: Any) -> bool:

@@ -42,6 +42,9 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         The kernel model is built on at most this many training rows, which it keeps.
     """
 
+    coef_: Floats
+    intercept_: Floats
+
     def __init__(self, landmarks: int = 1500, random_state: int | None = None) -> None:
         self.landmarks = landmarks
         self.random_state = random_state
