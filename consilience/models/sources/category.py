@@ -94,6 +94,9 @@ class Category(Source):
             self.pseudo_count, classes.tolist(), classes.tolist() if self.states is None else self.states, subject
         )
 
+    def typical_readings(self) -> Sequence[Any]:
+        return [*self.values_, *[None] * self.silent_]
+
     def fit_report(self, readings: Readings, training: Training) -> Integers:
         return self.fit(readings, training).report_held_out(readings)
 
