@@ -210,6 +210,6 @@ def _rescale(reports: Reports, trust: Trust, free: Booleans) -> Trust:
         replace(trust, sharpness=trust.sharpness * back**step) for step in ([0, 0.5, 1] if np.any(back != 1) else [0])
     ]
     found = list(map(best_scale, trials))
-    best = int(np.argmin([one.fun + steps for steps, one in enumerate(found)]))
+    best = int(np.argmin([one.fun + steps * np.log(1 + reports.weights.sum()) for steps, one in enumerate(found)]))
     scale = np.where(free, np.exp(found[best].x), 1)
     return replace(trials[best], nu_all=trust.nu_all * scale, nu_few=trust.nu_few * scale)
