@@ -41,7 +41,7 @@ def as_categorical_nb(fusion, X, y):
     """scikit-learn has no missing values, so one more level, equally likely in every class, stands for them."""
     peer = CategoricalNB().fit(np.nan_to_num(X, nan=LEVELS).astype(int), y)
     network = fusion.to_pgmpy()
-    chances = [network.get_cpds(name).get_values().T for name in fusion.sources_]
+    chances = [network.get_cpds(name).get_values()[:LEVELS].T for name in fusion.sources_]
     peer.feature_log_prob_ = [np.log(np.column_stack([own, np.ones(len(own))])) for own in chances]
     return peer.predict_proba
 
