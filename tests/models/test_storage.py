@@ -227,3 +227,27 @@ def test_saving_survives_a_forked_child_that_keeps_the_file_open(tmp_path):
     with ExitStack() as held:
         save_rows(parts(held), tmp_path / "result.nc")
         assert cs.load(tmp_path / "result.nc")["entropy"].values.tolist() == [0.5, 0.25] * 2
+
+
+SECOND = json.loads((STORED / "answers-2.json").read_text())
+
+
+@pytest.mark.filterwarnings("ignore:.*is unlike every training picture")
+@pytest.mark.parametrize("name", SECOND["models"])
+def test_every_kind_of_model_in_format_2_gives_its_answers_and_goes_on_learning(name):
+    recorded, model = SECOND["models"][name], cs.load(STORED / f"{name}-2.nc")
+    rows = pd.DataFrame(**recorded["X"])
+    result = getattr(model, recorded["call"])(rows, **recorded["options"])
+    for variable in ("probability", "support", "fault", "conflict"):
+        assert_allclose(result[variable], recorded[variable], atol=1e-9, rtol=0, err_msg=variable)
+    if recorded["y"]:
+        labels = [{str(label): label for label in model.classes_}[label] for label in recorded["y"]]
+        before = model.summary()["rows"]
+        assert (model.partial_fit(rows, labels).summary()["rows"] - before).max() > 0
+
+
+def test_a_stream_a_graph_and_a_result_in_format_2_open():
+    answer = cs.load(STORED / "stream-2.nc").update(SECOND["stream"]["record"])
+    assert_allclose(answer["probability"], SECOND["stream"]["probability"], atol=1e-9)
+    assert cs.load(STORED / "graph-2.nc").infer({"road": "wet"})["rain"][0, 0] == pytest.approx(0.18 / 0.42)
+    assert_allclose(cs.load(STORED / "result-2.nc")["probability"], SECOND["models"]["bayes"]["probability"])
