@@ -74,7 +74,7 @@ def tables(data):
             goal, budgets = cell(fusion.score(*test), prices.sum()), [prices.sum() / 2]
         else:
             single = max(prices.index, key=lambda name: accuracy(fusion, *test, [name]))
-            goal, budgets = cell(accuracy(fusion, *test, [single]), prices[single]), [0.57 * prices[single]]
+            goal, budgets = cell(accuracy(fusion, *test, [single]), prices[single]), [0.6 * prices[single]]
         for budget in [*budgets, *FRUGAL_ML] if task == "rafdb" else budgets:
             start = time.process_time()
             plan = fusion.plan(prices, budget=budget)

@@ -39,7 +39,9 @@ def intervals(model: FittedModel, posterior: xr.Dataset, batch: Batch | None, le
         rows = slice(start, min(start + step, batch.rows))
         reports = model.reports(batch, rows).by_source
         redrawn = zip(draws, _drawn_reports(model, posterior, batch, rows, reports), strict=True)
-        fused = [log_posterior(draw, Reports.of(own, draw.tables, draw.trust.class_shares)) for draw, own in redrawn]
+        fused = [
+            log_posterior(draw, Reports.of(heard, draw.tables, draw.trust.class_shares)) for draw, heard in redrawn
+        ]
         out[rows] = np.moveaxis(np.quantile(np.exp(fused), shares, axis=0), 0, -1)
     batch.ledger.warn()
     probability = xr.DataArray(out, {"label": model.classes}, ("sample", "label", "bound"))

@@ -39,8 +39,8 @@ def describe_raters(model: FittedModel, state: TrainingState) -> xr.Dataset:
             panel = source.panel_
             parts.append((name, source.raters_.tolist(), source.answers_, panel.tables(), panel.rules))
         elif at in voters:
-            own = [voters.index(at)]
-            parts.append((name, [name], given[own], column_tables[own], columns.rules[own]))
+            column = [voters.index(at)]
+            parts.append((name, [name], given[column], column_tables[column], columns.rules[column]))
     answers, tables, rules = (np.concatenate([part[field] for part in parts]) for field in (2, 3, 4))
     named = [(source, rater) for source, raters, *_ in parts for rater in raters]
     crowds = (source.prevalence_ for source in model.sources.values() if isinstance(source, Crowd))

@@ -22,15 +22,15 @@ def unrolled(chain: Chain, classes: Sequence[Any], steps: Floats, sources: Seque
     """
     names, states, parents, tables = list[str](), list[tuple[Any, ...]](), list[Scope](), list[Floats]()
 
-    def add(name: str, own: Sequence[Any], above: Sequence[str], table: Floats) -> None:
+    def add(name: str, values: Sequence[Any], above: Sequence[str], table: Floats) -> None:
         parents.append(tuple(map(names.index, above)))
         names.append(name)
-        states.append(tuple(own))
+        states.append(tuple(values))
         tables.append(table)
 
-    def add_link(name: str, row: int, own: Sequence[Any], prior: Floats, transitions: Floats, link: float) -> None:
+    def add_link(name: str, row: int, values: Sequence[Any], prior: Floats, transitions: Floats, link: float) -> None:
         table = link * transitions + (1 - link) * prior if row else prior
-        add(f"{name}[{row}]", own, [f"{name}[{row - 1}]"] if row else [], table)
+        add(f"{name}[{row}]", values, [f"{name}[{row - 1}]"] if row else [], table)
 
     shown = np.zeros((len(classes), 3, len(classes) + 2))
     shown[:, 0, :-2], shown[:, 1, -2], shown[:, 2, -1] = np.eye(len(classes)), 1, 1

@@ -94,13 +94,13 @@ def _labelled_reports(model: FittedModel, state: TrainingState, rows: Rows) -> R
 def _moved_tables(model: FittedModel, state: TrainingState, drawn: xr.Dataset) -> dict[int, Floats]:
     """Move the prior and each voter's table, by node, as the draws move round their mean."""
     moved, tables = {}, model.network.tables
-    ratios = {name: (own / own.mean(["chain", "draw"])).fillna(1).to_numpy() for name, own in drawn.items()}
+    ratios = {name: (draws / draws.mean(["chain", "draw"])).fillna(1).to_numpy() for name, draws in drawn.items()}
     if np.array_equal(model.prior, state.class_shares):
         moved[0] = tables[0] * ratios["prevalence"]
-    for at, own in rater_sources(model, state).items():
-        if at in state.priors and at not in model.joined and not drawn["is_rule"][own.start]:
+    for at, raters in rater_sources(model, state).items():
+        if at in state.priors and at not in model.joined and not drawn["is_rule"][raters.start]:
             votes, leaf = state.priors[at].votes, model.leaves[at]
-            moved[leaf] = tables[leaf] * np.where(votes >= 0, ratios["confusion"][:, :, own.start][..., votes], 1)
+            moved[leaf] = tables[leaf] * np.where(votes >= 0, ratios["confusion"][:, :, raters.start][..., votes], 1)
     return {node: table / table.sum(axis=-1, keepdims=True) for node, table in moved.items()}
 
 

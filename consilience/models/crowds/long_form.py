@@ -68,7 +68,7 @@ class ItemAnswers:
 
     def __repr__(self) -> str:
         rows = slice(*self.sheet.bounds[self.item : self.item + 2])
-        raters, answers = (own.distinct[own.codes[rows]] for own in (self.sheet.raters, self.sheet.answers))
+        raters, answers = (column.distinct[column.codes[rows]] for column in (self.sheet.raters, self.sheet.answers))
         return "; ".join(f"{show(rater)}: {show(said)}" for rater, said in zip(raters, answers, strict=True))
 
 

@@ -77,12 +77,12 @@ class CompiledModel:
         """Return what the sources say about the class, in a model that joins none of them."""
         (table, starts), rows = self._state_messages, observed.codes.shape[1]
         chosen = observed.codes[: len(starts)] + starts[:, None]
-        if soft := np.flatnonzero(self.model.trust.is_classifier).tolist():
-            messages = np.empty((len(table) + rows * len(soft), len(log_prior)))
+        if scored := np.flatnonzero(self.model.trust.is_classifier).tolist():
+            messages = np.empty((len(table) + rows * len(scored), len(log_prior)))
             messages[: len(table)] = table
-            backwards = self.program([Output("backward", self.ports[position].node) for position in soft])
+            backwards = self.program([Output("backward", self.ports[position].node) for position in scored])
             backwards.run(observed, None, messages[len(table) :].reshape(rows, -1))
-            table, chosen[soft] = messages, np.arange(len(table), len(messages)).reshape(rows, -1).T
+            table, chosen[scored] = messages, np.arange(len(table), len(messages)).reshape(rows, -1).T
         return Sent(table, observed.codes[: len(starts)].T >= 0, nu[: len(starts)].T, log_prior, chosen.T)
 
     def predicted(self, forwards: Program, out: Floats) -> list[Floats]:

@@ -91,7 +91,7 @@ class Monitor:
             work(slice(0, 1))
         else:
             chunks.for_chunks(work, batch.rows, 4 * self._width, threaded=model.is_threadsafe(batch))
-        reports = [Likelihoods(scored[at]) if at in scored else States(own) for at, own in enumerate(kinds.T)]
+        reports = [Likelihoods(scored[at]) if at in scored else States(codes) for at, codes in enumerate(kinds.T)]
         return Heard(reports, kinds >= 0, kinds, marks, evidence)
 
     def filtered(self, heard: Heard, links: Links, rows: slice, memory: Memory, health: Floats) -> None:

@@ -70,16 +70,16 @@ def rater_answers(model: FittedModel, state: TrainingState, batch: Batch) -> Ans
     """List the answers of all the raters in a batch. Those who are new to a crowd are numbered last."""
     numbers, names, classes = rater_sources(model, state), list(model.sources), len(model.classes)
     parts, raters = [np.empty((3, 0), dtype=np.intp)], sum(map(len, numbers.values()))
-    for at, own in numbers.items():
+    for at, places in numbers.items():
         source = model.sources[names[at]]
         if isinstance(source, Crowd):
             answers = source.answers_in(all_readings(batch, [names[at]])[names[at]])
         else:
             report = model.report(at, names[at], batch, slice(0, batch.rows))
             answers = answers_of({at: report}, state.priors, batch.rows, classes)
-        rater = answers.rater + np.where(answers.rater < len(own), own.start, raters - len(own))
+        rater = answers.rater + np.where(answers.rater < len(places), places.start, raters - len(places))
         parts.append(np.array([answers.item, rater, answers.answer]))
-        raters += answers.raters - len(own)
+        raters += answers.raters - len(places)
     batch.ledger.warn()
     item, rater, answer = np.hstack(parts)
     answers = Answers(item=item, rater=rater, answer=answer, items=batch.rows, raters=raters, classes=classes)
@@ -89,10 +89,10 @@ def rater_answers(model: FittedModel, state: TrainingState, batch: Batch) -> Ans
 def known_of_raters(model: FittedModel, state: TrainingState, raters: int) -> Floats:
     """Return the (raters, classes, answers) counts that the user gave from elsewhere."""
     known, sources = np.zeros((raters, len(model.classes), len(model.classes))), list(model.sources.values())
-    for at, own in rater_sources(model, state).items():
+    for at, places in rater_sources(model, state).items():
         if isinstance(source := sources[at], Crowd):
             for rater, counts in source.known_counts().items():
-                known[own[rater]] = counts
+                known[places[rater]] = counts
         elif (table := source.known_table(model.classes)) is not None:
-            known[own.start] = by_answer(table, state.priors[at])
+            known[places.start] = by_answer(table, state.priors[at])
     return known

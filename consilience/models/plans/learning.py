@@ -54,6 +54,7 @@ class _Set(NamedTuple):
     features: Floats
     solver: Floats
     leverage: Floats
+    final_features: Floats
 
 
 class Planner:
@@ -65,6 +66,9 @@ class Planner:
         if np.count_nonzero(~prices.free) > ALL_SUBSETS:
             reports = _thinned(reports, shares, max(_CELLS // reports.probabilities[:, 0].size, _FEWEST_ROWS))
         self._model, self._cost, self._messages = model, cost, Messages(model.numbers, reports)
+        # What a plan pays is counted with the tables that it will really use, since whole states may change sides.
+        final = Reports.of(reports.by_source, model.numbers.tables, shares).probabilities
+        self._final = Messages(model.numbers, replace(reports, probabilities=final))
         self._weights = reports.weights / reports.weights.sum()
         # Half of each row's label gives way to the posterior of all sources, which is as true and less noisy.
         self._truth = np.eye(len(shares))[reports.labels]
@@ -90,21 +94,22 @@ class Planner:
         """Minimise mistakes plus `money` times the price. `first` fixes the first move."""
         moves, weights = [part.moves for part in self._parts], [np.zeros((1, 1))] * len(self._parts)
         moves[0] = moves[0] if first is None else np.array([first])
-        # For each set, where each row ends up from there, as a position in the flat (sets, rows) arrays.
-        ends, rows = dict[int, Integers](), np.arange(len(self._weights))
+        # For each set, where each row ends up from there, as a position in the flat (sets, rows) arrays: first when
+        # it is held out, and then under the final tables.
+        ends, rows = dict[int, Integers](), np.tile(np.arange(len(self._weights)), (2, 1))
         total = self._stopping[0] + money * self._stopping[1]
         for at, part in reversed(list(enumerate(self._parts))):
-            options = np.array([at * len(rows) + rows if move == STOP else ends[move] for move in moves[at].tolist()])
+            options = [at * rows.shape[1] + rows if move == STOP else ends[move] for move in moves[at].tolist()]
             ends[at] = options[0]
             if len(options) > 1:
-                costs = total[options[1:]] - total[options[0]]
+                costs = np.array([total[option[0]] for option in options[1:]]) - total[options[0][0]]
                 weights[at] = np.pad(part.solver @ costs.T, [(0, 0), (1, 0)])
                 # Each row chooses by a regression without it. Where nothing is known yet, all must choose alike.
-                predicted = weights[at].T[1:] @ part.features - part.leverage * (len(part.features) > 1) * costs
-                least = np.zeros(len(rows))
+                held_out = weights[at].T[1:] @ part.features - part.leverage * (len(part.features) > 1) * costs
+                predicted, least = np.stack([held_out, weights[at].T[1:] @ part.final_features], axis=1), np.zeros(1)
                 for option, cost in zip(options[1:], predicted, strict=True):
                     ends[at], least = np.where(cost < least, option, ends[at]), np.minimum(cost, least)
-        _, prices, right, mistakes = self._stopping.take(ends[0], axis=1)
+        prices, (right, mistakes) = self._stopping[1, ends[0][1]], self._stopping[2:].take(ends[0][0], axis=1)
         spent, policy = prices @ self._weights, Policy(sets=self.sets, moves=tuple(moves), weights=tuple(weights))
         error = min(float(np.linalg.norm((prices - spent) * self._weights)) / 2, _MOST_RESERVE * spent)
         return Outcome(policy, spent, spent + error, right @ self._weights, mistakes @ self._weights)
@@ -154,17 +159,24 @@ class Planner:
 
     def _prepared(self, asked: Booleans, price: float, moves: Integers) -> _Set:
         reports, described = self._messages.reports, np.ones((len(self._weights), 1))
-        stopping = np.zeros((4, len(described)))
+        stopping, final = np.zeros((4, len(described))), described
         if STOP in moves:
             probability = self._fused(asked)
             decided = (probability @ self._cost).argmin(axis=1)
             mistakes = [(beliefs * self._cost.T[decided]).sum(axis=1) for beliefs in (self._smooth, self._truth)]
             stopping = np.array([mistakes[0], np.full(len(decided), price), decided == reports.labels, mistakes[1]])
             if asked.any() and len(moves) > 1:
-                described = features(probability, self._cost, context(self._model, reports.by_source, asked[:, None]))
+                known = context(self._model, reports.by_source, asked[:, None])
+                described = final = features(probability, self._cost, known)
+                if not self._model.trust.is_classifier[asked].all():
+                    final = features(
+                        self._model.fused(self._final, reports.present & asked[:, None]), self._cost, known
+                    )
         weighted = described.T * (self._weights * len(self._weights))
         solver = np.linalg.solve(weighted @ described + _RIDGE * np.diag(np.arange(len(weighted)) > 0), weighted)
-        return _Set(price, moves, stopping, described.T.copy(), solver, (described.T * solver).sum(axis=0))
+        return _Set(
+            price, moves, stopping, described.T.copy(), solver, (described.T * solver).sum(axis=0), final.T.copy()
+        )
 
 
 def context_sources(model: FittedModel) -> list[int]:

@@ -44,8 +44,8 @@ def find_classes(
         # A categorical reading that is no vote has values of its own, which no other source gives.
         shared = {value for value, count in Counter(v for values in votes for v in values).items() if count > 1}
         # A voter, most of whose answers are shared, may be the only one to have seen a rare class.
-        alone = [(values, own) for values, own in zip(votes, given, strict=True) if values - shared]
-        shared = shared.union(*(values for values, own in alone if _mostly(own, shared)))
+        alone = [(values, voter) for values, voter in zip(votes, given, strict=True) if values - shared]
+        shared = shared.union(*(values for values, voter in alone if _mostly(voter, shared)))
         if not found and labels < CONSTANTS.ample_rows / 2 * len(shared) and shared.issuperset(shown.tolist()):
             found = shared
         elif not labels and found:

@@ -120,6 +120,6 @@ def _held_out(inverse: Floats, targets: Floats, blocks: Integers) -> Floats:
     """Return each row's highest output from a regression without its block, by the identity for a block inverse."""
     dual, best = inverse @ targets, np.empty(len(blocks))
     for block in np.unique(blocks):
-        own = blocks == block
-        best[own] = (targets[own] - np.linalg.solve(inverse[np.ix_(own, own)], dual[own])).max(axis=1)
+        rows = blocks == block
+        best[rows] = (targets[rows] - np.linalg.solve(inverse[np.ix_(rows, rows)], dual[rows])).max(axis=1)
     return best
