@@ -13,7 +13,6 @@ import consilience as cs
 from consilience.core.numerics import Floats
 from consilience.experiments import report
 from consilience.experiments.folds import replaced
-from consilience.models.fusion import Fusion
 
 # Which rows and columns of the 8 x 8 image each camera sees. Neighbours overlap, so they partly repeat each other.
 VIEWS = {"top": np.s_[:, :4, :], "bottom": np.s_[:, 4:, :], "left": np.s_[:, :, :4], "right": np.s_[:, :, 4:]}
@@ -30,20 +29,27 @@ def run(console: Console) -> None:
         digits.images, digits.target, test_size=0.4, stratify=digits.target, random_state=0
     )
     with console.status("Fitting"):
-        models: dict[str, Fusion] = {f"{name} alone": cs.BayesFusion({name: cs.Features()}) for name in VIEWS}
         fusion = cs.BayesFusion()
-        models |= {"product rule": cs.BayesFusion.naive(), "BeliefFusion": cs.BeliefFusion(), "BayesFusion": fusion}
+        # Of the belief engine's rules, this one is quick enough to need no compiling.
+        models = {
+            "product rule": cs.BayesFusion.naive(),
+            "BeliefFusion": cs.BeliefFusion(rule="dempster_contour"),
+            "BayesFusion": fusion,
+        }
         for model in models.values():
-            model.fit(_seen_by(model, _views(train)), y_train)
+            model.fit(_views(train), y_train)
+        contestants = {f"{name} alone": (fusion, [name]) for name in VIEWS} | {
+            n: (m, list(SOURCES)) for n, m in models.items()
+        }
 
         rng = np.random.default_rng(0)
         clean, failed = _views(test), rng.choice(list(VIEWS), len(test))
         marked = {name: failed == camera for name, camera in SOURCES.items()}
         missing, wrong = (replaced(clean, marked, others) for others in (None, _views(rng.permutation(test))))
         accuracy = _table("", "clean", "one missing", "one wrong", "sure, and wrong")
-        for label, model in models.items():
-            scores = [model.score(_seen_by(model, views), y_test) for views in (clean, missing, wrong)]
-            probability = model.predict_proba(_seen_by(model, wrong))
+        for label, (model, names) in contestants.items():
+            answers = [model.predict_proba({name: views[name] for name in names}) for views in (clean, missing, wrong)]
+            scores, probability = [np.mean(answer.argmax(axis=1) == y_test) for answer in answers], answers[-1]
             misled = (probability.max(axis=1) > 0.99) & (probability.argmax(axis=1) != y_test)
             accuracy.add_row(label, *(f"{score:.1%}" for score in [*scores, misled.mean()]))
         result = fusion.infer(wrong)
@@ -70,10 +76,6 @@ def write_report(folder: Path, console: Console) -> None:
 
 def _views(images: Floats) -> Views:
     return {name: images[VIEWS[camera]].reshape(len(images), -1) for name, camera in SOURCES.items()}
-
-
-def _seen_by(model: Fusion, views: Views) -> Views:
-    return {name: views[name] for name in model.sources or views}
 
 
 def _table(first: str, *headers: str) -> Table:

@@ -24,6 +24,8 @@ class Constants:
     abstention_chance: float = 0.01
 
     # Sensor models
+    #: A source whose values are some of the classes is a rule if it is right by this many standard errors over chance.
+    rule_errors: float = 3.0
     #: A measurement has as many levels as the square root of its labelled rows, within these bounds. A confidence has
     #: fewer, since each answer splits them again.
     levels: tuple[int, int] = (10, 64)

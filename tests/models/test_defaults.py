@@ -92,6 +92,13 @@ def test_a_rule_that_names_one_class_counts_and_its_silence_is_missing(engine):
     assert fusion.summary()["rows"].values.tolist() == [pd.notna(values).sum() for values in X.values()]
 
 
+def test_codes_that_only_look_like_classes_are_no_rule_and_their_presence_is_no_evidence():
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=3000)
+    X = {"flag": np.where(rng.random(3000) < 0.8 * (y == 2), np.nan, rng.integers(2, size=3000)), "a": rng.normal(y)}
+    assert_allclose(cs.BayesFusion().fit(X, y).predict_proba({"flag": [0, 1]}), 1 / 3, atol=0.04)
+
+
 @pytest.mark.parametrize("labelled", [0, 10, 600])
 def test_minus_one_is_an_abstention(labelled):
     rng = np.random.default_rng(0)

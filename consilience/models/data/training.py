@@ -25,6 +25,8 @@ class Training:
         Rows of one group always share a fold.
     weighted : bool
         Whether the user gave the weights. Otherwise they differ only where copies of a row were merged.
+    steady : bool
+        Whether the fusion calibrates and smooths. If not, as in naive Bayes, a source keeps to its plainest form.
     class_shares : (K,) array
         The share of each class. None is 0.
     """
@@ -34,6 +36,7 @@ class Training:
     weights: Floats
     groups: Integers | None = None
     weighted: bool = False
+    steady: bool = True
     seed: int = 0
     class_shares: Floats
 

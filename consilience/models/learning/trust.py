@@ -26,7 +26,7 @@ def learn_trust(reports: Reports, settings: Settings, trust: Trust) -> Trust:
         trust = replace(trust, floor=np.where(trust.is_classifier, floors, 0))
     reports = reports.labelled()
     worth = 1 / _design_effect(reports)
-    trust = _fit_alone(reports, settings, trust)
+    trust = _fit_alone(reports, settings, trust, worth)
     reports = replace(reports, present=reports.present & (trust.nu_alone > 0)[:, None])
     is_open = np.isnan(settings.nu).any() or settings.robustness or (settings.calibrate and trust.is_classifier.any())
     return _fit_together(reports, settings, trust, worth) if is_open and len(settings.nu) > 1 else trust
@@ -67,7 +67,7 @@ def _counted(weights: Floats) -> Floats:
     return weights * (weights.sum() / (weights @ weights) if weights.any() else 0)
 
 
-def _fit_alone(reports: Reports, settings: Settings, trust: Trust) -> Trust:
+def _fit_alone(reports: Reports, settings: Settings, trust: Trust, worth: float) -> Trust:
     """Calibrate each classifier by itself, and find its fault rate. Only real rows count here."""
     sharpness, bias, fault_rate = trust.sharpness.copy(), trust.bias.copy(), trust.fault_rate.copy()
     shifts, classes = dict[int, Floats](), len(trust.class_shares)
@@ -75,7 +75,6 @@ def _fit_alone(reports: Reports, settings: Settings, trust: Trust) -> Trust:
         at, heard = slice(source, source + 1), reports.present[source]
         single = replace(reports, by_source=(), probabilities=reports.probabilities[at], present=reports.present[at])
         single = single.take(heard)
-        worth = 1 / _design_effect(single)
         # Where a source is missing says nothing, so its rows are weighed as if it had reported in all.
         totals = [np.bincount(rows.labels, rows.weights, classes) for rows in (reports, single)]
         single = replace(

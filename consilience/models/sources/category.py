@@ -12,6 +12,7 @@ from consilience.core.readings import Readings
 from consilience.core.states import UNKNOWN, StateCoder
 from consilience.core.wording import listing, require_known, show
 from consilience.models.crowds.known import is_table, read_known
+from consilience.models.constants import CONSTANTS
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 
@@ -70,13 +71,27 @@ class Category(Source):
         # A node needs a state, even for a source that was never heard.
         self.states_ = states or ["unheard"]
         # Among the rows in which a rule fires, it always says the same. What tells is how often it fires in each class.
-        self.silent_ = set() < set(states) < set(training.classes.tolist()) and not readings.present().all()
+        self.silent_ = training.steady and not readings.present().all() and self._is_rule(values, training)
         # With no label to show what an abstention means, it is silence.
         idle = [at for at, state in enumerate(states) if state not in training.classes.tolist()]
         if 0 < 2 * len(idle) <= len(states) and not (training.labelled.any() or is_table(self.pseudo_count)):
             self._abstentions, self.silent_ = tuple(idle), True
         self.states_ = [*self.states_, *[_SILENT] * self.silent_]
         return self
+
+    def _is_rule(self, values: Array, training: Training) -> bool:
+        """A rule names only some classes. Codes that merely look like classes are told apart by not being right."""
+        states, classes = self._coder.states, training.classes.tolist()
+        if not set() < set(states) < set(classes):
+            return False
+        codes = self._coder.encode(values)[0]
+        rows = training.labelled & (codes >= 0)
+        if len(states) == 1 or not rows.any():
+            return True
+        named = np.array([classes.index(state) for state in states])[codes[rows]]
+        by_chance = training.class_shares[named]
+        ahead = ((named == training.labels[rows]) - by_chance).sum()
+        return bool(ahead > CONSTANTS.rule_errors * np.sqrt(by_chance @ (1 - by_chance)))
 
     @property
     def values_(self) -> list[Any]:

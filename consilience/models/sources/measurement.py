@@ -81,7 +81,7 @@ class Measurement(Source):
         order = np.argsort(values)
         order = order[~np.isnan(values[order]) & (training.weights[order] > 0)]
         values, weights = values[order], training.weights[order]
-        labels, automatic = training.labels[order], self.quantiser == "auto"
+        labels, automatic = training.labels[order], self.quantiser == "auto" and training.steady
         self.range_ = Range.of(values[:, None]) if automatic else None
         labelled = bool((labels >= 0).sum() > min(len(labels) / 2, CONSTANTS.levels[0] ** 2))
         self.fine_ = automatic and labelled and self.levels is None and self.pseudo_count is None

@@ -79,11 +79,6 @@ def resolve(
     sources |= {name: infer_kind(readings[name], classes) for name in unsure if len(classes) > len(shown)}
     if order is not None:
         classes = np.concatenate([shown[order].astype(classes.dtype), classes[~pd.Index(classes).isin(shown)]])
-    if not steady:
-        # Fine levels need the smoothing that only a calibrated fusion gives.
-        for source in sources.values():
-            if isinstance(source, Measurement) and source.quantiser == "auto":
-                source.quantiser = "quantile"
     classifiers = sum(isinstance(source, Scores) or source.needs_labels for source in sources.values())
     require_within_limits(len(names), len(classes), classifiers * len(classes))
     codes, weights = encode_labels(labels, classes), read_weights(sample_weight, batch)
@@ -99,7 +94,14 @@ def resolve(
         counts += scored_counts(sources, readings, classes, weights * (codes < 0))
     shares = shares_of(counts, steady=steady)
     training = Training(
-        classes=classes, labels=codes, weights=weights, groups=groups, weighted=weighted, seed=seed, class_shares=shares
+        classes=classes,
+        labels=codes,
+        weights=weights,
+        groups=groups,
+        weighted=weighted,
+        steady=steady,
+        seed=seed,
+        class_shares=shares,
     )
     return Problem(batch=batch, readings=readings, sources=sources, training=training)
 
