@@ -13,7 +13,7 @@ from consilience.core.readings import Ledger
 from consilience.core.wording import show
 from consilience.models.data.recordings import read_recordings, read_time
 from consilience.models.engines.bayes import BayesEngine
-from consilience.models.engines.monitor import Memory, Monitor
+from consilience.models.engines.monitor import Monitor, StreamState
 from consilience.models.engines.over_time import TimeEngine, chain_of, follow, lasting_fault, require_clock
 from consilience.models.engines.recognition import allowing_for_unknown
 from consilience.models.engines.result import labels_variable
@@ -30,7 +30,7 @@ class Stream:
     model, and `load` gives a stream that goes on where this one stood. A record that is refused changes nothing.
     """
 
-    def __init__(self, model: FittedModel, memories: Mapping[Hashable, Memory] | None = None) -> None:
+    def __init__(self, model: FittedModel, memories: Mapping[Hashable, StreamState] | None = None) -> None:
         self.model, self.memories, self._chain = model, dict(memories or {}), chain_of(model)
         self._engine, self._monitor = BayesEngine(model), Monitor(model, self._chain)
         coordinates = {"source": list(model.sources), "label": model.classes, "condition": list(CONDITIONS)}
@@ -91,8 +91,8 @@ class Stream:
         # xarray's public constructors copy and align the coordinates, which takes longer than the filter does.
         return self._frame._replace({**variables, **self._frame.variables})
 
-    def _memory(self, sequence: Hashable) -> Memory:
-        return self.memories.get(sequence) or Memory.blank(self._chain)
+    def _memory(self, sequence: Hashable) -> StreamState:
+        return self.memories.get(sequence) or StreamState.blank(self._chain)
 
     def _steps_to(self, sequence: Hashable, seconds: float) -> float:
         """Return the wait since a recording's last record, in usual intervals."""

@@ -18,7 +18,7 @@ from consilience.models.trust.reports import Likelihoods, Report, Reports, State
 
 
 @dataclass(kw_only=True)
-class Memory:
+class StreamState:
     """Where the filter stands in one recording: a `step.State`, with each source's last reading and the last time."""
 
     belief: Floats
@@ -94,7 +94,7 @@ class Monitor:
         reports = [Likelihoods(scored[at]) if at in scored else States(codes) for at, codes in enumerate(kinds.T)]
         return Heard(reports, kinds >= 0, kinds, marks, evidence)
 
-    def filtered(self, heard: Heard, links: Links, rows: slice, memory: Memory, health: Floats) -> None:
+    def filtered(self, heard: Heard, links: Links, rows: slice, memory: StreamState, health: Floats) -> None:
         """Write the `health` in some rows, going on from the `memory`."""
         for part in self._chunks(rows):
             runs = sweeps.count_runs(
@@ -106,7 +106,7 @@ class Monitor:
 
     def smoothed(self, heard: Heard, links: Links) -> Floats:
         """Return the (rows, sources, 3) health given whole recordings. The two directions run at once."""
-        blank, shares = Memory.blank(self.chain), self.model.trust.class_shares
+        blank, shares = StreamState.blank(self.chain), self.model.trust.class_shares
         runs = sweeps.count_runs(heard.marks, heard.present, links.begins, blank.marks, blank.run)
         parts, health = list(self._chunks(slice(0, len(runs)))), np.empty((*runs.shape, 3))
         is_halfway, lock = set[int](), Lock()

@@ -15,14 +15,14 @@ from consilience.models.engines.base import Engine
 from consilience.models.engines.bayes import BayesEngine, Tempering
 from consilience.models.engines.episodes import episodes
 from consilience.models.engines.judged import Judged
-from consilience.models.engines.monitor import Heard, Links, Memory, Monitor
+from consilience.models.engines.monitor import Heard, Links, Monitor, StreamState
 from consilience.models.engines.result import labels_variable
 from consilience.models.model import FittedModel
 from consilience.models.sequences import step, sweeps
 from consilience.models.sequences.chain import CONDITIONS, Chain
 
 #: Consecutive rows, and the memory from which the filter goes on into them.
-Stretch = tuple[slice, Memory]
+Stretch = tuple[slice, StreamState]
 
 
 class Followed(NamedTuple):
@@ -92,7 +92,7 @@ def follow(
     alone = engine.judged_rows(batch, Judged(heard.reports, weights), prior)
     # The answer's array first holds the chain's evidence.
     _in_chunks(temper, count, len(chain.prior))
-    for rows, memory in stretches or [(slice(0, count), Memory.blank(chain))]:
+    for rows, memory in stretches or [(slice(0, count), StreamState.blank(chain))]:
         sweeps.follow(chain, answer[rows], links.label[rows], memory.belief, belief[rows])
     if stretches is None:
         belief = sweeps.smooth(chain, answer, links.label, belief)
@@ -140,7 +140,7 @@ class TimeEngine(Engine):
         recordings = read_recordings(sequences, times, batch)
         if recordings.times is not None:
             require_clock(chain, dated=recordings.dated)
-        stretches = None if look_ahead else [(slice(0, recordings.rows), Memory.blank(chain))]
+        stretches = None if look_ahead else [(slice(0, recordings.rows), StreamState.blank(chain))]
         return cls(engine, Monitor(engine.model, chain), recordings, recordings.steps(chain.interval), stretches, prior)
 
     def probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:

@@ -11,8 +11,8 @@ from consilience.core.numerics import MISSING, Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.states import UNKNOWN, StateCoder
 from consilience.core.wording import listing, require_known, show
-from consilience.models.crowds.known import is_table, read_known
 from consilience.models.constants import CONSTANTS
+from consilience.models.crowds.known import is_table, read_known
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 

@@ -15,7 +15,7 @@ from consilience.inference.network import Network
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
 from consilience.models.crowds.panel import Panel
-from consilience.models.engines.monitor import Memory
+from consilience.models.engines.monitor import StreamState
 from consilience.models.fusion import Fusion
 from consilience.models.learning.rows import TrainingRows
 from consilience.models.learning.state import Settings, TrainingState
@@ -155,7 +155,7 @@ RECORDS: dict[str, Record] = {
         "interval dated",
     ),
     "Stream": Record(Stream, lambda one: {"model": one.model, "memories": one.memories}, lambda parts: Stream(**parts)),
-    "Memory": value(Memory, "belief health evidence run marks time"),
+    "StreamState": value(StreamState, "belief health evidence run marks time"),
     # Its sources
     "Category": estimator(
         Category,
