@@ -59,7 +59,7 @@ def test_which_classes_are_rare(counts, rare):
 def test_with_a_rare_class_it_opens_with_catches_and_its_commands_run():
     rng = np.random.default_rng(0)
     y = rng.random(1200) < 0.05
-    table = pd.DataFrame({name: rng.normal(1.2 * y).round(2) for name in ("heat", "hum", "load")})
+    table = pd.DataFrame({name: rng.normal(1.0 * y).round(2) for name in ("heat", "hum", "load")})
     table.assign(state=np.where(y, "worn out", "fine"), id=[f"M{row}" for row in range(1200)]).to_csv("my table.csv")
     printed = run("evaluate 'my table.csv' --target state --id id --folds 2 -o out")
     notes, rows = cs.load("out/results.nc").attrs, pd.read_csv("out/report-rows.csv")
