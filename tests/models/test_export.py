@@ -70,6 +70,23 @@ def test_the_joint_term_answers_rules_and_every_form_of_scores_are_exported(tmp_
     assert_exports(fusion, table.mask(np.random.default_rng(0).random(table.shape) < 0.1), tmp_path)
 
 
+def test_a_source_that_was_never_heard_is_exported_as_missing(tmp_path):
+    X, y = machines(1500, 0)
+    with pytest.warns(UserWarning, match="Nothing can be learned"):
+        fusion = cs.BayesFusion().fit(X.assign(wear=np.nan), y)
+    assert fusion.joint_
+    assert_exports(fusion, X[:100].assign(wear="unheard"), tmp_path)
+
+
+def test_abstentions_that_were_learned_without_labels_are_exported(tmp_path):
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=400)
+    X = pd.DataFrame({name: np.where(rng.random(400) < 0.3, -1, votes(rng, y, 2, 0.8)) for name in "abcd"})
+    fusion = cs.BayesFusion().fit(X)
+    assert fusion.sources_["a"].void_codes_
+    assert_exports(fusion, X[:100], tmp_path)
+
+
 @pytest.mark.parametrize(("sources", "classes", "seed"), [(3, 100, 0), (200, 3, 1), (6, 5, 2)])
 def test_random_fusions_are_exported(sources, classes, seed, tmp_path):
     rng = np.random.default_rng(seed)

@@ -71,11 +71,11 @@ def report(source: Any, values: Any, classes: int) -> Report:
     """Return what the source reports on (rows, fields) `values`."""
     xp = array_namespace(values)
     if isinstance(source, Answer):
-        codes, levels = _codes(values[:, 0], len(source.answers_.values_)), source.graded_levels
+        codes, levels = _codes(values[:, 0], source.answers_), source.graded_levels
         level = xp.where(xp.isnan(values[:, 1]), levels - 1, _level(values[:, 1], source.edges_))
         return States(xp.where(codes >= 0, codes * levels + level, MISSING))
     if isinstance(source, Category):
-        return States(_codes(values[:, 0], len(source.values_)))
+        return States(_codes(values[:, 0], source))
     if isinstance(source, Measurement):
         usable = xp.isfinite(values[:, 0]) & _familiar(source, values)
         return States(xp.where(usable, _level(values[:, 0], source.edges_), MISSING))
@@ -93,11 +93,12 @@ def like(values: Any, constant: Any) -> Any:
     )
 
 
-def _codes(values: Any, states: int) -> Any:
+def _codes(values: Any, category: Category) -> Any:
     xp = array_namespace(values)
-    return xp.astype(
-        xp.where((values >= 0) & (values < states) & (xp.floor(values) == values), values, MISSING), xp.int64
-    )
+    usable = (values >= 0) & (values < len(category.values_)) & (xp.floor(values) == values)
+    for code in category.void_codes_:
+        usable = usable & (values != code)
+    return xp.astype(xp.where(usable, values, MISSING), xp.int64)
 
 
 def _level(values: Any, edges: Array) -> Any:

@@ -94,6 +94,11 @@ class Category(Source):
         return bool(ahead > CONSTANTS.rule_errors * np.sqrt(by_chance @ (1 - by_chance)))
 
     @property
+    def void_codes_(self) -> Sequence[int]:
+        """The positions in `values_` that count as missing."""
+        return self._abstentions if self._coder.states else (0,)
+
+    @property
     def values_(self) -> list[Any]:
         return self._coder.states or ["unheard"]
 
