@@ -82,7 +82,7 @@ def test_abstentions_that_were_learned_without_labels_are_exported(tmp_path):
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=400)
     X = pd.DataFrame({name: np.where(rng.random(400) < 0.3, -1, votes(rng, y, 2, 0.8)) for name in "abcd"})
-    fusion = cs.BayesFusion().fit(X)
+    fusion = cs.BayesFusion().fit(X, classes=[0, 1])
     assert fusion.sources_["a"].void_codes_
     assert_exports(fusion, X[:100], tmp_path)
 
