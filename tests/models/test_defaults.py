@@ -92,6 +92,13 @@ def test_a_rule_that_names_one_class_counts_and_its_silence_is_missing(engine):
     assert fusion.summary()["rows"].values.tolist() == [pd.notna(values).sum() for values in X.values()]
 
 
+def test_a_rule_may_name_two_classes_of_which_one_seldom():
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=3000)
+    rule = np.where(rng.random(3000) < np.array([0.5, 0.02, 0])[y], y, np.where(rng.random(3000) < 0.02, 0, np.nan))
+    assert cs.BayesFusion().fit({"rule": rule, "a": rng.normal(y)}, y).sources_["rule"].silent_
+
+
 def test_codes_that_only_look_like_classes_are_no_rule_and_their_presence_is_no_evidence():
     rng = np.random.default_rng(0)
     y = rng.integers(3, size=3000)

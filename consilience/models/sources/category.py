@@ -86,12 +86,15 @@ class Category(Source):
             return False
         codes = self._coder.encode(values)[0]
         rows = training.labelled & (codes >= 0)
-        if len(states) == 1 or not rows.any():
+        if len(np.unique(codes[rows])) < 2:
             return True
         named = np.array([classes.index(state) for state in states])[codes[rows]]
-        by_chance = training.class_shares[named]
-        ahead = ((named == training.labels[rows]) - by_chance).sum()
-        return bool(ahead > CONSTANTS.rule_errors * np.sqrt(by_chance @ (1 - by_chance)))
+        # The test of Cohen's kappa. Chance is reckoned among the rows in which the source speaks.
+        truth = training.labels[rows]
+        said, true = (np.bincount(labels, minlength=len(classes)) / len(truth) for labels in (named, truth))
+        by_chance = said @ true
+        variance = max(by_chance + by_chance**2 - (said * true) @ (said + true), 0) / len(truth)
+        return bool(np.mean(named == truth) - by_chance > CONSTANTS.rule_errors * np.sqrt(variance))
 
     @property
     def void_codes_(self) -> Sequence[int]:
