@@ -93,7 +93,7 @@ class Category(Source):
         truth = training.labels[rows]
         said, true = (np.bincount(labels, minlength=len(classes)) / len(truth) for labels in (named, truth))
         by_chance = said @ true
-        variance = max(by_chance + by_chance**2 - (said * true) @ (said + true), 0) / len(truth)
+        variance = np.maximum(by_chance + by_chance**2 - (said * true) @ (said + true), 0) / len(truth)
         return bool(np.mean(named == truth) - by_chance > CONSTANTS.rule_errors * np.sqrt(variance))
 
     @property
