@@ -94,7 +94,7 @@ class Column:
         """The texts, with the digits, signs and spaces of ASCII."""
         texts = self.texts.copy()
         if (other := texts.str.contains("[^ -~]")).any():
-            texts[other] = [text.translate(_PLAIN_LETTERS).strip() for text in texts[other]]
+            texts[other] = texts[other].str.translate(_PLAIN_LETTERS).str.strip()
         return texts
 
     @cached_property

@@ -166,7 +166,7 @@ def test_show_explains_every_column_and_prints_a_result_as_a_table(table):
 def test_a_name_that_the_terminal_cannot_print_is_escaped():
     votes(words=("frêne", "橡树"))
     result = CliRunner(charset="ascii").invoke(app, "fit table.csv --target truth -o model.nc", catch_exceptions=False)
-    assert "fr\\xeane" in result.stdout
+    assert "fr\\xeane" in result.stdout, result.output
 
 
 def test_an_error_of_ours_is_shown_as_ours(table, monkeypatch):
