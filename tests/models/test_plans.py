@@ -106,6 +106,16 @@ def test_a_function_is_called_only_for_rows_that_need_it_and_a_failure_loses_no_
     )
 
 
+def test_readings_and_flags_with_an_index_go_to_their_own_rows(fusion):
+    plan, dear = fusion.plan(PRICES, budget=5), pd.DataFrame(new["dear"]).rename_axis("id")
+    result = plan.run(new | {"dear": lambda rows: dear.iloc[rows[::-1]]})
+    assert_allclose(result["probability"], plan.run(new)["probability"])
+    known = {name: pd.DataFrame(new[name][:200]) for name in ("cheap", "fair")}
+    asked = pd.DataFrame({"dear": np.arange(200) < 100})
+    assert "dear" in plan.next(known)[:100]
+    assert_array_equal(plan.next(known, asked[::-1]), plan.next(known, asked))
+
+
 def test_among_dozens_it_buys_two_that_help_only_together_and_no_copy():
     def draw(rows, seed):
         rng = np.random.default_rng(seed)

@@ -51,10 +51,8 @@ class Service:
         subject, asked = f"The function of source {show(self._name)}", self._index[rows]
         is_records = isinstance(answer, list) and any(isinstance(one, dict) for one in answer)
         column = column_of(pd.DataFrame([one or {} for one in answer]) if is_records else answer, subject)
-        if column.index is not None and column.index.is_unique and column.index.isin(asked).all():
-            column.order = (
-                column.index.get_indexer(asked) if not is_records and column.index.name == asked.name else None
-            )
+        if not is_records and column.index is not None and _names_rows(column.index, asked):
+            column.order = column.index.get_indexer(asked)
         if column.order is None and len(column.values) != len(rows):
             raise ValueError(
                 f"{subject} returned {len(column.values)} readings for {len(rows)} rows. Return one a row."
@@ -65,5 +63,12 @@ class Service:
         if self._parts and column.fields != self._fields and column.fields and self._fields:
             values = pd.DataFrame(values, columns=column.fields).reindex(columns=self._fields).to_numpy()
         self._fields = self._fields or column.fields
-        self._order[rows], self._count = self._count + np.arange(len(rows)), self._count + len(rows)
+        self._order[rows] = self._count + np.arange(len(rows))
+        self._count += len(rows)
         self._parts.append(values)
+
+
+def _names_rows(index: pd.Index, asked: pd.Index) -> bool:
+    """Tell whether an answer's index says which of the `asked` rows it is about, and does not merely count them."""
+    counts = index.name is None and asked.name is not None and index.equals(pd.RangeIndex(len(index)))
+    return bool(not counts and index.is_unique and index.isin(asked).all())

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from consilience.core.arguments import per_row
 from consilience.core.batch import Batch, Column
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.readings import Ledger
@@ -87,7 +88,9 @@ class Plan:
             flags = dict(asked.items()) if isinstance(asked, Mapping | pd.DataFrame) else dict.fromkeys(listed, True)
             require_known(flags, names, noun="source", where="asked")
             for name, flag in flags.items():
-                given[:, names.index(name)] = flag
+                given[:, names.index(name)] = (
+                    per_row(flag, "asked", batch).values if isinstance(flag, pd.Series) else flag
+                )
         return np.array([*names, None])[self._next(batch, given)]
 
     def run(self, X: Any, *, index: Any = None, batch_size: int = 256) -> xr.Dataset:
