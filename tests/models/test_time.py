@@ -41,6 +41,14 @@ def test_the_chance_of_staying_is_recovered_from_some_labels(labelled):
     np.testing.assert_allclose(fusion.prior_ @ fusion.transitions_, fusion.prior_, atol=1e-12)
 
 
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_a_recording_that_is_named_by_a_date_is_one_recording_in_a_stream(fusion, unit):
+    day, stream = pd.Timestamp("2024-05-01"), fusion.stream()
+    stream.infer(recorded(200, seed=1)[0], sequences=np.full(200, day, f"datetime64[{unit}]"), times=np.arange(200))
+    with pytest.raises(ValueError, match="earlier than the one before"):
+        stream.update({}, sequence=day, time=0)
+
+
 def test_votes_need_no_labels():
     rng = np.random.default_rng(0)
     y = lasting(1500, rng)

@@ -84,6 +84,9 @@ def read_recordings(sequences: Any, times: Any, batch: Batch) -> Recordings:
         ids = per_row(sequences, "sequences", batch)
         numbers, names = pd.factorize(ids.values)
         ids.reject(numbers < 0, "Give every row the id of its recording.")
+        if names.dtype == "datetime64[ns]":
+            # NumPy would hand these out as integers.
+            names = pd.DatetimeIndex(names).to_numpy(object)
     order = np.argsort(numbers, kind="stable") if (numbers[1:] < numbers[:-1]).any() else None
     sizes = np.bincount(numbers, minlength=len(names))
     recordings = Recordings(batch.rows, np.asarray(names), np.cumsum(sizes) - sizes, order)
