@@ -14,7 +14,7 @@ from numba.core import event
 from numba.extending import intrinsic
 
 from consilience.core.kernel_cache import cache_folder
-from consilience.core.numerics import Floats
+from consilience.core.numerics import LOWEST_LOG, Floats
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 # Only fused multiply-add is allowed: the rest of fastmath assumes that there are no infinities, and log 0 is one.
@@ -148,8 +148,8 @@ def dot(a: Floats, b: Floats) -> float:
 
 @inline
 def largest(values: Floats) -> float:
-    """Return the maximum, found in two strands. That of all -inf is a huge negative number, safe to subtract."""
-    a = b = values[len(values) - 1] if values[len(values) - 1] > -1e308 else -1e308
+    """Return the maximum, found in two strands. That of all -inf is `LOWEST_LOG`."""
+    a = b = values[len(values) - 1] if values[len(values) - 1] > LOWEST_LOG else LOWEST_LOG
     for pair in range(len(values) // 2):
         a = values[2 * pair] if values[2 * pair] > a else a
         b = values[2 * pair + 1] if values[2 * pair + 1] > b else b

@@ -1,4 +1,4 @@
-"""The types of arrays, and the codes of missing and unknown states."""
+"""The types of arrays, the codes of missing and unknown states, and the logarithm of 0."""
 
 from typing import Any
 
@@ -14,6 +14,8 @@ Array = NDArray[Any]
 MISSING = -1
 # The code of a value that is no state.
 UNKNOWN = MISSING - 1
+# A maximum of logarithms starts from this. It is finite, so that subtracting it from log 0 makes no NaN.
+LOWEST_LOG = -1e308
 
 
 def log_of(values: Floats) -> Floats:

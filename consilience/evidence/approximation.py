@@ -1,9 +1,9 @@
 """Reduce a mass to a few focal sets, so that it can be combined quickly."""
 
+from collections.abc import Callable
 from itertools import combinations
 from math import fsum
 from operator import and_, or_
-from typing import Any
 
 from consilience.core.wording import require_count
 from consilience.evidence import sets
@@ -50,7 +50,7 @@ def outer(mass: Mass, k: int = 10) -> Mass:
     return _cluster(mass, k, or_)
 
 
-def _cluster(mass: Mass, k: int, merge: Any) -> Mass:
+def _cluster(mass: Mass, k: int, merge: Callable[[int, int], int]) -> Mass:
     require_count(k, "k")
     focal = dict(mass.bits)
     sets.require_affordable(max(len(focal) ** 3 - k**3, 0) // 6, "Clustering")

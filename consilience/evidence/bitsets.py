@@ -18,6 +18,14 @@ class Bitsets:
     counts: Integers
 
 
+def word_count(classes: int) -> int:
+    return (classes + 63) // 64
+
+
+def _as_words(bits: int, words: int) -> Array:
+    return np.frombuffer(bits.to_bytes(8 * words, "little"), "<u8")
+
+
 def members_of(sets: Array, classes: int) -> Array:
     """Turn the last axis from words into a 0 or a 1 for each class."""
     return np.unpackbits(np.ascontiguousarray(sets, "<u8").view(np.uint8), axis=-1, count=classes, bitorder="little")
@@ -25,30 +33,27 @@ def members_of(sets: Array, classes: int) -> Array:
 
 def from_chains(chains: Chains) -> Bitsets:
     classes = chains.order.shape[-1]
-    members = np.zeros((*chains.sizes.shape, -(-classes // 64) * 64), dtype=bool)
+    members = np.zeros((*chains.sizes.shape, 64 * word_count(classes)), dtype=bool)
     members[..., :classes] = np.argsort(chains.order)[:, :, None, :] < chains.sizes[..., None]
     return Bitsets(np.packbits(members, axis=-1, bitorder="little").view("<u8"), chains.masses, chains.counts)
 
 
 def from_focals(rows: list[list[Focal]], classes: int) -> Bitsets:
-    counts, words = np.array([[len(focal) for focal in row] for row in rows]), -(-classes // 64)
-    packed = Bitsets(
-        np.zeros((*counts.shape, counts.max(), words), np.uint64), np.zeros((*counts.shape, counts.max())), counts
-    )
-    for at in np.ndindex(counts.shape):
-        for level, (bits, mass) in enumerate(rows[at[0]][at[1]].items()):
-            packed.sets[at][level] = np.frombuffer(bits.to_bytes(8 * words, "little"), "<u8")
-            packed.masses[at][level] = mass
-    return packed
+    counts, words = np.array([[len(focal) for focal in row] for row in rows]), word_count(classes)
+    masses = np.zeros((*counts.shape, counts.max()))
+    sets = np.zeros((*masses.shape, words), np.uint64)
+    for row, source in np.ndindex(counts.shape):
+        for level, (bits, mass) in enumerate(rows[row][source].items()):
+            sets[row, source, level] = _as_words(bits, words)
+            masses[row, source, level] = mass
+    return Bitsets(sets, masses, counts)
 
 
 def with_doubt(packed: Bitsets, kept: Floats, size: int) -> Bitsets:
     """Move all but the share `kept` of each mass to one more set: the first `size` classes."""
-    sets, masses = (
-        np.pad(packed.sets, [(0, 0), (0, 0), (1, 0), (0, 0)]),
-        np.pad(packed.masses, [(0, 0), (0, 0), (1, 0)]),
-    )
-    sets[:, :, 0] = np.frombuffer(((1 << size) - 1).to_bytes(8 * sets.shape[3], "little"), "<u8")
+    sets = np.pad(packed.sets, [(0, 0), (0, 0), (1, 0), (0, 0)])
+    masses = np.pad(packed.masses, [(0, 0), (0, 0), (1, 0)])
+    sets[:, :, 0] = _as_words((1 << size) - 1, sets.shape[3])
     masses *= kept[..., None]
     masses[:, :, 0] = 1 - kept
     return Bitsets(sets, masses, packed.counts + (packed.counts > 0))

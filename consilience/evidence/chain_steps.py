@@ -8,6 +8,7 @@ from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.evidence.construction import Construction
 from consilience.evidence.sets import rounded
 
+# A kernel takes a construction as its position among the names.
 RATIO, CUMULATIVE = map(get_args(Construction).index, ("ratio", "cumulative"))
 
 

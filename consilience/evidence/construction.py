@@ -44,7 +44,9 @@ def from_probabilities(
     order = sorted(range(len(values)), key=values.__getitem__, reverse=True)
     focal, bits, tie = {}, 0, 0.0
     for position, following in zip(order, [*(values[other] for other in order[1:]), 0.0], strict=True):
-        bits, tie, gap = bits | 1 << position, tie + values[position], values[position] - following
+        bits |= 1 << position
+        tie += values[position]
+        gap = values[position] - following
         # A set that would split tied classes gets nothing, so their order does not matter.
         if rounded(values[position]) != rounded(following):
             focal[bits] = {"inverse_pignistic": bits.bit_count() * gap, "ratio": gap, "cumulative": tie}[construction]

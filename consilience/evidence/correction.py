@@ -20,7 +20,7 @@ def sincerity(mass: Mass, truthful: float, lying: float = 0.0) -> Mass:
         raise ValueError(f"truthful and lying sum to {truthful + lying:g}. Together they cannot exceed 1.")
     parts = [(bits, truthful * value) for bits, value in mass.bits.items()]
     parts += [(mass.whole ^ bits, lying * value) for bits, value in mass.bits.items()]
-    return mass.with_bits(sets.gather([*parts, (mass.whole, doubt * (doubt > _ROUNDING))]))
+    return mass.with_bits(sets.gather([*parts, (mass.whole, doubt if doubt > _ROUNDING else 0.0)]))
 
 
 def discount(mass: Mass, beta: float) -> Mass:
@@ -45,7 +45,7 @@ def undiscount(mass: Mass, beta: float) -> Mass:
             f"Undoing a discount of beta={beta:g} gives what is not a mass: the whole frame has only {ignorance:g}. "
             f"beta must be positive, and at least {1 - ignorance:g}."
         )
-    focal = mass.bits | {mass.whole: left * (left > _ROUNDING)}
+    focal = mass.bits | {mass.whole: left if left > _ROUNDING else 0.0}
     return mass.with_bits({bits: value / beta for bits, value in focal.items()})
 
 

@@ -71,7 +71,9 @@ def _product(a: _Focals, b: _Focals, rows: int, *, unite: bool) -> _Focals:
     counts = np.bincount(b.rows, minlength=rows)
     partners = counts[a.rows]
     left = np.repeat(np.arange(len(partners)), partners)
-    right = np.arange(len(left)) + ((np.cumsum(counts) - counts)[a.rows] - (np.cumsum(partners) - partners))[left]
+    # The pairs of one set of `a` are consecutive, and so are its partners in `b`.
+    first_pair, first_partner = np.cumsum(partners) - partners, (np.cumsum(counts) - counts)[a.rows]
+    right = np.arange(len(left)) + (first_partner - first_pair)[left]
     sets = a.sets[left] | b.sets[right] if unite else a.sets[left] & b.sets[right]
     paired = _Focals(a.rows[left], sets, a.logs[left] + b.logs[right])
     return _merged(_Focals(*map(np.concatenate, zip(paired, a.take(partners == 0), strict=True))))

@@ -9,7 +9,7 @@ import xarray as xr
 
 from consilience.core.chunks import for_chunks
 from consilience.core.compiling import Kernels
-from consilience.core.numerics import Booleans, Floats, log_of
+from consilience.core.numerics import LOWEST_LOG, Booleans, Floats, log_of
 from consilience.core.readings import Ledger
 from consilience.core.states import state_array
 from consilience.core.wording import require_choice, require_count
@@ -28,12 +28,25 @@ TOTAL_CONFLICT = "The sources are in total conflict in {rows}. Those rows are an
 _LEAST_DOUBT = 1e-6
 # The grid of the nested kernel beats folding up to about this many cells.
 _SMALL_GRID = 3000
-_FOLDS = {"conjunctive": folds.DEMPSTER, "yager": folds.CONJUNCTIVE, "florea": folds.CONJUNCTIVE}
+# A batch is normalised in the end, which makes the conjunctive rule Dempster's.
+_FOLDS = {
+    "conjunctive": folds.DEMPSTER,
+    "dempster": folds.DEMPSTER,
+    "yager": folds.CONJUNCTIVE,
+    "florea": folds.CONJUNCTIVE,
+    "disjunctive": folds.DISJUNCTIVE,
+    "average": folds.AVERAGE,
+    "murphy": folds.MURPHY,
+    "cautious": folds.CAUTIOUS,
+    "bold": folds.BOLD,
+}
 _ALWAYS_AFFORDABLE = "dempster_contour", "average"
 _NESTED_KERNELS = Kernels("consilience.evidence.kernels.nested")
 _BITSET_KERNELS = Kernels("consilience.evidence.kernels.bitsets")
 # What NumPy spends on one combination of sets, as `Kernels` counts it.
 _WORK_OF_A_COMBINATION = 8
+# Scores written with few digits may miss 1 by this much. They are rescaled.
+_SUM_TOLERANCE = 0.01
 
 CustomRule = Callable[[list[Mass]], Mass]
 
@@ -67,19 +80,17 @@ class Pipeline:
         k = min(self.k, classes + (self.construction == "bayesian"))
         if name in _ALWAYS_AFFORDABLE:
             return sources * k
+        grid = (k + 1) ** sources
         if name in TUPLE_RULES:
-            return (k + 1) ** sources
-        if (
-            self.construction == "bayesian"
-            and self.k > classes
-            and name in ("dempster", "conjunctive", "yager", "murphy")
-        ):
+            return grid
+        # Intersecting single classes and the whole frame makes no new set.
+        only_single_classes = self.construction == "bayesian" and self.k > classes
+        if only_single_classes and name in ("dempster", "conjunctive", "yager", "murphy"):
             return sources * k * k
         # A fold never holds more sets than the frame has subsets.
         held = min(2**classes, (sources * k if name == "murphy" else k) ** sources)
-        return min(
-            held * sources * k, (k + 1) ** sources if name in ("dempster", "conjunctive") else held * sources * k
-        )
+        folded = held * sources * k
+        return min(folded, grid) if name in ("dempster", "conjunctive") else folded
 
     def run(
         self, probabilities: Floats, present: Booleans, reliability: Floats, channels: int
@@ -115,7 +126,7 @@ class Pipeline:
         plausibility. No set is built, so nothing need be approximated.
         """
         logs = log_of(contours_of(probabilities, reliability * present, self.construction)).sum(axis=1)
-        upper = np.exp(logs - logs.max(axis=1, keepdims=True, initial=-1e308))
+        upper = np.exp(logs - logs.max(axis=1, keepdims=True, initial=LOWEST_LOG))
         total = np.maximum(upper.sum(axis=1, keepdims=True), 1)
         channels = [upper / total, upper, np.maximum(2 * upper - total, 0)]
         out[:] = np.stack(channels[: out.shape[1]], axis=1)
@@ -150,7 +161,7 @@ class Pipeline:
         return self._fold(rule, (kernels or folds).combine_folded, packed, out)
 
     def _fold(self, rule: Rule, fold: Callable[..., None], packed: bitsets.Bitsets, out: Floats) -> None:
-        fold(packed, _FOLDS[rule.name] if rule.name in _FOLDS else getattr(folds, rule.name.upper()), out)
+        fold(packed, _FOLDS[rule.name], out)
         conflict = np.clip(1 - out[:, PIGNISTIC].sum(axis=1), 0, 1)[:, None, None]
         if rule.name == "yager":
             out += conflict * self._vacuous(out.shape[1])
@@ -214,18 +225,19 @@ def plan(
             tuple(frame), construction, approximation or "summation", k if approximation else len(frame) + 1, chosen
         )
 
-    scaling = [pipeline(rule_named(name)) for name in ("dempster", "dempster_contour")]
-    scaling = [other for other in scaling[:1] if other.work(sources) <= budget] + scaling[1:]
     wanted = pipeline(rule if callable(rule) else rule_named("dpcr" if rule == "auto" else rule, **options))
     if wanted.work(sources) <= budget or wanted.rule_name in _ALWAYS_AFFORDABLE or callable(rule):
         return wanted
+    dempster, contour = pipeline(rule_named("dempster")), pipeline(rule_named("dempster_contour"))
+    affordable = [dempster, contour] if dempster.work(sources) <= budget else [contour]
     if rule == "auto":
-        return scaling[0]
+        return affordable[0]
+    # Python refuses to write out an integer of thousands of digits.
     digits = len(str(wanted.work(min(sources, 500))))
     size = f"{wanted.work(sources):,}" if digits <= 12 else f"more than 10^{digits - 1}"
     raise OverBudgetError(
         f"The rule {rule!r} on {sources} sources may need {size} combinations of sets a row; the budget is {budget:,}. "
-        f"Lower k, raise the budget, or use the rule {' or '.join(repr(other.rule_name) for other in scaling)}."
+        f"Lower k, raise the budget, or use the rule {' or '.join(repr(other.rule_name) for other in affordable)}."
     )
 
 
@@ -257,8 +269,16 @@ def combine_scores(
         raise ValueError(f"The probabilities have the shape {probabilities.shape}. Give (samples, sources, classes).")
     rows, sources, classes = probabilities.shape
     frame = Mass.vacuous(range(classes) if frame is None else frame).frame
-    settings = {"construction": construction, "approximation": approximation, "k": k, "budget": budget}
-    pipeline = plan(frame, sources, rule=rule, options=options, **settings)  # type: ignore[arg-type]
+    pipeline = plan(
+        frame,
+        sources,
+        rule=rule,
+        options=options,
+        construction=construction,
+        approximation=approximation,
+        k=k,
+        budget=budget,
+    )
     reliability = np.broadcast_to(np.asarray(reliability, dtype=float), (rows, sources))
     if not ((reliability >= 0) & (reliability <= 1)).all():
         raise ValueError("reliability must be from 0 to 1 everywhere.")
@@ -267,7 +287,7 @@ def combine_scores(
     def work(chunk: slice) -> None:
         own = probabilities[chunk]
         totals, present = own.sum(axis=2), ~np.isnan(own).all(axis=2)
-        if (bad := present & ~((own.min(axis=2) >= 0) & (np.abs(totals - 1) <= 0.01))).any():
+        if (bad := present & ~((own.min(axis=2) >= 0) & (np.abs(totals - 1) <= _SUM_TOLERANCE))).any():
             row, source = np.argwhere(bad)[0]
             raise ValueError(
                 f"Source {source} in row {chunk.start + row} has probabilities that are negative or do not sum to 1. "

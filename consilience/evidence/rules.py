@@ -10,12 +10,13 @@ from typing import Literal
 
 import numpy as np
 
-from consilience.core.numerics import log_of
+from consilience.core.numerics import LOWEST_LOG, log_of
 from consilience.evidence import sets
 from consilience.evidence.mass import Mass, on_one_frame
 from consilience.evidence.options import TUPLE_RULES, Rule, rule_named
 from consilience.evidence.sets import Focal
 
+# What rounding can leave, relative to its terms, of a sum that is exactly 0.
 _ROUNDING = 1e-14
 
 
@@ -57,7 +58,7 @@ def combine(
         )
     if rule == "dempster_contour":
         logs = sum(log_of(mass.contour().to_numpy()) for mass in masses)
-        contour = np.exp(logs - np.max(logs, initial=-1e308))
+        contour = np.exp(logs - np.max(logs, initial=LOWEST_LOG))
         return first.with_bits({1 << position: value for position, value in enumerate(contour.tolist())}).normalised()
     if len(masses) == 1 and rule not in ("dempster", "yager", "murphy"):
         return first

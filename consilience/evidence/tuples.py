@@ -4,13 +4,14 @@ The tuples of a row make a grid with one axis for each source. With the sets wri
 sizes of all intersections are one matrix product, and so is what the classes receive from them.
 """
 
+from collections.abc import Iterator
 from functools import reduce
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from consilience.core.numerics import Array, Floats
+from consilience.core.numerics import Array, Floats, Integers
 from consilience.evidence.bitsets import Bitsets, members_of
 from consilience.evidence.options import Rule
 
@@ -33,7 +34,7 @@ class TupleRule(NamedTuple):
 
 def in_numbers(rule: Rule) -> TupleRule:
     claims = {"pcr5": BY_DISTINCT_SET, "dempster": DROPPED, "conjunctive": DROPPED}.get(rule.name, BY_MASS)
-    delta = [None, "min", "jaccard"].index(rule.delta)
+    delta = {None: NO_DELTA, "min": MIN_DELTA, "jaccard": JACCARD_DELTA}[rule.delta]
     if isinstance(rule.alpha, str):
         return TupleRule(PAIRWISE if rule.alpha == "pairwise" else PER_SOURCE, 0.0, delta)
     return TupleRule(claims, float(rule.alpha), delta)
@@ -44,17 +45,28 @@ def shares(sizes: Floats, channels: int) -> Floats:
     return np.array([1 / np.maximum(sizes, 1), np.ones_like(sizes), sizes == 1][:channels])
 
 
-def combine_tuples(packed: Bitsets, rule: TupleRule, out: Floats) -> None:
-    """Write the unnormalised (rows, channels, classes) result. Rows with equally many sources share a grid."""
-    present, classes = packed.counts > 0, out.shape[2]
+def grids(set_counts: Integers) -> Iterator[tuple[Integers, Integers, int]]:
+    """Group the rows of the (rows, sources) `set_counts` that have equally many sources, and so share a grid.
+
+    Yield a group's rows, the sources present in each row of the batch, and the most sets that a source has.
+    A row with no source is in no group.
+    """
+    present = set_counts > 0
     heard, counts = np.argsort(~present, axis=1, kind="stable"), present.sum(axis=1)
-    out[counts == 0] = 0
     for count in np.unique(counts[counts > 0]).tolist():
-        alike, k = np.flatnonzero(counts == count), int(packed.counts[counts == count].max())
-        block = max(1, _BLOCK_VALUES // (k ** (count - 1) * max(k, classes)))
+        rows = np.flatnonzero(counts == count)
+        yield rows, heard[:, :count].copy(), int(set_counts[rows].max())
+
+
+def combine_tuples(packed: Bitsets, rule: TupleRule, out: Floats) -> None:
+    """Write the unnormalised (rows, channels, classes) result."""
+    classes = out.shape[2]
+    out[~packed.counts.any(axis=1)] = 0
+    for alike, heard, k in grids(packed.counts):
+        block = max(1, _BLOCK_VALUES // (k ** (heard.shape[1] - 1) * max(k, classes)))
         for start in range(0, len(alike), block):
             rows = alike[start : start + block]
-            chosen = rows, heard[rows, :count].T, slice(k)
+            chosen = rows, heard[rows].T, slice(k)
             members = members_of(packed.sets[chosen], classes).astype(float)
             out[rows] = _combine(members, packed.masses[chosen], rule, out.shape[1]).swapaxes(0, 1)
 

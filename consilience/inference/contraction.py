@@ -85,7 +85,7 @@ class Contraction:
             kept = frozenset(node for node in scopes[a] | scopes[b] if holders[node] or node in wanted)
             holders.update(kept)
             factors.insert(0, self._product(a, b, kept))
-        a, b, *_ = *factors, ONE, ONE
+        a, b = [*factors, ONE, ONE][:2]
         return self._product(a, b, wanted & (scopes[a] | scopes[b]))
 
     def _product(self, a: int, b: int, kept: frozenset[int]) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from consilience.core.kernels import inline, kernel
 from consilience.core.numerics import Floats, Integers
-from consilience.inference.contraction import ONE, Contraction
+from consilience.inference.contraction import ONE, Contraction, Step
 from consilience.inference.network import Scope
 from consilience.inference.plan import Plan
 
@@ -31,10 +31,10 @@ class CompiledContraction:
         constants = [np.ones(1), *(values.ravel() for _, values in contraction.constants.values())]
         self._constants = np.concatenate(constants)
         starts, self._answers_start = _places(contraction, list(map(network.size, orders)))
-        products = [(out, left, right) for out, left, right in contraction.steps]
+        products = list(contraction.steps)
         # One more step copies each answer to its columns, at the end of the array.
         for table, answer in zip(contraction.answers, plan.answers, strict=True):
-            products.append((len(orders), table, ONE))
+            products.append(Step(len(orders), table, ONE))
             starts[len(orders)] = self._answers_start + answer.columns.start
             orders.append(answer.message.scope)
         strides = list(map(self._strides, orders))

@@ -44,17 +44,14 @@ def draw(network: Network, ax: Any = None) -> Any:
         if isinstance(block, Diverter):
             put(x, y, "diverter", "= " + "\n".join(str(network.names[node]) for node in block.scope))
         elif isinstance(block, Clique):
-            put(
-                x,
-                y,
-                "SISO" if len(block.scope) > 1 else "source",
-                "\n".join(_table(network, n) for n in block.tables) or "sum",
-            )
+            tables = "\n".join(_table(network, node) for node in block.tables)
+            put(x, y, "SISO" if len(block.scope) > 1 else "source", tables or "sum")
+        elif block.node in network.leaves:
+            ax.plot([x, x + 1], [y, y], color="0.5", linewidth=1)
+            put(x, y, "SISO" if block.scope else "source", _table(network, block.node))
+            put(x + 1, y, "open end", str(network.names[block.node]))
         else:
-            if block.node in network.leaves:
-                ax.plot([x, x + 1], [y, y], color="0.5", linewidth=1)
-                put(x, y, "SISO" if block.scope else "source", _table(network, block.node))
-            put(x + (block.node in network.leaves), y, "open end", str(network.names[block.node]))
+            put(x, y, "open end", str(network.names[block.node]))
     colours = {kind: style["facecolor"] for kind, style in _STYLES.items() if kind != "open end"}
     handles = [Patch(facecolor=colour, edgecolor="black") for colour in colours.values()]
     ax.legend(handles, colours, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=8)
@@ -65,4 +62,4 @@ def draw(network: Network, ax: Any = None) -> Any:
 
 def _table(network: Network, node: int) -> str:
     given = ", ".join(str(network.names[parent]) for parent in network.parents[node])
-    return f"P({network.names[node]}{' | ' * bool(given)}{given})"
+    return f"P({network.names[node]} | {given})" if given else f"P({network.names[node]})"

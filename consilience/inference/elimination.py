@@ -65,9 +65,8 @@ def _search(neighbours: Neighbours, sizes: Sequence[int], max_states: float, kno
     tries = _tries(neighbours, sizes, known)
     best = _counted(next(tries), sizes, _COUNTED_STATES)
     for tried, cliques in enumerate(islice(tries, _MOST_TRIES if neighbours else 0)):
-        repays = (
-            best.states > max(tried + 1 - _SWEEPS, 1) * _STATES_OF_A_TRY * len(neighbours) or best.states > max_states
-        )
+        search_cost = max(tried + 1 - _SWEEPS, 1) * _STATES_OF_A_TRY * len(neighbours)
+        repays = best.states > min(search_cost, max_states)
         gain = _GAIN_BY_RULE if tried < _SWEEPS + len(_RULES) else _GAIN_BY_NOISE
         is_hopeless = tried >= _SWEEPS and best.states > min(gain * max_states, _COUNTED_STATES)
         if is_hopeless or not repays:

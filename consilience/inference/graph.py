@@ -264,9 +264,9 @@ class Graph:
         targets = list(dict.fromkeys(targets))
         require_known(targets, names, noun="node", where="targets")
         taken = {"sample", "log_likelihood", *(f"{name}_state" for name in targets)}
-        for name in taken.intersection(targets):
+        if clashing := [name for name in targets if name in taken]:
             raise ValueError(
-                f"Node {show(name)} has a name that the result needs. Rename it, or leave it out of targets."
+                f"Node {show(clashing[0])} has a name that the result needs. Rename it, or leave it out of targets."
             )
         return [self.network.numbers[name] for name in targets]
 

@@ -11,7 +11,7 @@ says what its kind keeps in the two pools. Slots from `scratch` on belong to whi
 import numpy as np
 
 from consilience.core.kernels import exp, inline, kernel, log
-from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.core.numerics import LOWEST_LOG, Booleans, Floats, Integers
 
 SUM_PRODUCT, LOOKUP, SOFT_ENTRY, READ_DISTRIBUTION, READ_LOGS = range(5)
 STEP_FIELDS = 8
@@ -74,8 +74,7 @@ def _fill(work: Floats, count: int, slot: int, value: float) -> None:
 def _exponentiate(work: Floats, count: int, source: int, size: int, scratch: int) -> tuple[int, int]:
     """Put exp(x - max x) of `size` slots in the scratch. Return the slots that hold the maximum and the sum."""
     peak, total = scratch + size, scratch + size + 1
-    # A finite start keeps -inf - -inf from making a NaN where every term is zero.
-    _fill(work, count, peak, -1e308)
+    _fill(work, count, peak, LOWEST_LOG)
     _fill(work, count, total, 0.0)
     for entry in range(size):
         for lane in range(count):

@@ -43,7 +43,8 @@ class Labels:
         variables: dict[Hashable, Any] = {}
         coordinates, indexes = dict(rows.variables), dict(rows.xindexes)
         for node, array in zip(nodes, values, strict=True):
-            name, indexes[name], coordinates[name] = self._coordinates[node]
+            name, index, coordinate = self._coordinates[node]
+            indexes[name], coordinates[name] = index, coordinate
             variables[self._names[node]] = xr.Variable((*leading, name), array, fastpath=True)
         variables |= {name: (leading, array) for name, array in others.items()}
         return xr.Dataset(variables, xr.Coordinates(coordinates, indexes))

@@ -22,12 +22,13 @@ from consilience.core.chunks import for_chunks
 from consilience.core.numerics import Booleans, Floats
 from consilience.core.wording import require_choice, require_count, show
 from consilience.inference.network import Network
-from consilience.inference.program import Observations, Program
+from consilience.inference.plan import Observations
+from consilience.inference.program import Program
 from consilience.inference.schedule import Output, Port
 
 LearningRule = Literal["ml", "kl", "vit", "var"]
-# Tables that cannot tell a latent node's states apart are multiplied by noise of this size.
-_SHAKE = 0.3
+# Tables that tell a latent node's states apart by less than _ALIKE are multiplied by noise of the size _SHAKE.
+_ALIKE, _SHAKE = 1e-12, 0.3
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,15 @@ class Learned(NamedTuple):
 
 
 def starting_point(network: Network, start: str, seen: set[int], rng: np.random.Generator) -> Network:
+    """Return the network that learning starts from. A node that is not among the `seen` is latent."""
     require_choice(start, ("current", "uniform", "random"), "start")
     tables = list(network.tables)
     if start != "current":
         tables = [np.ones(t.shape) if start == "uniform" else rng.exponential(size=t.shape) for t in tables]
     for latent in sorted(set(range(len(tables))) - seen):
         children = {node: own.index(latent) for node, own in enumerate(network.parents) if latent in own}
-        if len(network.states[latent]) > 1 and all(
-            np.ptp(tables[node], axis=axis).max() < 1e-12 for node, axis in children.items()
-        ):
+        alike = all(np.ptp(tables[node], axis=axis).max() < _ALIKE for node, axis in children.items())
+        if alike and network.sizes[latent] > 1:
             for node in children:
                 tables[node] = tables[node] * rng.lognormal(0, _SHAKE, tables[node].shape)
     return replace(network, tables=tuple(table / table.sum(axis=-1, keepdims=True) for table in tables))
@@ -96,15 +97,17 @@ def learn(
         history.append(weights[weights > 0] @ log_likelihoods[weights > 0])
         if converged or epoch == options.max_epochs or impossible.any():
             break
-        converged = (
-            max(np.abs(new - old).max() for new, old in zip(tables, network.tables, strict=True)) <= options.tolerance
-        )
+        change = max(np.abs(new - old).max() for new, old in zip(tables, network.tables, strict=True))
+        converged = change <= options.tolerance
         network = replace(network, tables=tuple(tables))
     return Learned(network, np.array(history), bool(converged), impossible)
 
 
 def _informed(network: Network, ports: tuple[Port, ...], observed: Observations, *, leaves_only: bool) -> Booleans:
-    """Mark the (nodes, rows) with evidence at or below the node. Any other block sees a flat b, and skips the row."""
+    """Mark the (nodes, rows) with evidence at or below the node. Any other block sees a flat b, and skips the row.
+
+    With `leaves_only`, every node that has children is marked in every row.
+    """
     informed = np.zeros((len(network.names), observed.codes.shape[1]), dtype=bool)
     informed[[port.node for port in ports]] = observed.codes >= 0
     for node in reversed(range(len(informed))):
@@ -122,7 +125,7 @@ def _sum_over_rows(
     log_likelihoods: Floats,
 ) -> list[Floats]:
     """Return U for each block, from the messages of `program` and the current `tables`."""
-    sums = [np.full(table.shape, options.delta * (options.rule == "var"), dtype=float) for table in tables]
+    sums = [np.full(table.shape, options.delta if options.rule == "var" else 0, dtype=float) for table in tables]
 
     def work(rows: slice) -> None:
         out = np.empty((rows.stop - rows.start, program.width))

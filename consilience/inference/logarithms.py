@@ -6,9 +6,9 @@ the message is the same in all.
 
 import numpy as np
 
-from consilience.core.numerics import Booleans, Floats, log_of
+from consilience.core.numerics import LOWEST_LOG, Booleans, Floats, log_of
 from consilience.inference.network import Scope
-from consilience.inference.plan import Observations, Plan
+from consilience.inference.plan import Observations, Plan, exponents_of
 from consilience.inference.schedule import Lookup, Message, SoftEntry, SumProduct
 
 # Rows are taken so many at a time that all messages together hold about this many numbers.
@@ -27,7 +27,7 @@ class LogarithmRun:
         block = max(1, _BLOCK_VALUES // max(self._plan.cost, 1))
         for start in range(0, len(out), block):
             rows = slice(start, start + block)
-            self._run_block(observed.take(rows), nu if nu.shape[1] == 1 else nu[:, rows], out[rows], impossible[rows])
+            self._run_block(observed.take(rows), exponents_of(nu, rows), out[rows], impossible[rows])
 
     def _run_block(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans) -> None:
         sent: dict[Message, Floats] = {}
@@ -40,7 +40,8 @@ class LogarithmRun:
         for answer in self._plan.answers:
             values = sent[answer.message].reshape(-1, sent[answer.message].shape[-1])
             if answer.normalised:
-                _exponentiate(values := values.copy())
+                values = values.copy()
+                _exponentiate(values)
                 total = values.sum(axis=0)
                 impossible |= total == 0
                 values /= np.where(total > 0, total, np.nan)
@@ -92,7 +93,7 @@ def _spread(values: Floats, scope: Scope, order: Scope) -> Floats:
 
 def _exponentiate(logs: Floats) -> Floats:
     """Turn `logs` into exp(logs - peak), and return the peak of the first axis. It is finite even if all are log 0."""
-    peak = logs.max(axis=0, initial=-1e308)
+    peak = logs.max(axis=0, initial=LOWEST_LOG)
     logs -= peak
     np.exp(logs, out=logs)
     return peak

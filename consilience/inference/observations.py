@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from consilience.core.batch import Batch, align, column_of
-from consilience.core.numerics import MISSING, Floats, Integers
+from consilience.core.numerics import MISSING, UNKNOWN, Floats, Integers
 from consilience.core.readings import Ledger, Readings
-from consilience.core.states import UNKNOWN, StateCoder
+from consilience.core.states import StateCoder
 from consilience.core.wording import listing, require_known, show
 from consilience.inference.network import Network
 from consilience.inference.plan import Observations, side_by_side
@@ -54,7 +54,8 @@ def observe(
 ) -> Observations:
     """Read one chunk of the evidence, for a program whose ports are the batch's columns."""
     widths = [network.sizes[network.numbers[name]] * (c.values.ndim == 2) for name, c in batch.columns.items()]
-    (spans, soft_width), count = side_by_side(widths), rows.stop - rows.start
+    spans, soft_width = side_by_side(widths)
+    count = rows.stop - rows.start
     observed = Observations(np.empty((len(spans), count), np.int32), np.empty((count, soft_width)))
     for port, name in enumerate(batch.columns):
         column, states = batch.columns[name], network.states[network.numbers[name]]

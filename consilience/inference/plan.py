@@ -73,7 +73,13 @@ class Plan:
         return self.network.size(message.scope) * (len(message.ports) if isinstance(message, Lookup) else 1)
 
 
+def exponents_of(nu: Floats, rows: slice | Integers) -> Floats:
+    """Take some rows of the (ports, rows) exponents. A single column holds for all rows."""
+    return nu if nu.shape[1] == 1 else nu[:, rows]
+
+
 def side_by_side(widths: list[int]) -> tuple[list[slice], int]:
+    """Return consecutive slices of these widths, and where the last one ends."""
     return [slice(end - width, end) for width, end in zip(widths, accumulate(widths), strict=True)], sum(widths)
 
 

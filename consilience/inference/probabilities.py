@@ -14,7 +14,7 @@ from consilience.core.numerics import Booleans, Floats, log_of
 from consilience.inference.contraction import ONE, Contraction
 from consilience.inference.logarithms import Entries, LogarithmRun
 from consilience.inference.network import Network, Scope
-from consilience.inference.plan import Observations, Plan
+from consilience.inference.plan import Observations, Plan, exponents_of
 from consilience.inference.schedule import SoftEntry
 
 _KERNELS = Kernels("consilience.inference.contraction_kernel")
@@ -55,7 +55,9 @@ class ProbabilityRun:
         block = max(1, _BLOCK_ENTRIES // (1 + sum(map(self._plan.cost_of, self._contraction.entries.values()))))
         for start in range(0, len(out), block):
             rows = slice(start, start + block)
-            self._run_block(observed.take(rows), _some(nu, rows), out[rows], impossible[rows], compiled=bool(kernels))
+            self._run_block(
+                observed.take(rows), exponents_of(nu, rows), out[rows], impossible[rows], compiled=bool(kernels)
+            )
 
     def _run_block(
         self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans, *, compiled: bool
@@ -74,9 +76,10 @@ class ProbabilityRun:
         doubtful = ~((totals > _LEAST_TOTAL) & (totals < np.inf))
         rows = np.flatnonzero(doubtful.any(axis=1))
         if len(rows):
-            rows = rows[(doubtful[rows] & self._may_be_positive(observed.take(rows), _some(nu, rows))).any(axis=1)]
+            underflowed = doubtful[rows] & self._may_be_positive(observed.take(rows), exponents_of(nu, rows))
+            rows = rows[underflowed.any(axis=1)]
             exact, ruled_out = np.empty((len(rows), out.shape[1])), np.zeros(len(rows), dtype=bool)
-            self._in_logarithms.run(observed.take(rows), _some(nu, rows), exact, ruled_out)
+            self._in_logarithms.run(observed.take(rows), exponents_of(nu, rows), exact, ruled_out)
             out[rows], impossible[rows] = exact, ruled_out
 
     @cached_property
@@ -93,7 +96,8 @@ class ProbabilityRun:
                 peak = logs.max(axis=1)
                 peak[peak == -np.inf] = 0
                 logs -= peak[:, None]
-                log_scale += peak * (message.tempered or message.scope[0] not in self._plan.network.leaves)
+                if message.tempered or message.scope[0] not in self._plan.network.leaves:
+                    log_scale += peak
             entries[table] = np.exp(logs, out=logs)
         return entries, log_scale
 
@@ -131,10 +135,6 @@ class ProbabilityRun:
                 if tables[table].scope != scope:
                     values = np.broadcast_to(values, (len(values), *network.shape(scope)))
                 out[rows, answer.columns] = values.reshape(len(values), -1)
-
-
-def _some(nu: Floats, rows: Any) -> Floats:
-    return nu if nu.shape[1] == 1 else nu[:, rows]
 
 
 def _product(network: Network, a: _Table, b: _Table, kept: frozenset[int]) -> _Table:

@@ -11,8 +11,8 @@ import numpy as np
 
 from consilience.core.numerics import Booleans, Floats
 from consilience.inference.network import Network
-from consilience.inference.plan import side_by_side
-from consilience.inference.program import Observations, Program
+from consilience.inference.plan import Observations, side_by_side
+from consilience.inference.program import Program
 from consilience.inference.schedule import Output, Port
 
 
@@ -78,8 +78,10 @@ class SlicedProgram:
             return self._program.run_leaving_gaps(Observations(codes, observed.likelihoods), nu, out)
         computed = np.empty((len(out), self._program.width))
         impossible = self._program.run_leaving_gaps(Observations(codes, observed.likelihoods), nu, computed)
+        # The posterior of a node that was cut out is certain of the state observed.
         out[:] = 0
         out[np.arange(len(out)), self._certain_starts[:, None] + observed.codes[self._certain_ports]] = 1
-        out[undefined := computed[:, -1] == -np.inf] = np.nan
+        undefined = computed[:, -1] == -np.inf
+        out[undefined] = np.nan
         out[:, self._computed] = computed
         return impossible | undefined

@@ -3,20 +3,21 @@
 import numpy as np
 
 from consilience.core.kernels import inline, kernel
-from consilience.core.numerics import Array, Floats, Integers
-from consilience.evidence.bitsets import Bitsets
+from consilience.core.numerics import LOWEST_LOG, Array, Floats, Integers
+from consilience.evidence.bitsets import Bitsets, word_count
 from consilience.evidence.chains import Chains
 from consilience.evidence.folds import AVERAGE, BOLD, CAUTIOUS, DEMPSTER, DISJUNCTIVE, MURPHY
 from consilience.evidence.kernels.tuples import SPARE_ROWS, divide, share
 from consilience.evidence.tuples import TupleRule
 
 _ONE, _MIXER = np.uint64(1), np.uint64(0x9E3779B97F4A7C15)
+# Plain floats lose precision below about e**-708.
 _UNDERFLOW = -650.0
 Packed = tuple[Array, Floats]
 
 
 def from_chains(chains: Chains) -> Bitsets:
-    words = -(-chains.order.shape[-1] // 64)
+    words = word_count(chains.order.shape[-1])
     sets = np.zeros((*chains.sizes.shape, words), np.uint64)
     _fill_chains(chains.order, chains.sizes, chains.counts, sets)
     return Bitsets(sets, chains.masses, chains.counts)
@@ -141,7 +142,7 @@ def _combine_folded(sets: Array, masses: Floats, counts: Integers, method: int, 
             fused, values = _product(fused, values, part[0], part[1], method in (DISJUNCTIVE, BOLD), logs)
         if logs:
             values = np.where(np.array([_size(words) > 0 for words in fused]), values, -np.inf)
-            values = np.exp(values - max(values.max(), -1e308))
+            values = np.exp(values - max(values.max(), LOWEST_LOG))
         for level in range(len(values)):
             _spread(fused[level], values[level], out[row])
 

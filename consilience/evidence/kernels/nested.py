@@ -12,7 +12,7 @@ from consilience.core.kernels import inline, kernel
 from consilience.core.numerics import Floats, Integers
 from consilience.evidence.chains import Chains
 from consilience.evidence.kernels.tuples import SPARE_ROWS, divide, share
-from consilience.evidence.tuples import BELIEF, DROPPED, PIGNISTIC, PLAUSIBILITY, TupleRule
+from consilience.evidence.tuples import BELIEF, DROPPED, PIGNISTIC, PLAUSIBILITY, TupleRule, grids
 
 # Rows are handled this many at a time, as the last axis of every grid, so that all inner loops are vectorised.
 _LANES = 32
@@ -21,14 +21,11 @@ _IN_PLACE = -1
 
 
 def combine_nested(chains: Chains, rule: TupleRule, out: Floats) -> None:
-    """Write the unnormalised (rows, channels, classes) result. Rows with equally many sources share a grid."""
-    present = chains.counts > 0
-    heard, counts = np.argsort(~present, axis=1, kind="stable"), present.sum(axis=1)
-    out[counts == 0] = 0
-    for count in np.unique(counts[counts > 0]).tolist():
-        rows, k = np.flatnonzero(counts == count), int(chains.counts[counts == count].max())
-        lanes = max(1, min(_LANES, len(rows), _MAX_GRID_VALUES // (k + 1) ** count))
-        _combine(chains.order, chains.sizes, chains.masses, rows, heard[:, :count].copy(), k, lanes, rule, out)
+    """Write the unnormalised (rows, channels, classes) result."""
+    out[~chains.counts.any(axis=1)] = 0
+    for rows, heard, k in grids(chains.counts):
+        lanes = max(1, min(_LANES, len(rows), _MAX_GRID_VALUES // (k + 1) ** heard.shape[1]))
+        _combine(chains.order, chains.sizes, chains.masses, rows, heard, k, lanes, rule, out)
 
 
 @kernel

@@ -16,6 +16,8 @@ from consilience.evidence.tuples import (
 
 # `divide` needs one row of scratch for each source, and this many more.
 SPARE_ROWS = 3
+# Added to the claims on a conflict, so that no branch is needed where there are none.
+_LEAST_CLAIM = 1e-300
 
 
 @inline
@@ -71,7 +73,7 @@ def divide(
         mass, back = scratch[weight, lane], scratch[alpha, lane]
         conflict = 0.0 if meets[cell, lane] > 0 else mass
         to_common[cell, lane], to_union[cell, lane] = mass - conflict, conflict * (1 - back)
-        scratch[total, lane] = conflict * back / (scratch[total, lane] + 1e-300)
+        scratch[total, lane] = conflict * back / (scratch[total, lane] + _LEAST_CLAIM)
     for source in range(count):
         own = chosen[source]
         for lane in range(lanes):
