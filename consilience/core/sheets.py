@@ -9,7 +9,9 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
-_SHEET_ROWS, _SHEET_COLUMNS = 2**20, 2**14
+_SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 2**20, 2**14, 2**15 - 1
+# A sheet keeps 15 digits of a number. Its calendar starts in 1900, and is wrong in that year.
+_LARGEST_WHOLE, _FIRST_YEAR = 10**15 - 1, 1901
 # A number, or a test's result such as ++, can call nothing.
 _HARMLESS = r"[+-]?[0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?%?|[+-]+|\+/-"
 
@@ -33,6 +35,7 @@ def _inert(values: pd.Series) -> Any:
 
 
 def write_workbook(parts: Iterable[pd.DataFrame], path: Path, sheet_name: str) -> None:
+    """Write a table that comes a run of rows at a time. A number or date that a sheet would change becomes text."""
     from xlsxwriter import Workbook
 
     options = {"constant_memory": True, "remove_timezone": True, "nan_inf_to_errors": True}
@@ -55,9 +58,14 @@ def write_workbook(parts: Iterable[pd.DataFrame], path: Path, sheet_name: str) -
             for cells in part.astype(object).where(part.notna(), "").to_numpy().tolist():
                 row += 1
                 for at, cell in enumerate(cells):
-                    if isinstance(cell, int | float):
+                    if isinstance(cell, float) or (isinstance(cell, int) and abs(cell) <= _LARGEST_WHOLE):
                         sheet.write(row, at, cell)
-                    elif isinstance(cell, datetime.date):
+                    elif isinstance(cell, datetime.date) and cell.year >= _FIRST_YEAR:
                         sheet.write_datetime(row, at, cell, moment if isinstance(cell, datetime.datetime) else day)
-                    elif cell != "":
-                        sheet.write_string(row, at, str(cell))
+                    elif text := str(cell):
+                        if len(text) > _CELL_CHARACTERS:
+                            raise ValueError(
+                                f"Column {part.columns[at]!r} has {len(text):,} characters in row {row:,}, but a cell "
+                                f"holds at most {_CELL_CHARACTERS:,}. Write a .csv."
+                            )
+                        sheet.write_string(row, at, text)
