@@ -257,6 +257,7 @@ def combine_scores(
 
     A source whose probabilities are NaN is left out of its row. `reliability` is the beta of a discount, and broadcasts
     to (sample, source). The `options` are those of `combine`, and `BeliefFusion` describes the other settings.
+    A DataArray with those three dimensions is read by their names, and its labels are the default `frame`.
 
     Returns
     -------
@@ -264,6 +265,8 @@ def combine_scores(
         The pignistic `probability`, `belief` and `plausibility` of each label; `total_conflict`, which marks the rows
         that had to be left vacuous; and the `rule` that ran, as an attribute.
     """
+    if isinstance(probabilities, xr.DataArray):
+        probabilities, frame = _by_name(probabilities, frame)
     probabilities = np.asarray(probabilities, dtype=float)
     if probabilities.ndim != 3 or (frame is not None and len(frame) != probabilities.shape[2]):
         raise ValueError(f"The probabilities have the shape {probabilities.shape}. Give (samples, sources, classes).")
@@ -302,3 +305,16 @@ def combine_scores(
     variables = {name: (("sample", "label"), out[:, channel]) for name, channel in channels.items()}
     fused = xr.Dataset(variables, {"label": state_array(frame)}, {"rule": pipeline.rule_name})
     return fused.assign(total_conflict=("sample", conflict))
+
+
+def _by_name(scores: xr.DataArray, frame: Sequence[Any] | None) -> tuple[xr.DataArray, Sequence[Any] | None]:
+    """Put the dimensions in order, and the labels in that of the frame. A frame of other names goes by position."""
+    if set(scores.dims) != {"sample", "source", "label"}:
+        return scores, frame
+    scores = scores.transpose("sample", "source", "label")
+    labels = scores.get_index("label").tolist()
+    if frame is None:
+        return scores, labels
+    if len(frame) == len(labels) and set(frame) == set(labels):
+        scores = scores.isel(label=[labels.index(label) for label in frame])
+    return scores, frame

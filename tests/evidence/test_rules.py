@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from plain_rules import VARIANTS, plain, random_mass
 
@@ -154,3 +155,10 @@ def test_the_contour_rule_takes_any_number_of_sources_and_classes():
     assert_allclose(
         ev.combine(masses, "dempster_contour").pignistic(), ev.combine(masses, "dempster").plausibility_transform()
     )
+
+
+def test_labelled_scores_are_read_by_name():
+    scores = xr.DataArray([[[0.9, 0.1], [0.8, 0.2]]], {"label": ["elm", "oak"]}, ("sample", "source", "label"))
+    expected = ev.combine_scores(scores.values, ["elm", "oak"])
+    xr.testing.assert_allclose(ev.combine_scores(scores.transpose("sample", "label", "source")), expected)
+    xr.testing.assert_allclose(ev.combine_scores(scores, ["oak", "elm"]), expected.sel(label=["oak", "elm"]))
