@@ -259,7 +259,10 @@ class Graph:
         names = self.network.names
         if targets is None:
             targets = names
-        elif isinstance(targets, str) or not isinstance(targets, Iterable) or any(targets is name for name in names):
+        elif isinstance(targets, str) or not isinstance(targets, Iterable):
+            targets = [targets]
+        elif isinstance(targets, tuple | frozenset) and targets in self.network.numbers:
+            # A collection may itself be the name of a node.
             targets = [targets]
         targets = list(dict.fromkeys(targets))
         require_known(targets, names, noun="node", where="targets")

@@ -118,3 +118,8 @@ def test_an_unknown_state_is_missing_on_request():
             assert ask(given, unknown="missing").identical(ask(gaps))
     with pytest.warns(UserWarning, match=notice):
         assert graph.fit(given, unknown="missing").infer({})["s"][0, 0] == 1
+
+
+def test_a_tuple_that_names_a_node_is_one_target():
+    graph = cs.compile(declare({("rain", day): ([], [0.2, 0.8]) for day in range(2)}))
+    assert list(graph.infer({}, ("rain", 1))) == [("rain", 1), "log_likelihood"]
