@@ -54,7 +54,8 @@ def preset_for(reader: ImageReader, published: bool) -> Preset:
     if published and isinstance(reader, DocumentReader):
         reader = clone(reader).set_params(ratios_only=True, crop=False)
         caps = {name: 75 if name == "barcode_back" else 95 for name in reader.get_feature_names_out()[:-1]}
-        return Preset(reader, BayesFusion.naive({n: Measurement.published(caps[n]) for n in caps}, prior="uniform"))
+        ratios = {name: Measurement.published(cap) for name, cap in caps.items()}
+        return Preset(reader, BayesFusion.naive(ratios, prior="uniform"))
     if published and isinstance(reader, PlantReader):
         raise ValueError("Neither publication has an embedding. For the model of Coquin et al., use --read leaves.")
     sources: dict[str, Source] = {}

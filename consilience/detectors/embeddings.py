@@ -1,8 +1,6 @@
 """Describe a picture by a pretrained network."""
 
-import hashlib
 import json
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +15,7 @@ from consilience.core.extras import needing
 from consilience.core.numerics import Floats
 from consilience.detectors.images import Pixels
 from consilience.detectors.onnx_files import MISFITS, network_digest, session
-from consilience.detectors.weights import FOLDER_VARIABLE, Folder, digest
+from consilience.detectors.weights import FOLDER_VARIABLE, Folder, digest, find_own, joint_digest, models_folder
 
 REPOSITORY, REVISION = "facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 _FILES = {
@@ -25,6 +23,9 @@ _FILES = {
     "model.safetensors": "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
     "preprocessor_config.json": "14e780d86fa1861f8751f868d7f45425b5feb55c38ca26f152ca5097ab30f828",
 }
+DEFAULT_SHA256 = joint_digest(_FILES.values())
+# The length of each network's vectors, by its hash. Any but the default is run once to find it.
+_SIZES = {DEFAULT_SHA256: 384}
 # Most vision networks were trained on the middle of a picture, at this size, with ImageNet's colours taken off.
 _SIDE, _MIDDLE, _MEAN, _DEVIATION = 224, 0.875, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LOADING = threading.Lock()
@@ -84,34 +85,19 @@ class Embedder:
         files = [path / "config.json", *sorted(path.glob("*.safetensors")), *path.glob("preprocessor_config.json")]
         if not (files[0].is_file() and any(path.glob("*.safetensors"))):
             raise FileNotFoundError(f"{path} must hold a model's config.json, and its weights as .safetensors.")
-        found = _of_all(list(map(digest, files)))
+        found = joint_digest(map(digest, files))
         if self.weights is None and found != DEFAULT_SHA256:
             raise ValueError(f"{path} is damaged or another model. Replace its files with {_advice()}.")
         return found
 
     @cached_property
     def _path(self) -> Path:
-        folder = self.models or os.environ.get(FOLDER_VARIABLE)
         if self.models and not Path(self.models).expanduser().exists():
             raise FileNotFoundError(f"There is no file or folder {self.models}.")
-        if self.weights is None:
-            own = Path(folder or ".").expanduser() / Path(REPOSITORY).name
-            return own if folder and own.is_dir() else _downloaded()
-        places = [Path(folder or ".").expanduser() / self.weights, Path(self.weights).expanduser()]
-        if found := next(filter(Path.exists, places), None):
-            return found.absolute()
-        raise FileNotFoundError(
-            f"There is no file or folder {places[0]}. Put the network there, or name the folder that holds it with "
-            f"--models, models= or {FOLDER_VARIABLE}."
-        )
-
-
-def _of_all(hashes: list[str]) -> str:
-    return hashlib.sha256("".join(hashes).encode()).hexdigest()
-
-
-DEFAULT_SHA256 = _of_all(list(_FILES.values()))
-_SIZES = {DEFAULT_SHA256: 384}
+        if self.weights is not None:
+            return find_own(self.weights, self.models, Path.exists, "file or folder")
+        folder, name = models_folder(self.models), Path(REPOSITORY).name
+        return folder / name if folder and (folder / name).is_dir() else _downloaded()
 
 
 def _advice() -> str:

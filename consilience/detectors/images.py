@@ -63,6 +63,11 @@ def with_long_side(image: Pixels, side: int) -> Pixels:
     return resized(image, side / max(image.shape[:2]))
 
 
+def shrunk(image: Pixels, side: int) -> Pixels:
+    """Return a copy whose longer side is at most `side`."""
+    return with_long_side(image, min(side, max(image.shape)))
+
+
 def clockwise(corners: Pixels) -> Pixels:
     """Put four corners in order, from the top left."""
     offsets = corners - corners.mean(axis=0)

@@ -1,6 +1,5 @@
 """Open an ONNX file, whose weights may be in further files beside it."""
 
-import hashlib
 import re
 from functools import lru_cache
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as _failures
 
-from consilience.detectors.weights import digest
+from consilience.detectors.weights import digest, joint_digest
 
 #: What is raised when a file is not the kind of network that it is used as.
 MISFITS = (
@@ -31,7 +30,7 @@ def network_digest(path: Path) -> str:
     others = [path.parent / name for name in _external(path, own)]
     if absent := [other for other in others if not other.is_file()]:
         raise FileNotFoundError(f"{path} keeps its weights in {absent[0]}, which is not there. Copy that file too.")
-    return hashlib.sha256("".join([own, *map(digest, others)]).encode()).hexdigest() if others else own
+    return joint_digest([own, *map(digest, others)]) if others else own
 
 
 def session(path: Path) -> Any:

@@ -83,8 +83,10 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         """Return the table. An image that cannot be used is named in a warning, and its sources are missing."""
         table, problems = self.read(X)
         if len(failed := problems[problems != ""]):
-            rest = f"\nand {len(failed) - _MOST_NAMED} more; read(X) lists them all" * (len(failed) > _MOST_NAMED)
-            warnings.warn("These images count as missing:\n" + "\n".join(failed[:_MOST_NAMED]) + rest, stacklevel=2)
+            lines = ["These images count as missing:", *failed.iloc[:_MOST_NAMED]]
+            if len(failed) > _MOST_NAMED:
+                lines.append(f"and {len(failed) - _MOST_NAMED} more; read(X) lists them all")
+            warnings.warn("\n".join(lines), stacklevel=2)
         return table
 
     def read(self, X: Any, *, drawn: Drawn | None = None) -> Findings:
@@ -127,16 +129,19 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         return tags
 
     def _row(self, sample: tuple[Any, ...], position: int, row: Any, drawn: Drawn | None) -> tuple[Any, str]:
-        values, problems = [], ["No image was given"] * all(image is None for image in sample)
-        for part, image in zip(self.parts, sample, strict=True):
-            values.append(np.full(len(self._columns(part)), np.nan))
+        values = [np.full(len(self._columns(part)), np.nan) for part in self.parts]
+        problems = ["No image was given"] if all(image is None for image in sample) else []
+        for part, image, own in zip(self.parts, sample, values, strict=True):
+            if image is None:
+                continue
             try:
-                if image is not None:
-                    values[-1][:], picture = self._measure(read_image(image), part)
-                    if drawn is not None:
-                        drawn(position, part, picture())
+                seen = self._measure(read_image(image), part)
+                own[:] = seen.values
+                if drawn is not None:
+                    drawn(position, part, seen.picture())
             except ImageError as error:
-                problems.append(f"{_name(image) or f'The {part} in row {show(row)}'}: {error}")
+                name = _name(image) or f"The {part} in row {show(row)}"
+                problems.append(f"{name}: {error}")
         return np.concatenate(values), "; ".join(problems)
 
     def _samples(self, X: Any) -> tuple[list[tuple[Any, ...]], pd.Index]:
@@ -146,7 +151,8 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
             X = X if indexed else X.rename_axis(POSITION)
         rows: Any = X
         if isinstance(X, pd.DataFrame):
-            rows = zip(*([None] * len(X) if h is None else X[h] for h in self._headers(X)), strict=True)
+            columns = [[None] * len(X) if header is None else X[header] for header in self._headers(X)]
+            rows = zip(*columns, strict=True)
         elif _is_image(X):
             rows = [X]
         samples = []
@@ -163,14 +169,18 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         """Return the column that holds each part, in any letter case, or None. The first may be called `file`."""
         spelt = {str(column).strip().casefold(): column for column in X.columns}
         found = [spelt.get(part.casefold()) for part in self.parts]
-        found[0] = found[0] or spelt.get("file", X.columns[0] if X.shape[1] == 1 and not any(found) else None)
+        if found[0] is None:
+            only = X.columns[0] if X.shape[1] == 1 and not any(found) else None
+            found[0] = spelt.get("file", only)
         if all(header is None for header in found):
             raise ValueError(
                 f"The images need one of the columns {listing([*self.parts, 'file'])}, but have {listing(X.columns)}."
             )
-        for column in X.columns.difference(found, sort=False) if None in found else ():
-            if any(os.path.isfile(own) if isinstance(own, str) else _is_image(own) for own in X[column].dropna()[:1]):
-                raise ValueError(f"The column {show(column)} holds images, but is none of {listing(self.parts)}.")
+        if None in found:
+            # A misnamed column would otherwise pass for a part that is missing.
+            for column in X.columns.difference(found, sort=False):
+                if _holds_images(X[column]):
+                    raise ValueError(f"The column {show(column)} holds images, but is none of {listing(self.parts)}.")
         return found
 
 
@@ -182,6 +192,11 @@ def _is_image(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf" and (value.ndim < 3 or (value.ndim == 3 and value.shape[2] <= 4))
     return isinstance(value, str | os.PathLike | Image.Image)
+
+
+def _holds_images(column: pd.Series) -> bool:
+    """Judge by the first cell that is filled in."""
+    return any(os.path.isfile(cell) if isinstance(cell, str) else _is_image(cell) for cell in column.dropna().iloc[:1])
 
 
 def _is_absent(value: Any) -> bool:

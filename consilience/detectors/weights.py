@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -39,18 +40,35 @@ def _digest(path: Path, size: int, changed: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def joint_digest(digests: Iterable[str]) -> str:
+    """Return one SHA-256 for several files, from that of each."""
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def models_folder(models: Folder) -> Path | None:
+    """Return the folder `models`, or else that in CONSILIENCE_MODELS, if either is given."""
+    folder = models or os.environ.get(FOLDER_VARIABLE)
+    return Path(folder).expanduser() if folder else None
+
+
+def find_own(weights: str | os.PathLike[str], models: Folder, fits: Callable[[Path], bool], noun: str) -> Path:
+    """Look for a user's own weights in the folder of models, and then at the path as it is given."""
+    given = Path(weights).expanduser()
+    places = [(models_folder(models) or Path()) / given, given]
+    if found := next(filter(fits, places), None):
+        return found.absolute()
+    raise FileNotFoundError(
+        f"There is no {noun} {places[0]}. Put the weights there, or name the folder that holds them with --models, "
+        f"models= or {FOLDER_VARIABLE}."
+    )
+
+
 def locate(weights: Published | str | os.PathLike[str], models: Folder) -> Path:
     """Look in the folder `models` or CONSILIENCE_MODELS. Only if neither is given is a published file downloaded."""
-    folder = models or os.environ.get(FOLDER_VARIABLE)
     if not isinstance(weights, Published):
-        places = [Path(folder or ".").expanduser() / weights, Path(weights)]
-        if found := next(filter(Path.is_file, places), None):
-            return found
-        raise FileNotFoundError(
-            f"There is no file {places[0]}. Put the detector's weights there, or name their folder with --models, "
-            f"models= or {FOLDER_VARIABLE}."
-        )
-    path = Path(folder).expanduser() / weights.name if folder else _download(weights)
+        return find_own(weights, models, Path.is_file, "file")
+    folder = models_folder(models)
+    path = folder / weights.name if folder else _download(weights)
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}. Download {weights.address} and put it there.")
     if (found_digest := digest(path)) != weights.sha256:

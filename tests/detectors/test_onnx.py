@@ -213,3 +213,10 @@ def test_weights_that_cannot_be_had_are_named(hub, tmp_path, monkeypatch):
         locate(Published("maker/model", "m.onnx", digest(hub)), None)
     with pytest.raises(ValueError, match="no published weights"):
         EAST().identity()
+
+
+def test_weights_may_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    path = east(tmp_path / "east.onnx", 0)
+    assert EAST("~/east.onnx").identity() == EAST(path).identity()

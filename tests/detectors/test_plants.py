@@ -183,6 +183,19 @@ def test_unseen_classes_are_refused_and_every_answer_allows_for_them(engine, tmp
     np.testing.assert_allclose(result["probability"].sum("label"), 1)
     np.testing.assert_allclose(fusion.predict_proba(rows), result["probability"])
     np.testing.assert_allclose(fusion.top(rows, 1)["probability"][:, 0], result["probability"].max("label"))
+    sizes = fusion.predict_set(rows).sum("label")
+    assert (sizes[~result["recognised"]] == 8).all()
+    assert sizes[: ends[0]].median() == 1
+
+
+def test_intervals_and_the_torch_module_heed_an_unseen_class():
+    (X, y), (unseen, _) = clusters(range(8), 15, 1), clusters(range(8, 12), 2, 3)
+    fusion, rows = cs.BayesFusion({"photo": cs.Embedding()}).fit({"photo": X}, y), {"photo": unseen}
+    posterior = fusion.posterior({"photo": X}, y, draws=20)
+    with pytest.warns(UserWarning, match="unlike every training picture"):
+        assert fusion.intervals(posterior, rows)["probability"].max() < 0.5
+    with pytest.warns(UserWarning, match="unlike every training picture"):
+        fusion.to_torch().inputs(rows)
 
 
 def test_held_out_outputs_agree_with_fitting_again():

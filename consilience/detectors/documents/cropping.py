@@ -10,11 +10,9 @@ from consilience.detectors.documents.boxes import Boxes, Detector
 from consilience.detectors.documents.margins import by_edges, is_scanned, trimmed
 from consilience.detectors.documents.orientation import faces_in_any_turn
 from consilience.detectors.documents.page import find_page
-from consilience.detectors.documents.perspective import flattened
-from consilience.detectors.images import ImageError, Pixels, clockwise, with_long_side
+from consilience.detectors.documents.perspective import WHOLE, flattened
+from consilience.detectors.images import ImageError, Pixels, clockwise, shrunk
 
-#: The corners of a picture, in shares of its width and height.
-WHOLE: Pixels = np.array([(0, 0), (1, 0), (1, 1), (0, 1)], np.float32)
 _LARGEST_SIDE = 1280
 # A page that covers this share of a picture is not cut out of it.
 _FILLS = 0.97
@@ -24,7 +22,7 @@ class View:
     """A picture, its `faces` however they lie, the `turns` that stand the surest upright, and its `text`."""
 
     def __init__(self, image: Pixels, face: Detector, text: Detector) -> None:
-        self.image, self._text = with_long_side(image, min(max(image.shape), _LARGEST_SIDE)), text
+        self.image, self._text = shrunk(image, _LARGEST_SIDE), text
         self.faces, self.turns = faces_in_any_turn(self.image, face)
 
     @cached_property

@@ -6,7 +6,7 @@ import numpy as np
 from consilience.core.numerics import Floats, Integers
 from consilience.detectors.documents.boxes import Boxes
 from consilience.detectors.documents.edges import FRAME, Edges, colours, cross, sampled
-from consilience.detectors.documents.perspective import axes
+from consilience.detectors.documents.perspective import WHOLE, axes
 from consilience.detectors.images import Pixels, with_long_side
 
 CANDIDATES = 300
@@ -110,8 +110,7 @@ def _of_form(corners: Floats, size: tuple[int, ...]) -> dict[str, Floats]:
 
 def _of_print(corners: Floats, text: Boxes, weights: Floats, faces: Boxes) -> dict[str, Floats]:
     """A page holds a face and most of the text, which runs along it, nearly fills it, and crosses none of its sides."""
-    square = np.array([(0, 0), (1, 0), (1, 1), (0, 1)], np.float32)
-    flatten = np.array([cv2.getPerspectiveTransform(own, square) for own in corners.astype(np.float32)])
+    flatten = np.array([cv2.getPerspectiveTransform(own, WHOLE) for own in corners.astype(np.float32)])
     points = np.concatenate([text.corners, faces.corners]).reshape(-1, 2)
     flat = np.column_stack([points, np.ones(len(points))]) @ flatten.swapaxes(1, 2)
     # The corners of each box on each candidate, in shares of its width and height.
@@ -128,13 +127,14 @@ def _of_print(corners: Floats, text: Boxes, weights: Floats, faces: Boxes) -> di
     tilt = np.minimum(np.abs(np.sin(2 * np.angle(longer))), 0.3)
     shares = (own / own.sum(axis=1, keepdims=True).clip(1e-3))[..., None]
     variances = (shares * (lines**2).mean(axis=2)).sum(axis=1) - (shares * lines.mean(axis=2)).sum(axis=1) ** 2
+    has_face = (held & ~cut)[:, len(text) :].any(axis=1)
     return {
         "text held": own.sum(axis=1),
         "lines held": np.log1p(held[:, : len(text)].sum(axis=1).clip(max=12)),
         "text cut": np.sqrt(cut[:, : len(text)] @ weights),
         "text tilted": (tilt * own).sum(axis=1) / own.sum(axis=1).clip(1e-3),
-        "face held": (held & ~cut)[:, len(text) :].any(axis=1) * 1.0,
-        "face left out": ~(held & ~cut)[:, len(text) :].any(axis=1) * float(len(faces) > 0),
+        "face held": has_face * 1.0,
+        "face left out": ~has_face * float(len(faces) > 0),
         "margin": gaps.mean(axis=1),
         "widest margin": gaps.max(axis=1),
         "spread of text": np.sqrt(variances.min(axis=1).clip(0)),

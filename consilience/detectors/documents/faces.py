@@ -146,7 +146,7 @@ def _letterboxed(
     scale = np.divide(size, image.shape[1::-1])
     small = resized(image, scale if stretch else scale.min())
     height, width = small.shape[:2]
-    left, top = shift = np.subtract(size, (width, height)) // 2 * centred
+    left, top = shift = np.subtract(size, (width, height)) // 2 if centred else np.zeros(2, dtype=int)
     padded = np.full((*size[::-1], 3), fill, dtype=np.uint8)
     padded[top : top + height, left : left + width] = small
     return padded, np.divide((width, height), image.shape[1::-1]), shift

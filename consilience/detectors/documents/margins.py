@@ -8,7 +8,7 @@ import numpy as np
 from consilience.core.numerics import Floats
 from consilience.detectors.documents.perspective import flattened
 from consilience.detectors.ground import Ground, find_ground
-from consilience.detectors.images import Pixels, with_long_side
+from consilience.detectors.images import Pixels, shrunk
 
 # The page is looked for in a copy with this longer side.
 _SIDE = 640
@@ -41,12 +41,12 @@ def trimmed(image: Pixels) -> Pixels:
 
 def is_scanned(image: Pixels) -> bool:
     """Tell whether the rim is of one colour, and more evenly lit than it is in any photograph."""
-    ground = find_ground(with_long_side(image, min(_SIDE, max(image.shape))))
+    ground = find_ground(shrunk(image, _SIDE))
     return bool(ground.share >= _PLAIN and max(ground.noise, np.ptp(ground.colour, axis=(0, 1)).max() / 2) <= _EVEN)
 
 
 def _found(image: Pixels, find: Callable[[Pixels, Ground], Floats | None]) -> Floats | None:
-    small = with_long_side(image, min(_SIDE, max(image.shape)))
+    small = shrunk(image, _SIDE)
     if min(small.shape[:2]) >= 32 and (ground := find_ground(small)).share >= _PLAIN:
         corners = find(small, ground)
         if corners is not None and _LEAST_SHARE < cv2.contourArea(corners) / small[..., 0].size < _MOST_SHARE:
@@ -78,9 +78,8 @@ def _by_edges(image: Pixels, ground: Ground) -> Floats | None:
         return None
     points = np.concatenate([own for own, size in zip(outlines, sizes, strict=True) if size > sizes.max() / 20])
     hull = cv2.convexHull(points)
-    sharp = (
-        cv2.morphologyEx(cv2.medianBlur(image, 3), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)).max(axis=2) > _SHARP
-    )
+    steps = cv2.morphologyEx(cv2.medianBlur(image, 3), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    sharp = steps.max(axis=2) > _SHARP
     # A rectangle is found even if the ground hides a corner. Only a photograph at a slant needs more.
     for rough in [_rectangle(hull), *(cv2.approxPolyN(hull.astype(np.float32), 4) if len(hull) > 4 else [])]:
         corners = _fitted(np.reshape(rough, (-1, 2)), points[:, 0] + 0.5, marked.shape)

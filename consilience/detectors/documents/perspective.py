@@ -5,6 +5,8 @@ import numpy as np
 from consilience.core.numerics import Floats
 from consilience.detectors.images import Pixels, clockwise, warped
 
+#: The corners of a picture, in shares of its width and height.
+WHOLE: Pixels = np.array([(0, 0), (1, 0), (1, 1), (0, 1)], np.float32)
 # A phone's focal length, as a share of the picture's longer side.
 _FOCAL = 0.85
 

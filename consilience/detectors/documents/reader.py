@@ -9,10 +9,11 @@ import numpy as np
 from consilience.core.numerics import Floats
 from consilience.detectors.documents.barcodes import ScharrBarcodes
 from consilience.detectors.documents.boxes import Boxes, Detector
-from consilience.detectors.documents.cropping import WHOLE, View, cropped
+from consilience.detectors.documents.cropping import View, cropped
 from consilience.detectors.documents.faces import YuNet
 from consilience.detectors.documents.onnx_detector import OnnxDetector
 from consilience.detectors.documents.orientation import turned, turns_by_text, zone_lines
+from consilience.detectors.documents.perspective import WHOLE
 from consilience.detectors.documents.text import PPOCR
 from consilience.detectors.images import ImageError, Pixels, read_image
 from consilience.detectors.reader import ImageReader, Seen

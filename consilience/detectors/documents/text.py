@@ -86,10 +86,8 @@ class EAST(OnnxDetector):
         given, scale = self._stretched(image, self.side)
         grid = given.shape[0] // 4, given.shape[1] // 4
         scores, geometry = sorted(self._run(given - _IMAGENET_MEAN * self.subtract_mean).values(), key=np.size)
-        scores, geometry = (
-            scores.reshape(grid),
-            geometry[0] if geometry.shape[1:3] == grid else geometry[0].T.swapaxes(0, 1),
-        )
+        scores = scores.reshape(grid)
+        geometry = geometry[0] if geometry.shape[1:3] == grid else geometry[0].transpose(1, 2, 0)
         rows, columns = np.nonzero(scores >= self.threshold)
         top, right, bottom, left, angle = geometry[rows, columns].T[..., None]
         # The unit vectors along the line of text, and down from it.

@@ -136,12 +136,8 @@ def _ends(mask: Pixels, points: Pixels, centre: complex, joint: complex | None) 
 def _mirror_axis(mask: Pixels, points: Pixels, centre: complex) -> complex:
     """Return the direction about which the blade is most symmetric. Of two such, the longer is preferred."""
     radius = np.abs(points).max()
-    polar = (
-        cv2.warpPolar(
-            255 * mask, (128, _RAYS), (centre.real, centre.imag), radius, cv2.INTER_LINEAR | cv2.WARP_FILL_OUTLIERS
-        )
-        / 255
-    )
+    flags = cv2.INTER_LINEAR | cv2.WARP_FILL_OUTLIERS
+    polar = cv2.warpPolar(255 * mask, (128, _RAYS), (centre.real, centre.imag), radius, flags) / 255
     polar = gaussian_filter1d(polar, 1.5, axis=0, mode="wrap") * np.sqrt(np.arange(128))
     overlap = np.fft.irfft((np.fft.rfft(polar, axis=0) ** 2).sum(axis=1), _RAYS) / (polar**2).sum()
     directions = np.exp(1j * np.pi * np.arange(_RAYS) / _RAYS)

@@ -63,12 +63,12 @@ def margin(blade: Blade) -> Floats:
         energy = np.log1p(np.bincount(thirds, detail**2, 3) / np.bincount(thirds, minlength=3).clip(1))
         teeth = find_peaks(detail, prominence=2)[1]["prominences"]
         leaning = lean(points, blade.apex, scale, 4 * scale)
+        tooth_count = np.minimum(teeth / 2 - 1, 1).sum()
+        skew = (detail**3).mean() / ((detail**2).mean() + 1) ** 1.5
         parts += [
             np.log1p(np.quantile(detail, _QUANTILES[:3] + _QUANTILES[4:]) ** 2),
             np.array([energy[1], energy[0] + energy[2], abs(energy[2] - energy[0]), abs(leaning)]),
-            np.array(
-                [np.sqrt(np.minimum(teeth / 2 - 1, 1).sum()), (detail**3).mean() / ((detail**2).mean() + 1) ** 1.5]
-            ),
+            np.array([np.sqrt(tooth_count), skew]),
         ]
     return np.concatenate(parts)
 

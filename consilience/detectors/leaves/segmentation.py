@@ -103,9 +103,8 @@ def _without_surroundings(marked: Pixels) -> Pixels:
     count, pieces, figures, _ = cv2.connectedComponentsWithStats(marked.astype(np.uint8))
     contact = np.bincount(np.concatenate([pieces[0], pieces[-1], pieces[:, 0], pieces[:, -1]]), minlength=count)
     middle = pieces[len(pieces) // 3 : -len(pieces) // 3, pieces.shape[1] // 3 : -pieces.shape[1] // 3]
-    free = (contact < figures[:, cv2.CC_STAT_WIDTH : cv2.CC_STAT_HEIGHT + 1].max(axis=1) / 4) | np.isin(
-        range(count), middle
-    )
+    extents = figures[:, [cv2.CC_STAT_WIDTH, cv2.CC_STAT_HEIGHT]].max(axis=1)
+    free = (contact < extents / 4) | np.isin(range(count), middle)
     free[0] = False
     return free[pieces] if figures[free, cv2.CC_STAT_AREA].sum() > marked.sum() / 20 else marked
 
@@ -116,11 +115,9 @@ def _sheet(outline: Pixels) -> Pixels | None:
     corners = (cv2.approxPolyN(hull, 4) if len(hull) > 4 else hull).reshape(-1, 2)
     sides = cv2.minAreaRect(hull)[1]
     straight = len(corners) == 4 and cv2.contourArea(outline) > 0.975 * cv2.contourArea(corners)
-    return (
-        corners
-        if straight and (max(sides) < 3 * min(sides) or cv2.contourArea(outline) > 0.97 * np.prod(sides))
-        else None
-    )
+    if straight and (max(sides) < 3 * min(sides) or cv2.contourArea(outline) > 0.97 * np.prod(sides)):
+        return corners
+    return None
 
 
 def _joined(mask: Pixels) -> Pixels:
