@@ -21,7 +21,7 @@ from consilience.models.data.training import Training, shares_of
 from consilience.models.fusion import Fusion
 from consilience.models.inputs import read_sources, table
 from consilience.models.sources.base import Source
-from consilience.models.sources.problem import resolve
+from consilience.models.sources.problem import Problem, resolve
 from consilience.models.sources.scores import Scores
 
 Inputs = dict[str, Any]
@@ -57,12 +57,7 @@ class Study:
             raise ValueError("An experiment needs labels of at least two classes.")
         if not known.all():
             warnings.warn(f"{(~known).sum()} rows have no label, and are left out.", stacklevel=3)
-        inputs = {
-            name: pd.DataFrame(readings.values[known], columns=readings.fields)
-            if readings.fields
-            else readings.values[known]
-            for name, readings in problem.readings.items()
-        }
+        inputs = take(inputs_of(problem), np.flatnonzero(known))
         groups = None if training.groups is None else training.groups[known]
         return cls(inputs, training.labels[known], groups, training.classes, problem.sources)
 
@@ -101,6 +96,14 @@ class Study:
             "versions": {"consilience": __version__, **versions},
             **settings,
         }
+
+
+def inputs_of(problem: Problem) -> Inputs:
+    """Return each source's readings by position, in a form that a fusion reads back the same."""
+    return {
+        name: pd.DataFrame(readings.values, columns=readings.fields) if readings.fields else readings.values
+        for name, readings in problem.readings.items()
+    }
 
 
 def take(X: Inputs, rows: Integers) -> Inputs:

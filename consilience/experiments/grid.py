@@ -79,11 +79,16 @@ def run_grid(
     return _gathered({cell: done[cell] for cell in cells}, list(datasets), list(models), list(seeds))
 
 
+def _unpacked(data: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+    """Return X, y and the groups, if there are any."""
+    return data[0], data[1], data[2] if len(data) > 2 else None
+
+
 def _fingerprint(data: tuple[Any, ...]) -> str:
     """Hash the rows as they are read, which does not depend on how pandas happens to hold them."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            study = Study.of(data[0], data[1], data[2] if len(data) > 2 else None, None)
+            study = Study.of(*_unpacked(data), None)
     except (TypeError, ValueError):
         return joblib.hash(data)
     values = [(name, list(getattr(own, "columns", ())), np.ascontiguousarray(own)) for name, own in study.X.items()]
@@ -124,11 +129,12 @@ class _PackageFinder(pickle.Pickler):
 
 
 def _cell(cell: Cell, data: tuple[Any, ...], model: Any, folds: int) -> Outcome:
+    _, name, seed = cell
     try:
         # The cells already keep every core busy.
         with threadpool_limits(1):
-            groups = data[2] if len(data) > 2 else None
-            return cell, cross_validate(data[0], data[1], {cell[1]: model}, groups=groups, folds=folds, seed=cell[2])
+            X, y, groups = _unpacked(data)
+            return cell, cross_validate(X, y, {name: model}, groups=groups, folds=folds, seed=seed)
     except Exception as error:  # noqa: BLE001 - whatever a user's model raises must not lose the other cells.
         return cell, f"{type(error).__name__}: {error}"
 
@@ -165,9 +171,8 @@ def _gathered(
     names = list(dict.fromkeys([*models, *(name for result in results.values() for name in result.indexes["model"])]))
     shape = first["score"].isel(model=0, repeat=0, drop=True)
     score = xr.full_like(shape, np.nan).expand_dims(dataset=datasets, model=names, seed=seeds).copy()
-    error = xr.DataArray(
-        np.full(score.shape[:3], "", dtype=object), {k: score[k] for k in score.dims[:3]}, score.dims[:3]
-    )
+    cells = {"dataset": datasets, "model": names, "seed": seeds}
+    error = xr.DataArray(np.full(score.shape[:3], "", dtype=object), cells, list(cells))
     # The baselines come from the first model's cells, which are written last.
     for (data, _, seed), result in reversed(results.items()):
         score.loc[data, result.indexes["model"], seed] = result["score"].isel(repeat=0).to_numpy()

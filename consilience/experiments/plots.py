@@ -19,13 +19,15 @@ _STYLE: Any = {"text.parse_math": False, "font.size": 10, "axes.spines.top": Fal
 _MATRIX_CLASSES, _PAIRS, _SHOWN_SOURCES, _SHOWN_STATES = 15, 15, 8, 6
 
 
-def _styled(draw: Callable[_P, Figure]) -> Callable[_P, Figure]:
+def styled(draw: Callable[_P, Figure]) -> Callable[_P, Figure]:
+    """Draw in the style that all figures share."""
+
     @wraps(draw)
-    def styled(*args: _P.args, **kwargs: _P.kwargs) -> Figure:
+    def in_style(*args: _P.args, **kwargs: _P.kwargs) -> Figure:
         with mpl.rc_context(_STYLE):
             return draw(*args, **kwargs)
 
-    return styled
+    return in_style
 
 
 def _figure(height: float, rows: int = 1, columns: int = 1, **options: Any) -> tuple[Figure, Any]:
@@ -47,16 +49,20 @@ def _legend(figure: Figure, ax: Any) -> None:
     figure.legend(ax.lines, _names(line.get_gid() for line in ax.lines), loc="outside right upper", frameon=False)
 
 
+def _mean_accuracy(result: xr.Dataset) -> xr.DataArray:
+    return result["score"].sel(metric="accuracy", condition="sound").mean(["repeat", "fold"])
+
+
 def leading(result: xr.Dataset, sources: int) -> xr.Dataset:
     """Keep the models and the baselines, and only the best few single sources."""
-    accuracy = result["score"].sel(metric="accuracy", condition="sound").mean(["repeat", "fold"]).to_numpy()
+    accuracy = _mean_accuracy(result).to_numpy()
     single = np.flatnonzero(result["role"] == "source")
     return result.isel(
         model=[*np.flatnonzero(result["role"] != "source"), *single[np.argsort(-accuracy[single])[:sources]]]
     )
 
 
-@_styled
+@styled
 def scores(result: xr.Dataset, metric: str = "accuracy") -> Figure:
     """Show one metric of `cross_validate`, with its standard deviation over the folds, in each condition."""
     result = leading(result, _SHOWN_SOURCES)
@@ -73,7 +79,7 @@ def scores(result: xr.Dataset, metric: str = "accuracy") -> Figure:
     return figure
 
 
-@_styled
+@styled
 def top_n(result: xr.Dataset) -> Figure:
     """Show the top-N curves of `cross_validate`, or those of `coquin` with one panel for each correction."""
     curves = spread((leading(result, 3) if "role" in result.coords else result)["top_n"])
@@ -83,7 +89,7 @@ def top_n(result: xr.Dataset) -> Figure:
         for name, mean, std in zip(own.indexes["model"], own["mean"].to_numpy(), own["std"].to_numpy(), strict=True):
             (line,) = ax.plot(own["n"], mean, ".-", gid=name)
             ax.fill_between(own["n"], mean - std, np.minimum(mean + std, 1), color=line.get_color(), alpha=0.12)
-        ax.set(title=title and f"correction: {title}", xlabel="classes listed")
+        ax.set(title=f"correction: {title}" if title else "", xlabel="classes listed")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes[0, 0].set(ylabel="rows whose class is listed")
     axes[0, 0].yaxis.set_major_formatter(PercentFormatter(1))
@@ -91,7 +97,7 @@ def top_n(result: xr.Dataset) -> Figure:
     return figure
 
 
-@_styled
+@styled
 def confusion(counts: xr.DataArray) -> Figure:
     """Show a (truth, decision) matrix or, for many classes, its commonest mistakes."""
     values, classes = counts.transpose("truth", "decision").to_numpy(), _names(counts.indexes["truth"])
@@ -120,7 +126,7 @@ def confusion(counts: xr.DataArray) -> Figure:
     return figure
 
 
-@_styled
+@styled
 def precision_recall(curves: Mapping[str, Any], chosen: Any, share: float, title: str) -> Figure:
     """Show tables of `recall` and `precision`, the `chosen` row of the first, and the class's `share` of all rows."""
     figure = Figure((4.2, 3.9), layout="constrained")
@@ -138,7 +144,7 @@ def precision_recall(curves: Mapping[str, Any], chosen: Any, share: float, title
     return figure
 
 
-@_styled
+@styled
 def calibration(result: xr.Dataset) -> Figure:
     """Show how often each model of `cross_validate` is right at each level of confidence."""
     figure, ax = _figure(3.8)
@@ -152,11 +158,11 @@ def calibration(result: xr.Dataset) -> Figure:
     return figure
 
 
-@_styled
+@styled
 def sources(result: xr.Dataset) -> Figure:
     """Show each source's accuracy alone, and what the first fusion of `cross_validate` loses without it."""
     lost = spread(accuracy_lost(result))
-    accuracy = result["score"].sel(metric="accuracy", condition="sound").mean(["repeat", "fold"])
+    accuracy = _mean_accuracy(result)
     order = np.argsort(-lost["mean"].to_numpy())
     figure, (left, right) = _figure(1.2 + 0.24 * len(order), 1, 2, sharey=True)
     left.barh(range(len(order)), accuracy[result["role"] == "source"][order], color="0.6")
@@ -174,7 +180,7 @@ def accuracy_lost(result: xr.Dataset) -> xr.DataArray:
     return full - result["accuracy_without"]
 
 
-@_styled
+@styled
 def sweep(result: xr.Dataset, metric: str = "accuracy") -> Figure:
     """Show one metric of `sweep` as more sources fail."""
     figure, ax = _figure(3.8)
@@ -183,14 +189,9 @@ def sweep(result: xr.Dataset, metric: str = "accuracy") -> Figure:
     ax.plot(own["k"], own["wrong"], "o-", color="C3", gid="naive Bayes, wrong")
     for at, nu in enumerate(own.indexes["nu"]):
         for normalised, style in {False: "--", True: ":"}.items():
-            name = f"told, ν={nu:g}" + ", normalised" * normalised
-            ax.plot(
-                own["k"],
-                own["told"].sel(nu=nu, normalised=normalised),
-                style,
-                color=f"C{(1, 2, 4, 5)[at % 4]}",
-                gid=name,
-            )
+            name = f"told, ν={nu:g}, normalised" if normalised else f"told, ν={nu:g}"
+            told = own["told"].sel(nu=nu, normalised=normalised)
+            ax.plot(own["k"], told, style, color=f"C{(1, 2, 4, 5)[at % 4]}", gid=name)
     ax.plot(own["k"], own["learned"], "o-", color="C0", linewidth=2.5, gid="BayesFusion, not told")
     ax.set(xlabel="sources that fail", ylabel=metric)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -198,7 +199,7 @@ def sweep(result: xr.Dataset, metric: str = "accuracy") -> Figure:
     return figure
 
 
-@_styled
+@styled
 def accuracy_and_time(result: xr.Dataset) -> Figure:
     """Show the accuracy and the time of the models of `compare_rules` or `compare_approximations`."""
     own = result.isel(model=result["role"] == "model")
@@ -212,7 +213,7 @@ def accuracy_and_time(result: xr.Dataset) -> Figure:
     return figure
 
 
-@_styled
+@styled
 def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
     """Show one decision: what each source reported, beside its forward message, which the others predict."""
     result, forward, given = fusion.infer(X).isel(sample=row), fusion.impute(X).isel(sample=row), fusion.evidence(X)
@@ -245,9 +246,8 @@ def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
         bars(ax, states, {"C0": reported, "C1": forward[name].to_numpy()})
         suspect = name == blamed
         note = f"fault {fault[source]:.2f}" if result["present"][source] else "missing"
-        ax.set_title(
-            f"{_names([name], 14)[0]}: {'suspect, ' * bool(suspect)}{note}", fontsize=10, color="C3" if suspect else "k"
-        )
+        note = f"suspect, {note}" if suspect else note
+        ax.set_title(f"{_names([name], 14)[0]}: {note}", fontsize=10, color="C3" if suspect else "k")
     for ax in axes.flat[len(shown) + 1 :]:
         ax.set_axis_off()
     labels = ["reported", "predicted by the other sources"]
@@ -255,7 +255,7 @@ def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
     return figure
 
 
-@_styled
+@styled
 def spending(curve: xr.Dataset) -> Figure:
     """Draw `plan.curve()`: accuracy against the mean price of a row, beside each source by itself."""
     figure, ax = _figure(4.5)

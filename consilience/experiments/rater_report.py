@@ -10,14 +10,13 @@ from typing import Any
 import xarray as xr
 
 from consilience.core.arguments import read_weights
-from consilience.experiments.reporting import page, rater_sections, sections
+from consilience.experiments.reporting import page, rater_sections
 from consilience.experiments.reporting.rater_study import RaterStudy
 from consilience.models.bayes import BayesFusion
 from consilience.models.learning.crowds import UNIDENTIFIED, rater_sources
 from consilience.models.sources.base import Source
-from consilience.models.storage.file import save
 
-OUTPUTS = "results.nc", page.PAGE, *map(page.file_of, rater_sections.TABLES)
+OUTPUTS = page.OUTPUTS
 # Intervals are drawn while the answers times the classes, and the raters' tables, hold no more numbers than these.
 _MOST_ANSWERED, _MOST_TABLED = 1_000_000, 100_000
 _DRAWS = 400
@@ -64,14 +63,11 @@ def evaluate_raters(
     progress("Writing the report")
     study = RaterStudy(fusion, X, ids, read_weights(sample_weight, fusion.model_.read(X)), bounds)
     findings, parts = rater_sections.findings(study, obstacle), rater_sections.sections(study)
-    findings = [UNIDENTIFIED] * any(str(warning.message) == UNIDENTIFIED for warning in caught) + findings
+    if any(str(warning.message) == UNIDENTIFIED for warning in caught):
+        findings.insert(0, UNIDENTIFIED)
     result.attrs |= {"findings": findings, "commands": dict(commands or {})}
     folder.mkdir(parents=True, exist_ok=True)
-    save(result, folder / OUTPUTS[0])
-    page.write(folder, findings, result.attrs["commands"], parts, "How good the raters are")
-    # A table of an earlier report would pass for one of this.
-    for name in {*rater_sections.TABLES, *sections.TABLES} - {table.name for part in parts for table in part.tables}:
-        (folder / page.file_of(name)).unlink(missing_ok=True)
+    page.write(folder, "How good the raters are", result, parts)
     return result
 
 

@@ -13,8 +13,8 @@ from consilience.experiments.reporting import page, spending
 from consilience.experiments.reporting.assessment import Assessment
 from consilience.experiments.reporting.findings import findings, suggested_thresholds
 from consilience.experiments.reporting.held_out import HeldOut
-from consilience.experiments.reporting.over_time import TIME_TABLES, OverTime
-from consilience.experiments.reporting.sections import TABLES, sections
+from consilience.experiments.reporting.over_time import OverTime
+from consilience.experiments.reporting.sections import sections
 from consilience.experiments.validation import declared_sources, default_models, study_of, validate
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
@@ -23,9 +23,8 @@ from consilience.models.fusion import Fusion
 from consilience.models.inputs import read_sources
 from consilience.models.plans.prices import Prices
 from consilience.models.sources.base import Source
-from consilience.models.storage.file import save
 
-OUTPUTS = "results.nc", page.PAGE, *map(page.file_of, (*TABLES, *TIME_TABLES, spending.TABLE))
+OUTPUTS = page.OUTPUTS
 
 
 def evaluate(
@@ -97,13 +96,10 @@ def evaluate(
         result.attrs["findings"].append(finding)
         parts.insert(-1, section)
     if timed:
-        result.attrs["findings"].insert(1 + bool(seen.leaks), timed.finding())
+        after_headline = 2 if seen.leaks else 1
+        result.attrs["findings"].insert(after_headline, timed.finding())
         parts.insert(0, timed.section())
-    save(result, folder / OUTPUTS[0])
-    page.write(folder, result.attrs["findings"], steps, parts)
-    # A table of an earlier report would pass for one of this.
-    for name in {*TABLES, *TIME_TABLES, spending.TABLE} - {table.name for section in parts for table in section.tables}:
-        (folder / page.file_of(name)).unlink(missing_ok=True)
+    page.write(folder, "Which fusion to use", result, parts)
     return result
 
 
@@ -128,8 +124,13 @@ def _next_steps(
         return {purpose: commands[seen.best], "To answer for new rows:": predict}
     if seen.best not in models:
         return {}
-    declared = ".set_params(sources=sources)" * bool(sources and getattr(models[seen.best], "sources", 0) is None)
-    groups = ", groups=groups" * seen.result.attrs["grouped"]
+    model = models[seen.best]
+    code = repr(model)
+    if sources and hasattr(model, "sources") and model.sources is None:
+        code += ".set_params(sources=sources)"
     if timed:
-        groups = ", sequences=sequences" + ", times=times" * (timed.recordings.times is not None)
-    return {purpose: f"{models[seen.best]!r}{declared}.fit(X, y{groups})"}
+        keywords = ["sequences"] if timed.recordings.times is None else ["sequences", "times"]
+    else:
+        keywords = ["groups"] if seen.result.attrs["grouped"] else []
+    arguments = ", ".join(["X", "y", *(f"{name}={name}" for name in keywords)])
+    return {purpose: f"{code}.fit({arguments})"}

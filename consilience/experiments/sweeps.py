@@ -1,6 +1,7 @@
 """Make more and more sources fail, as in Buonanno et al. (2021)."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import combinations
 from math import comb
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from consilience.core.numerics import Array, Floats
+from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.states import state_array
 from consilience.experiments.folds import Fold, Inputs, Study, replaced, take
 from consilience.experiments.metrics import METRICS, measure
@@ -59,11 +60,13 @@ def sweep(
         prior = "uniform" if published else "learn"
     parts = 5 if study.groups is None else min(5, len(np.unique(study.groups)))
     settings: dict[str, Any] = {"max_subsets": max_subsets, "draws": draws, "may_hit": may_hit, "prior": prior}
-    return sweep_fold(next(study.folds(parts, seed)), nu, **settings).assign_attrs(study.notes(parts, seed, **settings))
+    return _sweep_fold(next(study.folds(parts, seed)), nu, **settings).assign_attrs(
+        study.notes(parts, seed, **settings)
+    )
 
 
-def sweep_fold(
-    fold: Fold, nu: Sequence[float], *, max_subsets: int, draws: int, may_hit: bool = True, prior: Any = "learn"
+def _sweep_fold(
+    fold: Fold, nu: Sequence[float], *, max_subsets: int, draws: int, may_hit: bool, prior: Any
 ) -> xr.Dataset:
     if max_subsets < 1 or draws < 1:
         raise ValueError(f"max_subsets is {max_subsets} and draws is {draws}. Each must be at least 1.")
@@ -78,19 +81,24 @@ def sweep_fold(
         repeated = np.tile(np.arange(rows), len(subsets) * draws)
         sound, truth = take(test, repeated), fold.truth[repeated]
         wrong = replaced(sound, failed, {name: _errors(naive, name, sound, may_hit, rng) for name in names})
-
-        def score(model: BayesFusion, X: Inputs, truth: Any = truth, **options: Any) -> Floats:
-            result = model.infer(X, **options)
-            scores = measure(truth, result["probability"].to_numpy(), None, result["log_likelihood"].to_numpy())
-            return scores.to_numpy() / np.where(scores["metric"] == "uncertain", len(truth) / rows, 1)
-
+        score = partial(_score, truth=truth, copies=len(subsets) * draws)
         doubts = [{name: np.where(bad, value, 1.0) for name, bad in failed.items()} for value in nu]
         found["missing"].append(score(naive, replaced(sound, failed, None)))
         found["wrong"].append(score(naive, wrong))
         found["told"].append([[score(naive, wrong, nu=d, normalise=how) for how in (None, "rest")] for d in doubts])
         found["learned"].append(score(learned, wrong))
-    variables = {name: (("k", *("nu", "normalised") * (name == "told"), "metric"), v) for name, v in found.items()}
+    variables = {
+        name: (("k", "nu", "normalised", "metric") if name == "told" else ("k", "metric"), values)
+        for name, values in found.items()
+    }
     return xr.Dataset(variables, {"k": sizes, "nu": list(nu), "normalised": [False, True], "metric": METRICS})
+
+
+def _score(model: BayesFusion, X: Inputs, *, truth: Integers, copies: int, **options: Any) -> Floats:
+    """Measure a batch that holds the test rows so many times. `uncertain`, the only count, is that of one copy."""
+    result = model.infer(X, **options)
+    scores = measure(truth, result["probability"].to_numpy(), None, result["log_likelihood"].to_numpy())
+    return scores.to_numpy() / np.where(scores["metric"] == "uncertain", copies, 1)
 
 
 def _subsets(sources: int, k: int, most: int, rng: np.random.Generator) -> Array:

@@ -11,15 +11,16 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from consilience.core.numerics import Floats
+from consilience.experiments.plots import styled
 
 _CONDITIONS = {"sound": "#dfe5e2", "unrelated": "#d55e00", "frozen": "#0050a0", "missing": "#ffffff"}
 # Beyond these sizes the picture shows only what matters most.
 _MOST_COLUMNS, _MOST_SOURCES, _MOST_CLASSES = 1500, 16, 20
 # Any source has about this chance of having failed, before any evidence. It is drawn as sound.
 _NO_NEWS = 0.15
-_STYLE: Any = {"text.parse_math": False, "font.size": 10}
 
 
+@styled
 def timeline(result: xr.Dataset, y: Any = None, *, title: str = "") -> Figure:
     """Draw the rows of a `result` of `infer(..., sequences=...)` from left to right, under their true classes `y`."""
     if "health" not in result or not result.sizes["sample"]:
@@ -34,21 +35,22 @@ def timeline(result: xr.Dataset, y: Any = None, *, title: str = "") -> Figure:
     starts = np.unique(np.arange(_MOST_COLUMNS) * rows // _MOST_COLUMNS)
     counts = np.bincount(codes[codes >= 0], minlength=len(labels))
     named = np.sort(np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), _MOST_CLASSES)])
+    # A class that the key does not name is grey. The last colour, white, is for a row with no class.
     palette, own = np.full((len(labels) + 1, 3), 0.6), _class_colours()
-    palette[named], palette[-1] = own[named] if len(labels) <= _MOST_CLASSES else own[: len(named)], 1
+    palette[named] = own[named] if len(labels) <= _MOST_CLASSES else own[: len(named)]
+    palette[-1] = 1
     shown = np.sort(np.argsort(-result["fault"].sum("sample").to_numpy(), kind="stable")[:_MOST_SOURCES])
     health = _health_colours(result.isel(source=shown), starts)
 
-    with mpl.rc_context(_STYLE):
-        figure = Figure((9, 1.5 + 0.3 * (len(bands) + len(shown)) + 0.22 * (len(named) // 5)), layout="constrained")
-        above, below = figure.subplots(2, sharex=True, height_ratios=[len(bands), len(shown)])
-        _bands(above, palette[codes[:, starts]], list(bands), rows)
-        _bands(below, health, result.indexes["source"][shown], rows)
-        below.set_xlabel("Row")
-        above.tick_params(bottom=False)
-        keys = {str(labels[at])[:24]: palette[at] for at in named}
-        _key(figure, keys, "outside upper center", title[:80])
-        _key(figure, _CONDITIONS, "outside lower center")
+    figure = Figure((9, 1.5 + 0.3 * (len(bands) + len(shown)) + 0.22 * (len(named) // 5)), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=[len(bands), len(shown)])
+    _bands(above, palette[codes[:, starts]], list(bands), rows)
+    _bands(below, health, result.indexes["source"][shown], rows)
+    below.set_xlabel("Row")
+    above.tick_params(bottom=False)
+    keys = {str(labels[at])[:24]: palette[at] for at in named}
+    _key(figure, keys, "outside upper center", title[:80])
+    _key(figure, _CONDITIONS, "outside lower center")
     return figure
 
 

@@ -153,3 +153,19 @@ def test_counts_are_evaluated_as_rows_and_old_tables_do_not_linger():
     run("evaluate counts.csv --target truth --weight n --folds 2 --engine bayes -o out")
     assert cs.load("out/results.nc").attrs["rows"] == 100
     assert {path.name for path in Path("out").iterdir()} <= set(experiments.report.OUTPUTS) - {"report-thresholds.csv"}
+
+
+def test_a_table_of_the_report_on_raters_does_not_linger_beside_one_with_labels():
+    Path("out").mkdir()
+    Path("out/report-raters.csv").write_text("old")
+    table = votes()
+    evaluated(table[["a", "b", "c"]], table["truth"])
+    assert not Path("out/report-raters.csv").exists()
+
+
+def test_a_report_on_raters_never_removes_its_own_input():
+    Path("out").mkdir()
+    votes(name="out/report-rows.csv")
+    refused = run("evaluate out/report-rows.csv --id id -o out", fails=True)
+    assert "is also an input" in refused.stderr
+    assert Path("out/report-rows.csv").exists()

@@ -94,15 +94,15 @@ class Assessment:
         Sources that repeat each other can each be spared, but not all. So they are dropped one after another, the
         least useful first, for as long as the loss is negligible.
         """
-        whole, names = self.guesses(self.best), self.fused_sources
-        gaps = [self.yardstick.gap(whole, self.held_out.without(self.best, [name])) for name in names]
+        names = self.fused_sources
+        gaps = [self.loss_without([name]) for name in names]
         table = pd.DataFrame(gaps, pd.Index(names, name="source"), ["lost", "error"])
         table["alone"] = self.scores["sound"].reindex(map(alone, names)).to_numpy()
         table["missing"] = [1 - self.readings[name].present().mean() for name in names]
         table["verdict"] = [NEEDED if gap.is_clear else COVERED for gap in gaps]
         table = table.sort_values(["lost", "alone"], ascending=False)
         dropped: list[str] = []
-        for name in table.index[:0:-1]:
+        for name in reversed(table.index[1:]):
             if table["lost"][name] < NEGLIGIBLE and self.loss_without([*dropped, name]).size < NEGLIGIBLE:
                 dropped.append(name)
         table.loc[dropped, "verdict"] = SPARE

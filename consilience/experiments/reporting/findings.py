@@ -22,8 +22,9 @@ def _leaks(seen: Assessment) -> str | None:
     if not seen.leaks:
         return None
     name, *others = seen.leaks
+    likewise = f"Likewise {listing(others)}. " if others else ""
     return (
-        f"{name!r} is likely a leak: {seen.leaks[name]}. {f'Likewise {listing(others)}. ' * bool(others)}A column that "
+        f"{name!r} is likely a leak: {seen.leaks[name]}. {likewise}A column that "
         "is filled in once the class is known makes every figure here too good. If so, evaluate again with --ignore "
         f"{shlex.quote(','.join(seen.leaks))}."
     )
@@ -33,7 +34,7 @@ def _headline(seen: Assessment) -> str:
     commonest = f"the commonest class, {show(seen.classes[seen.held_out.counts.argmax()])},"
     plain, own = seen.accuracy(COMMONEST), seen.accuracy(seen.best)
     if not len(seen.rare):
-        opening = f"Use {seen.best}. It" if is_recommended(seen) else seen.best
+        opening = f"Use {seen.best}. It" if _is_recommended(seen) else seen.best
         return (
             f"{opening} was right on {own:.1%} of {len(seen.truth):,} rows that it had not seen. Always naming "
             f"{commonest} is right on {plain:.1%}."
@@ -50,7 +51,7 @@ def _headline(seen: Assessment) -> str:
     )
 
 
-def is_recommended(seen: Assessment) -> bool:
+def _is_recommended(seen: Assessment) -> bool:
     """Whether the best model is worth using as it stands: nothing leaks, and nothing simpler clearly beats it."""
     beaten = any(seen.gap(seen.leader(role), seen.best).is_clear for role in ("baseline", "source"))
     return seen.is_informative and not (seen.leaks or beaten)
@@ -67,10 +68,8 @@ def _better(seen: Assessment) -> list[tuple[object, float, int, int]]:
     counts, better = seen.confusion.to_numpy(), []
     chosen = seen.thresholds[seen.thresholds["aim"] == SUGGESTED][["class", "threshold", "caught", "false alarms"]]
     for at, (label, threshold, caught, alarms) in zip(seen.rare[:_MOST_NAMED], chosen.to_numpy(object), strict=False):
-        f1, usual = (
-            2 * caught / (caught + alarms + counts[at].sum()),
-            2 * counts[at, at] / (counts + counts.T)[at].sum(),
-        )
+        f1 = 2 * caught / (caught + alarms + counts[at].sum())
+        usual = 2 * counts[at, at] / (counts[at].sum() + counts[:, at].sum())
         if f1 > usual + _WORTH_HAVING:
             better.append((label, threshold, caught, alarms))
     return better
@@ -107,7 +106,8 @@ def _fusing(seen: Assessment) -> str:
     if seen.gap(seen.best, single).size > _WORTH_HAVING:
         return f"Fusing may help, but these rows are too few to be sure: the {measure} is {figures}."
     wrong = seen.scores["one wrong"]
-    guards = " The other sources are a guard against its failing." * bool(wrong[seen.best] > wrong[single] + NEGLIGIBLE)
+    is_guarded = wrong[seen.best] > wrong[single] + NEGLIGIBLE
+    guards = " The other sources are a guard against its failing." if is_guarded else ""
     return f"Fusing does not help to speak of while all sources are sound: the {measure} is {figures}.{guards}"
 
 
@@ -115,7 +115,7 @@ def _rivals(seen: Assessment) -> str | None:
     if not seen.is_informative or len(seen.readings) == 1:
         return None
     rival, scores = seen.leader("baseline"), seen.scores
-    sound, (_, missing, wrong) = scores["sound"][rival], scores.loc[seen.best].iloc[:3]
+    sound, missing, wrong = scores["sound"][rival], scores["one missing"][seen.best], scores["one wrong"][seen.best]
     if rival == seen.best:
         return None
     if seen.gap(rival, seen.best).is_clear:
@@ -145,8 +145,9 @@ def _sources(seen: Assessment) -> str | None:
         return f"{first} None can be dropped for less than half a point."
     names = listing(spare[::-1], _MOST_NAMED)
     single = seen.leader("source").removesuffix(" alone")
-    repeated = f" Though {single!r} is the best alone, the others repeat what it says." * (single in spare)
-    return f"{first} {names} can be dropped{' together' * (len(spare) > 1)} for less than half a point.{repeated}"
+    repeated = f" Though {single!r} is the best alone, the others repeat what it says." if single in spare else ""
+    together = " together" if len(spare) > 1 else ""
+    return f"{first} {names} can be dropped{together} for less than half a point.{repeated}"
 
 
 def _weak_class(seen: Assessment) -> str | None:

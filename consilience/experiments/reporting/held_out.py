@@ -45,10 +45,11 @@ class HeldOut:
 
     def last(self, model: str) -> Any:
         """Return a model as the last fold fitted it."""
-        return self._folds[-1][1][model][0]
+        _, fitted = self._folds[-1]
+        return fitted[model][0]
 
     def sources_of(self, model: str) -> list[str]:
-        return list(getattr(self._folds[0][1][model][0], "sources_", ()))
+        return list(getattr(self.last(model), "sources_", ()))
 
     def without(self, model: str, sources: Collection[str]) -> Guesses:
         parts = []
@@ -62,7 +63,8 @@ class HeldOut:
         """Return each row's conflict, and the sources that spoke most for and against the fusion's decision."""
         parts = []
         for _, fitted in self._folds:
-            result = fitted[model][0].infer(fitted[model][1])
+            fusion, test = fitted[model]
+            result = fusion.infer(test)
             names, support = np.array([*result.indexes["source"], ""], dtype=object), result["support"].to_numpy()
             sides = {
                 side: names[np.where((sign * support).max(axis=1) > 0, (sign * support).argmax(axis=1), -1)]

@@ -13,7 +13,7 @@ from sklearn.model_selection import GroupKFold
 
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.wording import counted, show
-from consilience.experiments.folds import take
+from consilience.experiments.folds import inputs_of, take
 from consilience.experiments.reporting.page import COUNT, PERCENT, Chart, Section, Table
 from consilience.experiments.timelines import timeline
 from consilience.models.bayes import BayesFusion
@@ -23,7 +23,6 @@ from consilience.models.sources.base import Source
 from consilience.models.sources.problem import Problem, resolve
 from consilience.models.trust.messages import LEAST_MESSAGE
 
-TIME_TABLES = "time", "failures"
 _WAYS = "row by row", "from earlier rows", "looking ahead too"
 _MOST_TIMELINES = 3
 
@@ -40,10 +39,10 @@ class OverTime:
     episodes: pd.DataFrame | None = None
 
     @classmethod
-    def of(cls, X: Any, y: Any, sources: Mapping[str, Source] | None, ids: Any, **rows: Any) -> Self:
-        """`rows` are the `groups`, `sequences` and `times`."""
-        problem = resolve(X, y, sources, groups=rows["groups"])
-        problem, recordings = in_recordings(problem, rows["sequences"], rows["times"])
+    def of(
+        cls, X: Any, y: Any, sources: Mapping[str, Source] | None, ids: Any, *, groups: Any, sequences: Any, times: Any
+    ) -> Self:
+        problem, recordings = in_recordings(resolve(X, y, sources, groups=groups), sequences, times)
         if problem.training.groups is None:
             raise ValueError("The recordings are too short to hold any out. Evaluate them row by row.")
         return cls(problem, recordings, problem.batch.index if ids is None else pd.Index(ids))
@@ -64,16 +63,14 @@ class OverTime:
 
     def tried(self, fusion: BayesFusion, folds: int, progress: Callable[[str], None] | None) -> Self:
         training, recordings, groups = self.problem.training, self.recordings, self.groups.to_numpy()
-        X = {
-            name: pd.DataFrame(own.values, columns=own.fields) if own.fields else own.values
-            for name, own in self.problem.readings.items()
-        }
-        y = self.labels
+        X, y = inputs_of(self.problem), self.labels
         recording = recordings.restored(recordings.numbers)
+        # A recording that spans several groups is cut into one sequence for each.
         stretch = recording * (groups.max() + 1) + groups
         times = None if recordings.times is None else recordings.restored(recordings.times)
         fusion = clone(fusion).set_params(sources=fusion.sources or self.problem.sources)
-        probabilities, parts = np.empty((len(_WAYS), len(y), len(training.classes))), []
+        probabilities = np.empty((len(_WAYS), len(y), len(training.classes)))
+        answers, failures = [], []
         for number, (fit, test) in enumerate(GroupKFold(folds).split(groups, groups=groups), start=1):
             if progress:
                 progress(f"Over time, fold {number} of {folds}")
@@ -90,17 +87,11 @@ class OverTime:
                 probabilities[0, test] = fusion.predict_proba(rows)
                 probabilities[1, test] = fusion.predict_proba(rows, **timing, look_ahead=False)
             probabilities[2, test] = result["probability"]
-            parts.append(
-                (
-                    result[["decision", "present", "fault", "health", "probability"]].assign_coords(sample=test),
-                    _placed(result, test),
-                )
-            )
-        episodes = pd.concat([episodes for _, episodes in parts]).sort_values(
-            ["rows", "first"], ascending=[False, True]
-        )
+            answers.append(result[["decision", "present", "fault", "health", "probability"]].assign_coords(sample=test))
+            failures.append(_placed(result, test))
+        episodes = pd.concat(failures).sort_values(["rows", "first"], ascending=[False, True])
         episodes["sequence"] = recordings.names[recording[episodes["first"].to_numpy(int)]]
-        result = xr.concat([part for part, _ in parts], "sample").sortby("sample")
+        result = xr.concat(answers, "sample").sortby("sample")
         return replace(self, probabilities=probabilities, result=result, episodes=episodes)
 
     def scores(self) -> pd.DataFrame:
@@ -139,7 +130,7 @@ class OverTime:
         if len(episodes := pd.DataFrame(self.episodes)):
             ids: Array = self.ids.to_flat_index().to_numpy()
             episodes = episodes.assign(**{end: ids[episodes[end].to_numpy(int)] for end in ("first", "last")})
-            shown = episodes.drop(columns=["recovered", *["sequence"] * (len(names) == 1)])
+            shown = episodes.drop(columns=["recovered", "sequence"] if len(names) == 1 else ["recovered"])
             tables.append(Table(name="failures", frame=shown, formats={"rows": COUNT}, most_rows=10))
         return Section(
             "Over time",

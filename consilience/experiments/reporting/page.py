@@ -10,12 +10,22 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 import pandas as pd
+import xarray as xr
 from matplotlib.figure import Figure
 
 from consilience.core.files import replacing
 from consilience.core.sheets import write_csv
+from consilience.models.storage.file import save
 
-PAGE = "report.html"
+RESULTS, PAGE = "results.nc", "report.html"
+_TABLE_FILE = "report-{}.csv"
+_OF_MODELS = "thresholds", "curves", "models", "sources", "classes", "confusion", "rows", "confidence", "top"
+_OF_TIME_AND_PRICES = "time", "failures", "spending"
+_OF_RATERS = "raters", "rates", "sensitivity", "prevalence", "pairs", "items"
+#: The names of all tables that any report may write.
+TABLES = *_OF_MODELS, *_OF_TIME_AND_PRICES, *_OF_RATERS
+#: Every file that a report may replace or remove.
+OUTPUTS = RESULTS, PAGE, *map(_TABLE_FILE.format, TABLES)
 PERCENT, COUNT, POINTS = "{:.1%}", "{:,}", "{:+z.1f}"
 
 
@@ -45,7 +55,7 @@ class Table:
 
     @property
     def file(self) -> str:
-        return file_of(self.name)
+        return _TABLE_FILE.format(self.name)
 
     def rows(self) -> list[list[Cell]]:
         shown = self.frame[: self.most_rows].astype(object)
@@ -82,24 +92,20 @@ class Section:
     tables: Sequence[Table] = ()
 
 
-def file_of(table: str) -> str:
-    return f"report-{table}.csv"
-
-
-def write(
-    folder: Path,
-    findings: Sequence[str],
-    commands: Mapping[str, str],
-    sections: Sequence[Section],
-    title: str = "Which fusion to use",
-) -> None:
-    """`commands` are shown below the `findings`, each under what it is for."""
+def write(folder: Path, title: str, result: xr.Dataset, sections: Sequence[Section]) -> None:
+    """The page opens with the `findings` of the result, and then its `commands`, each under what it is for."""
+    save(result, folder / RESULTS)
+    findings, commands = result.attrs["findings"], result.attrs["commands"]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("consilience.experiments.reporting", "."), autoescape=True
     )
     page = environment.get_template(PAGE).render(title=title, findings=findings, commands=commands, sections=sections)
-    for table in (table for section in sections for table in section.tables):
+    tables = [table for section in sections for table in section.tables]
+    for table in tables:
         with replacing(folder / table.file) as partial, partial.open("wb") as file:
             write_csv([table.frame.round(6).rename(columns=str)], file)
     with replacing(folder / PAGE) as partial:
         partial.write_text(page, encoding="utf-8")
+    # A table of an earlier report would pass for one of this.
+    for name in set(TABLES) - {table.name for table in tables}:
+        (folder / _TABLE_FILE.format(name)).unlink(missing_ok=True)

@@ -1,18 +1,16 @@
 """The findings and sections of the report on raters."""
 
-import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from consilience.core.wording import counted, listing, show
+from consilience.experiments import plots
 from consilience.experiments.reporting import rater_study as terms
 from consilience.experiments.reporting.page import COUNT, PERCENT, Chart, Section, Table
 from consilience.experiments.reporting.rater_study import RaterStudy
 
-#: The names of all tables that this report may write.
-TABLES = "raters", "rates", "sensitivity", "confusion", "prevalence", "pairs", "items"
 _SHOWN_RATERS, _SHOWN_CLASSES, _PAIRED_RATERS = 30, 12, 12
 _MOST_CONFUSION_ROWS = 200_000
 
@@ -40,7 +38,9 @@ def findings(study: RaterStudy, without_intervals: str) -> list[str]:
         for note, text in notes.items()
         if len(own := raters["rater"][raters["note"] == note])
     ]
-    lines += named or ["No rater seems to be guessing."] * bool(len(judged))
+    lines += named
+    if len(judged) and not named:
+        lines.append("No rater seems to be guessing.")
     if few := len(raters) - len(judged):
         lines.append(f"{counted(few, 'rater')} gave too few answers to judge, and got rates near the typical ones.")
     agreement, alpha = study.agreement
@@ -58,7 +58,7 @@ def findings(study: RaterStudy, without_intervals: str) -> list[str]:
         if expert + another
         else f"Every item is at least {terms.SURE:.0%} sure."
     )
-    return lines + [without_intervals] * bool(without_intervals)
+    return [*lines, without_intervals] if without_intervals else lines
 
 
 def sections(study: RaterStudy) -> list[Section]:
@@ -73,42 +73,33 @@ def _ranges(study: RaterStudy) -> str:
     return "" if study.bounds is None else " From and to bound a 90% credible interval."
 
 
+def _is_poor(raters: pd.DataFrame) -> pd.Series:
+    return raters["note"].isin([terms.GUESSING, terms.CONTRARY])
+
+
 def _raters(study: RaterStudy) -> Section:
     raters = study.raters
     formats = _percentages(raters) | {"answers": COUNT, "skill": "{:z.2f}"}
-    tables = [
-        Table(
-            name="raters",
-            frame=raters,
-            formats=formats,
-            marked=np.flatnonzero(raters["note"].isin([terms.GUESSING, terms.CONTRARY])),
-        )
-    ]
+    table = Table(name="raters", frame=raters, formats=formats, marked=np.flatnonzero(_is_poor(raters)))
     return Section(
         "Who is right, and who is guessing",
         "Accuracy is the share of a rater's answers that are right. Skill is 1 for a rater who is never wrong, and 0 "
         "for one whose answers have nothing to do with the item, even if they always name the commonest class. "
         f"Agreement is how often another rater of the same item says the same.{_ranges(study)}",
         [Chart(_accuracies(raters), "The accuracy of each rater")],
-        tables,
+        [table],
     )
 
 
 def _classes(study: RaterStudy) -> Section:
     rates, order = study.rates, study.raters.index.to_numpy()
-    matrix = pd.DataFrame(rates["sensitivity"].to_numpy()[order], columns=[f"finds {c}" for c in study.fusion.classes_])
-    shades, few = matrix.to_numpy(), 2 < rates.sizes["label"] <= _SHOWN_CLASSES
-    matrix.insert(0, "rater", rates["rater"].to_numpy()[order])
-    tables = [
-        Table(
-            name="sensitivity",
-            frame=matrix,
-            formats=_percentages(matrix),
-            shades=shades**2,
-        ),
-        Table(name="rates", frame=study.by_class, formats=_percentages(study.by_class)),
-    ]
-    tables = tables if few else tables[1:]
+    tables = []
+    if 2 < rates.sizes["label"] <= _SHOWN_CLASSES:
+        sensitivity = rates["sensitivity"].to_numpy()[order]
+        matrix = pd.DataFrame(sensitivity, columns=[f"finds {label}" for label in study.fusion.classes_])
+        matrix.insert(0, "rater", rates["rater"].to_numpy()[order])
+        tables.append(Table(name="sensitivity", frame=matrix, formats=_percentages(matrix), shades=sensitivity**2))
+    tables.append(Table(name="rates", frame=study.by_class, formats=_percentages(study.by_class)))
     if rates["confusion"].size <= _MOST_CONFUSION_ROWS:
         confusion = rates["confusion"].to_series().rename("share").reset_index().rename(columns={"label": "class"})
         tables.append(Table(name="confusion", frame=confusion, most_rows=0))
@@ -163,21 +154,22 @@ def _items(study: RaterStudy) -> Section:
     )
 
 
+@plots.styled
 def _accuracies(raters: pd.DataFrame) -> Figure:
     """A line for each rater if they are few, and else a dot, against how many answers they gave."""
-    colours = np.where(raters["note"].isin([terms.GUESSING, terms.CONTRARY]), "C3", "C0")
-    with mpl.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        few = len(raters) <= _SHOWN_RATERS
-        figure = Figure((4.6, 1 + 0.25 * len(raters) if few else 3.5), layout="constrained")
-        ax, places = figure.subplots(), -np.arange(len(raters)) if few else raters["answers"]
-        ax.scatter(raters["accuracy"], places, 25 if few else 10, colours, zorder=3)
-        if few:
-            ax.set_yticks(places, [str(name)[:24] for name in raters["rater"]])
-            ax.set_ylim(0.5 - len(raters), 0.5)
-        else:
-            ax.set(yscale="log", ylabel="answers")
-        if few and "accuracy from" in raters:
+    colours, few = np.where(_is_poor(raters), "C3", "C0"), len(raters) <= _SHOWN_RATERS
+    figure = Figure((4.6, 1 + 0.25 * len(raters) if few else 3.5), layout="constrained")
+    ax = figure.subplots()
+    if few:
+        places = -np.arange(len(raters))
+        ax.scatter(raters["accuracy"], places, 25, colours, zorder=3)
+        ax.set_yticks(places, [str(name)[:24] for name in raters["rater"]])
+        ax.set_ylim(0.5 - len(raters), 0.5)
+        if "accuracy from" in raters:
             ax.hlines(places, raters["accuracy from"], raters["accuracy to"], colours.tolist())
-        ax.set_xlabel("accuracy (red: guessing, or mostly wrong)" if "C3" in colours else "accuracy")
-        ax.xaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        ax.scatter(raters["accuracy"], raters["answers"], 10, colours, zorder=3)
+        ax.set(yscale="log", ylabel="answers")
+    ax.set_xlabel("accuracy (red: guessing, or mostly wrong)" if "C3" in colours else "accuracy")
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
     return figure

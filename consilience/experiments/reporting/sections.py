@@ -11,8 +11,6 @@ from consilience.experiments.metrics import by_class
 from consilience.experiments.reporting.assessment import COMMONEST, SUGGESTED, Assessment
 from consilience.experiments.reporting.page import COUNT, PERCENT, POINTS, Chart, Section, Table
 
-#: The names of all tables that a report may write.
-TABLES = "thresholds", "curves", "models", "sources", "classes", "confusion", "rows", "confidence", "top"
 _MOST_CURVES, _MATRIX_CLASSES = 4, 12
 _CONFIDENCES = 0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99
 
@@ -62,13 +60,15 @@ def _models(seen: Assessment) -> Section:
     }
     frame = pd.DataFrame(columns, scores.index).rename_axis("model").reset_index()
     formats = dict.fromkeys(columns, PERCENT) | {"points ahead": POINTS, "±": "{:.1f}", "log loss": "{:.3f}"}
-    meaning = (
-        "Accuracy would hide the rare class, so models are ranked by average precision: the share of alarms that are "
-        "true, averaged over all thresholds. "
-    )
+    meaning = ""
+    if len(seen.rare):
+        meaning = (
+            "Accuracy would hide the rare class, so models are ranked by average precision: the share of alarms that "
+            "are true, averaged over all thresholds. "
+        )
     return Section(
         "The models side by side",
-        f"{meaning * bool(len(seen.rare))}Points are counted from {seen.best}; a difference under twice its ± may be "
+        f"{meaning}Points are counted from {seen.best}; a difference under twice its ± may be "
         "chance. Then one source in each row goes missing, or silently gives another row's reading. A lower log loss "
         "means better probabilities. The baselines are the mean and the product of the sources' probabilities, and "
         "stacking, a logistic regression on them.",
@@ -83,7 +83,8 @@ def _sources(seen: Assessment) -> Section | None:
         return None
     table = seen.sources
     columns = {"points lost without it": 100 * table["lost"], "±": 100 * table["error"], "alone": table["alone"]}
-    columns |= {"missing": table["missing"]} if table["missing"].any() else {}
+    if table["missing"].any():
+        columns["missing"] = table["missing"]
     formats = dict.fromkeys(columns, PERCENT) | {"points lost without it": "{:z.1f}", "±": "{:.1f}"}
     text = f"The {seen.yardstick.name} of each source alone, and what {seen.best} loses when only that one is absent."
     if seen.leaks:
@@ -193,20 +194,20 @@ def _method(seen: Assessment) -> Section:
     notes = seen.result.attrs
     unread = (~np.any([own.present() for own in seen.readings.values()], axis=0)).sum()
     versions = ", ".join(f"{name} {number}" for name, number in notes["versions"].items())
+    grouped = " and with each group in one fold" if notes["grouped"] else ""
+    undecided = f"Rows with no reading ({unread:,}) count here as {COMMONEST}, though predict leaves them undecided. "
     return Section(
         "Method",
         f"{notes['folds']}-fold cross-validation of {notes['rows']:,} rows, stratified by class"
-        f"{' and with each group in one fold' * notes['grouped']}, with the seed {notes['seed']}. Every figure is for "
+        f"{grouped}, with the seed {notes['seed']}. Every figure is for "
         "rows that the model had not seen, and each ± is a standard error by the jackknife. The choice of model weighs "
         "sound rows four times as much as those with one source missing, or one wrong; of models within a standard "
         "error of the winner, it takes the first. "
-        + f"Rows with no reading ({unread:,}) count here as {COMMONEST}, though predict leaves them undecided. "
-        * bool(unread)
-        + f"results.nc has the scores of every fold. {versions}.",
+        f"{undecided if unread else ''}results.nc has the scores of every fold. {versions}.",
     )
 
 
-#: Each gives a section, or None where it has nothing to say. The name of a new table also goes in `TABLES`.
+#: Each gives a section, or None where it has nothing to say. The name of a new table also goes in `page.TABLES`.
 SECTIONS: list[Callable[[Assessment], Section | None]] = [
     _thresholds,
     _models,

@@ -10,7 +10,6 @@ from consilience.experiments import plots
 from consilience.experiments.reporting.page import PERCENT, Chart, Section, Table
 from consilience.models.fusion import Fusion
 
-TABLE = "spending"
 # An accuracy this close to that of all sources is as good.
 _NEARLY = 0.003
 
@@ -25,7 +24,7 @@ def spending(fusion: Fusion, prices: Any) -> tuple[str, Section]:
         "A plan asks one source at a time, and stops where more would not repay its price. Each point is one budget, "
         "on held-out rows of the last fold's model. In Python, fusion.plan(prices, budget=...) makes the plan.",
         [Chart(plots.spending(curve), "Accuracy against the mean price of a row")],
-        [Table(name=TABLE, frame=frame, formats={"mean price": "{:.3g}", "accuracy": PERCENT}, bar="accuracy")],
+        [Table(name="spending", frame=frame, formats={"mean price": "{:.3g}", "accuracy": PERCENT}, bar="accuracy")],
     )
     return _finding(curve, float(plan.prices.fees.sum())), section
 

@@ -45,9 +45,15 @@ class Gap(NamedTuple):
 def rare_classes(counts: Integers) -> Integers:
     """Return the positions of the classes that accuracy would overlook, the one with most rows first."""
     shares = counts / counts.sum()
-    is_rare = shares < (shares.max() if shares.max() >= _DOMINANT else _RARE * ((counts > 0).sum() <= _FEW_CLASSES))
+    if shares.max() >= _DOMINANT:
+        limit = shares.max()
+    elif np.count_nonzero(counts) <= _FEW_CLASSES:
+        limit = _RARE
+    else:
+        limit = 0
+    is_rare = (counts > 0) & (shares < limit)
     order = np.argsort(-counts, kind="stable")
-    return order[(is_rare & (counts > 0))[order]][:_MOST_RARE]
+    return order[is_rare[order]][:_MOST_RARE]
 
 
 @dataclass(frozen=True)
