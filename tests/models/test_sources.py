@@ -147,6 +147,18 @@ def test_features_report_only_on_rows_and_groups_held_out(group_size):
     assert sorted(Spy.asked) == [(group, False) for group in groups]
 
 
+@pytest.mark.parametrize("groups", [2, 3])
+def test_held_out_groups_are_reported_with_the_confidence_of_new_ones(groups):
+    for rng in map(np.random.default_rng, range(5)):
+        group = np.repeat(np.arange(groups + 20), [80] * groups + [25] * 20)
+        y, fit = rng.integers(4, size=len(group)), group < groups
+        means = rng.normal(0, 0.6, (4, 6)) + rng.normal(0, 0.8, (groups + 20, 4, 6))
+        X = rng.normal(means[group, y], 0.6)
+        fusion = alone(cs.Features(), X[fit], y[fit], groups=group[fit])
+        held_out, new = fusion.training_.held_out().probabilities, fusion.source_probabilities({"s": X[~fit]}).values
+        assert held_out.max(axis=2).mean() == pytest.approx(new.max(axis=2).mean(), abs=0.15)
+
+
 def test_a_classifier_that_memorises_noise_is_seen_to_be_useless():
     noise = np.random.default_rng(0).normal(size=(400, 5))
     assert alone(cs.Features(KNeighborsClassifier(1)), noise).summary()["accuracy"] < 0.6

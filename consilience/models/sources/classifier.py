@@ -49,7 +49,8 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         self.landmarks = landmarks
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, blend: Any = None) -> Self:
+        """With the `blend_` of another fit as `blend`, the two are sure of themselves on the same scale."""
         X, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         weights = _check_sample_weight(sample_weight, X)
@@ -68,26 +69,12 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         self.scale_ = np.where(spread > 1e-12 * np.abs(self.mean_), spread, 1)
         X = (X - self.mean_) / self.scale_
         rows = self._choose_landmarks(labels)
-        # Groups are left out whole, a few at a time, if there are several. Otherwise each row is.
-        blocks = (
-            np.unique(np.zeros(len(X)) if groups is None else np.asarray(groups)[kept], return_inverse=True)[1]
-            % _BLOCKS
-        )
-        if blocks.any():
-            linear = np.zeros((len(X), len(counts)))
-            for block in np.unique(blocks):
-                self._fit_linear(X[blocks != block], labels[blocks != block], weights[blocks != block])
-                linear[blocks == block] = X[blocks == block] @ self.coef_ + self.intercept_
-            self._fit_linear(X, labels, weights)
+        if blend is None:
+            blend = self._held_out_blend(X, labels, weights, rows, None if groups is None else np.asarray(groups)[kept])
         else:
-            linear, blocks = self._fit_linear(X, labels, weights), np.arange(len(X))
-        scores = np.array([linear[rows], self._fit_kernel(X[rows], labels[rows], blocks[rows])])
-        # A class that is all in one block says nothing of how well the others would predict it.
-        pairs = np.unique(np.column_stack([labels, blocks])[rows], axis=0)
-        usable = np.bincount(pairs[:, 0], minlength=len(counts))[labels[rows]] > 1
-        by_linear, by_kernel, by_prior = _blend(
-            scores[:, usable], labels[rows][usable], weights[rows][usable], self.log_prior_
-        )
+            self._fit_linear(X, labels, weights)
+            self._fit_kernel(X[rows], labels[rows], np.arange(len(rows)))
+        self.blend_ = by_linear, by_kernel, by_prior = blend
         # What the blend adds to the prior belongs to the scores, so that it fades with them and leaves the prior.
         self.coef_, self.intercept_ = (
             by_linear * self.coef_,
@@ -105,6 +92,24 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
     def predict(self, X: Any) -> Array:
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
+
+    def _held_out_blend(self, X: Floats, labels: Integers, weights: Floats, rows: Integers, groups: Any) -> Floats:
+        """Fit both models, the kernel one on the `rows`, and weigh them by their scores on what they had not seen."""
+        # Groups are left out whole, a few at a time, if there are several. Otherwise each row is.
+        blocks = np.zeros(len(X), int) if groups is None else np.unique(groups, return_inverse=True)[1] % _BLOCKS
+        if blocks.any():
+            linear = np.zeros((len(X), len(self.classes_)))
+            for block in np.unique(blocks):
+                self._fit_linear(X[blocks != block], labels[blocks != block], weights[blocks != block])
+                linear[blocks == block] = X[blocks == block] @ self.coef_ + self.intercept_
+            self._fit_linear(X, labels, weights)
+        else:
+            linear, blocks = self._fit_linear(X, labels, weights), np.arange(len(X))
+        scores = np.array([linear[rows], self._fit_kernel(X[rows], labels[rows], blocks[rows])])
+        # A class that is all in one block says nothing of how well the others would predict it.
+        pairs = np.unique(np.column_stack([labels, blocks])[rows], axis=0)
+        usable = np.bincount(pairs[:, 0], minlength=len(self.classes_))[labels[rows]] > 1
+        return _blend(scores[:, usable], labels[rows][usable], weights[rows][usable], self.log_prior_)
 
     def _choose_landmarks(self, labels: Integers) -> Integers:
         """Take the same share of every class, but its first rows before any other's later ones."""

@@ -91,7 +91,7 @@ class Features(Source):
         reports, trained = np.full((len(values), self._class_count), np.nan), present & training.labelled
         trained &= self.reports_held_out
         for seen, held_out in training.folds(trained):
-            reports[held_out] = self._train(readings, training, seen).ratios(values[held_out])
+            reports[held_out] = self._train(readings, training, seen, self.estimator_).ratios(values[held_out])
         if (rest := present & ~trained).any():
             reports[rest] = self._final.ratios(values[rest])
         self._seen, first = (
@@ -163,7 +163,8 @@ class Features(Source):
                 readings.note(readings.incomplete(), problem)
         return readings
 
-    def _train(self, readings: Readings, training: Training, rows: Integers) -> "Trained":
+    def _train(self, readings: Readings, training: Training, rows: Integers, final: Any = None) -> "Trained":
+        """Fit a classifier on some rows. For a fold, the `final` one is that whose reports it stands in for."""
         values, labels, weights = readings.values[rows], training.labels[rows], training.weights[rows]
         weights = weights if training.weighted else np.ones(len(rows))
         frozen, fills = not self.reports_held_out, values.dtype == np.float64 and not self._takes_gaps
@@ -181,7 +182,9 @@ class Features(Source):
                 readings.refuse(f"has a {kind}, which takes no sample_weight. Use another, or no weights.")
             options = {argument: weights}
         if self.estimator is None and training.groups is not None:
-            options["groups"] = training.groups[rows]
+            # A fold has fewer groups to calibrate on. Left to itself, it could be far more or less sure than the final
+            # classifier, whose reports would then be sharpened or softened by the wrong amount.
+            options |= {"groups": training.groups[rows]} if final is None else {"blend": final.blend_}
         try:
             trained.classifier.fit(trained.given(values), training.classes[labels], **options)
         except ValueError as error:
