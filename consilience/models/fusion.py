@@ -271,7 +271,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
         These are conformal sets, calibrated on held-out training rows with the same sources missing. The promise is
         an average over rows like the training rows, in which a rare class counts for little; `by_class` keeps it for
-        the rows of each class. The first call takes a few times as long as learning trust did.
+        the rows of each class. A row that is not `recognised` gets every class. The first call takes a few times as
+        long as learning trust did.
         """
         if not (isinstance(coverage, Real) and 0 < coverage < 1):
             raise ValueError(f"coverage is {show(coverage)}. Give a share between 0 and 1, such as 0.95.")
@@ -285,6 +286,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         self._by_fold = self._by_fold or cross_fitted(self.model_, self.training_)
         least = sets.thresholds(self._by_fold, self.training_, present, coverage, by_class=by_class)
         chosen = probability >= np.minimum(least, probability.max(axis=1, keepdims=True))
+        if found := recognise(self.model_, batch):
+            chosen[found.refused] = True
         return xr.DataArray(chosen, {"label": self.classes_}, ("sample", "label")).assign_coords(batch.coordinate())
 
     def plan(self, prices: Any, *, budget: float | None = None, error_cost: Any = None) -> Plan:

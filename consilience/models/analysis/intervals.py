@@ -11,6 +11,7 @@ from consilience.core.batch import Batch
 from consilience.core.readings import Ledger
 from consilience.core.wording import listing, show
 from consilience.models.crowds.rates import DIMENSIONS
+from consilience.models.engines.recognition import allowing_for_unknown
 from consilience.models.model import FittedModel
 from consilience.models.sources.crowd import Crowd
 from consilience.models.trust.messages import log_posterior
@@ -44,6 +45,7 @@ def intervals(model: FittedModel, posterior: xr.Dataset, batch: Batch | None, le
         ]
         out[rows] = np.moveaxis(np.quantile(np.exp(fused), shares, axis=0), 0, -1)
     batch.ledger.warn()
+    out = allowing_for_unknown(out, model, batch)
     probability = xr.DataArray(out, {"label": model.classes}, ("sample", "label", "bound"))
     return bounds.assign(probability=probability).assign_coords(batch.coordinate())
 

@@ -8,6 +8,7 @@ import numpy as np
 from consilience.core.extras import needing
 from consilience.core.numerics import Array
 from consilience.core.wording import require_known, show
+from consilience.models.engines.recognition import recognise
 from consilience.models.model import FittedModel
 from consilience.models.trust.messages import log_posterior
 from consilience.models.trust.numbers import converted
@@ -37,6 +38,8 @@ class FusionModule(nn.Module):
 
     An absent source is missing. `inputs` makes such a mapping from any `X`. The module's parameters are the fusion's
     trust. They are frozen, so that only the networks upstream learn; `requires_grad_()` lets them learn too.
+
+    The module sees no `Embedding`, so its answer takes the row to be of a known class. `inputs` warns of any other.
     """
 
     def __init__(self, model: FittedModel) -> None:
@@ -66,6 +69,7 @@ class FusionModule(nn.Module):
             else:
                 tensors[name] = torch.tensor(report.values * prior / (report.values @ prior)[:, None]).to(self.prior)
         batch.ledger.warn()
+        recognise(self._model, batch)
         return tensors
 
     def forward(self, given: Mapping[str, Tensor]) -> Tensor:

@@ -25,9 +25,13 @@ class Recognition:
     known: Floats
     unlike: Booleans
 
+    @property
+    def refused(self) -> Booleans:
+        return np.asarray(self.unlike.any(axis=1))
+
     def spread(self, probability: Floats) -> Floats:
-        """Give every class the same part of the chance that it is none of them. Their order stays."""
-        known = self.known[:, None]
+        """Give every class, on the second axis, the same part of the chance that it is none of them."""
+        known = np.expand_dims(self.known, tuple(range(1, probability.ndim)))
         return known * probability + (1 - known) / probability.shape[1]
 
 
@@ -62,6 +66,6 @@ def with_recognition(result: xr.Dataset, model: FittedModel, batch: Batch) -> xr
         probability=(("sample", "label"), probability),
         entropy=("sample", entr(probability).sum(axis=1)),
         known=("sample", found.known),
-        recognised=("sample", ~found.unlike.any(axis=1)),
+        recognised=("sample", ~found.refused),
         unfamiliar=(("sample", "source"), found.unlike | np.asarray(result.get("unfamiliar", False))),
     )
