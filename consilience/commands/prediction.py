@@ -1,5 +1,6 @@
 """The command `predict`."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -18,7 +19,8 @@ from consilience.commands.pictures import Sketches, drawing
 from consilience.commands.showing import load_trusting
 from consilience.commands.terminal import Terminal
 from consilience.core.files import protect
-from consilience.core.wording import counted, require_choice
+from consilience.core.wording import counted, listing, require_choice
+from consilience.models.constants import CONSTANTS
 from consilience.models.fusion import Fusion
 from consilience.models.inputs import of_sources
 from consilience.tables.answers import NO_READING, Policy, answers
@@ -44,7 +46,7 @@ def predict(
             parts = _of_images(fusion, request, images, policy_of(answering, fusion), screen.progress, sketches)
         else:
             images.require_none()
-            parts = of_table(fusion, request, answering, screen)
+            parts = of_table(fusion, request, answering, screen, watch=True)
         summary = deliver(parts, answering.output)
         screen.say(*request.journal.lines(), *summary, aside=True)
 
@@ -71,16 +73,40 @@ def deliver(parts: Iterable[xr.Dataset], output: Path | None) -> list[str]:
     return lines if output is None else [*lines, f"Wrote {counted(rows, 'row')} to {output}."]
 
 
-def of_table(fusion: Fusion, request: Request, answering: Answering, screen: Terminal) -> Iterator[xr.Dataset]:
+def of_table(
+    fusion: Fusion, request: Request, answering: Answering, screen: Terminal, *, watch: bool = False
+) -> Iterator[xr.Dataset]:
+    """Answer for a table. With `watch`, also warn of sources that have changed since training."""
     done, policy, screen.warned_rows = 0, policy_of(answering, fusion), "added"
     with screen.progress.status("Predicting") as status:
         runs = read_new(request, fusion, split(answering.carry))
+        runs = _watched(fusion, runs) if watch else runs
         for result in answered(fusion, runs, policy, request.journal, look_ahead=answering.look_ahead):
             yield result
             done += result.sizes["sample"]
             status.update(f"Predicting: {done:,} rows done")
     if not done:
         raise ValueError(f"{request.paths[0]} has a header, but no rows.")
+
+
+def _watched(fusion: Fusion, runs: Iterator[NewRows]) -> Iterator[NewRows]:
+    """Pass the runs on, and check the first once it has been answered. Over time, the answers name failures anyway."""
+    for number, rows in enumerate(runs):
+        yield rows
+        if number or rows.timing is not None or len(fusion.sources_) < 2:
+            continue
+        # Whatever is wrong with the readings themselves has just been said.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            batch = fusion.model_.read(rows.X)
+            if batch.rows < CONSTANTS.telling_rows:
+                continue
+            failing = fusion.summary(batch)["failing"].to_series()
+        if failing.any():
+            warnings.warn(
+                f"The sources disagree more than in training, above all {listing(failing.index[failing])}. If several "
+                "have drifted, the answers are too sure: label some of these rows, and fit again with them.",
+                stacklevel=1,
+            )
 
 
 def _of_images(

@@ -171,6 +171,15 @@ def test_a_source_that_begins_to_fail_is_named_without_labels(share):
     assert_allclose(summary["missing"], [0, 0, 0, 1 / 3])
 
 
+def test_more_rows_of_a_hard_class_are_no_failure():
+    rng = np.random.default_rng(0)
+    y = rng.choice(3, 4000, p=[0.8, 0.1, 0.1])
+    X = pd.DataFrame({name: rng.normal(np.array([0, 5, 6.5])[y]) for name in "abc"})
+    fusion = cs.BayesFusion().fit(X[:2000], y[:2000])
+    for label in range(3):
+        assert not fusion.summary(X[2000:][y[2000:] == label])["failing"].any()
+
+
 def test_groups_are_held_out_of_the_tables_too():
     rng = np.random.default_rng(0)
     subject = np.repeat(np.arange(60), 8)

@@ -17,6 +17,7 @@ from consilience.models.trust.reports import Reports
 _RIDGE = 0.1
 # Watching sources costs the square of their number, so many sources get fewer rows.
 _WATCHED_CELLS, _FEWEST_WATCHED = 10**8, 100
+_MIX_ROUNDS = 50
 
 
 def _mean(values: Array, weights: Floats) -> Floats:
@@ -71,18 +72,37 @@ def changes(numbers: Numbers, old: Reports, new: Reports) -> dict[str, Array]:
     # Weights differ after forgetting, and the old rows are compared with the same sources missing as the new.
     old = old.take(rng.choice(kept, rows, replace=False, p=old.weights / old.weights.sum()))
     old = replace(old, present=old.present & new.present[:, rng.integers(new.present.shape[1], size=rows)])
+    old = _in_the_mix_of(new, old, numbers)
     (usual, usual_error), (now, error) = _disagreement(numbers, old), _disagreement(numbers, new)
-    rises = np.zeros((sources, sources))
+    noise, missing = CONSTANTS.failing_errors * np.hypot(error, usual_error), 1 - new.present.mean(axis=1)
+    seen, rises = ~np.isnan(now - usual), np.zeros((sources, sources))
+    if not (np.abs(now - usual) > noise).any():
+        return {"missing": missing, "new_faults": np.where(seen, 0, np.nan), "failing": np.zeros(sources, dtype=bool)}
     for source, heard in enumerate(old.present):
         failed = old.probabilities.copy()
         failed[source, heard] = rng.permutation(failed[source, heard])
         rises[:, source] = np.nan_to_num(_disagreement(numbers, replace(old, probabilities=failed))[0] - usual)
-    seen, self_rise = ~np.isnan(now - usual), np.abs(np.diag(rises))
+    self_rise = np.abs(np.diag(rises))
     system = np.vstack([rises * seen[:, None], _RIDGE * np.diag(self_rise) + 1e-6 * np.eye(sources)])
     shares = np.minimum(nnls(system, np.append(np.nan_to_num(now - usual), np.zeros(sources)))[0], 1)
-    shares, noise = np.where(seen, shares, np.nan), CONSTANTS.failing_errors * np.hypot(error, usual_error)
+    shares = np.where(seen, shares, np.nan)
     failing = (shares > CONSTANTS.failing_share) & (shares * self_rise > noise)
-    return {"missing": 1 - new.present.mean(axis=1), "new_faults": shares, "failing": failing}
+    return {"missing": missing, "new_faults": shares, "failing": failing}
+
+
+def _in_the_mix_of(new: Reports, old: Reports, numbers: Numbers) -> Reports:
+    """Weigh the old rows to the new rows' mix of classes, since sources agree more on some classes than on others.
+
+    The mix is found by expectation maximisation (Saerens, Latinne and Decaestecker 2002).
+    """
+    shares = numbers.trust.class_shares
+    then, now = (
+        np.exp(Messages(replace(numbers, prior=shares), rows).log_posterior(rows.present)) for rows in (old, new)
+    )
+    ratios = np.ones(len(shares))
+    for _ in range(_MIX_ROUNDS):
+        ratios = ratios * (now / (now @ ratios)[:, None]).mean(axis=0) / shares
+    return replace(old, weights=old.weights * np.where(old.labels >= 0, ratios[old.labels], then @ ratios))
 
 
 def _disagreement(numbers: Numbers, reports: Reports) -> tuple[Floats, Floats]:
