@@ -10,8 +10,6 @@ import pandas as pd
 from consilience.core.compiling import Kernels
 from consilience.core.numerics import MISSING, UNKNOWN, Array, Integers
 
-__all__ = ["UNKNOWN", "StateCoder", "state_array"]
-
 _KERNELS = Kernels("consilience.core.states_kernel")
 # This kernel compiles so quickly that each value counts for several.
 _WORK_OF_A_VALUE = 8

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from consilience.core.numerics import MISSING, Array, Floats, Integers
+from consilience.core.numerics import MISSING, UNKNOWN, Array, Floats, Integers
 from consilience.core.readings import Readings
-from consilience.core.states import UNKNOWN, StateCoder
+from consilience.core.states import StateCoder
 from consilience.core.wording import listing, require_known, show
 from consilience.models.constants import CONSTANTS
 from consilience.models.crowds.known import is_table, read_known
@@ -68,15 +68,16 @@ class Category(Source):
         if self.states is not None:
             mend = f"Its states are {listing(states)}. Add the value to them, or mark the row missing."
             readings.reject(self._coder.encode(values)[0] == UNKNOWN, mend)
-        # A node needs a state, even for a source that was never heard.
-        self.states_ = states or ["unheard"]
         # Among the rows in which a rule fires, it always says the same. What tells is how often it fires in each class.
         self.silent_ = training.steady and not readings.present().all() and self._is_rule(values, training)
         # With no label to show what an abstention means, it is silence.
         idle = [at for at, state in enumerate(states) if state not in training.classes.tolist()]
         if 0 < 2 * len(idle) <= len(states) and not (training.labelled.any() or is_table(self.pseudo_count)):
             self._abstentions, self.silent_ = tuple(idle), True
-        self.states_ = [*self.states_, *[_SILENT] * self.silent_]
+        return self._named()
+
+    def _named(self) -> Self:
+        self.states_ = [*self.values_, *[_SILENT] * self.silent_]
         return self
 
     def _is_rule(self, values: Array, training: Training) -> bool:
@@ -103,6 +104,7 @@ class Category(Source):
 
     @property
     def values_(self) -> list[Any]:
+        # A node needs a state, even for a source that was never heard.
         return self._coder.states or ["unheard"]
 
     def known_table(self, classes: Array) -> Floats | None:
@@ -134,8 +136,7 @@ class Category(Source):
             return self
         extended = copy(self)
         extended._coder = StateCoder([*self._coder.states, *new])
-        extended.states_ = [*extended.values_, *[_SILENT] * self.silent_]
-        return extended
+        return extended._named()
 
     def report(self, readings: Readings) -> Integers:
         values = readings.single()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from consilience.core.kernels import dot, exp, inline, kernel, largest, log, summing
-from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.core.numerics import LOWEST_LOG, Booleans, Floats, Integers
 
 _BLOCK_ROWS = 256
 _MANY_CLASSES = 12
@@ -192,8 +192,8 @@ def _predict_across_rows(
     """The same, with the rows as the innermost loop."""
     logs, (sources, classes) = table.logs, (len(entries), table.logs.shape[1])
     messages, total = np.empty((sources, classes, count)), np.zeros((classes, count))
-    top, sums = np.full(count, -1e308), np.empty(count)
-    agreement[:] = -1e308
+    top, sums = np.full(count, LOWEST_LOG), np.empty(count)
+    agreement[:] = LOWEST_LOG
     for label in range(classes):
         for source in range(sources):
             for row in range(count):
