@@ -30,8 +30,8 @@ class Stream:
     model, and `load` gives a stream that goes on where this one stood. A record that is refused changes nothing.
     """
 
-    def __init__(self, model: FittedModel, memories: Mapping[Hashable, StreamState] | None = None) -> None:
-        self.model, self.memories, self._chain = model, dict(memories or {}), chain_of(model)
+    def __init__(self, model: FittedModel, states: Mapping[Hashable, StreamState] | None = None) -> None:
+        self.model, self.states, self._chain = model, dict(states or {}), chain_of(model)
         self._engine, self._monitor = BayesEngine(model), Monitor(model, self._chain)
         coordinates = {"source": list(model.sources), "label": model.classes, "condition": list(CONDITIONS)}
         self._frame = xr.Dataset(coords=coordinates)
@@ -54,9 +54,9 @@ class Stream:
             require_clock(self._chain, dated=dated)
         steps, heard = np.array([self._steps_to(sequence, seconds)]), self._monitor.hear(batch)
         batch.ledger.warn()
-        memory = self._memory(sequence)
-        followed = follow(self._engine, self._monitor, batch, heard, steps, [(slice(0, 1), memory)])
-        self.memories[sequence], memory.time = memory, seconds
+        state = self._state(sequence)
+        followed = follow(self._engine, self._monitor, batch, heard, steps, [(slice(0, 1), state)])
+        self.states[sequence], state.time = state, seconds
         batch.ledger.warn()
         probability = allowing_for_unknown(np.asarray(followed.judged.probability), self.model, batch)[0]
         return self._labelled(probability, lasting_fault(followed)[0], followed.health[0])
@@ -70,16 +70,16 @@ class Stream:
         seconds = np.full(batch.rows, np.nan) if recordings.times is None else recordings.times
         names, steps = recordings.names.tolist(), recordings.steps(self._chain.interval)
         steps[recordings.starts] = list(map(self._steps_to, names, seconds[recordings.starts]))
-        stops = np.append(recordings.starts[1:], batch.rows)
-        stretches = list(zip(map(slice, recordings.starts, stops), map(self._memory, names), strict=True))
+        spans = zip(names, recordings.starts, recordings.stops, strict=True)
+        stretches = [(slice(start, stop), self._state(name)) for name, start, stop in spans]
         result = TimeEngine(self._engine, self._monitor, recordings, steps, stretches).infer(batch)
-        for name, (rows, memory) in zip(names, stretches, strict=True):
-            self.memories[name], memory.time = memory, float(seconds[rows.stop - 1])
+        for name, (rows, state) in zip(names, stretches, strict=True):
+            self.states[name], state.time = state, float(seconds[rows.stop - 1])
         return result
 
     def end(self, sequence: Hashable = None) -> None:
         """Forget a recording, so that its next record starts a new one."""
-        self.memories.pop(sequence, None)
+        self.states.pop(sequence, None)
 
     def _labelled(self, probability: Floats, fault: Floats, health: Floats) -> xr.Dataset:
         variables: dict[Hashable, xr.Variable] = {
@@ -91,14 +91,14 @@ class Stream:
         # xarray's public constructors copy and align the coordinates, which takes longer than the filter does.
         return self._frame._replace({**variables, **self._frame.variables})
 
-    def _memory(self, sequence: Hashable) -> StreamState:
-        return self.memories.get(sequence) or StreamState.blank(self._chain)
+    def _state(self, sequence: Hashable) -> StreamState:
+        return self.states.get(sequence) or StreamState.blank(self._chain)
 
     def _steps_to(self, sequence: Hashable, seconds: float) -> float:
         """Return the wait since a recording's last record, in usual intervals."""
-        if sequence not in self.memories:
+        if sequence not in self.states:
             return np.inf
-        wait = seconds - self.memories[sequence].time
+        wait = seconds - self.states[sequence].time
         if wait < 0:
             where = "" if sequence is None else f" in {show(sequence)}"
             raise ValueError(f"A record{where} is earlier than the one before it. Give the records in time order.")

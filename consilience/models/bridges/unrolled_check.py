@@ -24,8 +24,7 @@ MAX_ROWS = 50
 def check_recordings(engine: TimeEngine, batch: Batch) -> xr.Dataset:
     """Given the weights that health leaves the sources, have pgmpy fuse each row and then the whole chain."""
     model, chain, recordings = engine.engine.model, engine.monitor.chain, engine.recordings
-    stops = np.append(recordings.starts[1:], batch.rows)
-    for name, rows in zip(recordings.names.tolist(), stops - recordings.starts, strict=True):
+    for name, rows in zip(recordings.names.tolist(), recordings.stops - recordings.starts, strict=True):
         if rows > MAX_ROWS:
             raise ValueError(
                 f"The recording {show(name)} has {rows:,} rows, but cross_check unrolls at most {MAX_ROWS}. Give it "
@@ -45,7 +44,7 @@ def check_recordings(engine: TimeEngine, batch: Batch) -> xr.Dataset:
     alone = np.where(np.isnan(alone), model.prior, alone)
 
     theirs, classes = np.empty_like(alone), model.classes.tolist()
-    for start, stop in zip(recordings.starts, stops, strict=True):
+    for start, stop in zip(recordings.starts, recordings.stops, strict=True):
         network, witnessed = unrolled(chain, classes, engine.steps[start:stop]), dict[Hashable, Floats]()
         for row in range(start, stop):
             novelty = 1 - (1 - chain.novelty) * followed.link[row]
@@ -53,9 +52,8 @@ def check_recordings(engine: TimeEngine, batch: Batch) -> xr.Dataset:
         whole = Reference(network, witnessed, {})
         for row, node in enumerate(witnessed):
             so_far = dict(list(witnessed.items())[: row + 1])
-            theirs[start + row] = (whole if engine.stretches is None else Reference(network, so_far, {})).posterior(
-                node
-            )
+            reference = whole if engine.stretches is None else Reference(network, so_far, {})
+            theirs[start + row] = reference.posterior(node)
     heard_at_all = np.minimum(followed.judged.weights.sum(axis=0), 1)[:, None]
     reliance = heard_at_all * chain.reliance + (1 - heard_at_all) * chain.blind_reliance
     answers = reliance * theirs + (1 - reliance) * alone

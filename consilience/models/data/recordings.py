@@ -39,6 +39,11 @@ class Recordings:
     dated: bool = False
 
     @property
+    def stops(self) -> Integers:
+        """The position after each recording's last row."""
+        return np.append(self.starts, self.rows)[1:]
+
+    @property
     def begins(self) -> Booleans:
         begins = np.zeros(self.rows, dtype=bool)
         begins[self.starts] = True
@@ -135,7 +140,8 @@ def held_out_together(recordings: Recordings, labels: Integers) -> Integers | No
     """
     labels, numbers = recordings.ordered(labels), recordings.numbers
     known, position = labels >= 0, np.arange(recordings.rows) - recordings.starts[numbers]
-    length, groups, counted = recordings.rows, numbers, known if known.any() else ~known
+    counted = known if known.any() else np.ones_like(known)
+    length, groups = recordings.rows, numbers
     while length > 1 and not _is_spread(groups[counted], np.maximum(labels[counted], 0)):
         length = length // 2 if length < recordings.rows else max(recordings.rows // (2 * CONSTANTS.folds), 1)
         groups = np.cumsum(position % length == 0) - 1

@@ -53,6 +53,8 @@ class Links(NamedTuple):
 
 
 class Monitor:
+    """Hears the sources of a model on a batch, and works out their health by filtering or by smoothing."""
+
     def __init__(self, model: FittedModel, chain: Chain) -> None:
         self.model, self.chain, trust = model, chain, model.trust
         self._classifiers = np.flatnonzero(trust.is_classifier)
@@ -63,8 +65,8 @@ class Monitor:
         self._evidence = np.ones((len(chain.repeats) + 1, len(model.classes)))
         for source, (table, first) in enumerate(zip(model.numbers.tables, chain.repeat_rows, strict=True)):
             if table is not None:
-                states = Reports.of([States(np.arange(len(table)))], [table], trust.class_shares)
-                evidence = step.lone_evidence(trust.take([source]), states.probabilities, states.present)
+                each = Reports.of([States(np.arange(len(table)))], [table], trust.class_shares)
+                evidence = step.lone_evidence(trust.take([source]), each.probabilities, each.present)
                 self._evidence[first : first + len(table)] = evidence[0]
 
     def hear(self, batch: Batch) -> Heard:
@@ -94,22 +96,20 @@ class Monitor:
         reports = [Likelihoods(scored[at]) if at in scored else States(codes) for at, codes in enumerate(kinds.T)]
         return Heard(reports, kinds >= 0, kinds, marks, evidence)
 
-    def filtered(self, heard: Heard, links: Links, rows: slice, memory: StreamState, health: Floats) -> None:
-        """Write the `health` in some rows, going on from the `memory`."""
+    def filtered(self, heard: Heard, links: Links, rows: slice, state: StreamState, health: Floats) -> None:
+        """Write the `health` in some rows, going on from the `state`."""
         for part in self._chunks(rows):
-            runs = sweeps.count_runs(
-                heard.marks[part], heard.present[part], links.begins[part], memory.marks, memory.run
-            )
-            clues = self._clues(heard, links, part, runs, memory.evidence)
-            sweeps.watch(self.chain, self.model.trust.class_shares, clues, memory.health, health[part, None])
-            memory.evidence = clues.evidence[-1].copy()
+            runs = sweeps.count_runs(heard.marks[part], heard.present[part], links.begins[part], state.marks, state.run)
+            clues = self._clues(heard, links, part, runs, state.evidence)
+            sweeps.watch(self.chain, self.model.trust.class_shares, clues, state.health, health[part, None])
+            state.evidence = clues.evidence[-1].copy()
 
     def smoothed(self, heard: Heard, links: Links) -> Floats:
         """Return the (rows, sources, 3) health given whole recordings. The two directions run at once."""
         blank, shares = StreamState.blank(self.chain), self.model.trust.class_shares
         runs = sweeps.count_runs(heard.marks, heard.present, links.begins, blank.marks, blank.run)
         parts, health = list(self._chunks(slice(0, len(runs)))), np.empty((*runs.shape, 3))
-        is_halfway, lock = set[int](), Lock()
+        swept_once, lock = set[int](), Lock()
 
         def sweep(directions: slice) -> None:
             backwards = bool(directions.start)
@@ -119,9 +119,9 @@ class Monitor:
                 clues, found = self._clues(heard, links, part, runs[part], before), np.empty_like(health[part])
                 sweeps.watch(chain, shares, clues, joint, found[:, None], backwards=backwards)
                 with lock:
-                    joined = part.start in is_halfway
+                    joined = part.start in swept_once
                     health[part] = sweeps.with_hindsight(self.chain, health[part], found) if joined else found
-                    is_halfway.add(part.start)
+                    swept_once.add(part.start)
 
         chunks.for_chunks(sweep, 2, chunks.CHUNK_VALUES, threaded=len(parts) > 1)
         return health

@@ -21,7 +21,7 @@ from consilience.models.model import FittedModel
 from consilience.models.sequences import step, sweeps
 from consilience.models.sequences.chain import CONDITIONS, Chain
 
-#: Consecutive rows, and the memory from which the filter goes on into them.
+#: Consecutive rows, and the state from which the filter goes on into them.
 Stretch = tuple[slice, StreamState]
 
 
@@ -67,15 +67,15 @@ def follow(
     stretches: Sequence[Stretch] | None,
     prior: Floats | None = None,
 ) -> Followed:
-    """Filter the `stretches`, whose memories are brought up to date, or smooth the whole batch if there are none."""
+    """Filter the `stretches`, whose states are brought up to date, or smooth the whole batch if there are none."""
     chain, (count, sources) = monitor.chain, heard.present.shape
     links = Links(np.isinf(steps), *step.links(chain, steps[:, None]))
     if stretches is None:
         health = monitor.smoothed(heard, links)
     else:
         health = np.empty((count, sources, 3))
-        for rows, memory in stretches:
-            monitor.filtered(heard, links, rows, memory, health)
+        for rows, state in stretches:
+            monitor.filtered(heard, links, rows, state, health)
     weights, answer = np.empty((sources, count)), np.empty((count, 1, len(chain.prior)))
     belief = np.empty_like(answer)
 
@@ -92,8 +92,8 @@ def follow(
     alone = engine.judged_rows(batch, Judged(heard.reports, weights), prior)
     # The answer's array first holds the chain's evidence.
     _in_chunks(temper, count, len(chain.prior))
-    for rows, memory in stretches or [(slice(0, count), StreamState.blank(chain))]:
-        sweeps.follow(chain, answer[rows], links.label[rows], memory.belief, belief[rows])
+    for rows, state in stretches or [(slice(0, count), StreamState.blank(chain))]:
+        sweeps.follow(chain, answer[rows], links.label[rows], state.belief, belief[rows])
     if stretches is None:
         belief = sweeps.smooth(chain, answer, links.label, belief)
     _in_chunks(blend, count, len(chain.prior))

@@ -154,7 +154,11 @@ RECORDS: dict[str, Record] = {
         "health_persistence steadiness response suspicion repeats repeat_rows run_stages ignored_below trusted_above "
         "interval dated",
     ),
-    "Stream": Record(Stream, lambda one: {"model": one.model, "memories": one.memories}, lambda parts: Stream(**parts)),
+    "Stream": Record(
+        Stream,
+        lambda stream: {"model": stream.model, "memories": stream.states},
+        lambda parts: Stream(parts["model"], parts["memories"]),
+    ),
     "StreamState": value(StreamState, "belief health evidence run marks time"),
     # Its sources
     "Category": estimator(
