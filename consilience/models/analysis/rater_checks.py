@@ -1,7 +1,6 @@
 """How far raters agree, in the real answers and in answers simulated from a posterior."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -41,8 +40,7 @@ def predictive_check(model: FittedModel, state: TrainingState, posterior: xr.Dat
         raise ValueError("Give the Dataset that posterior returned, for a fusion with a Crowd or columns of votes.")
     answers, raters = rater_answers(model, state, batch), posterior.sizes["rater"]
     drawn = np.isin(answers.rater, np.flatnonzero(~posterior["is_rule"].to_numpy()))
-    kept: dict[str, Any] = {name: getattr(answers, name)[drawn] for name in ("item", "rater", "answer")}
-    answers, rng = replace(answers, **kept, raters=raters), np.random.default_rng(state.settings.seed)
+    answers, rng = replace(answers.take(drawn), raters=raters), np.random.default_rng(state.settings.seed)
     confusion, prevalence = (
         posterior[name].transpose("chain", "draw", ...).to_numpy() for name in ("confusion", "prevalence")
     )
@@ -51,17 +49,11 @@ def predictive_check(model: FittedModel, state: TrainingState, posterior: xr.Dat
         labels = rng.choice(answers.classes, answers.items, p=prevalence[at] / prevalence[at].sum())
         said = _one_of_each(confusion[at][answers.rater, labels[answers.item]], rng)
         simulated.append(statistics(replace(answers, answer=said), once))
-    observed, coordinates = (
-        statistics(answers, once),
-        {name: posterior[name].to_numpy() for name in ("rater", "answer")},
-    )
-    predictive = {
-        name: (
-            ("chain", "draw", *dims),
-            np.reshape([one[name] for one in simulated], (*prevalence.shape[:2], *np.shape(observed[name]))),
-        )
-        for name, dims in _DIMENSIONS.items()
-    }
+    observed, predictive = statistics(answers, once), {}
+    for name, dims in _DIMENSIONS.items():
+        shape = prevalence.shape[:2] + np.shape(observed[name])
+        predictive[name] = ("chain", "draw", *dims), np.reshape([one[name] for one in simulated], shape)
+    coordinates = {name: posterior[name].to_numpy() for name in ("rater", "answer")}
     draws = {name: posterior[name].to_numpy() for name in ("chain", "draw")}
     groups = {
         "posterior": posterior,

@@ -86,7 +86,7 @@ def report(source: Any, values: Any, classes: int) -> Report:
 
 
 def like(values: Any, constant: Any) -> Any:
-    """Bring a record of NumPy arrays into the library of `values`, with floats of their type."""
+    """Bring a record of NumPy arrays into the library of `values`, with floats in single precision."""
     xp = array_namespace(values)
     return converted(
         constant, lambda _, array: xp.asarray(array.astype(np.float32) if array.dtype.kind == "f" else array)
@@ -112,18 +112,16 @@ def _familiar(source: Measurement | Features, values: Any) -> Any:
 
 def _scores(source: Scores, values: Any, classes: int) -> tuple[Any, Any]:
     xp, scored, prior = array_namespace(values), source.scored_classes(), source.prior_
-    allowed = (
-        values < xp.inf
-        if source.kind == "logit"
-        else (values >= 0) & (values < (1.001 if source.kind == "probability" else xp.inf))
-    )
+    if source.kind == "logit":
+        allowed = values < xp.inf
+    else:
+        allowed = (values >= 0) & (values < (1.001 if source.kind == "probability" else xp.inf))
     spread = np.eye(classes)[scored]
     if source.positive is not None:
-        others = (
-            xp.where(values < 1, 1 - values, 0.0)
-            if source.kind == "probability"
-            else xp.zeros_like(values) + float(source.kind != "logit")
-        )
+        if source.kind == "probability":
+            others = xp.where(values < 1, 1 - values, 0.0)
+        else:
+            others = xp.zeros_like(values) + (0.0 if source.kind == "logit" else 1.0)
         values, spread = xp.concat([values, others], axis=1), np.vstack([spread, 1 - spread])
         prior = np.append(prior[scored], 1 - prior[scored])
     else:
@@ -142,29 +140,17 @@ def _features(source: Features, values: Any, classes: int) -> tuple[Any, Any]:
         return usable & False, values[:, :1] * like(values, np.ones(classes))
     spread = np.eye(classes)[[trained.classes.tolist().index(label) for label in trained.classifier.classes_.tolist()]]
     counts = spread @ trained.counts
-    probabilities = _discriminant(
-        trained.classifier, xp.where(xp.isfinite(values), values, like(values, trained.medians))
-    )
-    return usable, probabilities @ like(values, spread * counts.sum() / counts[:, None]) + like(
-        values, 1 - spread.sum(axis=0)
-    )
+    filled = xp.where(xp.isfinite(values), values, like(values, trained.medians))
+    ratios = _discriminant(trained.classifier, filled) @ like(values, spread * counts.sum() / counts[:, None])
+    # A class that the classifier never saw gets the ratio 1.
+    return usable, ratios + like(values, 1 - spread.sum(axis=0))
 
 
 def _discriminant(model: KernelDiscriminant, values: Any) -> Any:
     xp = array_namespace(values)
-    rooted, mean, scale, landmarks, dual, coef, intercept, log_prior = like(
-        values,
-        (
-            model.rooted_,
-            model.mean_,
-            model.scale_,
-            model.landmarks_.T,
-            model.dual_,
-            model.coef_,
-            model.intercept_,
-            model.log_prior_,
-        ),
-    )
+    rooted, mean, scale = like(values, (model.rooted_, model.mean_, model.scale_))
+    landmarks, dual = like(values, (model.landmarks_.T, model.dual_))
+    coef, intercept, log_prior = like(values, (model.coef_, model.intercept_, model.log_prior_))
     values = (xp.where(rooted, xp.sign(values) * xp.sqrt(xp.abs(values)), values) - mean) / scale
     width = len(model.mean_)
     steps = [slice(start, min(start + _FEATURES_A_STEP, width)) for start in range(0, width, _FEATURES_A_STEP)]

@@ -10,9 +10,8 @@ from consilience.models.model import FittedModel
 def graph_of(model: FittedModel) -> Graph:
     """Return a graph of its own, so that whatever is done to it leaves the model as it is."""
     network = model.network
-    latents = {name for node, name in enumerate(network.names[1:], 1) if node not in network.leaves} - set(
-        model.sources
-    )
+    inner = {name for node, name in enumerate(network.names[1:], 1) if node not in network.leaves}
+    latents = inner.difference(model.sources)
     return Graph(replace(network, tables=tuple(table.copy() for table in network.tables)), None, latents=latents)
 
 

@@ -15,7 +15,7 @@ from consilience.core.states import state_array
 from consilience.core.wording import require_known, show
 from consilience.models.bridges.rater_model import SITES
 from consilience.models.bridges.rater_posterior import Rows, draw_raters
-from consilience.models.bridges.sampling import sample
+from consilience.models.bridges.sampling import convergence, sample
 from consilience.models.learning import tables
 from consilience.models.learning.crowds import rater_sources
 from consilience.models.learning.state import TrainingState
@@ -30,7 +30,6 @@ with needing("pyro"):
     import pyro
     import torch
     from pyro import distributions
-    from pyro.ops import stats
 
 # The draws of the raters' tables may hold this many numbers.
 _MOST_DRAWN = 50_000_000
@@ -61,8 +60,8 @@ def draw(
     if not len(reports.labels):
         likelihood.priors = {quantity: {} for quantity in _TRUST}
     drawn, rates = draw_raters(model, state, raters, rows, priors=sites, faults=faults, method=method, shape=shape)
-    tables = {} if labelled else _moved_tables(model, state, drawn)
-    trust = _draw_trust(model, state, likelihood, method, shape, rates, tables)
+    moved = {} if labelled else _moved_tables(model, state, drawn)
+    trust = _draw_trust(model, state, likelihood, method, shape, rates, moved)
     return trust.merge(drawn, compat="no_conflicts", join="exact").assign_attrs(drawn.attrs)
 
 
@@ -93,14 +92,14 @@ def _labelled_reports(model: FittedModel, state: TrainingState, rows: Rows) -> R
 
 def _moved_tables(model: FittedModel, state: TrainingState, drawn: xr.Dataset) -> dict[int, Floats]:
     """Move the prior and each voter's table, by node, as the draws move round their mean."""
-    moved, tables = {}, model.network.tables
+    moved, fitted = {}, model.network.tables
     ratios = {name: (draws / draws.mean(["chain", "draw"])).fillna(1).to_numpy() for name, draws in drawn.items()}
     if np.array_equal(model.prior, state.class_shares):
-        moved[0] = tables[0] * ratios["prevalence"]
+        moved[0] = fitted[0] * ratios["prevalence"]
     for at, raters in rater_sources(model, state).items():
         if at in state.priors and at not in model.joined and not drawn["is_rule"][raters.start]:
             votes, leaf = state.priors[at].votes, model.leaves[at]
-            moved[leaf] = tables[leaf] * np.where(votes >= 0, ratios["confusion"][:, :, raters.start][..., votes], 1)
+            moved[leaf] = fitted[leaf] * np.where(votes >= 0, ratios["confusion"][:, :, raters.start][..., votes], 1)
     return {node: table / table.sum(axis=-1, keepdims=True) for node, table in moved.items()}
 
 
@@ -120,7 +119,7 @@ def _draw_trust(
     for source, rates in (fault_rates or {}).items():
         values["fault_rate"][..., source] = rates
     variables, rng = dict[str, Any](), np.random.default_rng(state.settings.seed)
-    prior = {0: state.rows.class_counts.sum(keepdims=True)[0]} if 0 in moved else {}
+    prior = {0: state.rows.class_counts.sum()} if 0 in moved else {}
     for node, rows in (prior | _rows_behind(model, state)).items():
         # A table's posterior is a Dirichlet, whose mean is the fitted table.
         table = network.tables[node]
@@ -133,15 +132,15 @@ def _draw_trust(
         if node in model.leaves and np.isnan(state.settings.fault_rate[source := model.leaves.index(node)]):
             unlikely = tables.unlikely_cells(table, state.class_shares, rows.sum())
             values["fault_rate"][..., source] = tables.fault_share(drawn, state.class_shares, unlikely)
-    learned = torch.tensor(np.stack([values["nu"], values["fault_rate"]], axis=-1))
+    r_hat, ess = convergence(np.stack([values["nu"], values["fault_rate"]], axis=-1))
     values["reliability"] = 1 - values["fault_rate"]
     variables |= {name: (("chain", "draw", "source"), value) for name, value in values.items()}
     coordinates = {
         "chain": np.arange(shape[0]),
         "draw": np.arange(shape[1]),
         "source": list(model.sources),
-        "r_hat": ("source", np.fmax.reduce(stats.split_gelman_rubin(learned).numpy(), axis=-1)),
-        "ess": ("source", np.fmin.reduce(stats.effective_sample_size(learned).numpy(), axis=-1)),
+        "r_hat": ("source", r_hat),
+        "ess": ("source", ess),
     }
     return xr.Dataset(variables, coordinates, {"method": method, "rows": likelihood.rows, **notes})
 

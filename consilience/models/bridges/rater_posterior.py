@@ -1,7 +1,7 @@
 """The posterior of the prevalence and the raters' rates, from `RaterModel`. docs/uncertainty.md explains it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from consilience.core.batch import Batch
 from consilience.core.extras import needing
 from consilience.core.numerics import Floats, Integers
 from consilience.models.bridges.rater_model import RaterModel
-from consilience.models.bridges.sampling import sample
+from consilience.models.bridges.sampling import convergence, sample
 from consilience.models.crowds.answers import Answers
 from consilience.models.crowds.panel import sums_by
 from consilience.models.crowds.rates import DIMENSIONS, rates
@@ -24,7 +24,6 @@ from consilience.models.trust.messages import LEAST_MESSAGE, Messages
 with needing("pyro"):
     import pyro
     import torch
-    from pyro.ops import stats
 
 # The program is run on as many draws at once as hold about this many numbers.
 _BATCH_VALUES = 400_000
@@ -59,7 +58,7 @@ def draw_raters(
     fired = rules[answers.rater]
     votes = np.log(fitted[answers.rater[fired], :, answers.answer[fired]] + LEAST_MESSAGE)
     beside = _Beside(model, state, rows, faults, sums_by(answers.item[fired], votes, answers.items))
-    answers = replace(answers, **{name: getattr(answers, name)[~fired] for name in ("item", "rater", "answer")})
+    answers = answers.take(~fired)
 
     program = RaterModel(
         answers.item, answers.rater, classes, priors=priors, items=answers.items, raters=answers.raters
@@ -81,11 +80,8 @@ def draw_raters(
     fault_rates = {at: sites[f"fault_rate{at}"].numpy() for at in faults}
     if raters is None:
         return drawn[["prevalence"]].assign_coords(label=model.classes), fault_rates
-    hits = torch.tensor(found["sensitivity"])
-    diagnostics = {
-        "rater_r_hat": ("rater", np.fmax.reduce(stats.split_gelman_rubin(hits).numpy(), axis=-1)),
-        "rater_ess": ("rater", np.fmin.reduce(stats.effective_sample_size(hits).numpy(), axis=-1)),
-    }
+    r_hat, ess = convergence(found["sensitivity"])
+    diagnostics = {"rater_r_hat": ("rater", r_hat), "rater_ess": ("rater", ess)}
     hierarchy = {name: (("chain", "draw"), sites[name].numpy()) for name in ("spread", "likeness") if name in sites}
     return drawn.assign(hierarchy).assign_coords(raters.coords).assign_coords(diagnostics), fault_rates
 

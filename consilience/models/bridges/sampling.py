@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from consilience.core.extras import needing
+from consilience.core.numerics import Floats
 from consilience.core.wording import show
 from consilience.models.bridges.polishing import polished
 
@@ -13,6 +14,7 @@ with needing("pyro"):
     import pyro
     import torch
     from pyro import infer
+    from pyro.ops import stats
 
 _SVI_STEPS = 600
 _WARMUP = 200
@@ -56,6 +58,13 @@ def sample(
         if unknowns <= _MOST_DENSE:
             return _svi(model, infer.autoguide.AutoMultivariateNormal(model, first), shape, batch)
         return _svi(model, infer.autoguide.AutoLowRankMultivariateNormal(model, first, rank=_RANK), shape, batch)
+
+
+def convergence(draws: Floats) -> tuple[Floats, Floats]:
+    """Return the worst split R-hat and effective sample size over the last axis of (chains, draws, ...) `draws`."""
+    values = torch.tensor(draws)
+    r_hat, ess = stats.split_gelman_rubin(values).numpy(), stats.effective_sample_size(values).numpy()
+    return np.fmax.reduce(r_hat, axis=-1), np.fmin.reduce(ess, axis=-1)
 
 
 def _svi(model: Callable[[], Any], guide: Any, shape: tuple[int, int], batch: int) -> Draws:

@@ -1,7 +1,8 @@
 """Who said what about which item, as arrays with one entry an answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -52,7 +53,8 @@ class Answers:
 
     @cached_property
     def _cells(self) -> tuple[Integers, Integers]:
-        return pd.factorize(self.rater.astype(np.int64) * self.classes + self.answer, sort=True)[::-1]
+        cell, cells = pd.factorize(self.rater.astype(np.int64) * self.classes + self.answer, sort=True)
+        return cells, cell
 
     @property
     def cells(self) -> Integers:
@@ -80,6 +82,10 @@ class Answers:
     def heard(self) -> Floats:
         """The weight of each item's answers."""
         return np.bincount(self.item, self.weight, self.items).astype(float, copy=False)
+
+    def take(self, kept: Booleans) -> Self:
+        """Keep only some answers. The items and the raters keep their numbers."""
+        return replace(self, item=self.item[kept], rater=self.rater[kept], answer=self.answer[kept])
 
     def given(self, weights: Floats) -> Floats:
         """Count each rater's answers, given how many items each item stands for."""
@@ -115,11 +121,13 @@ def find_rules(cells: Integers, given: Floats, shape: tuple[int, int], items: fl
     by luck or from laziness. So such raters are rules where the plain cases give most of the answers. Elsewhere the
     plain cases are, if rules may come `singly`.
     """
-    (rater, answer), named = np.divmod(cells, shape[1]), np.zeros(shape[0], dtype=int)
+    raters, classes = shape
+    rater, answer = np.divmod(cells, classes)
+    named = np.zeros(raters, dtype=int)
     named[rater] = answer
-    totals = np.bincount(rater, given, shape[0])
-    single = (np.bincount(rater, minlength=shape[0]) == 1) & (totals < items)
-    shares = (np.bincount(answer, given, shape[1]) + 1) / (given.sum() + shape[1])
+    totals = np.bincount(rater, given, raters)
+    single = (np.bincount(rater, minlength=raters) == 1) & (totals < items)
+    shares = (np.bincount(answer, given, classes) + 1) / (given.sum() + classes)
     plainly = single & (shares[named] ** totals < RULE_LUCK)
     return single if totals[plainly].sum() > totals[~single].sum() else plainly & singly
 

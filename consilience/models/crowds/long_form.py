@@ -86,7 +86,9 @@ def stands_alone(X: Any, names: Sequence[str] | None) -> bool:
 
 def require_labels_by_item(X: Any, y: Any, names: Sequence[str] | None) -> None:
     """Refuse labels with one row an answer, whose row numbers could pass for items."""
-    for table in X.values() if isinstance(X, Mapping) else [X] * stands_alone(X, names):
+    if not (isinstance(X, Mapping) or stands_alone(X, names)):
+        return
+    for table in X.values() if isinstance(X, Mapping) else [X]:
         by_answer = isinstance(y, pd.Series) and isinstance(table, pd.DataFrame) and y.index.equals(table.index)
         if by_answer and is_long(table.columns) and table["item"].duplicated().any():
             raise ValueError(
@@ -96,11 +98,9 @@ def require_labels_by_item(X: Any, y: Any, names: Sequence[str] | None) -> None:
 
 def grouped(column: Column, subject: str) -> Column:
     """Bring a column to one cell an item, if it is a table in the long form."""
-    return (
-        by_item(column.values, subject)
-        if isinstance(column.values, pd.DataFrame) and is_long(column.fields)
-        else column
-    )
+    if isinstance(column.values, pd.DataFrame) and is_long(column.fields):
+        return by_item(column.values, subject)
+    return column
 
 
 def by_item(table: pd.DataFrame, subject: str) -> Column:

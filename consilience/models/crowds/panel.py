@@ -57,16 +57,13 @@ class Panel:
         names, is_rule = answer[:, None] == np.arange(classes), rules[rater]
         right, wrong = np.zeros((raters, classes)), sums_by(rater, counts * ~names, raters)
         right.flat[cells] = counts[names]
+        answered = right + wrong
         # A rater who answers thousands of items is still one rater, and must not define the typical one.
-        pooled = sums_by(
-            answer, counts * ~is_rule[:, None] / (1 + (right + wrong).take(rater, axis=0) / LIKENESS), classes
-        ).T
-        hits, errors = _typical(pooled)
+        damped = counts * ~is_rule[:, None] / (1 + answered.take(rater, axis=0) / LIKENESS)
+        hits, errors = _typical(sums_by(answer, damped, classes).T)
         usual = SKILL_ANSWERS * prevalence_of(class_counts) @ hits
-        more_right = (right.sum(axis=1) + usual) / ((right + wrong) @ hits + usual)
-        more_wrong = (wrong.sum(axis=1) + SKILL_ANSWERS - usual) / (
-            (right + wrong) @ (1 - hits) + SKILL_ANSWERS - usual
-        )
+        more_right = (right.sum(axis=1) + usual) / (answered @ hits + usual)
+        more_wrong = (wrong.sum(axis=1) + SKILL_ANSWERS - usual) / (answered @ (1 - hits) + SKILL_ANSWERS - usual)
         panel = cls(
             typical_hits=hits,
             typical_errors=errors,
@@ -94,10 +91,8 @@ class Panel:
         # A rule that names another class is no longer the rater that was counted, and passes for a new one.
         known = ((rater >= 0) & ~self.rules[rater])[:, None]
         names, counts = answer[:, None] == np.arange(classes), self.counts.take(at, axis=0) * given
-        right, wrong = (
-            (self.right.take(rater, axis=0) - without * names) * known,
-            (self.wrong.take(rater, axis=0) - without * ~names) * known,
-        )
+        right = (self.right.take(rater, axis=0) - without * names) * known
+        wrong = (self.wrong.take(rater, axis=0) - without * ~names) * known
         centre = self.typical_hits * np.where(known, self.odds[rater, None], 1)
         centre /= centre + 1 - self.typical_hits
         hits, borrowed = (right + LIKENESS * centre) / (right + wrong + LIKENESS), ERRORS_A_CLASS * (classes - 1)

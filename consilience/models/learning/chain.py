@@ -37,6 +37,7 @@ def in_recordings(problem: Problem, sequences: Any, times: Any) -> tuple[Problem
             raise ValueError(f"Source {show(name)} is a Crowd, which has no time. Give each rater a column of votes.")
     if len(recordings.starts) == recordings.rows:
         raise ValueError("Each row is a recording of its own. Give the rows of one recording the same id in sequences.")
+    # Time stamps that never advance are refused here, before anything is fitted.
     recordings.interval()
     if training.groups is None:
         training = replace(

@@ -93,10 +93,8 @@ def copies_the_label(reports: Reports) -> Booleans:
 def alarm_levels(numbers: Numbers, reports: Reports) -> Floats:
     """Return the doubt above which each source is a suspect, so that few rows like these have one."""
     messages, nu = Messages(numbers, reports).sent(reports.present)
-    sent, unranked = (
-        Sent(messages.swapaxes(0, 1), reports.present.T, nu.T, np.log(numbers.prior)),
-        np.zeros(nu.shape[1], np.intp),
-    )
+    sent = Sent(messages.swapaxes(0, 1), reports.present.T, nu.T, np.log(numbers.prior))
+    unranked = np.zeros(nu.shape[1], np.intp)
     doubts = doubt(explain(sent, numbers.trust, unranked, unranked)[2], numbers.trust)
     weights = np.broadcast_to(reports.weights[:, None], doubts.shape)
     level = 1 - CONSTANTS.false_alarms / len(nu)

@@ -31,9 +31,8 @@ def learn_belief_rule(
         return rule
     # A rare class is drawn more often than its share, and weighed down again.
     favour = labelled.weights * numbers.trust.class_shares[labelled.labels] ** -0.5
-    chances = np.minimum(
-        favour * np.clip(_TRIAL_WORK * 10 // pipeline.work(len(labelled.present)), *_TRIAL_ROWS) / favour.sum(), 1
-    )
+    rows = np.clip(_TRIAL_WORK * 10 // pipeline.work(len(labelled.present)), *_TRIAL_ROWS)
+    chances = np.minimum(favour * rows / favour.sum(), 1)
     drawn = np.random.default_rng(0).random(len(chances)) < chances
     return _with_calibration(rule, Messages(numbers, replace(labelled, weights=labelled.weights / chances).take(drawn)))
 
@@ -58,10 +57,14 @@ def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
         return x @ x / 2 - weights @ np.log((probability * truth).sum(axis=1) + 1e-300), gradient * spreads + x
 
     # A bias that is only noise would overturn the rule's close calls, so it must earn its place.
-    choices, bounds = (spreads * (np.arange(len(spreads)) < 2), spreads), [(-4, 4)] * 2 + [(None, None)] * len(truth.T)
-    plain, biased = (minimize(loss, 0 * spreads, (choice,), "L-BFGS-B", True, bounds=bounds) for choice in choices)
-    earned = plain.fun - biased.fun > (len(truth.T) - 1) / 2 * np.log(len(reports.labels))
-    return replace(rule, calibration=biased.x * spreads if earned else plain.x * choices[0])
+    classes = pignistic.shape[1]
+    without_bias, bounds = np.append(spreads[:2], np.zeros(classes)), [(-4, 4)] * 2 + [(None, None)] * classes
+    plain, biased = (
+        minimize(loss, np.zeros_like(spreads), args=(choice,), method="L-BFGS-B", jac=True, bounds=bounds)
+        for choice in (without_bias, spreads)
+    )
+    earned = plain.fun - biased.fun > (classes - 1) / 2 * np.log(len(reports.labels))
+    return replace(rule, calibration=biased.x * spreads if earned else plain.x * without_bias)
 
 
 def _corrected(
@@ -126,10 +129,8 @@ def _sharpened(rule: BeliefRule, messages: Messages) -> BeliefRule:
 
 
 def _confusions(probabilities: Floats, reports: Reports) -> tuple[Confusion | None, ...]:
-    decisions, shape = (
-        np.where(reports.present, rounded(probabilities).argmax(axis=2).T, -1),
-        probabilities.shape[2:] * 2,
-    )
+    decisions = np.where(reports.present, rounded(probabilities).argmax(axis=2).T, -1)
+    shape = (probabilities.shape[2], probabilities.shape[2])
     matrices = [States(decided).counts(reports.labels, reports.weights, shape).T for decided in decisions]
     return tuple(Confusion(counts) if counts.any() else None for counts in matrices)
 

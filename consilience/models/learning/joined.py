@@ -66,12 +66,12 @@ def _first_guess(
         if name not in alone:
             base = np.full(shape[-1], 1 / shape[-1])
         elif 0 in parents:
-            base = alone[name].reshape(
-                [shape[axis] if parent == 0 else 1 for axis, parent in enumerate(parents)] + [-1]
-            )
+            along_class = [shape[axis] if parent == 0 else 1 for axis, parent in enumerate(parents)]
+            base = alone[name].reshape(*along_class, -1)
         else:
             base = state.class_shares @ alone[name]
         given = sources[name].flat_count if name in alone else 1.0
+        usual = base * shape[-1] if state.settings.calibrate else 1.0
         tables.append(np.broadcast_to(base, shape))
-        pseudo_counts.append(given if given is not None else base * shape[-1] if state.settings.calibrate else 1.0)
+        pseudo_counts.append(usual if given is None else given)
     return replace(skeleton, tables=tuple(tables)), pseudo_counts

@@ -57,15 +57,19 @@ def learn_joint(
     if np.average(gains, weights=reports.weights) < CONSTANTS.joint_worth * entr(numbers.trust.class_shares).sum():
         return None
     _sharpen(nets, examples.take(np.arange(rows)), reports)
-    layers = [
-        [np.array([net.layers[depth][part] for net in nets], float) for depth in range(len(nets[0].layers))]
-        for part in (0, 1)
-    ]
+    by_depth = list(zip(*(net.layers for net in nets), strict=True))
+    weights = [np.array([matrix for matrix, _ in layers], float) for layers in by_depth]
+    biases = [np.array([bias for _, bias in layers], float) for layers in by_depth]
+    # The inputs and the outputs go back to the order of declaration.
     outputs = np.append(np.arange(len(classes)), len(classes) + settings.order)
-    layers[0][0] = layers[0][0][:, np.argsort(columns)]
-    layers[0][-1], layers[1][-1] = layers[0][-1][..., outputs], layers[1][-1][..., outputs]
-    weights, biases = (tuple(map(np.ascontiguousarray, part)) for part in layers)
-    return replace(term, folds=folds, weights=weights, biases=biases)
+    weights[0] = weights[0][:, np.argsort(columns)]
+    weights[-1], biases[-1] = weights[-1][..., outputs], biases[-1][..., outputs]
+    return replace(
+        term,
+        folds=folds,
+        weights=tuple(map(np.ascontiguousarray, weights)),
+        biases=tuple(map(np.ascontiguousarray, biases)),
+    )
 
 
 def _sharpen(nets: list[Perceptron], real: Examples, reports: Reports) -> None:

@@ -1,6 +1,7 @@
 """A bounded sample of the training recordings, cut to one length so that NumPy can follow them side by side."""
 
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Self
 
 import numpy as np
@@ -99,8 +100,8 @@ def lanes_of(state: TrainingState, recordings: Recordings, steps: Floats, kinds:
     """Lay the recordings end to end, and cut them into lanes. If there are too many, labelled ones are kept first."""
     rows, total = state.rows, recordings.rows
     # A single lane would go to a kernel, and small jobs compile nothing.
-    count = max(-(-total // CONSTANTS.lane_rows), 2)
-    length = -(-total // count)
+    count = max(ceil(total / CONSTANTS.lane_rows), 2)
+    length = ceil(total / count)
     positions = np.arange(count * length).reshape(count, length)
     weights = recordings.ordered(rows.weights * (rows.labels >= 0))[positions % total] * (positions < total)
     room = max(2 * most_kept(len(rows.reports), len(rows.class_counts)) // length, 2)

@@ -26,7 +26,7 @@ def smooth_levels(counts: Floats, patterns: Sequence[tuple[Floats, float]], leve
     costs to fit it.
     """
     rows, classes = counts.sum(axis=0), counts.sum(axis=1, keepdims=True) + 0.5
-    distances = np.abs(np.subtract.outer(*[np.arange(levels)] * 2)).astype(float)
+    distances = np.abs(np.arange(levels)[:, None] - np.arange(levels)).astype(float)
     distances[ordered:, :ordered] = distances[:ordered, ordered:] = np.inf
     # Only cells with rows in them are judged, and one row is taken out of each.
     label, state = np.nonzero(counts)

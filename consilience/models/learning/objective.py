@@ -30,7 +30,9 @@ class Objective:
             # Votes and levels repeat, and each distinct report needs working out only once.
             values = np.vstack([values, np.eye(values.shape[1])])
             logs, used = safe_log(values + trust.floor[source]), np.maximum(donors, 0)
-            _, first, which = np.unique((logs @ np.cos(np.arange(len(logs.T))))[used], True, True)
+            # A sum with unrelated factors tells reports apart, and is much quicker to sort than whole rows are.
+            keys = logs @ np.cos(np.arange(logs.shape[1]))
+            _, first, which = np.unique(keys[used], return_index=True, return_inverse=True)
             logs, values = (np.ascontiguousarray(part[used[first]].T) for part in (logs, values))
             self._logs.append(logs - logs.max(axis=0))
             self._centred.append(values - self._shares)

@@ -96,7 +96,9 @@ def train(examples: Examples, taught: Floats, judged: Floats, favour: Floats, rn
         if step % _STEPS_A_CHECK == 0:
             loss, waited = held_weights @ mean.losses(held_out), waited + 1
             if loss < least:
-                best.flat[:], least, waited = mean.flat, loss, waited if loss > 0.999 * least else 0
+                if loss <= 0.999 * least:
+                    waited = 0
+                best.flat[:], least = mean.flat, loss
             if waited >= max(_PATIENCE, step / _STEPS_A_CHECK / 4):
                 break
     return best

@@ -127,8 +127,9 @@ def count_rows(
     folds = np.zeros(len(labels), dtype=np.intp)
     folds[weights > 0] = training.fold_numbers(np.flatnonzero(weights > 0))
     spoke = [report.present for report in reports]
-    for source in (source for source, prior in priors.items() if prior.silent):
-        spoke[source] &= reports[source].values < len(priors[source].votes) - 1
+    for source, prior in priors.items():
+        if prior.silent:
+            spoke[source] &= reports[source].values < len(prior.votes) - 1
     rows = TrainingRows(
         class_counts=class_counts,
         counts=counts,

@@ -80,8 +80,9 @@ def _parents(
     """Return the parents of the class and of each joined node, parents first."""
     where = "structure (which calls the class 'label', and needs its latent nodes declared)"
     require_known((node for edge in edges for node in edge), [*names, *latents, CLASS_NODE], noun="source", where=where)
-    for name in {*latents, *(f"{name}_report" for name in names)}.intersection([*names, CLASS_NODE]):
-        raise ValueError(f"The structure needs the name {show(name)} for a node of its own. Rename one of the two.")
+    if taken := {*latents, *(f"{name}_report" for name in names)}.intersection([*names, CLASS_NODE]):
+        name = show(min(taken))
+        raise ValueError(f"The structure needs the name {name} for a node of its own. Rename one of the two.")
     extra = [edge for edge in edges if edge[0] != CLASS_NODE or edge[1] in latents]
     joined = [node for node in dict.fromkeys(node for edge in extra for node in edge) if node != CLASS_NODE]
     if classifiers := [name for name in joined if name in names and name not in codes]:
@@ -92,7 +93,7 @@ def _parents(
     parents: dict[str, list[str]] = {CLASS_NODE: []}
     for node in joined:
         given = [parent for parent, child in edges if child == node]
-        parents[node] = list(dict.fromkeys([CLASS_NODE] * (implied and node in names) + given))
+        parents[node] = list(dict.fromkeys([CLASS_NODE, *given] if implied and node in names else given))
     try:
         return {node: parents[node] for node in [CLASS_NODE, *TopologicalSorter(parents).static_order()]}
     except CycleError as error:
@@ -101,7 +102,6 @@ def _parents(
 
 def _require_small(inner: Network) -> None:
     for node, name in enumerate(inner.names):
-        if inner.size(inner.family(node)) > _MAX_STATES:
-            size = inner.size(inner.family(node))
+        if (size := inner.size(inner.family(node))) > _MAX_STATES:
             raise ValueError(f"The table of {show(name)} would have {size:,} entries. Give it fewer parents or states.")
     build_tree(inner, range(len(inner.names)), _MAX_STATES)

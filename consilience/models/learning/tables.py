@@ -50,9 +50,8 @@ class TablePrior:
         if self.graded_levels:
             levels, votes = self.graded_levels, self.votes[:: self.graded_levels]
             by_answer = TablePrior(votes, None).table(counts.reshape(len(counts), -1, levels).sum(axis=2))
-            return smooth_levels(
-                counts, [(graded_pattern(counts, by_answer, self.votes, levels), 0)], levels, levels - 1
-            )
+            pattern = graded_pattern(counts, by_answer, self.votes, levels)
+            return smooth_levels(counts, [(pattern, 0)], levels, levels - 1)
         if self.fine and counts.shape[1] > 1:
             patterns = [(np.ones_like(counts), 0), (_bells(counts), 2 * counts.any(axis=1).sum() - 2)]
             return smooth_levels(counts, patterns, counts.shape[1], counts.shape[1])
@@ -94,9 +93,8 @@ def _bells(counts: Floats) -> Floats:
     shares = np.vstack([shares / shares.sum(axis=1, keepdims=True), pooled])
     squares = (scores - (shares @ scores)[:, None]) ** 2
     logs = -squares / (2 * (shares * squares).sum(axis=1, keepdims=True) + 0.01)
-    return (1 - CONSTANTS.bell_floor) * softmax(
-        logs[:-1] - logs[-1] + np.log(pooled), axis=1
-    ) + CONSTANTS.bell_floor * pooled
+    bells = softmax(logs[:-1] - logs[-1] + np.log(pooled), axis=1)
+    return (1 - CONSTANTS.bell_floor) * bells + CONSTANTS.bell_floor * pooled
 
 
 def _evidence(counts: Floats, pattern: Floats) -> Floats:
@@ -134,9 +132,8 @@ def unlikely_cells(table: Floats, class_shares: Floats, rows: float) -> Booleans
     rarest = cells = ratios <= ratios.ravel()[last] * (1 + 1e-9)
     for _ in range(3):
         share = fault_share(table, class_shares, cells)
-        cells = rarest | (
-            (ratios - share) * np.sqrt(rows * unrelated) <= CONSTANTS.same_rate_errors * np.sqrt(share)
-        ) & (ratios < 1)
+        alike = (ratios - share) * np.sqrt(rows * unrelated) <= CONSTANTS.same_rate_errors * np.sqrt(share)
+        cells = rarest | (alike & (ratios < 1))
     return cells
 
 

@@ -90,7 +90,7 @@ def _stale_sources(model: FittedModel, state: TrainingState, new: TrainingRows) 
     picked = wrong[1].mean() >= CONSTANTS.corrections_share and wrong[0].sum() >= CONSTANTS.change_rows
     strata = [2 * reports.labels + mistakes * picked for reports, mistakes in zip((old, fresh), wrong, strict=True)]
     for source in range(len(stale)):
-        before, after = (_heard(*parts, source) for parts in zip((old, fresh), losses, strata, strict=True))
+        before, after = _heard(old, losses[0], strata[0], source), _heard(fresh, losses[1], strata[1], source)
         stale[source] = _is_worse(before, after, 2 * len(model.classes))
     return stale
 

@@ -74,14 +74,12 @@ class Planner:
         self._truth = np.eye(len(shares))[reports.labels]
         self._smooth = (self._truth + self._fused(np.ones(len(model.sources), dtype=bool))) / 2
         self.sets, stops = routes(self._messages, prices, self._log_loss)
+        # A step leads from a set to one that holds it and one source more.
         steps = ~(self.sets @ ~self.sets.T) & (self.sets.sum(axis=1) == self.sets.sum(axis=1)[:, None] + 1)
-        self._parts = [
-            self._prepared(
-                asked, float(prices.spent(asked)), np.append([STOP] * stop, np.flatnonzero(step)).astype(int)
-            )
-            for asked, stop, step in zip(self.sets, stops.tolist(), steps, strict=True)
-        ]
-
+        self._parts: list[_Set] = []
+        for asked, may_stop, step in zip(self.sets, stops, steps, strict=True):
+            moves = np.append(STOP, np.flatnonzero(step)) if may_stop else np.flatnonzero(step)
+            self._parts.append(self._prepared(asked, float(prices.spent(asked)), moves))
         self._stopping = np.hstack([part.stopping for part in self._parts])
 
     def alone(self, source: int) -> float:
@@ -109,7 +107,9 @@ class Planner:
                 predicted, least = np.stack([held_out, weights[at].T[1:] @ part.final_features], axis=1), np.zeros(1)
                 for option, cost in zip(options[1:], predicted, strict=True):
                     ends[at], least = np.where(cost < least, option, ends[at]), np.minimum(cost, least)
-        prices, (right, mistakes) = self._stopping[1, ends[0][1]], self._stopping[2:].take(ends[0][0], axis=1)
+        end_held_out, end_final = ends[0]
+        prices = self._stopping[1, end_final]
+        right, mistakes = self._stopping[2:].take(end_held_out, axis=1)
         spent, policy = prices @ self._weights, Policy(sets=self.sets, moves=tuple(moves), weights=tuple(weights))
         error = min(float(np.linalg.norm((prices - spent) * self._weights)) / 2, _MOST_RESERVE * spent)
         return Outcome(policy, spent, spent + error, right @ self._weights, mistakes @ self._weights)
@@ -140,13 +140,17 @@ class Planner:
         """Return the outcomes just within the budget, if any is, and just over it."""
         dear, cheap = self.prices_of_money(2)[[0, -1]]
         within, over = self.at(dear, first), self.at(cheap, first)
-        if over.needs <= budget or within.needs > budget:
-            return (over, None) if over.needs <= budget else (within, within)
+        if over.needs <= budget:
+            return over, None
+        if within.needs > budget:
+            return within, within
         for _ in range(_HALVINGS):
-            middle = self.at(money := np.sqrt(dear * cheap), first)
-            (within, dear), (over, cheap) = (
-                ((middle, money), (over, cheap)) if middle.needs <= budget else ((within, dear), (middle, money))
-            )
+            money = np.sqrt(dear * cheap)
+            middle = self.at(money, first)
+            if middle.needs <= budget:
+                within, dear = middle, money
+            else:
+                over, cheap = middle, money
             if within.needs > 0.995 * budget:
                 break
         return within, over
@@ -174,12 +178,12 @@ class Planner:
                     )
         weighted = described.T * (self._weights * len(self._weights))
         solver = np.linalg.solve(weighted @ described + _RIDGE * np.diag(np.arange(len(weighted)) > 0), weighted)
-        return _Set(
-            price, moves, stopping, described.T.copy(), solver, (described.T * solver).sum(axis=0), final.T.copy()
-        )
+        leverage = (described.T * solver).sum(axis=0)
+        return _Set(price, moves, stopping, described.T.copy(), solver, leverage, final.T.copy())
 
 
 def context_sources(model: FittedModel) -> list[int]:
+    """Return the positions of the small categories that are no votes."""
     classes = set(model.classes.tolist())
     return [
         at

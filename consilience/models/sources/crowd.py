@@ -107,9 +107,8 @@ class Crowd(Source):
     def change(self, answers: Answers, ratios: Floats) -> Floats:
         """Return the factor on each report, were the (raters, classes, answers) tables multiplied by `ratios`."""
         rater, answer = np.divmod(answers.cells, answers.classes)
-        logs = (
-            np.nan_to_num(np.log(ratios[rater.clip(max=len(ratios) - 1), :, answer])) * (rater < len(ratios))[:, None]
-        )
+        is_known = rater < len(ratios)
+        logs = np.nan_to_num(np.log(ratios[rater.clip(max=len(ratios) - 1), :, answer])) * is_known[:, None]
         return np.exp(answers.by_cell @ logs * worth(answers.heard, self.correlation_)[:, None])
 
     def extended(self, readings: Readings) -> Self:
@@ -165,7 +164,6 @@ class Crowd(Source):
             return np.full((answers.items, answers.classes), np.nan)
         rater, answer = np.divmod(answers.cells, answers.classes)
         logs = np.log(panel.likelihoods(np.where(rater < len(self.raters_), rater, -1), answer))
-        logits = (np.log(self._hedged_prior) + answers.by_cell @ logs) * worth(answers.heard, self.correlation_)[
-            :, None
-        ]
+        exponent = worth(answers.heard, self.correlation_)[:, None]
+        logits = (np.log(self._hedged_prior) + answers.by_cell @ logs) * exponent
         return np.where(answers.heard[:, None] > 0, normalised(logits) / self.prevalence_, np.nan)

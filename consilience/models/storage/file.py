@@ -95,7 +95,9 @@ def _write(obj: Any, target: io.FileIO, *, growing: bool = False) -> None:
         variables = {"nu": ("source", trust.nu_all), "fault_rate": ("source", trust.fault_rate)}
         face = xr.Dataset(variables | {"prior": ("label", obj.prior_)}, coordinates)
     else:
-        raise TypeError(f"save takes a fitted fusion, a plan, a graph or a result, not a {type(obj).__name__}.")
+        raise TypeError(
+            f"save takes a fitted fusion, a plan, a stream, a graph or a result, not a {type(obj).__name__}."
+        )
     encoder = Encoder(RECORDS)
     manifest = json.dumps(encoder.encode(stored)).encode()
     pools = encoder.pools() | {"manifest": np.frombuffer(manifest, np.uint8)}
@@ -175,6 +177,5 @@ def _blaming(problem: str, mend: str = "") -> Iterator[None]:
         TypeError,
         ValueError,
     ) as error:
-        raise ValueError(
-            f"{problem} ({str(error).splitlines()[0] if str(error) else type(error).__name__}){mend}."
-        ) from error
+        reason = str(error).splitlines()[0] if str(error) else type(error).__name__
+        raise ValueError(f"{problem} ({reason}){mend}.") from error

@@ -114,9 +114,8 @@ def _smoothing(counts: Floats, prior: TablePrior) -> Floats:
     patterns, seen = np.array([skill * names + (1 - skill) * pooled, bells][: 1 + prior.ordered]), counts > 0
     added = strengths * patterns[:, None, seen]
     evidence = (gammaln(added + counts[seen]) - gammaln(added)).sum(axis=2)
-    evidence -= (gammaln(strengths + totals) - gammaln(strengths)).sum(axis=1) + np.log(
-        strengths[:, 0] / len(pooled)
-    ) ** 2 / 18
+    lean = np.log(strengths[:, 0] / len(pooled)) ** 2 / 18
+    evidence -= (gammaln(strengths + totals) - gammaln(strengths)).sum(axis=1) + lean
     evidence[1:] -= 2 * counts.any(axis=1).sum() - 2
     pattern, strength = np.unravel_index(evidence.argmax(), evidence.shape)
     return strengths[strength] * patterns[pattern]
