@@ -8,9 +8,11 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 import xarray as xr
 from networks import declare
 from numpy.testing import assert_allclose, assert_array_equal
+from packaging.version import Version
 from pgmpy.base import DAG
 from samples import forest, four_kinds
 from sklearn.ensemble import RandomForestClassifier
@@ -107,7 +109,13 @@ def test_files_of_format_1_still_give_their_answers():
     assert_allclose(cs.load(STORED / "result-1.nc")["probability"], expected["bayes"])
 
 
-@pytest.mark.parametrize("name", ANSWERS)
+def stored_models(names):
+    older = Version(sklearn.__version__) < Version("1.9")
+    skip = pytest.mark.skipif(older, reason="scikit-learn 1.9 saved this estimator, and an older one need not run it")
+    return [pytest.param(name, marks=[skip] if name == "estimator" else []) for name in names]
+
+
+@pytest.mark.parametrize("name", stored_models(ANSWERS))
 def test_every_model_of_format_1_gives_its_answers_and_goes_on_learning(name, both_paths, tmp_path):
     recorded = ANSWERS[name]
     rows, fusion = pd.DataFrame(**recorded["X"]), cs.load(STORED / f"{name}-1.nc")
@@ -233,7 +241,7 @@ SECOND = json.loads((STORED / "answers-2.json").read_text())
 
 
 @pytest.mark.filterwarnings("ignore:.*is unlike every training picture")
-@pytest.mark.parametrize("name", SECOND["models"])
+@pytest.mark.parametrize("name", stored_models(SECOND["models"]))
 def test_every_kind_of_model_in_format_2_gives_its_answers_and_goes_on_learning(name):
     recorded, model = SECOND["models"][name], cs.load(STORED / f"{name}-2.nc")
     rows = pd.DataFrame(**recorded["X"])
