@@ -60,7 +60,7 @@ def evaluate(
             groups=table.groups,
             **(table.timing._asdict() if table.timing else {}),
             ids=table.ids,
-            prices=prices and read_prices(prices, sources, name_of(reading.tables[0])),
+            prices=prices and read_prices(prices, sources, name_of(reading.tables[0]), reading.decimal),
             folds=folds if table.groups is None else min(folds, table.groups.nunique()),
             commands={name: _fit_command(reading, own, replace(images, pictures=None)) for name, own in plans.items()},
             progress=progress,

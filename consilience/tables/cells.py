@@ -118,7 +118,8 @@ class Cells:
         self.key = cased_key_of if dialect.case == "matters" else key_of
         self.declared_missing = frozenset(map(key_of, dialect.missing))
         self.kept = frozenset(map(key_of, dialect.keep))
-        self.missing = GAPS | self.declared_missing
+        # Among numbers, a text is looked up in lower case, which is quicker than by its key.
+        self.missing = GAPS | self.declared_missing | {word.lower() for word in dialect.missing}
         self._missing_numbers = pd.to_numeric([w.replace(",", ".") for w in self.declared_missing], errors="coerce")
         self._marks: dict[str, set[str]] = defaultdict(set)
         self._likely_mark: str | None = "."

@@ -4,7 +4,7 @@ import csv
 import gzip
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -34,9 +34,19 @@ def name_of(path: Path) -> str:
     return Path(path.name.removesuffix(".gz")).stem
 
 
-def read_chunks(path: Path, expected: Expected, dialect: Dialect) -> Iterator[pd.DataFrame]:
-    """Like `read_runs`, without the empty rows."""
-    return (frame[~is_empty(frame)] for frame in read_runs(path, expected, dialect, Journal()))
+def read_whole(path: Path, expected: Expected, dialect: Dialect) -> pd.DataFrame:
+    """Read a small table at once, and say nothing of the rows that are skipped."""
+    journal = Journal()
+    runs = list(read_runs(path, expected, dialect, journal))
+    return joined_runs(runs, journal) if runs else pd.DataFrame()
+
+
+def joined_runs(runs: Sequence[pd.DataFrame], journal: Journal) -> pd.DataFrame:
+    """Put the runs of one file together, without the empty rows."""
+    frame = pd.concat(runs)
+    frame.attrs, empty = runs[0].attrs, is_empty(frame)
+    journal.skipped("with nothing in it", frame.index[empty])
+    return frame[~empty]
 
 
 def read_runs(path: Path, expected: Expected, dialect: Dialect, journal: Journal) -> Iterator[pd.DataFrame]:
@@ -48,6 +58,8 @@ def read_runs(path: Path, expected: Expected, dialect: Dialect, journal: Journal
 
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
+    if not (path.is_file() or path.is_dir()):
+        raise ValueError(f"{path} is a pipe or a device, but a table is read more than once. Save it as a file first.")
     suffix = path.suffix.lower()
     if path.is_dir() or suffix in (".parquet", ".pq"):
         frames = typed_formats.read_parquet(path, _CHUNK_CELLS)

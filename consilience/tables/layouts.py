@@ -11,7 +11,7 @@ import pandas as pd
 
 from consilience.core.wording import counted, listing, show
 from consilience.tables.cells import Cells, Dialect
-from consilience.tables.formats import is_empty, name_of, read_runs
+from consilience.tables.formats import joined_runs, name_of, read_runs
 from consilience.tables.headers import Expected, find, is_id_name, require
 from consilience.tables.journal import Journal
 from consilience.tables.spelling import GAPS, as_text, key_of, name_key, tidy
@@ -74,10 +74,7 @@ def read_rows(
             yield first
             yield from runs
             return
-        frame = pd.concat([first, *runs])
-        frame.attrs, empty = first.attrs, is_empty(frame)
-        request.journal.skipped("with nothing in it", frame.index[empty])
-        files[path] = frame[~empty]
+        files[path] = joined_runs([first, *runs], request.journal)
     identifier = request.identifier or next((long[0] for long in longs.values()), None) or _shared_id(files, usual_id)
     yield _joined(files, longs, identifier, target, request)
 

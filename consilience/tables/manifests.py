@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from consilience.core.wording import listing
-from consilience.tables.formats import read_chunks
+from consilience.tables.formats import read_whole
 from consilience.tables.headers import ID_HEADER, find, require
 from consilience.tables.labels import read_group, read_target
 from consilience.tables.layouts import Request
@@ -51,7 +51,7 @@ def read_manifest(
             raise ValueError("--group and --id name columns, so they need a manifest and not a folder of images.")
         return _from_files(request, parts, training)
     named = {key_of(name) for name in (*parts, "file", target, request.identifier) if name}
-    frame, cells = pd.concat(read_chunks(first, named.__contains__, request.dialect)), request.cells(request.dialect)
+    frame, cells = read_whole(first, named.__contains__, request.dialect), request.cells(request.dialect)
     if not len(frame):
         raise ValueError(f"{first} has a header, but no rows.")
     if training and target is None:

@@ -28,7 +28,7 @@ from consilience.tables.columns import (
     headers_of,
     role_of,
 )
-from consilience.tables.formats import is_empty
+from consilience.tables.formats import joined_runs
 from consilience.tables.headers import find, require
 from consilience.tables.layouts import Request, read_rows, seems_long
 from consilience.tables.spelling import GAPS, MINUS_SIGNS, WORDS_FOR_NONE, as_text, key_of, no_and_yes
@@ -160,12 +160,10 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
 
 def _whole_table(request: Request, roles: Roles, cells: Cells) -> pd.DataFrame:
     runs = list(read_rows(request, lambda key: bool(declared_layout([key], roles.kinds)), roles.target))
-    frame = pd.concat(runs)
-    frame.attrs, empty = runs[0].attrs, is_empty(frame)
-    cells.journal.skipped("with nothing in it", frame.index[empty])
-    if empty.all():
+    frame = joined_runs(runs, cells.journal)
+    if not len(frame):
         raise ValueError(f"{cells.source} has a header, but no rows.")
-    return frame[~empty]
+    return frame
 
 
 def _named_columns(frame: pd.DataFrame, request: Request, roles: Roles, cells: Cells) -> dict[str, str]:

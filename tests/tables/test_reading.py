@@ -1,5 +1,6 @@
 """What cells, rows and columns are taken to mean."""
 
+import os
 import warnings
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from openpyxl import Workbook
 
 from consilience.tables.cells import Dialect
 from consilience.tables.layouts import Request
+from consilience.tables.manifests import read_manifest
+from consilience.tables.prices import read_prices
 from consilience.tables.reading import Roles, read_training
 
 ABC = ["a", "b", "c"]
@@ -56,6 +59,12 @@ def test_whatever_is_blanked_or_skipped_is_counted():
         assert part in printed
     assert "like the header (row 65)" in printed
     assert "of totals (row 66)" in printed
+
+
+@pytest.mark.parametrize("word", ["entf.", "Außer Betrieb"])
+def test_any_listed_word_is_a_gap_among_numbers(word):
+    votes(x=[word, *np.arange(59) / 8])
+    assert_array_equal(read(missing=(word,))[0].X["x"][:2], [np.nan, 0])
 
 
 def test_codes_that_differ_only_in_case_are_asked_about():
@@ -253,3 +262,23 @@ def test_parquet_lists_indexes_and_parts(index):
         assert_allclose(found.X["v"], [[np.nan] * 3, *vectors[1:]])
     table.to_parquet("by_class", partition_cols=["truth"])
     assert read("by_class")[0].y.value_counts().to_dict() == {"no": 12, "yes": 12}
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes")
+def test_a_pipe_is_refused_since_its_first_rows_would_be_lost():
+    os.mkfifo("table.csv")
+    with pytest.raises(ValueError, match="Save it as a file"):
+        read()
+
+
+def test_a_price_whose_mark_is_in_doubt_is_asked_about():
+    write("source;price\na;1,250\nb;2\n", "prices.csv")
+    with pytest.raises(ValueError, match=r"'1,250' in row 2.*--decimal"):
+        read_prices(Path("prices.csv"), ABC, "table")
+    assert read_prices(Path("prices.csv"), ABC, "table", ",") == {"a": 1.25, "b": 2}
+
+
+def test_a_manifest_without_rows_says_so():
+    write("leaf,truth\n")
+    with pytest.raises(ValueError, match="has a header, but no rows"):
+        read_manifest(Request([Path("table.csv")]), ["leaf"], "truth", training=True)
