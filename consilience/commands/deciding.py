@@ -64,9 +64,12 @@ def _threshold(text: str, classes: list[Any]) -> tuple[Any, float]:
 
 def _cost(text: str, classes: list[Any]) -> tuple[Any, float]:
     names, _, number = text.rpartition("=")
+    # A class may have a colon in its name, so each one is tried.
     cuts = [at for at, letter in enumerate(names) if letter == ":"]
     pairs = [(_named(names[:at], classes), _named(names[at + 1 :], classes)) for at in cuts]
-    key = next((key for key in [_named(names, classes), *(p for p in pairs if None not in p)] if key is not None), None)
+    key = _named(names, classes)
+    if key is None:
+        key = next((pair for pair in pairs if None not in pair), None)
     # 1,000 would be read as 1.
     if key is None or "," in number or not math.isfinite(_number(number)):
         raise ValueError(

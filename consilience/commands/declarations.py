@@ -12,6 +12,7 @@ from consilience.tables.cells import Dialect
 from consilience.tables.layouts import Request
 
 _KINDS = "category", "answer", "measurement", "features", "scores", "logits", "likelihoods"
+_SCALES: dict[str, Any] = {"scores": "probability", "logits": "logit", "likelihoods": "likelihood"}
 
 
 def request_of(reading: Reading) -> Request:
@@ -26,19 +27,28 @@ def request_of(reading: Reading) -> Request:
         keep=split(reading.keep),
         case=reading.case,
     )
-    timing: dict[str, Any] = {"sequence": reading.sequence, "time": reading.time, "dates": reading.dates}
-    return Request(reading.tables, reading.identifier, split(reading.long), split(reading.ignore), dialect, **timing)
+    return Request(
+        reading.tables,
+        identifier=reading.identifier,
+        long=split(reading.long),
+        ignore=split(reading.ignore),
+        dialect=dialect,
+        sequence=reading.sequence,
+        time=reading.time,
+        dates=reading.dates,
+    )
 
 
 def source_kind(text: str) -> tuple[str, "cs.Source"]:
-    """Read NAME=KIND."""
-    name, _, kind = text.rpartition("=") if ":" not in text.partition("=")[2] else text.partition("=")
+    """Read NAME=KIND or NAME=KIND:CLASS. The name in the first, and the class in the second, may hold a `=`."""
+    name, _, kind = text.partition("=") if ":" in text.partition("=")[2] else text.rpartition("=")
     kind, _, positive = kind.partition(":")
     if not name:
         raise ValueError(f"--kind is {text!r}. Give NAME=KIND, such as height=measurement.")
     require_choice(kind.lower(), _KINDS, f"The kind of {name!r}")
-    scale: Any = {"scores": "probability", "logits": "logit", "likelihoods": "likelihood"}.get(kind.lower())
-    return name, cs.Scores(scale, positive=positive or None) if scale else getattr(cs, kind.title())()
+    if scale := _SCALES.get(kind.lower()):
+        return name, cs.Scores(scale, positive=positive or None)
+    return name, getattr(cs, kind.title())()
 
 
 def file_of(reference: str) -> Path:

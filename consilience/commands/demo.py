@@ -38,9 +38,8 @@ def run(console: Console) -> None:
         }
         for model in models.values():
             model.fit(_views(train), y_train)
-        contestants = {f"{name} alone": (fusion, [name]) for name in VIEWS} | {
-            n: (m, list(SOURCES)) for n, m in models.items()
-        }
+        alone = {f"{name} alone": (fusion, [name]) for name in VIEWS}
+        contestants = alone | {label: (model, list(SOURCES)) for label, model in models.items()}
 
         rng = np.random.default_rng(0)
         clean, failed = _views(test), rng.choice(list(VIEWS), len(test))

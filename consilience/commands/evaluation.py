@@ -43,12 +43,13 @@ def evaluate(
         table, fusion = training.read(request, plan, images, outputs, screen.progress, sketches)
     screen.say(*training.account_of(table, request))
     table, sources = _one_row_a_count(table), dict(fusion.sources or {})
-    own = {"your model": fusion} if plan.model else {"published": fusion} if plan.preset else {}
+    own = {"your model" if plan.model else "published": fusion} if plan.model or plan.preset else {}
     engine = "bayes" if timed else plan.engine
     models = own | {name: model for name, model in default_models().items() if engine in (None, _ENGINES[name])}
     # Beside --model, the other fusions get its sources, which only Python can say.
     plans = {} if plan.model else {name: replace(plan, engine=_ENGINES[name], preset=None) for name in _ENGINES}
     plans |= dict.fromkeys(own, plan)
+    commands = {name: _fit_command(reading, each, replace(images, pictures=None)) for name, each in plans.items()}
     screen.warned_rows = "omitted"
     with screen.steps("Evaluating") as progress:
         result = report.evaluate(
@@ -62,7 +63,7 @@ def evaluate(
             ids=table.ids,
             prices=prices and read_prices(prices, sources, name_of(reading.tables[0]), reading.decimal),
             folds=folds if table.groups is None else min(folds, table.groups.nunique()),
-            commands={name: _fit_command(reading, own, replace(images, pictures=None)) for name, own in plans.items()},
+            commands=commands,
             progress=progress,
         )
     kinds: dict[str, list[str]] = {}
@@ -118,7 +119,8 @@ def _fit_command(reading: Reading, *others: Any) -> str:
     words = ["consilience", "fit", *map(str, reading.tables)]
     for group in (*others, replace(reading, tables=[])):
         for field in fields(group):
-            given, option = getattr(group, field.name), "--id" if field.name == "identifier" else f"--{field.name}"
+            given = getattr(group, field.name)
+            option = "--id" if field.name == "identifier" else f"--{field.name.replace('_', '-')}"
             for value in given if isinstance(given, list) else filter(None, [given]):
-                words += [option.replace("_", "-")] + [str(value)] * (value is not True)
+                words += [option] if value is True else [option, str(value)]
     return shlex.join([*words, "-o", "model.nc"])

@@ -12,7 +12,7 @@ def fuse(reading: Reading, plan: Learning, answering: Answering, screen: Termina
     request, outputs = request_of(reading), [answering.output] if answering.output else []
     prediction.check_output(answering.output, request.paths)
     table, fusion = training.read(request, plan, Images(), outputs, screen.progress)
-    training.fitted(fusion, table, plan, screen.progress)
+    training.fitted(fusion, table, screen.progress)
     lines = [*training.account_of(table, request), *description(fusion)]
     if table.y is not None and table.y.count():
         lines.append("Rows with a label were learned from, so they flatter it; `consilience evaluate` holds them out.")

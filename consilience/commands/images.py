@@ -1,31 +1,26 @@
 """What --read does: choose a reader, run it over the listed images, and say which failed."""
 
-from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from rich.console import Console
 
 from consilience.commands.declarations import declared
+from consilience.commands.options import Images
 from consilience.commands.pictures import Sketches
 
 if TYPE_CHECKING:
     from consilience.detectors.reader import Findings, ImageReader
 
 
-@dataclass(frozen=True)
-class ImageOptions:
-    read: str | None = None
-    models: Path | None = None
-    pictures: Path | None = None
+class ImageOptions(Images):
+    """The options, with what follows from them. That is kept from `options`, which must load at once for --help."""
 
     def reader(self) -> "ImageReader":
         from consilience.detectors import DocumentReader, ImageReader, LeafReader, PlantReader
 
-        known: Any = {"documents": DocumentReader, "leaves": LeafReader, "plants": PlantReader}.get(
-            str(self.read).lower()
-        )
+        built_in: dict[str, Any] = {"documents": DocumentReader, "leaves": LeafReader, "plants": PlantReader}
+        known = built_in.get(str(self.read).lower())
         noun = "'documents', 'leaves', 'plants' or an image reader"
         reader = known() if known else declared(str(self.read), "--read", ImageReader, noun)
         return reader.set_params(models=self.models) if self.models and "models" in reader.get_params() else reader

@@ -8,7 +8,7 @@ from consilience.models.analysis.raters import MAX_TABLE_ENTRIES
 from consilience.models.fusion import Fusion
 from consilience.models.learning.crowds import rater_sources
 
-_SHOWN_RATERS, _SHOWN_CLASSES = 20, 6
+_SHOWN_RATERS, _SHOWN_SHARES, _SHOWN_CLASSES = 20, 20, 6
 
 
 def rater_tables(fusion: Fusion) -> list[str | pd.DataFrame]:
@@ -21,7 +21,9 @@ def rater_tables(fusion: Fusion) -> list[str | pd.DataFrame]:
     shown = raters.isel(rater=busiest)
     table = pd.DataFrame({name: shown[name].to_numpy() for name in ("rater", "answers", "accuracy")})
     shares = [f"{label} {share:.1%}" for label, share in zip(classes, raters["prevalence"].to_numpy(), strict=True)]
-    parts: list[Any] = [f"Prevalence: {', '.join(shares[:20])}{', ...' * (len(shares) > 20)}.", ""]
+    if len(shares) > _SHOWN_SHARES:
+        shares = [*shares[:_SHOWN_SHARES], "..."]
+    parts: list[Any] = [f"Prevalence: {', '.join(shares)}.", ""]
     if len(classes) == 2:
         table = table.assign(**{name: shown[name].to_numpy()[:, 1] for name in ("sensitivity", "specificity")})
         parts += [

@@ -41,10 +41,10 @@ def show(path: Path, trusted: Sequence[str], screen: Terminal) -> None:
     loaded = load_trusting(path, trusted)
     if isinstance(loaded, Fusion):
         screen.say(*description(loaded, raters=True))
-    elif isinstance(loaded, xr.Dataset | xr.DataArray):
-        screen.say(
-            *_result(loaded if isinstance(loaded, xr.Dataset) else loaded.to_dataset(name=loaded.name or "value"))
-        )
+    elif isinstance(loaded, xr.Dataset):
+        screen.say(*_result(loaded))
+    elif isinstance(loaded, xr.DataArray):
+        screen.say(*_result(loaded.to_dataset(name=loaded.name or "value")))
     else:
         screen.say(repr(loaded))
 
@@ -58,9 +58,8 @@ def description(fusion: Fusion, *, raters: bool = False) -> list[Any]:
     if fusion.reader_ and "name" in fusion.reader_:
         records = [own for own in fusion.reader_.values() if isinstance(own, dict) and "name" in own]
         detectors = [own["file" if own["name"] == "Embedder" else "name"] for own in records]
-        parts.append(
-            f"Images are read by {fusion.reader_['name']}" + f", with {', '.join(detectors)}" * bool(detectors)
-        )
+        with_detectors = f", with {', '.join(detectors)}" if detectors else ""
+        parts.append(f"Images are read by {fusion.reader_['name']}{with_detectors}")
     if (chain := fusion.model_.chain) is not None:
         use = f"neighbouring rows give {chain.reliance:.0%} of each answer" if chain.reliance else "time showed no gain"
         parts.append(f"Fitted on recordings: {use}, and each source's health is followed.")
@@ -104,10 +103,14 @@ def _table(frame: pd.DataFrame) -> Table:
     ]
     table = Table(*columns, box=None, padding=(0, 1, 0, 0))
     for row in frame.astype(object).to_numpy():
-        table.add_row(
-            *("" if pd.isna(cell) else f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row)
-        )
+        table.add_row(*map(_text_of, row))
     return table
+
+
+def _text_of(cell: Any) -> str:
+    if pd.isna(cell):
+        return ""
+    return f"{cell:.3f}" if isinstance(cell, float) else str(cell)
 
 
 def _meanings(frame: pd.DataFrame) -> list[str]:

@@ -27,8 +27,8 @@ _OUR_WORDS = {
     r"Scores\(kind='logit'\)": "--kind NAME=logits",
     r"\b(Category|Measurement|Features|Scores)\((?:classifier)?\)": r"--kind NAME=\1",
 }
-# Of warnings that differ only in their source, this many are printed whole.
-_MOST_ALIKE = 2
+# Of warnings that differ only in their source, this many are printed whole, and of so many more, the source.
+_MOST_ALIKE, _MOST_NAMED = 2, 20
 
 
 def _in_our_words(message: Any) -> str:
@@ -36,6 +36,12 @@ def _in_our_words(message: Any) -> str:
     for theirs, ours in _OUR_WORDS.items():
         text = re.sub(theirs, ours, text)
     return text
+
+
+def _topic_of(text: str) -> str:
+    """Return what warnings of one kind share: their words, without names, numbers, lists of those, or a plural."""
+    blanked = re.sub(rf"{_QUOTED}|-?\d+(?:[.,]\d+)*", "#", text)
+    return re.sub(r"(#(, | and )?)+( ?more)?|(?<=row)s", "", blanked)
 
 
 class Terminal:
@@ -63,8 +69,7 @@ class Terminal:
         text = _in_our_words(message)
         if self.warned_rows == "omitted":
             text = re.sub(rf"{_ROWS.pattern} \(first: [^)]*\)", "some held-out rows", text)
-        topic = re.sub(r"(#(, | and )?)+( ?more)?|(?<=row)s", "", re.sub(rf"{_QUOTED}|-?\d+(?:[.,]\d+)*", "#", text))
-        subject = next(iter(re.findall(_QUOTED, text)), "")
+        topic, subject = _topic_of(text), next(iter(re.findall(_QUOTED, text)), "")
         earlier = self._warnings.setdefault(topic, {}).get(subject)
         if earlier is None:
             self._warnings[topic][subject] = text
@@ -76,8 +81,8 @@ class Terminal:
         for alike in self._warnings.values():
             lines, others = list(alike.values())[:_MOST_ALIKE], list(alike)[_MOST_ALIKE:]
             if others:
-                more = f" and {len(others) - 20:,} more" if len(others) > 20 else ""
-                lines[-1] += f" Likewise for {', '.join(others[:20])}{more}."
+                more = f" and {len(others) - _MOST_NAMED:,} more" if len(others) > _MOST_NAMED else ""
+                lines[-1] += f" Likewise for {', '.join(others[:_MOST_NAMED])}{more}."
             for line in lines:
                 self.progress.print(f"Warning: {line}")
 

@@ -27,16 +27,17 @@ def fit(reading: Reading, plan: Learning, images: Images, output: Path, screen: 
     request = request_of(reading)
     with drawing(images.pictures, screen.progress) as sketches:
         table, fusion = read(request, plan, images, [output], screen.progress, sketches)
-        cs.save(fitted(fusion, table, plan, screen.progress), output)
+        cs.save(fitted(fusion, table, screen.progress), output)
         screen.say(*account_of(table, request), *description(fusion))
-        screen.say(f"Saved {output}." + " To read a source as another kind, use --kind NAME=KIND." * (not images.read))
+        hint = "" if images.read else " To read a source as another kind, use --kind NAME=KIND."
+        screen.say(f"Saved {output}.{hint}")
 
 
-def fitted(fusion: Fusion, table: TrainingTable, plan: Learning, progress: Console) -> Fusion:
+def fitted(fusion: Fusion, table: TrainingTable, progress: Console) -> Fusion:
     with progress.status(f"Fitting {len(fusion.sources or ())} sources"):
         timing = table.timing._asdict() if table.timing else {}
         fusion.fit(table.X, table.y, classes=table.classes, groups=table.groups, sample_weight=table.weights, **timing)
-    fusion.table_ = table.notes | {"target": plan.target}
+    fusion.table_ = table.notes
     return fusion
 
 
@@ -131,6 +132,5 @@ def _from_images(
     if not usable.all():
         progress.print(f"Warning: {(~usable).sum():,} of {len(usable):,} rows have no usable image, and are left out.")
     y, groups = (None if own is None else own[usable] for own in (manifest.y, manifest.groups))
-    return TrainingTable(
-        X=X[usable], y=y, groups=groups, ids=manifest.ids[usable], notes={"id": request.identifier}
-    ), fusion
+    notes = {"id": request.identifier, "target": plan.target}
+    return TrainingTable(X=X[usable], y=y, groups=groups, ids=manifest.ids[usable], notes=notes), fusion

@@ -55,13 +55,18 @@ def answers(
     best = pd.Index(classes).get_indexer(result["decision"].to_numpy())
     chosen, abstained = _decisions(result, best, policy)
     unfamiliar = result["unfamiliar"].to_numpy().any(axis=1)
-    reasons = np.array(["", ABSTAINED, NO_READING, ALL_UNFAMILIAR, UNKNOWN], dtype=object)
-    recognised = np.asarray(result.get("recognised", True))
+    recognised = result["recognised"].to_numpy() if "recognised" in result else np.ones_like(heard)
     decided = heard & ~abstained & recognised
+    # Each reason overrules those before it.
+    problem: Array = np.full(len(best), "", dtype=np.object_)
+    problem[abstained] = ABSTAINED
+    problem[~heard] = NO_READING
+    problem[~heard & unfamiliar] = ALL_UNFAMILIAR
+    problem[~recognised] = UNKNOWN
     added = {
         "decision": _marked(classes, np.where(decided, chosen, -1)),
         "decided": decided,
-        "problem": reasons[np.where(recognised, np.where(heard, abstained, 2 + unfamiliar), 4)],
+        "problem": problem,
         "suspect": np.array([name or "" for name in fusion.suspect(result).to_numpy()], dtype=str),
     }
     result = result.assign({name: xr.Variable("sample", values, fastpath=True) for name, values in added.items()})
@@ -105,7 +110,8 @@ def _decisions(result: xr.Dataset, best: Integers, policy: Policy) -> tuple[Inte
 def _marked(classes: Array, positions: Integers) -> Array:
     """Look the classes up. Position -1 gets a mark of their own type, since a netCDF variable has only one."""
     if classes.dtype.kind in "fiub":
-        return np.append(classes.astype(np.result_type(classes, np.int8)), min(classes.min().item(), 0) - 1)[positions]
+        signed, below_all = classes.astype(np.result_type(classes, np.int8)), min(classes.min().item(), 0) - 1
+        return np.append(signed, below_all)[positions]
     return np.append(classes.astype(object), "")[positions]
 
 

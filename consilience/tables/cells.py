@@ -180,6 +180,7 @@ class Cells:
         digits = digits.str.replace(",", "").mask(by_comma, digits.str.replace(".", "").str.replace(",", "."))
         values = digits.where(point | comma).astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
         values = np.where(column.matches(".*%"), values / 100, values)
+        # 1 for a result above its limit, -1 for one below, and 0 for any other text.
         side = (point | comma) * (column.matches(">[^=].*").astype(int) - column.matches("<[^=].*"))
         for at in np.flatnonzero(side):
             self.journal.changed("Read as just beyond the limit", show(text[at]), column.name, column.counts[at])
@@ -191,7 +192,7 @@ class Cells:
         A word for a gap is a value if its key is among those `meant`.
         """
         texts, values = column.texts.tolist(), np.full(len(column.texts), None)
-        absent = self.missing - self.kept - set(map(key_of, meant)) | self.declared_missing
+        absent = (self.missing - self.kept - set(map(key_of, meant))) | self.declared_missing
         for at in sorted(range(len(texts)), key=lambda at: (-column.counts[at], texts[at])):
             if key_of(texts[at]) not in absent:
                 values[at] = spelt = spellings.setdefault(self.key(texts[at]), tidy(texts[at]))
@@ -225,7 +226,8 @@ class Cells:
             rows = bad[column.codes]
             at, more = int(rows.argmax()), int(rows.sum()) - 1
             where = f"{show(column.texts[column.codes[at]])} in row {column.cells.index[at]}"
-            self.journal.problem(f"column {column.name!r} has {where}{f' (and {more:,} more)' * bool(more)}, {reason}.")
+            others = f" (and {more:,} more)" if more else ""
+            self.journal.problem(f"column {column.name!r} has {where}{others}, {reason}.")
 
     def _count_gaps(self, column: Column, gaps: Booleans) -> None:
         for at in np.flatnonzero(gaps):

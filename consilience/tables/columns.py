@@ -88,9 +88,11 @@ def _grouped(headers: list[str], stem: Callable[[str], str]) -> list[list[str]]:
 
 
 def _one_source(headers: list[str]) -> Layout:
+    """The source's name is what all the headers start with, up to a dot. The rest of each is its field."""
     parts = [header.split(".") for header in headers]
-    differ = [len(set(map(key_of, words))) > 1 for words in zip(*(own[:-1] for own in parts), strict=False)]
-    shared = [*differ, True].index(True)
+    shared, most = 0, min(map(len, parts)) - 1
+    while shared < most and len({key_of(own[shared]) for own in parts}) == 1:
+        shared += 1
     fields: dict[str | None, str] = {".".join(own[shared:]).strip(): ".".join(own) for own in parts}
     return {".".join(parts[0][:shared]).strip(): fields}
 

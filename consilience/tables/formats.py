@@ -18,6 +18,7 @@ from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTyp
 
 from consilience.core.numerics import Booleans
 from consilience.core.wording import listing
+from consilience.tables import typed_formats
 from consilience.tables.cells import Dialect
 from consilience.tables.headers import Expected, Rows, find_header, is_id_name, require_names, tidy_names
 from consilience.tables.journal import Journal
@@ -54,8 +55,6 @@ def read_runs(path: Path, expected: Expected, dialect: Dialect, journal: Journal
 
     A frame's `attrs` may hold `decimal`, the mark that the format makes likely, and `id`, a column that names the rows.
     """
-    from consilience.tables import typed_formats
-
     if not path.exists():
         raise FileNotFoundError(f"There is no file {path}.")
     if not (path.is_file() or path.is_dir()):
@@ -107,7 +106,8 @@ def _names_and_start(
     if dialect.header:
         if len(dialect.header) != len(rows[position]):
             raise ValueError(f"--header has {len(dialect.header)} names, but {path} has {len(rows[position])} columns.")
-        return list(dialect.header), position + (list(map(key_of, rows[position])) == list(map(key_of, dialect.header)))
+        is_in_file = list(map(key_of, rows[position])) == list(map(key_of, dialect.header))
+        return list(dialect.header), position + 1 if is_in_file else position
     require_names(rows[position:], expected, path)
     return list(rows[position]), position + 1
 
@@ -117,13 +117,14 @@ def _text(path: Path, expected: Expected, dialect: Dialect, journal: Journal) ->
     with opener(path, "rb") as file:
         head = b"".join(file.readlines(_HEAD_BYTES))
     # A sample of whole lines and of even length cuts no character in two, in UTF-8 or in UTF-16.
-    encoding = dialect.encoding or _encoding(head[: len(head) - (len(head) % 2 and len(head) >= _HEAD_BYTES)], path)
+    sample = head[:-1] if len(head) >= _HEAD_BYTES and len(head) % 2 else head
+    encoding = dialect.encoding or _encoding(sample, path)
     text = head.decode(encoding, errors="ignore")
     tried = {mark: list(islice(_parsed(io.StringIO(text, newline=""), mark), _HEAD_ROWS)) for mark in _SEPARATORS}
     headers = {mark: header for mark, rows in tried.items() if (header := find_header(rows, expected))}
     if not headers:
         raise ValueError(f"{path} is empty.")
-    separator = max(headers, key=lambda mark: headers[mark][:2])
+    separator = max(headers, key=lambda mark: (headers[mark].evidence, headers[mark].width))
     names, done = _names_and_start(tried[separator], headers[separator].position, expected, dialect, journal, path)
     notes: dict[str, Any] = {"decimal": None if separator == ";" else "."}
     if _has_row_names(names, tried[separator][done:], separator, path):
@@ -216,11 +217,14 @@ def _workbook(path: Path, expected: Expected, dialect: Dialect, journal: Journal
     heads = {name: [list(map(str, row)) for row in cells[:_HEAD_ROWS]] for name, cells in sheets.items()}
     headers = {name: header for name, rows in heads.items() if (header := find_header(rows, expected))}
     if not headers:
-        raise ValueError(f"{path} is empty." + f" Its hidden sheets, {listing(passed)}, need --sheet." * bool(passed))
-    name, *others = (name for name in headers if headers[name].evidence == max(headers.values()).evidence)
+        hint = f" Its hidden sheets, {listing(passed)}, need --sheet." if passed else ""
+        raise ValueError(f"{path} is empty.{hint}")
+    best = max(header.evidence for header in headers.values())
+    name, *others = (name for name, header in headers.items() if header.evidence == best)
     if others:
         raise ValueError(f"{path} has tables in the sheets {listing([name, *others])}. Choose one with --sheet.")
-    if dialect.sheet is None and (passed := passed + [other for other in headers if other != name]):
+    passed += [other for other in headers if other != name]
+    if dialect.sheet is None and passed:
         journal.remark(f"Read the sheet {name!r}, and passed over {listing(passed)}.")
     names, start = _names_and_start(heads[name], headers[name].position, expected, dialect, journal, path)
     yield pd.DataFrame(sheets[name][start:], pd.RangeIndex(start + 1, len(sheets[name]) + 1), names, object)

@@ -43,9 +43,11 @@ def find_header(rows: Rows, expected: Expected) -> Header | None:
     # A row of group names has gaps, which the names below it fill.
     if at + 1 in full and filled[at + 1] > filled[at] + 1 and not any(map(_is_number, rows[at + 1])):
         below = [key_of(cell) for cell in rows[at + 1]]
-        at += at + 1 in named or (not named and len(set(below)) == len(below))
-    usual = Counter(len(row) for row, count in zip(rows[at:], filled[at:], strict=True) if count).most_common(1)[0][0]
-    return Header(bool(named) + (usual > 1), min(filled[at], usual), at)
+        if at + 1 in named or (not named and len(set(below)) == len(below)):
+            at += 1
+    lengths = Counter(len(row) for row, count in zip(rows[at:], filled[at:], strict=True) if count)
+    usual = lengths.most_common(1)[0][0]
+    return Header(evidence=bool(named) + (usual > 1), width=min(filled[at], usual), position=at)
 
 
 def require_names(rows: Rows, expected: Expected, where: object) -> None:

@@ -154,8 +154,9 @@ def _joined(
     if labels:
         joined[target] = _one_label_each(pd.concat(labels))
     joined.insert(0, identifier, joined.index)
+    point_is_likely = all(frame.attrs.get("decimal", ".") for frame in files.values())
     joined.attrs = {
-        "decimal": min((frame.attrs.get("decimal", ".") for frame in files.values()), key=bool),
+        "decimal": "." if point_is_likely else None,
         "id": identifier,
         "long": next(iter(longs.values()), []),
         "whole_names": [name for path in longs for name in parts[path].columns],

@@ -83,8 +83,10 @@ def read_manifest(
     }
     identifier = identifier or find(frame, usual_id) or next((h for h in frame if ID_HEADER.fullmatch(key_of(h))), main)
     ids = as_text(frame[identifier])
-    for header in filter(None, headers.values() if identifier == main else ()):
-        ids = ids.where(ids != "", as_text(frame[header]))
+    if identifier == main:
+        # With no column of ids, each row is named by the first file that it has.
+        for header in filter(None, headers.values()):
+            ids = ids.where(ids != "", as_text(frame[header]))
     return Manifest(
         pd.DataFrame(files, frame.index, dtype=object),
         ids.rename(identifier),
@@ -100,17 +102,18 @@ def _from_files(request: Request, parts: Sequence[str], training: bool) -> Manif
     ending = re.compile(rf"(.*?)(?:(?:^|[-_ .])({'|'.join(map(re.escape, parts))}))?", re.IGNORECASE | re.DOTALL)
     for given in request.paths:
         for path in _images_in(given) if given.is_dir() else [given]:
-            label = path.relative_to(given).parts[:-1][:1]
+            subfolders = path.relative_to(given).parts[:-1]
+            label = subfolders[0] if subfolders else ""
             if training and not label:
                 raise ValueError(f"{path} has no class. Give a manifest, or a folder with a subfolder for each class.")
             stem, word = ending.fullmatch(path.stem).groups()  # type: ignore[union-attr]
             part = next((part for part in parts if part.lower() == (word or "").lower()), parts[0])
-            sample = open_samples.get(key := (path.parent, stem.casefold()))
-            if sample is None or part in sample:
-                samples.append(sample := {})
-                labels.append("".join(label))
-                open_samples[key] = sample
-            sample[part] = path
+            key = path.parent, stem.casefold()
+            if key not in open_samples or part in open_samples[key]:
+                open_samples[key] = {}
+                samples.append(open_samples[key])
+                labels.append(label)
+            open_samples[key][part] = path
     if not samples:
         raise ValueError(f"There are no images in {listing(map(str, request.paths))}.")
     index = pd.RangeIndex(1, len(samples) + 1)

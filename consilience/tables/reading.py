@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 import consilience as cs
+from consilience.core.numerics import Booleans
 from consilience.core.wording import listing, require_known
 from consilience.tables import crowds, labels, strays, unlabelled, values
 from consilience.tables.cells import Cells, Column
@@ -86,14 +87,15 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
         noun="column of the table",
         where="The declaration",
     )
-    left_out = _left_out(columns, [*named.values(), *headers_of(declared)], request, roles, cells)
+    ignored = _ignored(frame, request, cells)
+    left_out = _left_out(columns, [*named.values(), *headers_of(declared)], ignored, roles, cells)
     ids = [header for header, reason in left_out.items() if reason == IDS]
     identifier = named.get("id") or min(ids, key=lambda header: not frame[header].is_unique, default=None)
     used = [header for header in frame if header not in (*named.values(), *left_out)]
     if not (used or long):
         raise ValueError(f"{cells.source} has no column that could be a source, among {listing(frame.columns)}.")
     if not (frame.attrs.get("long") or roles.kinds or named.keys() & {"id", "sequence", "time"}):
-        _require_wide(frame.drop(columns=[*named.values(), *_ignored(frame, request, cells)]), frame, named, cells)
+        _require_wide(frame.drop(columns=[*named.values(), *ignored]), frame, named, cells)
 
     listed = labels.spelt_classes(roles.classes, cells)
     read = [*used, *filter(None, [named.get("target")])]
@@ -172,7 +174,10 @@ def _named_columns(frame: pd.DataFrame, request: Request, roles: Roles, cells: C
     names = roles.columns() | {"sequence": request.sequence, "time": request.time}
     names |= {"id": frame.attrs["id"] if joined else request.identifier or frame.attrs.get("id")}
     if absent := [name for name in names.values() if name and not find(frame, name)]:
-        require(frame, absent[0], cells.source + "".join(f" has no column {name!r}, and" for name in absent[1:]))
+        raise ValueError(
+            f"{cells.source} has no column {' or '.join(map(repr, absent))}. "
+            f"Its columns are {listing(frame.columns, most=12)}."
+        )
     if roles.target and (as_text(frame[find(frame, roles.target)]) == "").all():
         warnings.warn(f"The column {roles.target!r} is empty, so only agreement is learned from.", stacklevel=2)
     return {role: require(frame, name, cells.source) for role, name in names.items() if name}
@@ -186,20 +191,21 @@ def _ignored(frame: pd.DataFrame, request: Request, cells: Cells) -> list[str]:
     return headers_of(found)
 
 
-def _left_out(columns: Columns, settled: list[str], request: Request, roles: Roles, cells: Cells) -> dict[str, str]:
+def _left_out(columns: Columns, settled: list[str], ignored: list[str], roles: Roles, cells: Cells) -> dict[str, str]:
     """Return the reason why each column that is no source is none."""
-    ignored = _ignored(pd.DataFrame(columns=list(columns)), request, cells)
     stems = Counter(header.partition(".")[0] for header in columns if re.search(r".\.\S", header))
-    reasons: dict[str, str | None] = {}
+    reasons = {}
     for header, column in columns.items():
         if header in ignored:
             reasons[header] = "ignored"
         elif header not in settled:
             # A field of a vector is a reading, whatever its values.
             is_field = stems[header.partition(".")[0]] > 1 and cells.is_numeric(column)
-            reasons[header] = None if is_field else role_of(column, cells)
-            reasons[header] = reasons[header] or ("not declared" if roles.only_declared else None)
-    return {header: reason for header, reason in reasons.items() if reason}
+            if not is_field and (role := role_of(column, cells)):
+                reasons[header] = role
+            elif roles.only_declared:
+                reasons[header] = "not declared"
+    return reasons
 
 
 def _say_what_is_left_out(left_out: dict[str, str], cells: Cells) -> None:
@@ -221,7 +227,10 @@ def _require_wide(rest: pd.DataFrame, frame: pd.DataFrame, named: dict[str, str]
         )
 
 
-def _strays(columns: Columns, used: list[str], identifier: str | None, cells: Cells, listed: Mapping[str, Any]) -> Any:
+def _strays(
+    columns: Columns, used: list[str], identifier: str | None, cells: Cells, listed: Mapping[str, Any]
+) -> Booleans:
+    """Mark the rows that are no samples, and record why."""
     ids, own = columns.get(identifier or ""), [columns[header] for header in used]
     numeric = [column for column in own if cells.is_numeric(column)]
     worded = [column for column in own if column not in numeric]
@@ -256,15 +265,16 @@ def _sources(
     everywhere = set().union(*(vocabularies[name] for name in worded))
     spellings = dict(classes)
     # Without labels only agreement can teach, so yes, TRUE and 1 must be one answer.
-    shared = None if labelled else no_and_yes(classes) if classes else values.common_no_and_yes(vocabularies.values())
+    shared = None
+    if not labelled:
+        shared = no_and_yes(classes) if classes else values.common_no_and_yes(vocabularies.values())
     X = {}
     for name, own in fields.items():
         words = None
         pair = no_and_yes(vocabularies.get(name, ())) if shared else None
         if shared and pair:
-            words = cells.words(
-                votes[name], {own: classes.get(word, word) for own, word in zip(pair, shared, strict=True)}, pair
-            )
+            as_shared = {written: classes.get(word, word) for written, word in zip(pair, shared, strict=True)}
+            words = cells.words(votes[name], as_shared, pair)
         elif name in worded:
             cells.ask_about_case(votes[name])
             for state in getattr(kinds.get(name), "states", None) or ():

@@ -87,8 +87,8 @@ def _arrangement(
         identifier = frame.attrs.get("id") or find(frame, notes.get("id"))
     known = set(map(name_key, notes.get("other_columns", ())))
     ignored = headers_of(declared_layout(frame.columns, request.ignore))
-    rest = [h for h in frame if h != identifier and h not in ignored and h not in notes.get("other_columns", ())]
-    rest = [header for header in rest if header not in timed]
+    no_sources = {identifier, *ignored, *timed, *notes.get("other_columns", ())}
+    rest = [header for header in frame if header not in no_sources]
     layout = declared_layout(rest, fusion.sources_)
     used = set(headers_of(layout))
     unknown = [header for header in rest if header not in used and name_key(header) not in known]
@@ -140,10 +140,9 @@ def _strays(
     kinds = {"of totals": totals, "of units or notes": strays.units(numeric, worded, ids, cells) & ~totals}
     if ids is not None:
         unnamed = (ids.texts == "").to_numpy(bool)[ids.codes] & ~kinds["of units or notes"] & ~totals
-        kinds["with no id and no reading"] = unnamed & (
-            unnamed.any()
-            and strays.unread([*numeric, *worded], cells, MINUS_SIGNS | WORDS_FOR_NONE | WORDS_FOR_UNKNOWN)
-        )
+        if unnamed.any():
+            meant = MINUS_SIGNS | WORDS_FOR_NONE | WORDS_FOR_UNKNOWN
+            kinds["with no id and no reading"] = unnamed & strays.unread([*numeric, *worded], cells, meant)
     for reason, rows in kinds.items():
         cells.journal.skipped(reason, frame.index[rows])
     return np.any(list(kinds.values()), axis=0)
@@ -152,7 +151,9 @@ def _strays(
 def _known_values(source: "cs.Source") -> Sequence[Any] | None:
     """Return the values that a source knows, or None if it takes any number."""
     source = source.answers_ if isinstance(source, cs.Answer) else source
-    return source.values_ if isinstance(source, cs.Category | cs.Crowd) else None if source.ordered else source.states_
+    if isinstance(source, cs.Category | cs.Crowd):
+        return source.values_
+    return None if source.ordered else source.states_
 
 
 def _readings(fields: values.Fields, source: "cs.Source", classes: Mapping[str, Any], cells: Cells) -> Any:

@@ -38,7 +38,7 @@ class TimingReader:
     def of(
         cls, frame: pd.DataFrame, request: Request, cells: Cells, usual: Mapping[str, Any] | None = None
     ) -> "TimingReader | None":
-        """Take the columns that the user names, or else those that the model's table `usual`ly has."""
+        """Take the columns that the user names, or else those in the `usual` notes on the model's table."""
         usual, ignored = usual or {}, [find(frame, name) for name in request.ignore]
         headers = []
         for role, name in (("sequence", request.sequence), ("time", request.time)):
