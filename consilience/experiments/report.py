@@ -50,6 +50,7 @@ def evaluate(
     ----------
     sequences, times : optional
         As in `fit`. Recordings are then held out whole, and the report also tries the first `BayesFusion` over time.
+        Any `BeliefFusion` is left out, since it cannot be fitted on recordings.
     ids : sequence, optional
         A name for each row of X, in order. By default, its index.
     prices : mapping, optional
@@ -65,7 +66,7 @@ def evaluate(
     """
     folder, models = Path(folder), default_models() if models is None else models
     folder.mkdir(parents=True, exist_ok=True)
-    timed = None
+    timed, given = None, {"groups": groups, "sequences": sequences, "times": times}
     if sequences is not None or times is not None:
         models = {name: model for name, model in models.items() if not isinstance(model, BeliefFusion)}
         timed = OverTime.of(
@@ -89,7 +90,8 @@ def evaluate(
     if progress:
         progress("Writing the report")
     seen = Assessment(result, held_out, ids)
-    steps, parts = _next_steps(seen, models, commands or {}, sources, timed), sections(seen)
+    keywords = [name for name, value in given.items() if value is not None]
+    steps, parts = _next_steps(seen, models, commands or {}, sources, keywords), sections(seen)
     result.attrs |= {"findings": findings(seen), "best": seen.best, "measure": seen.yardstick.name, "commands": steps}
     if prices is not None:
         finding, section = spending.spending(held_out.last(seen.best if seen.best in fusions else fusions[0]), prices)
@@ -116,7 +118,7 @@ def _next_steps(
     models: Mapping[str, Any],
     commands: Mapping[str, str],
     sources: Mapping[str, Source] | None,
-    timed: OverTime | None,
+    keywords: list[str],
 ) -> dict[str, str]:
     purpose = f"If nothing leaks, to fit {seen.best}:" if seen.leaks else f"To fit {seen.best}:"
     if seen.best in commands:
@@ -128,9 +130,5 @@ def _next_steps(
     code = repr(model)
     if sources and hasattr(model, "sources") and model.sources is None:
         code += ".set_params(sources=sources)"
-    if timed:
-        keywords = ["sequences"] if timed.recordings.times is None else ["sequences", "times"]
-    else:
-        keywords = ["groups"] if seen.result.attrs["grouped"] else []
     arguments = ", ".join(["X", "y", *(f"{name}={name}" for name in keywords)])
     return {purpose: f"{code}.fit({arguments})"}

@@ -116,6 +116,16 @@ def test_readings_and_flags_with_an_index_go_to_their_own_rows(fusion):
     assert_array_equal(plan.next(known, asked[::-1]), plan.next(known, asked))
 
 
+def test_a_field_that_the_first_batch_lacks_is_kept():
+    rng = np.random.default_rng(0)
+    truth, confidence = rng.integers(2, size=400), rng.random(400)
+    said = pd.DataFrame({"answer": np.where(rng.random(400) < confidence, truth, 0), "confidence": confidence})
+    said.loc[:9, "confidence"] = np.nan
+    plan = cs.BayesFusion().fit({"model": said}, truth).plan({"model": 1}, error_cost=1000)
+    result = plan.run({"model": lambda rows: said.loc[rows].dropna(axis=1)}, index=said.index, batch_size=10)
+    assert_allclose(result["probability"], plan.run({"model": said})["probability"])
+
+
 def test_among_dozens_it_buys_two_that_help_only_together_and_no_copy():
     def draw(rows, seed):
         rng = np.random.default_rng(seed)

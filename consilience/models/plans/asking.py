@@ -60,12 +60,19 @@ class Service:
         values = column.read(slice(0, len(rows)))
         if pd.isna(values).all():
             return
-        if self._parts and column.fields != self._fields and column.fields and self._fields:
-            values = pd.DataFrame(values, columns=column.fields).reindex(columns=self._fields).to_numpy()
+        if column.fields and self._fields and column.fields != self._fields:
+            # A batch has only the fields that some row of it has, such as a confidence.
+            fields = tuple(dict.fromkeys([*self._fields, *column.fields]))
+            self._parts = [_in_fields(part, self._fields, fields) for part in self._parts]
+            values, self._fields = _in_fields(values, column.fields, fields), fields
         self._fields = self._fields or column.fields
         self._order[rows] = self._count + np.arange(len(rows))
         self._count += len(rows)
         self._parts.append(values)
+
+
+def _in_fields(values: Array, own: tuple[Any, ...], wanted: tuple[Any, ...]) -> Array:
+    return values if own == wanted else pd.DataFrame(values, columns=own).reindex(columns=wanted).to_numpy()
 
 
 def _names_rows(index: pd.Index, asked: pd.Index) -> bool:
