@@ -223,8 +223,9 @@ def test_whole_recordings_are_held_out_if_they_can_be_and_else_long_runs(sizes, 
     assert all(len(set(groups[labels == label])) > 1 for label in range(4))
 
 
-def test_no_rows_give_no_answers(fusion):
-    assert fusion.infer(recorded(5, seed=0)[0][:0], sequences=[]).sizes["sample"] == 0
+@pytest.mark.parametrize("look_ahead", [True, False])
+def test_no_rows_give_no_answers(fusion, look_ahead, both_paths):
+    assert fusion.infer(recorded(5, seed=0)[0][:0], sequences=[], look_ahead=look_ahead).sizes["sample"] == 0
 
 
 @pytest.mark.parametrize(

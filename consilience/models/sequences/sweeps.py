@@ -33,6 +33,8 @@ def count_runs(marks: Integers, present: Booleans, begins: Booleans, last: Integ
     Equal readings have equal (rows, sources) `marks`, and a missing one does not end a run. `last` and `run` hold each
     source's last mark and its count, which is -1 if there has been none. Both are brought up to date.
     """
+    if not len(marks):
+        return np.empty(marks.shape, np.int32)
     if kernels := KERNELS.for_work(8 * marks.size):
         return kernels.count_runs(marks, present, begins, last, run)
     marks, present = np.vstack([last, marks]), np.vstack([run >= 0, present])
