@@ -15,7 +15,7 @@ import consilience as cs
 from consilience import presets
 from consilience.detectors import DocumentReader, ScharrBarcodes
 from consilience.detectors.images import read_image, with_long_side
-from consilience.models.inputs import of_sources
+from consilience.models.data.inputs import of_sources
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from pictures import CODES, with_code

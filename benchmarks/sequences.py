@@ -56,7 +56,7 @@ def textbook(fusion):
     """The same messages in a plain hidden Markov model: all evidence is new, and no source fails."""
     chain = fusion.model_.chain
     chain = replace(chain, novelty=1.0, reliance=1.0, blind_reliance=1.0, ignored_below=-2.0, trusted_above=-1.0)
-    return cs.BayesFusion().adopt(replace(fusion.model_, chain=chain), fusion.training_)
+    return cs.BayesFusion()._adopt(replace(fusion.model_, chain=chain), fusion.training_)
 
 
 def spoilt(X, sources, how, seed):

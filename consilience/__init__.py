@@ -9,24 +9,24 @@ if TYPE_CHECKING:
     from consilience.inference.graph import Graph, compile
     from consilience.models.bayes import BayesFusion
     from consilience.models.belief import BeliefFusion
-    from consilience.models.bridges.rater_model import RaterModel
     from consilience.models.check import cross_check
+    from consilience.models.crowds.rater_model import RaterModel
+    from consilience.models.crowds.source import Crowd
+    from consilience.models.data.inputs import table
     from consilience.models.data.training import Training
     from consilience.models.decision import decide
     from consilience.models.export import export
     from consilience.models.fuse import fuse
-    from consilience.models.inputs import table
     from consilience.models.plans.plan import Plan
     from consilience.models.sources.answer import Answer
     from consilience.models.sources.base import Source
     from consilience.models.sources.category import Category
-    from consilience.models.sources.crowd import Crowd
     from consilience.models.sources.embedding import Embedding
     from consilience.models.sources.features import Features
     from consilience.models.sources.measurement import Measurement
     from consilience.models.sources.scores import Scores
     from consilience.models.storage.file import load, save
-    from consilience.models.stream import Stream
+    from consilience.models.time.stream import Stream
 
 __version__ = "0.2.0"
 __all__ = [
@@ -63,17 +63,17 @@ _MODULES = {
     "BayesFusion": "models.bayes",
     "BeliefFusion": "models.belief",
     "Category": "models.sources.category",
-    "Crowd": "models.sources.crowd",
+    "Crowd": "models.crowds.source",
     "Embedding": "models.sources.embedding",
     "Features": "models.sources.features",
     "Graph": "inference.graph",
     "Measurement": "models.sources.measurement",
-    "RaterModel": "models.bridges.rater_model",
+    "RaterModel": "models.crowds.rater_model",
     "Plan": "models.plans.plan",
     "Readings": "core.readings",
     "Scores": "models.sources.scores",
     "Source": "models.sources.base",
-    "Stream": "models.stream",
+    "Stream": "models.time.stream",
     "Training": "models.data.training",
     "compile": "inference.graph",
     "cross_check": "models.check",
@@ -83,7 +83,7 @@ _MODULES = {
     "load": "models.storage.file",
     "read_network": "inference.files",
     "save": "models.storage.file",
-    "table": "models.inputs",
+    "table": "models.data.inputs",
 }
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import softmax
 
 import consilience as cs
-from consilience.models.sequences.step import lone_evidence
+from consilience.models.time.step import evidence_alone
 
 CLASSES = np.array(["rest", "run", "walk"])
 
@@ -33,7 +33,7 @@ def factors(fusion, X):
     model, chain = fusion.model_, fusion.model_.chain
     batch, shares = model.read(X), model.trust.class_shares
     reports = model.reports(batch)
-    evidence = lone_evidence(model.trust, reports.probabilities, reports.present)
+    evidence = evidence_alone(model.trust, reports.probabilities, reports.present)
     result = np.ones((batch.rows, len(model.sources), len(shares), 3))
     for source, name in enumerate(model.sources):
         readings, values, last, run = batch.readings(name).values, reports.by_source[source].values, None, 0

@@ -21,8 +21,8 @@ from consilience.commands.terminal import Terminal
 from consilience.core.files import protect
 from consilience.core.wording import counted, listing, require_choice
 from consilience.models.constants import CONSTANTS
+from consilience.models.data.inputs import of_sources
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import of_sources
 from consilience.tables.answers import NO_READING, Policy, answers
 from consilience.tables.layouts import Request
 from consilience.tables.streaming import NewRows, read_new

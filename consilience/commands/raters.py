@@ -4,9 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-from consilience.models.analysis.raters import MAX_TABLE_ENTRIES
+from consilience.models.crowds.description import MAX_TABLE_ENTRIES
+from consilience.models.crowds.roster import rater_sources
 from consilience.models.fusion import Fusion
-from consilience.models.learning.crowds import rater_sources
 
 _SHOWN_RATERS, _SHOWN_SHARES, _SHOWN_CLASSES = 20, 20, 6
 

@@ -16,9 +16,9 @@ from consilience.commands.showing import description
 from consilience.commands.terminal import Terminal
 from consilience.core.files import protect
 from consilience.core.wording import listing, require_known
+from consilience.models.data.inputs import of_sources
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import of_sources
-from consilience.models.sources.problem import resolve
+from consilience.models.resolution import resolve
 from consilience.tables.layouts import Request
 from consilience.tables.reading import Roles, TrainingTable, read_training
 

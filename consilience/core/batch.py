@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from consilience.core.wording import show
 #: The name of a RangeIndex that only counts the rows of a table made from unlabelled input, and so aligns nothing.
 #: No user's index is likely to have it.
 POSITION = "#position"
+_NO_ORDER = "differing indexes, or a crowd's items in no sorted order"
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class Column:
     """The values under one name, left in the user's container until a chunk of them is read.
 
     `positions` picks columns from a DataFrame. `order` gives the stored row of each row of the batch, or -1.
+    An `unordered` column was gathered from a table that does not settle the order of its rows.
     """
 
     values: Any
@@ -30,6 +32,7 @@ class Column:
     index: pd.Index | None = None
     positions: Sequence[int] | None = None
     order: Integers | None = None
+    unordered: bool = False
 
     def read(self, rows: slice) -> Array:
         if self.order is None:
@@ -58,8 +61,10 @@ class Column:
 class Batch:
     """Columns whose rows correspond.
 
-    `reordered` says that their indexes differed, so that a bare position no longer identifies a row.
+    `reordered` says that a bare position does not identify a row: the indexes differed, or a column was `unordered`.
     `reports` holds what some sources have already made of all rows, so that they need not be asked again.
+
+    A public call does its work inside `with batch:`, at the end of which the ledger gives its warnings.
     """
 
     columns: dict[Hashable, Column]
@@ -67,6 +72,13 @@ class Batch:
     ledger: Ledger
     reordered: bool = False
     reports: Mapping[Hashable, Array] = field(default_factory=dict)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            self.ledger.warn()
 
     @property
     def index(self) -> pd.Index:
@@ -83,7 +95,8 @@ class Batch:
     def take(self, rows: Integers) -> "Batch":
         """Return some rows as a batch of their own."""
         columns = {n: replace(c, order=rows if c.order is None else c.order[rows]) for n, c in self.columns.items()}
-        return Batch(columns, len(rows), Ledger(self.ledger.noun, self.index[rows]), self.reordered)
+        self.ledger.parts.append(ledger := Ledger(self.ledger.noun, self.index[rows]))
+        return Batch(columns, len(rows), ledger, self.reordered)
 
     def match(self, column: Column, subject: str, *, complete: bool) -> Column:
         """Line up something that goes with the rows, such as their labels, by index if both sides have one.
@@ -103,7 +116,7 @@ class Batch:
                     )
         elif self.reordered:
             raise ValueError(
-                f"{subject} is a plain array, while the input has differing indexes, so their rows cannot be matched. "
+                f"{subject} is a plain array, while the input has {_NO_ORDER}, so their rows cannot be matched. "
                 "Give it an index too, as a Series."
             )
         elif len(column.values) != self.rows:
@@ -196,7 +209,7 @@ def align(columns: Mapping[Hashable, Column], noun: str) -> Batch:
     labelled = {name: column.index for name, column in columns.items() if column.index is not None}
     first = next(iter(labelled or columns))
     index: Any = labelled.get(first)
-    reordered = False
+    reordered = any(column.unordered for column in columns.values())
     for name, own in labelled.items():
         require_unique(own, f"{noun} {show(name)}")
         if not own.equals(index):
@@ -207,7 +220,7 @@ def align(columns: Mapping[Hashable, Column], noun: str) -> Batch:
             column.order = column.index.get_indexer(index) if reordered else None
         elif reordered:
             raise ValueError(
-                f"{noun} {show(name)} is a plain array, while the others have differing indexes, so its rows cannot "
+                f"{noun} {show(name)} is a plain array, while the others have {_NO_ORDER}, so its rows cannot "
                 "be matched. Give it an index too, as a Series or DataFrame."
             )
         elif len(column.values) != rows:

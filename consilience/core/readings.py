@@ -1,8 +1,10 @@
 """What one source or node supplied for a run of rows, with the means to complain about it."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from traceback import walk_stack
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,7 +26,9 @@ class Ledger:
     notes: list[tuple[Hashable, str, int, int, list[Any]]] = field(default_factory=list)
     #: The positions of rows in which a source's reading was set aside as unlike any in training.
     unfamiliar: list[tuple[Hashable, Integers]] = field(default_factory=list)
-
+    #: Warnings about the call as a whole, and the ledgers of any rows that were taken out of it.
+    remarks: list[str] = field(default_factory=list)
+    parts: list["Ledger"] = field(default_factory=list)
     #: Whether to give no warning, because a later call on the same rows will.
     quiet: bool = False
 
@@ -42,11 +46,24 @@ class Ledger:
         for name, problem, count, first, values in sorted(self.notes, key=lambda note: note[3]):
             total, earliest, seen = merged.get((name, problem), (0, first, []))
             merged[name, problem] = total + count, earliest, seen + values
-        self.notes.clear()
+        texts = []
         for (name, problem), (count, first, values) in merged.items():
             rows = f"{count} row{'s' * (count != 1)} (first: {self.row(first)})"
             text = problem.format(rows=rows, values=listing(dict.fromkeys(values)))
-            warnings.warn(text if name is None else f"{self.noun} {show(name)} {text}", stacklevel=4)
+            texts.append(text if name is None else f"{self.noun} {show(name)} {text}")
+        texts += self.remarks
+        parts = self.parts
+        self.notes, self.remarks, self.parts = [], [], []
+        for text in texts:
+            warnings.warn(text, stacklevel=_levels_to_caller())
+        for part in parts:
+            part.warn()
+
+
+def _levels_to_caller() -> int:
+    """Return the `stacklevel` that points a warning at the user's own line."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe()))
+    return next((level for level, name in enumerate(modules) if not name.startswith("consilience.")), 1)
 
 
 @dataclass(slots=True)

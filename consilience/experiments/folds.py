@@ -17,11 +17,12 @@ from consilience import __version__
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.wording import listing
 from consilience.models.bayes import BayesFusion
+from consilience.models.data.inputs import read_sources, table
 from consilience.models.data.training import Training, shares_of
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import read_sources, table
+from consilience.models.resolution import resolve
 from consilience.models.sources.base import Source
-from consilience.models.sources.problem import Problem, resolve
+from consilience.models.sources.problem import Problem
 from consilience.models.sources.scores import Scores
 
 Inputs = dict[str, Any]
@@ -165,7 +166,7 @@ class Fold:
         key, study = (name, joblib.hash(source)), self.study
         if key not in self._reports:
             labels, source = study.truth[self.train], clone(source)
-            shares = shares_of(np.bincount(labels, minlength=len(study.classes)).astype(float), steady=True)
+            shares = shares_of(np.bincount(labels, minlength=len(study.classes)).astype(float), shrink=True)
             training = Training(
                 classes=study.classes,
                 labels=labels,

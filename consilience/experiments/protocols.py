@@ -22,7 +22,7 @@ from consilience.experiments.metrics import METRICS, by_class, measure, spread
 from consilience.experiments.validation import MOST_RANKS, cross_validate, top_n
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
-from consilience.models.inputs import all_readings, read_sources
+from consilience.models.data.inputs import all_readings, read_sources
 from consilience.models.sources.base import Source
 from consilience.models.sources.features import Features
 from consilience.models.sources.measurement import Measurement
@@ -204,7 +204,7 @@ def _compare(settings: Mapping[str, dict[str, Any]], X: Any, y: Any, options: di
     for name, own in settings.items():
         model = BeliefFusion(calibrate=False, correction="accuracy", **own)
         with suppress(OverBudgetError):
-            model.require_feasible(len(study.sources), study.classes)
+            model._require_feasible(len(study.sources), study.classes)
             models[name] = model
     return cross_validate(X, y, models, **options).assign_attrs(
         skipped=[name for name in settings if name not in models]

@@ -13,7 +13,8 @@ from consilience.core.arguments import read_weights
 from consilience.experiments.reporting import page, rater_sections
 from consilience.experiments.reporting.rater_study import RaterStudy
 from consilience.models.bayes import BayesFusion
-from consilience.models.learning.crowds import UNIDENTIFIED, rater_sources
+from consilience.models.crowds.fitting import UNIDENTIFIED
+from consilience.models.crowds.roster import rater_sources
 from consilience.models.sources.base import Source
 
 OUTPUTS = page.OUTPUTS

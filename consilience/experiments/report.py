@@ -18,9 +18,9 @@ from consilience.experiments.reporting.sections import sections
 from consilience.experiments.validation import declared_sources, default_models, study_of, validate
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
+from consilience.models.data.inputs import read_sources
 from consilience.models.data.labels import read_labels
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import read_sources
 from consilience.models.plans.prices import Prices
 from consilience.models.sources.base import Source
 

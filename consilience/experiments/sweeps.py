@@ -15,7 +15,7 @@ from consilience.experiments.folds import Fold, Inputs, Study, replaced, take
 from consilience.experiments.metrics import METRICS, measure
 from consilience.experiments.protocols import with_published_levels
 from consilience.models.bayes import BayesFusion
-from consilience.models.inputs import read_sources
+from consilience.models.data.inputs import read_sources
 from consilience.models.sources.base import Source
 
 _MOST_SIZES = 11

@@ -15,8 +15,8 @@ from consilience.experiments.folds import Answer, Fold, Inputs, Study, replaced,
 from consilience.experiments.metrics import METRICS, calibration, measure
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
+from consilience.models.data.inputs import all_readings, read_sources
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import all_readings, read_sources
 from consilience.models.sources.base import Source
 
 CONDITIONS = ["sound", "one missing", "one wrong"]

@@ -18,7 +18,7 @@ from consilience.inference.reference import Reference
 from consilience.inference.tempering import Normalisation
 
 # pgmpy multiplies plain floats, which lose precision below about e**-708.
-_UNDERFLOW = -650.0
+UNDERFLOW = -650.0
 
 
 def check_graph(graph: Graph, evidence: Any, nu: Any, normalise: Normalisation | None, smoothing: float) -> xr.Dataset:
@@ -58,9 +58,9 @@ def compare(
     for row, ours in enumerate(log_likelihood.to_numpy()):
         likelihoods = {name: vector[row] for name, vector in vectors.items() if not np.isnan(vector[row, 0])}
         row_nu = {leaf: float(exponents[at, row]) for at, leaf in enumerate(leaves) if leaf in likelihoods}
-        row_nu = _normalised(row_nu, normalise)
+        row_nu = normalised_row(row_nu, normalise)
         scale = sum(np.log(vector.max() or 1) for vector in likelihoods.values())
-        if ours > -np.inf and (ours - scale) * max([1, *row_nu.values()]) < _UNDERFLOW:
+        if ours > -np.inf and (ours - scale) * max([1, *row_nu.values()]) < UNDERFLOW:
             checked[row] = False
             continue
         reference = Reference(model, likelihoods, row_nu)
@@ -98,7 +98,7 @@ def _vectors(readings: Readings, states: list[Any], smoothing: float) -> Floats:
     return vectors
 
 
-def _normalised(nu: dict[Hashable, float], normalise: Normalisation | None) -> dict[Hashable, float]:
+def normalised_row(nu: dict[Hashable, float], normalise: Normalisation | None) -> dict[Hashable, float]:
     """The definitions in `tempering`, written out for one row so that they are checked too."""
     if normalise == "all" and sum(nu.values()) > 0:
         return {name: value * len(nu) / sum(nu.values()) for name, value in nu.items()}

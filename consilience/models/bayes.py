@@ -1,6 +1,7 @@
 """The Bayesian engine: sources declared as a pgmpy network, which is compiled and does all the inference."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -15,25 +16,27 @@ from consilience.core.wording import require_count, require_known, show
 from consilience.inference.graph import Graph
 from consilience.inference.tempering import Normalisation
 from consilience.models.analysis.intervals import intervals
-from consilience.models.analysis.rater_checks import predictive_check
-from consilience.models.bridges.pgmpy_chain import unrolled
-from consilience.models.bridges.pgmpy_network import declared, graph_of
 from consilience.models.constants import CONSTANTS
+from consilience.models.crowds.predictive import predictive_check
+from consilience.models.crowds.rates import DIMENSIONS
+from consilience.models.crowds.roster import rater_sources
 from consilience.models.data.labels import encode_labels, read_labels
-from consilience.models.data.settings import by_source, read_shares
+from consilience.models.data.settings import Settings, by_source, read_shares
 from consilience.models.engines.base import Engine
-from consilience.models.engines.bayes import BayesEngine, Evidence, Tempering
-from consilience.models.engines.over_time import TimeEngine, chain_of, require_fitted_exponents
+from consilience.models.engines.bayes import BayesEngine, Evidence
+from consilience.models.engines.overrides import Overrides
 from consilience.models.fusion import Fusion
-from consilience.models.learning.crowds import rater_sources
 from consilience.models.learning.fitting import learn
-from consilience.models.learning.state import Settings, TrainingState
-from consilience.models.learning.structure import edges_and_latents, skeleton_of
+from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
-from consilience.models.sequences.chain import Chain
+from consilience.models.registry import TERMS
 from consilience.models.sources.base import Source
-from consilience.models.sources.measurement import Measurement
-from consilience.models.stream import Stream
+from consilience.models.terms.structure import edges_and_latents, skeleton_in, skeleton_of
+from consilience.models.terms.structure_learning import with_structure
+from consilience.models.time.chain import Chain
+from consilience.models.time.declaration import unrolled
+from consilience.models.time.engine import TimeEngine, chain_of, require_fitted_exponents
+from consilience.models.time.stream import Stream
 
 if TYPE_CHECKING:
     from consilience.models.bridges.torch_module import FusionModule
@@ -58,8 +61,9 @@ class BayesFusion(Fusion):
         source, unless the edges mention it themselves. "tan" has pgmpy search for a tree over those sources.
     latent_states : int or mapping
         The number of states of each latent node. A node is latent if the DAG's `latents` or this mapping names it.
-    prior : "learn", "uniform" or mapping
-        The mix of classes where the model is used. "learn" takes that of the training rows.
+    prior : "learn", "uniform", mapping or array
+        The mix of classes where the model is used, by class or in the order of `classes_`.
+        "learn" takes that of the training rows.
     nu : "learn", float or mapping
         The exponents. Learned ones follow which sources are present; given ones are used as they are.
     fault_rate : "learn", float or mapping
@@ -134,7 +138,7 @@ class BayesFusion(Fusion):
 
     @property
     def joint_(self) -> bool:
-        return self._fitted().joint is not None
+        return bool(self._fitted().terms)
 
     @property
     def transitions_(self) -> Floats:
@@ -150,7 +154,7 @@ class BayesFusion(Fusion):
 
     @property
     def graph_(self) -> Graph:
-        return graph_of(self._fitted())
+        return self._fitted().graph()
 
     def infer(
         self,
@@ -169,8 +173,9 @@ class BayesFusion(Fusion):
         ----------
         nu : optional
             Exponents to use in place of the fitted ones: a number; a mapping from source to a number or to one number
-            a row; or an array, DataFrame or DataArray over sources, or over rows and sources.
-        prior : "uniform" or mapping, optional
+            a row; or an array, DataFrame or DataArray over sources, or over rows and sources. A source that is turned
+            down below its fitted exponent is that much nearer to missing, for the other sources and the joint term.
+        prior : "uniform", mapping or array, optional
             The mix of classes to use in place of the fitted one.
         normalise : {"rest", "all"}, optional
             Make the exponents of the N sources present in a row sum to N, by changing those that are 1, or all.
@@ -187,11 +192,12 @@ class BayesFusion(Fusion):
             If fully trusted sources rule out every class, the row gets the prior, a conflict of 1 and a warning.
             Over time, `fault` is the chance of a lasting failure, and there are also `health`, `episodes` and `path`.
         """
-        batch, prior = self._read(X), None if prior is None else read_shares(prior, self.classes_.tolist(), "prior")
-        if sequences is None and times is None:
-            return self._engine.infer(batch, Tempering(nu, normalise), prior)
-        require_fitted_exponents(nu, normalise)
-        return TimeEngine.of(self._engine, batch, sequences, times, look_ahead, prior).infer(batch)
+        prior = None if prior is None else read_shares(prior, self.classes_.tolist(), "prior")
+        with self._read(X) as batch:
+            if sequences is None and times is None:
+                return self._engine.infer(batch, Overrides(nu, normalise), prior)
+            require_fitted_exponents(nu, normalise)
+            return TimeEngine.of(self._engine, batch, sequences, times, look_ahead, prior).infer(batch)
 
     def stream(self) -> Stream:
         """Return a filter that takes one record at a time. The fusion must have been fitted with `sequences`."""
@@ -203,8 +209,8 @@ class BayesFusion(Fusion):
         For each source there is a distribution `<source>`, over `sample` and `<source>_state`, and the reading that
         goes with its most probable state, `<source>_value`. For a classifier, the states are the classes.
         """
-        batch = self._read(X)
-        return self._engine.impute(batch, Tempering(nu, normalise, joint=False))
+        with self._read(X) as batch:
+            return self._engine.impute(batch, Overrides(nu, normalise, terms=False))
 
     def context(self, label: Any) -> xr.Dataset:
         """Return what each source is expected to report, given the class: one distribution over its states."""
@@ -241,14 +247,15 @@ class BayesFusion(Fusion):
             a table. The coordinates `r_hat` and `ess` give each source's worst diagnostic. With raters, also the
             rates of `raters`, with `rater_r_hat` and `rater_ess`.
         """
-        from consilience.models.bridges.posterior import draw
-        from consilience.models.bridges.rater_posterior import Rows
+        from consilience.models.bridges.posterior import Rows
+        from consilience.models.posterior import draw
 
         model, state, batch = self._fitted(), self.training_, self._read(X)
         labels, weights = encode_labels(read_labels(y, batch), model.classes), read_weights(sample_weight, batch)
         raters = self.raters() if rater_sources(model, state) else None
         rows = Rows(batch=batch, labels=labels, weights=weights)
-        return draw(model, state, raters, rows, method, priors or {}, (chains, draws))
+        with batch:
+            return draw(model, state, raters, rows, method, priors or {}, (chains, draws))
 
     def predictive_check(self, posterior: xr.Dataset, X: Any) -> xr.DataTree:
         """Simulate the raters' answers to `X` from each draw of a `posterior`, to set beside their real ones.
@@ -262,7 +269,8 @@ class BayesFusion(Fusion):
             `answer_share` and `agreement` with the others, and the share of items that are `unanimous`. If more are
             unanimous than were simulated, the raters err together, and the intervals are too narrow.
         """
-        return predictive_check(self._fitted(), self.training_, posterior, self._read(X))
+        with self._read(X) as batch:
+            return predictive_check(self.model_, self.training_, posterior, batch)
 
     def intervals(self, posterior: xr.Dataset, X: Any = None, *, level: float = 0.9) -> xr.Dataset:
         """Return credible intervals from the draws of `posterior`, over `bound`: "lower", "median" and "upper".
@@ -270,7 +278,8 @@ class BayesFusion(Fusion):
         There is one for the `reliability`, `fault_rate` and `nu` of each source, for the `prevalence` and each
         rater's rates and, with `X`, for each fused `probability`.
         """
-        return intervals(self._fitted(), posterior, None if X is None else self._read(X), level)
+        with nullcontext() if X is None else self._read(X) as batch:
+            return intervals(self._fitted(), posterior, batch, level, DIMENSIONS)
 
     def to_torch(self) -> "FusionModule":
         """Return this fusion as a differentiable `torch.nn.Module`. Needs torch."""
@@ -286,12 +295,12 @@ class BayesFusion(Fusion):
         if rows is None:
             return self.graph_.to_pgmpy()
         require_count(rows, "rows")
-        return unrolled(chain_of(self._fitted()), self.classes_.tolist(), np.ones(rows), list(self.sources_))
+        return unrolled(chain_of(self._fitted()), self.classes_.tolist(), [1.0] * rows, list(self.sources_))
 
     def evidence(self, X: Any, nu: Any = None, *, normalise: Normalisation | None = None) -> Evidence:
         """Return the evidence and the exponents with which the network of `to_pgmpy` gives this fusion's answers."""
-        batch = self._read(X)
-        return self._engine.evidence(batch, Tempering(nu, normalise))
+        with self._read(X) as batch:
+            return self._engine.evidence(batch, Overrides(nu, normalise))
 
     def _chain(self) -> Chain:
         if (chain := self._fitted().chain) is None:
@@ -299,7 +308,7 @@ class BayesFusion(Fusion):
         return chain
 
     def _require_time(self) -> None:
-        """This engine has no objection."""
+        """BayesFusion supports sequences."""
 
     def _engine_for(self, batch: Batch, sequences: Any, times: Any, look_ahead: bool) -> Engine:
         if sequences is None and times is None:
@@ -321,18 +330,23 @@ class BayesFusion(Fusion):
         )
 
     def _prepare(self, sources: Mapping[str, Source]) -> None:
-        """Edges multiply the sizes of tables, so a measurement that they may join keeps a few plain levels."""
+        """Edges multiply the sizes of tables, so a source that they may join keeps few states."""
         searched = self.structure is None or isinstance(self.structure, str)
         edges = [] if searched else edges_and_latents(self.structure, self.latent_states)[0]
         for name, source in sources.items():
-            joined = isinstance(self.structure, str) or any(name in edge for edge in edges)
-            if joined and isinstance(source, Measurement) and source.levels is None:
-                source.levels = CONSTANTS.levels[0]
+            if isinstance(self.structure, str) or any(name in edge for edge in edges):
+                source.coarsen()
 
     def _learned(
         self, state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats
     ) -> FittedModel:
-        skeleton = None
-        if self.structure is not None:
-            skeleton = skeleton_of(self.structure, self.latent_states, sources, classes, state.rows)
-        return declared(learn(state, sources, classes, prior, skeleton))
+        if self.structure is None:
+            return learn(state, sources, classes, prior, TERMS)
+        skeleton = skeleton_of(self.structure, self.latent_states, sources, classes, state.rows)
+        return with_structure(learn(state, sources, classes, prior, may_fall_back=False), skeleton, state)
+
+    def _relearned(self, state: TrainingState) -> FittedModel:
+        if not self.model_.dependent:
+            return super()._relearned(state)
+        model = learn(state, self.model_.sources, self.classes_, self.prior_, may_fall_back=False)
+        return with_structure(model, skeleton_in(self.model_), state)

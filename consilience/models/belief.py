@@ -13,11 +13,12 @@ from consilience.evidence.chains import Approximation
 from consilience.evidence.construction import Construction
 from consilience.evidence.pipeline import DEFAULT_BUDGET, CustomRule, Pipeline, plan
 from consilience.models.constants import CONSTANTS
+from consilience.models.data.settings import Settings
 from consilience.models.engines.belief import BeliefEngine
 from consilience.models.fusion import Fusion
 from consilience.models.learning.corrections import learn_belief_rule
 from consilience.models.learning.fitting import learn
-from consilience.models.learning.state import Settings, TrainingState
+from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 from consilience.models.sources.base import Source
 from consilience.models.trust.corrections import Correction
@@ -121,10 +122,10 @@ class BeliefFusion(Fusion):
             As from `BayesFusion.infer`, with each label's `belief`, `plausibility` and `pignistic` probability, and the
             flag `total_conflict`, in place of `joint` and `log_likelihood`. The attribute `rule` says which ran.
         """
-        batch = self._read(X)
-        return self._engine_for(batch, sequences, times, look_ahead).infer(batch)
+        with self._read(X) as batch:
+            return self._engine_for(batch, sequences, times, look_ahead).infer(batch)
 
-    def require_feasible(self, sources: int, classes: Array) -> None:
+    def _require_feasible(self, sources: int, classes: Array) -> None:
         require_choice(self.correction, (*get_args(Correction), None), "correction")
         self._pipeline(sources, classes)
 
@@ -151,5 +152,5 @@ class BeliefFusion(Fusion):
         # A single row can put a class in a confusion set, so those are counted from every row.
         every_row = self.correction in ("confusion", "contextual_confusion")
         reports = state.held_out(state.rows if every_row else state.rows.bounded(state.settings.seed))
-        rule = learn_belief_rule(model.numbers, reports, pipeline, self.correction, calibrate=self.calibrate)
+        rule = learn_belief_rule(model.parameters, reports, pipeline, self.correction, calibrate=self.calibrate)
         return replace(model, belief=rule)

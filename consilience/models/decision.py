@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from consilience.core.labelled import labels_variable
 from consilience.core.wording import show
 from consilience.models.data.costs import cost_matrix
-from consilience.models.engines.result import labels_variable
 
 
 def decide(result: xr.Dataset, cost: Any = None, abstain: float | None = None) -> xr.Dataset:

@@ -10,18 +10,17 @@ import xarray as xr
 
 from consilience.core.readings import Readings
 from consilience.core.wording import listing
-from consilience.models.bridges.pgmpy_network import declared
+from consilience.models.data.inputs import all_readings, read_sources
 from consilience.models.data.labels import sorted_classes
 from consilience.models.data.settings import by_source, read_shares
 from consilience.models.engines.bayes import BayesEngine
-from consilience.models.inputs import all_readings, read_sources
-from consilience.models.learning.tables import with_faults
 from consilience.models.model import FittedModel, network_of
+from consilience.models.resolution import resolve
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category, distinct_values
-from consilience.models.sources.problem import resolve
 from consilience.models.sources.scores import Scores
-from consilience.models.trust.numbers import Trust
+from consilience.models.sources.tables import with_faults
+from consilience.models.trust.parameters import Trust
 
 DEFAULT_RELIABILITY = 0.99
 
@@ -35,7 +34,7 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
         A source with a column for each class gives probabilities, and one with a single value a row gives votes.
     reliability : float or mapping
         The chance that a report is about the class at all. It is below 1 by default, so that no source has a veto.
-    prior : "uniform" or mapping
+    prior : "uniform", mapping or array
         The mix of classes, which the sources are taken to have been trained on too.
 
     Returns
@@ -81,7 +80,8 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
     model = FittedModel(
         sources=sources, classes=classes, network=network_of(classes, shares, sources, tables), trust=trust
     )
-    return BayesEngine(declared(model)).infer(batch)
+    with batch:
+        return BayesEngine(model).infer(batch)
 
 
 def _votes(readings: Readings) -> list[Any]:

@@ -1,7 +1,7 @@
 """What every fusion shares: its sources, its input, and scikit-learn's conventions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any, ClassVar, Literal, Self
@@ -15,31 +15,29 @@ from sklearn.utils import check_random_state
 
 from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
+from consilience.core.labelled import labels_variable
 from consilience.core.numerics import Array, Floats
 from consilience.core.wording import listing, require_count, show
 from consilience.models.analysis import diagnosis, sets
-from consilience.models.analysis.raters import describe_raters
-from consilience.models.bridges.pgmpy_chain import declared_chain
+from consilience.models.crowds.description import describe_raters
+from consilience.models.crowds.fitting import fit_by_agreement, with_unlabelled_rows
 from consilience.models.data.labels import read_labels
-from consilience.models.data.provenance import recorded_reader, require_same_reader
-from consilience.models.data.settings import read_shares
+from consilience.models.data.provenance import recorded_reader
+from consilience.models.data.settings import Settings, read_shares
 from consilience.models.data.training import shares_of
 from consilience.models.engines.base import Engine
 from consilience.models.engines.recognition import allowing_for_unknown, recognise
-from consilience.models.engines.result import labels_variable
-from consilience.models.learning.chain import carried_over, in_recordings, learn_chain
-from consilience.models.learning.checking import warn_of_what_was_learned
-from consilience.models.learning.fitting import cross_fitted, fit_sources, table_priors
-from consilience.models.learning.rows import count_rows, most_kept
-from consilience.models.learning.state import Settings, TrainingState
+from consilience.models.learning.checking import remarks_on
+from consilience.models.learning.fitting import counted_state, cross_fitted, fit_sources, learn
+from consilience.models.learning.rows import most_kept
+from consilience.models.learning.state import TrainingState
 from consilience.models.learning.updating import updated
 from consilience.models.model import FittedModel
 from consilience.models.plans.plan import Plan, make_plan
-from consilience.models.sequences.chain import Chain
+from consilience.models.resolution import resolve
 from consilience.models.sources.base import Source
-from consilience.models.sources.problem import resolve
+from consilience.models.time.learning import carried_over, in_recordings, learn_chain
 from consilience.models.trust.explanation import doubt
-from consilience.models.trust.reports import Reports
 
 
 class Fusion(ClassifierMixin, BaseEstimator, ABC):
@@ -65,6 +63,10 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
     ) -> FittedModel:
         """Learn a model from the `state`, which holds all the training rows at hand."""
 
+    def _relearned(self, state: TrainingState) -> FittedModel:
+        """Learn the tables and the trust of the fitted model again, from some of its rows."""
+        return learn(state, self.model_.sources, self.classes_, self.prior_)
+
     def _prepare(self, sources: Mapping[str, Source]) -> None:
         """Suit the fusion's copies of the sources to its settings, before they are fitted."""
 
@@ -78,7 +80,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             self._require_time()
         return self._engine
 
-    def require_feasible(self, sources: int, classes: Array) -> None:
+    def _require_feasible(self, sources: int, classes: Array) -> None:
         """Refuse settings that cannot work at this size. `fit` does so before it trains any classifier."""
 
     @abstractmethod
@@ -155,20 +157,22 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             )
         earlier, settings = self.model_, self._settings(list(self.sources_), self.training_.settings.seed)
         state = replace(self.training_, settings=replace(settings, changed=self.training_.settings.changed))
-        sources, state = updated(earlier, state, self._read(X), y, groups, sample_weight, forget)
-        return self._learn(state, sources, earlier.classes, earlier.reader, lambda new, _: carried_over(earlier, new))
+        with self._read(X) as batch:
+            sources, state = updated(earlier, state, batch, y, groups, sample_weight, forget)
+        model, state = self._learn(state, sources, earlier.classes)
+        return self._adopt(replace(model, reader=earlier.reader, chain=carried_over(earlier, model)), state)
 
     def predict_proba(self, X: Any, *, sequences: Any = None, times: Any = None, look_ahead: bool = True) -> Floats:
         """Return the probability of each of `classes_` in each row. `BayesFusion.infer` explains the options."""
-        batch = self._read(X)
-        engine = self._engine_for(batch, sequences, times, look_ahead)
-        return allowing_for_unknown(engine.probabilities(batch), self.model_, batch)
+        with self._read(X) as batch:
+            engine = self._engine_for(batch, sequences, times, look_ahead)
+            return allowing_for_unknown(engine.probabilities(batch), self.model_, batch)
 
     def predict(self, X: Any, *, sequences: Any = None, times: Any = None, look_ahead: bool = True) -> Array:
         """Return the most probable class of each row."""
-        batch = self._read(X)
-        recognise(self.model_, batch)
-        return self.classes_[self._engine_for(batch, sequences, times, look_ahead).ranked(batch, 1)[1][:, 0]]
+        with self._read(X) as batch:
+            recognise(self.model_, batch)
+            return self.classes_[self._engine_for(batch, sequences, times, look_ahead).ranked(batch, 1)[1][:, 0]]
 
     def score(
         self,
@@ -181,19 +185,19 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         look_ahead: bool = True,
     ) -> float:
         """Return the accuracy on the labelled rows. As in `fit`, a labelled `y` is aligned by index."""
-        batch = self._read(X)
-        labels = read_labels(y, batch)
-        known = labels.present()
-        best = self._engine_for(batch, sequences, times, look_ahead).ranked(batch, 1)[1][known, 0]
+        with self._read(X) as batch:
+            labels = read_labels(y, batch)
+            known = labels.present()
+            best = self._engine_for(batch, sequences, times, look_ahead).ranked(batch, 1)[1][known, 0]
         right = self.classes_[best].astype(object) == labels.values[known]
         return float(np.average(right, weights=read_weights(sample_weight, batch)[known]))
 
     def top(self, X: Any, n: int = 5) -> xr.Dataset:
         """Return the `n` most probable classes: `label` and `probability`, over `sample` and `rank` (from 1)."""
         require_count(n, "n")
-        batch = self._read(X)
-        probability, order = self._engine.ranked(batch, n)
-        probability = allowing_for_unknown(probability, self.model_, batch)
+        with self._read(X) as batch:
+            probability, order = self._engine.ranked(batch, n)
+            probability = allowing_for_unknown(probability, self.model_, batch)
         variables = {
             "label": labels_variable(("sample", "rank"), self.classes_[order]),
             "probability": (("sample", "rank"), np.take_along_axis(probability, order, axis=1)),
@@ -220,8 +224,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
     def source_probabilities(self, X: Any) -> xr.DataArray:
         """Return what each source says by itself, before any calibration, over `sample`, `source` and `label`."""
-        batch = self._read(X)
-        reports = self._reports(batch)
+        with self._read(X) as batch:
+            reports = self.model_.reports(batch)
         values = np.where(reports.present[..., None], reports.probabilities, np.nan).swapaxes(0, 1)
         coordinates = {"source": list(self.sources_), "label": self.classes_}
         return xr.DataArray(values, coordinates, ("sample", "source", "label")).assign_coords(batch.coordinate())
@@ -242,15 +246,17 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         variables = {
             "kind": [type(source).__name__ for source in model.sources.values()],
             "rows": self.training_.rows.rows_seen,
-            **diagnosis.merits(model.numbers, kept.labelled()),
+            **diagnosis.merits(model.parameters, kept.labelled()),
             "nu": model.trust.nu_all,
             "fault_rate": model.trust.fault_rate,
             "allowance": model.trust.allowance,
         }
         if X is not None:
-            batch = self._read(X)
-            rows = np.random.default_rng(0).permutation(batch.rows)[: most_kept(len(model.sources), len(model.classes))]
-            variables |= diagnosis.changes(model.numbers, kept, self._reports(batch.take(np.sort(rows))))
+            with self._read(X) as batch:
+                rows = np.random.default_rng(0).permutation(batch.rows)[
+                    : most_kept(len(model.sources), len(model.classes))
+                ]
+                variables |= diagnosis.changes(model.parameters, kept, model.reports(batch.take(np.sort(rows))))
         return xr.Dataset({k: ("source", np.array(v)) for k, v in variables.items()}, {"source": list(self.sources_)})
 
     def raters(self) -> xr.Dataset:
@@ -282,11 +288,13 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
                 "predict_set calibrates on labelled rows, and this fusion has none. Use partial_fit(X, y)."
             )
         present = np.empty((len(self.sources_), batch.rows), dtype=bool)
-        probability = self._engine.probabilities(batch, present)
-        self._by_fold = self._by_fold or cross_fitted(self.model_, self.training_)
+        with batch:
+            probability = self._engine.probabilities(batch, present)
+            found = recognise(self.model_, batch)
+        self._by_fold = self._by_fold or cross_fitted(self.model_, self.training_, self._relearned)
         least = sets.thresholds(self._by_fold, self.training_, present, coverage, by_class=by_class)
         chosen = probability >= np.minimum(least, probability.max(axis=1, keepdims=True))
-        if found := recognise(self.model_, batch):
+        if found:
             chosen[found.refused] = True
         return xr.DataArray(chosen, {"label": self.classes_}, ("sample", "label")).assign_coords(batch.coordinate())
 
@@ -305,10 +313,6 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             mistakes least. With one, this says which mistakes matter most.
         """
         return make_plan(self._fitted(), self.training_.held_out().labelled(), prices, budget, error_cost)
-
-    def require_reader(self, identity: Mapping[str, Any] | None) -> None:
-        """Refuse the `identity` of another image reader than `reader_`, whose numbers would mean other things."""
-        require_same_reader(self.reader_, identity)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """As in a Pipeline, a source is a parameter under its name, and its settings are `name__setting`."""
@@ -333,9 +337,10 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
-    def adopt(self, model: FittedModel, training: TrainingState) -> Self:
+    def _adopt(self, model: FittedModel, training: TrainingState) -> Self:
         """Become fitted. This comes last in `fit`, so that a fit that fails leaves the earlier model whole."""
-        self._engine, self._by_fold = self._engine_type(model), {}
+        self._engine = self._engine_type(model)
+        self._by_fold = {}
         self.model_, self.training_ = model, training
         return self
 
@@ -346,11 +351,6 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
     def _read(self, X: Any) -> Batch:
         return self._fitted().read(X, type(self).__name__)
-
-    def _reports(self, batch: Batch) -> Reports:
-        reports = self.model_.reports(batch)
-        batch.ledger.warn()
-        return reports
 
     def _fit(
         self,
@@ -364,48 +364,45 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         sequences: Any = None,
         times: Any = None,
     ) -> Self:
-        seed, steady = int(check_random_state(self.random_state).randint(2**31 - 1)), bool(self.calibrate)
-        rows = {"classes": classes, "groups": groups, "sample_weight": sample_weight}
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        options: dict[str, Any] = {"classes": classes, "groups": groups, "sample_weight": sample_weight, "seed": seed}
         problem = resolve(
-            X, y, self.sources, **rows, keep_order=keep_order, seed=seed, steady=steady, owner=type(self).__name__
+            X,
+            y,
+            self.sources,
+            **options,
+            keep_order=keep_order,
+            calibrate=bool(self.calibrate),
+            owner=type(self).__name__,
         )
         recordings = None
         if sequences is not None or times is not None:
             self._require_time()
             problem, recordings = in_recordings(problem, sequences, times)
-        sources, training = problem.sources, problem.training
-        self.require_feasible(len(sources), training.classes)
-        self._prepare(sources)
-        settings, reports = self._settings(list(sources), seed), fit_sources(problem)
-        priors = table_priors(sources, training.classes, learned=steady)
-        counted, faults, priors = count_rows(reports, priors, training, settings.nu, list(sources.values()))
-        state = TrainingState(
-            rows=counted, priors=priors, settings=settings, class_shares=training.class_shares, expected_faults=faults
-        )
-
-        def chain(model: FittedModel, state: TrainingState) -> Chain | None:
-            return declared_chain(learn_chain(model, state, problem.batch, recordings)) if recordings else None
-
-        self._learn(state, sources, training.classes, recorded_reader(X), chain)
-        self.n_features_in_ = np.shape(X)[1] if isinstance(X, pd.DataFrame) else len(problem.batch.columns)
+        self._require_feasible(len(problem.sources), problem.training.classes)
+        self._prepare(problem.sources)
+        settings = self._settings(list(problem.sources), seed)
+        with problem.batch as batch:
+            reports = fit_by_agreement(problem, fit_sources(problem))
+            state = with_unlabelled_rows(counted_state(problem, reports, settings), problem)
+            model, kept = self._learn(state, problem.sources, problem.training.classes)
+            chain = recordings and learn_chain(model, replace(kept, rows=state.rows), batch, recordings)
+            if settings.calibrate or np.isnan([settings.nu, settings.fault_rate]).any():
+                batch.ledger.remarks += remarks_on(model, kept)
+        self._adopt(replace(model, reader=recorded_reader(X), chain=chain), kept)
+        self.n_features_in_ = np.shape(X)[1] if isinstance(X, pd.DataFrame) else len(batch.columns)
         self.__dict__.pop("feature_names_in_", None)
         if isinstance(X, pd.DataFrame) and all(isinstance(header, str) for header in X.columns):
             self.feature_names_in_ = X.columns.to_numpy(dtype=object)
-        if steady or np.isnan([settings.nu, settings.fault_rate]).any():
-            warn_of_what_was_learned(self.model_, self.training_)
         return self
 
     def _learn(
-        self,
-        state: TrainingState,
-        sources: Mapping[str, Source],
-        classes: Array,
-        reader: Any,
-        chain: Callable[[FittedModel, TrainingState], Chain | None],
-    ) -> Self:
-        state = replace(state, class_shares=shares_of(state.rows.class_counts, steady=state.settings.calibrate))
+        self, state: TrainingState, sources: Mapping[str, Source], classes: Array
+    ) -> tuple[FittedModel, TrainingState]:
+        """Return the model, and the state with only those rows that are to be kept."""
+        state = replace(state, class_shares=shares_of(state.rows.class_counts, shrink=state.settings.calibrate))
         learn_prior = isinstance(self.prior, str) and self.prior == "learn"
         prior = state.class_shares if learn_prior else read_shares(self.prior, classes.tolist(), "prior")
-        model = replace(self._learned(state, sources, classes, prior), reader=reader)
-        model = replace(model, chain=chain(model, state))
-        return self.adopt(model, replace(state, rows=state.rows.bounded(state.settings.seed)))
+        return self._learned(state, sources, classes, prior), replace(
+            state, rows=state.rows.bounded(state.settings.seed)
+        )

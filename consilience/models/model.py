@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from consilience.core.arrays import safe_log
 from consilience.core.batch import Batch
 from consilience.core.numerics import MISSING, Array, Booleans, Floats
+from consilience.inference.graph import Graph
 from consilience.inference.network import Network
 from consilience.inference.schedule import smoothed
+from consilience.models.data.inputs import read_sources
 from consilience.models.data.provenance import recorded_reader, require_same_reader
-from consilience.models.inputs import read_sources
-from consilience.models.sequences.chain import Chain
 from consilience.models.sources.base import Source
 from consilience.models.trust.corrections import BeliefRule
-from consilience.models.trust.joined import JoinedSources
-from consilience.models.trust.joint import JointTerm
+from consilience.models.trust.dependence import DependentSources
 from consilience.models.trust.messages import Messages
-from consilience.models.trust.numbers import Numbers, Trust
+from consilience.models.trust.parameters import Parameters, Term, Trust
 from consilience.models.trust.reports import Likelihoods, Report, Reports, States, report_of
 
-CLASS_NODE, JOINT_NODE = "label", "(joint)"
+CLASS_NODE = "label"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,7 +31,7 @@ class FittedModel:
     """Fitted sources, the network that holds the prior and their tables, and the trust in each.
 
     The class is node 0 of the `network`. Each source has a leaf, called by its name. If edges join the source, that
-    name is a node of its own, and the leaf below it is `<name>_report`. A `joint` term has one more leaf.
+    name is a node of its own, and the leaf below it is `<name>_report`. Each of the `terms` has one more leaf.
     Only the belief engine has a `belief`, and only a model that was fitted on recordings a `chain`.
     """
 
@@ -39,58 +39,62 @@ class FittedModel:
     classes: Array
     network: Network
     trust: Trust
-    joint: JointTerm | None = None
+    terms: tuple[Term, ...] = ()
     belief: BeliefRule | None = None
     #: The image reader whose table this model was fitted on, if any, with its settings and detectors.
     reader: dict[str, Any] | None = None
-    chain: Chain | None = None
+    #: What was learned of time. Only the package `time` reads it.
+    chain: Any = None
 
     @property
     def prior(self) -> Floats:
         return self.network.tables[0]
 
     @cached_property
-    def joined(self) -> tuple[int, ...]:
+    def dependent(self) -> tuple[int, ...]:
         """The positions of the sources that edges join."""
         network = self.network
         return tuple(at for at, name in enumerate(self.sources) if network.numbers[name] not in network.leaves)
 
     @cached_property
     def leaves(self) -> tuple[int, ...]:
-        names = [f"{name}_report" if at in self.joined else name for at, name in enumerate(self.sources)]
+        names = [f"{name}_report" if at in self.dependent else name for at, name in enumerate(self.sources)]
         return tuple(self.network.numbers[name] for name in names)
 
     @cached_property
-    def numbers(self) -> Numbers:
+    def parameters(self) -> Parameters:
         """The same model as plain arrays, for `trust.messages`."""
-        network, joined = self.network, None
-        tables = [
-            None if is_classifier else np.ascontiguousarray(smoothed(network.tables[leaf], source.smoothing).T)
-            for source, leaf, is_classifier in zip(
-                self.sources.values(), self.leaves, self.trust.is_classifier, strict=True
-            )
+        tables: list[Any] = [
+            None
+            if source.states_ is None
+            else np.ascontiguousarray(smoothed(self.network.tables[leaf], source.smoothing).T)
+            for source, leaf in zip(self.sources.values(), self.leaves, strict=True)
         ]
-        if self.joined:
-            inner = sorted(network.ancestry(self.leaves) - {0, *self.leaves})
-            joined = JoinedSources(
-                sources=self.joined,
-                nodes=tuple(network.parents[self.leaves[source]][0] for source in self.joined),
-                leaves=tuple(tables[source] for source in self.joined),
-                families=((0,), *map(network.family, inner)),
-                tables=(np.ones(len(self.classes)), *(network.tables[node] for node in inner)),
-            )
-            for source, node, leaf in zip(joined.sources, joined.nodes, joined.leaves, strict=True):
-                tables[source] = np.exp(joined.log_message([(node, leaf)]))
-        return Numbers(prior=self.prior, trust=self.trust, tables=tuple(tables), joined=joined, joint=self.joint)
+        dependent = None
+        if self.dependent:
+            dependent = DependentSources.of(self.network, {at: self.leaves[at] for at in self.dependent}, tables)
+            for source, leaf in zip(dependent.sources, dependent.leaves, strict=True):
+                evidence = [safe_log(leaf) if other is leaf else 0 * other[:1] for other in dependent.leaves]
+                tables[source] = np.exp(dependent.log_message(evidence))
+        return Parameters(
+            prior=self.prior, trust=self.trust, tables=tuple(tables), dependent=dependent, terms=self.terms
+        )
 
-    def with_joint(self, joint: JointTerm) -> "FittedModel":
+    def with_term(self, term: Term) -> "FittedModel":
         network = Network(
-            names=(*self.network.names, JOINT_NODE),
+            names=(*self.network.names, f"({term.name})"),
             states=(*self.network.states, self.network.states[0]),
             parents=(*self.network.parents, (0,)),
             tables=(*self.network.tables, np.eye(len(self.classes))),
         )
-        return replace(self, joint=joint, network=network)
+        return replace(self, terms=(*self.terms, term), network=network)
+
+    def graph(self) -> Graph:
+        """Return a graph of its own, so that whatever is done to it leaves the model as it is."""
+        network = self.network
+        inner = {name for node, name in enumerate(network.names[1:], 1) if node not in network.leaves}
+        copied = replace(network, tables=tuple(table.copy() for table in network.tables))
+        return Graph(copied, None, latents=inner.difference(self.sources))
 
     def read(self, X: Any, owner: str = "the fusion") -> Batch:
         if isinstance(X, Batch):
@@ -114,10 +118,10 @@ class FittedModel:
         return States(np.full(rows.stop - rows.start, MISSING))
 
     def reports(self, batch: Batch, rows: slice | None = None) -> Reports:
-        """Have the sources report on some rows of a batch. The caller has its ledger warn."""
+        """Have the sources report on some rows of a batch."""
         rows = rows or slice(0, batch.rows)
         reports = [self.report(position, name, batch, rows) for position, name in enumerate(self.sources)]
-        return Reports.of(reports, self.numbers.tables, self.trust.class_shares)
+        return Reports.of(reports, self.parameters.tables, self.trust.class_shares)
 
     def fused(self, messages: Messages, present: Booleans) -> Floats:
         """Return the probabilities of rows that have already reported, from the sources that are `present`."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import pandas as pd
 
 import consilience as cs
-from consilience.models.crowds.long_form import by_item
+from consilience.models.data.long_form import by_item
 from consilience.tables.cells import Cells, Column
 from consilience.tables.spelling import as_text, key_of
 

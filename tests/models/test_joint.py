@@ -8,7 +8,7 @@ from samples import independent, machines
 from scipy.optimize import approx_fprime
 
 import consilience as cs
-from consilience.models.learning.perceptron import Examples, Perceptron
+from consilience.models.terms.mlp import MLP, Examples
 
 (X, y), (new, truth) = machines(2000), machines(2000, seed=1)
 gappy = new[:40].mask(np.random.default_rng(0).random((40, 3)) < 0.25)
@@ -77,7 +77,7 @@ def test_the_gradient_matches_finite_differences():
     rng = np.random.default_rng(0)
     parts = rng.normal(size=(9, 4)), rng.normal(size=(9, 2, 3)), rng.random(9), rng.normal(size=(9, 3))
     examples, weights = Examples(*parts, rng.integers(3, size=9)), rng.random(9)
-    net, gradient = Perceptron([4, 6, 5]), Perceptron([4, 6, 5])
+    net, gradient = MLP([4, 6, 5]), MLP([4, 6, 5])
 
     def loss(numbers):
         net.flat[:] = numbers

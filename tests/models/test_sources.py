@@ -11,9 +11,9 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.neighbors import KNeighborsClassifier
 
 import consilience as cs
-from consilience.models.learning.tables import TablePrior, frequencies
 from consilience.models.sources.classifier import KernelDiscriminant
 from consilience.models.sources.quantisers import percentiles
+from consilience.models.sources.tables import TablePrior, frequencies
 
 
 def alone(source, values, y=None, **options):

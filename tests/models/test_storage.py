@@ -132,7 +132,7 @@ def test_loading_learns_nothing(tmp_path, monkeypatch):
     fusion = cs.BeliefFusion().fit(X, y)
     cs.save(fusion, tmp_path / "saved.nc")
     old = cs.load(STORED / "belief-1.nc").predict_proba(X_new)
-    monkeypatch.setattr("consilience.models.learning.tables._STRENGTHS", np.array([1000.0]))
+    monkeypatch.setattr("consilience.models.sources.tables._STRENGTHS", np.array([1000.0]))
     assert_array_equal(cs.load(tmp_path / "saved.nc").predict_proba(X_new), fusion.predict_proba(X_new))
     assert_array_equal(cs.load(STORED / "belief-1.nc").predict_proba(X_new), old)
 

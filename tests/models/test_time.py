@@ -8,8 +8,8 @@ import pytest
 from recordings import CLASSES, lasting, recorded
 
 import consilience as cs
-from consilience.models.data.recordings import held_out_together, read_recordings
-from consilience.models.inputs import read_sources
+from consilience.models.data.inputs import read_sources
+from consilience.models.time.recordings import held_out_together, read_recordings
 
 
 @pytest.fixture(scope="module")

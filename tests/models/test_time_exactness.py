@@ -11,9 +11,9 @@ from recordings import exact_health, factors, health_errors, lasting, recorded
 
 import consilience as cs
 from consilience.core import compiling
+from consilience.core.arrays import converted
 from consilience.inference.reference import Reference
-from consilience.models.sequences.step import first_state, step
-from consilience.models.trust.numbers import converted
+from consilience.models.time.step import first_state, step
 
 
 def troubled(rows):
@@ -111,7 +111,7 @@ def test_the_single_step_equals_the_filter(fusion, library):
     (X, options), model = troubled(40), fusion.model_
     expected, batch = fusion.infer(X, times=options["times"], look_ahead=False), model.read(X)
     numbers, chain, state = converted(
-        (model.numbers, model.chain, tuple(first_state(model.chain))), lambda _, a: convert(a)
+        (model.parameters, model.chain, tuple(first_state(model.chain))), lambda _, a: convert(a)
     )
     state, last = type(first_state(model.chain))(*state), dict.fromkeys(model.sources)
     for row, steps in enumerate(np.diff(options["times"], prepend=0.0)):
@@ -172,7 +172,7 @@ def test_many_sure_sources_neither_overflow_nor_underflow(both_paths):
     fusion = cs.BayesFusion.naive().fit(X, y, sequences=0)
     wary = replace(fusion.model_.chain, response=np.full(300, 0.99), suspicion=1.0, health_prior=np.full(3, 1 / 3))
     wary = replace(wary, health_transitions=0.97 * np.eye(3) + 0.01)
-    result = fusion.adopt(replace(fusion.model_, chain=wary), fusion.training_).infer(X, sequences=0)
+    result = fusion._adopt(replace(fusion.model_, chain=wary), fusion.training_).infer(X, sequences=0)
     assert np.isfinite(result["health"]).all()
     assert (result["decision"] == y).all()
     assert (result["path"] == y).all()

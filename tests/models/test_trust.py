@@ -11,8 +11,8 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 import consilience as cs
+from consilience.models.learning.failures import real_rows, simulate
 from consilience.models.learning.objective import Objective
-from consilience.models.learning.scenarios import real_rows, simulate
 from consilience.models.trust.messages import Messages, log_posterior
 
 X_new = cs.table(forest(16, seed=1, missing=0.45)[0])
@@ -56,7 +56,7 @@ def test_the_gradient_matches_finite_differences(fusion, leniency):
 
 def test_the_graph_the_array_function_and_its_kernels_agree(fusion, both_paths):
     model = fusion.model_
-    fused = np.exp(log_posterior(model.numbers, model.reports(model.read(X_new))))
+    fused = np.exp(log_posterior(model.parameters, model.reports(model.read(X_new))))
     assert_allclose(fusion.predict_proba(X_new), fused, atol=1e-12)
     assert_allclose(fusion.to_torch()(fusion.to_torch().inputs(X_new)).exp(), fused, atol=1e-12)
 
@@ -68,7 +68,7 @@ def test_the_objective_is_the_loss_of_the_array_function(fusion):
     values |= {"fault_rate": trust.fault_rate * trust.is_classifier, "nu": np.array([trust.nu_all, trust.nu_few])}
     values["class_shift"] = (trust.class_shift * trust.nu_all[:, None, None])[trust.is_classifier]
     loss, _ = Objective(reports.probabilities, trust, real_rows(reports))(values)
-    assert loss == pytest.approx(Messages(fusion.model_.numbers, reports).losses(reports.present).sum())
+    assert loss == pytest.approx(Messages(fusion.model_.parameters, reports).losses(reports.present).sum())
 
 
 @pytest.mark.filterwarnings("ignore:Source .vote. is right on every")

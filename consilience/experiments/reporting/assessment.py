@@ -12,7 +12,7 @@ from consilience.experiments.reporting.held_out import HeldOut
 from consilience.experiments.reporting.leaks import leak_in
 from consilience.experiments.reporting.yardstick import NEGLIGIBLE, Gap, Guesses, Yardstick, catches
 from consilience.experiments.validation import CONDITIONS
-from consilience.models.inputs import all_readings, read_sources
+from consilience.models.data.inputs import all_readings, read_sources
 
 COMMONEST = "the commonest class"
 NEEDED, SPARE, COVERED = "needed", "can be dropped", "keep"

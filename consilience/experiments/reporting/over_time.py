@@ -17,10 +17,11 @@ from consilience.experiments.folds import inputs_of, take
 from consilience.experiments.reporting.page import COUNT, PERCENT, Chart, Section, Table
 from consilience.experiments.timelines import timeline
 from consilience.models.bayes import BayesFusion
-from consilience.models.data.recordings import Recordings
-from consilience.models.learning.chain import in_recordings
+from consilience.models.resolution import resolve
 from consilience.models.sources.base import Source
-from consilience.models.sources.problem import Problem, resolve
+from consilience.models.sources.problem import Problem
+from consilience.models.time.learning import in_recordings
+from consilience.models.time.recordings import Recordings
 from consilience.models.trust.messages import LEAST_MESSAGE
 
 _WAYS = "row by row", "from earlier rows", "looking ahead too"

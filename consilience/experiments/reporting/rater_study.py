@@ -8,10 +8,10 @@ import pandas as pd
 import xarray as xr
 
 from consilience.core.numerics import Floats
-from consilience.models.analysis.rater_checks import statistics
 from consilience.models.bayes import BayesFusion
-from consilience.models.learning.crowds import rater_answers
-from consilience.models.sources.crowd import Crowd
+from consilience.models.crowds.predictive import statistics
+from consilience.models.crowds.roster import rater_answers
+from consilience.models.crowds.source import Crowd
 
 GUESSING, CONTRARY, FEW = "guessing", "mostly wrong", "few answers"
 ANOTHER, EXPERT = "another answer", "an expert"

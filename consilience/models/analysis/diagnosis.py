@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.models.constants import CONSTANTS
 from consilience.models.trust.messages import Messages
-from consilience.models.trust.numbers import Numbers
+from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Reports
 
 # Where the rows cannot tell which of two sources failed, this ridge shares the blame.
@@ -40,9 +40,9 @@ def _auc(probabilities: Floats, labels: Integers, weights: Floats) -> float:
     return float(np.mean(areas)) if areas else np.nan
 
 
-def merits(numbers: Numbers, reports: Reports) -> dict[str, Floats]:
+def merits(parameters: Parameters, reports: Reports) -> dict[str, Floats]:
     """Return each source's `accuracy` and `auc` alone, and its `gain`: the rise in the fusion's log loss without it."""
-    messages = Messages(replace(numbers, prior=numbers.trust.class_shares), reports)
+    messages = Messages(replace(parameters, prior=parameters.trust.class_shares), reports)
     sources = np.arange(len(reports.present))
 
     def loss(without: int) -> Floats:
@@ -59,7 +59,7 @@ def merits(numbers: Numbers, reports: Reports) -> dict[str, Floats]:
     }
 
 
-def changes(numbers: Numbers, old: Reports, new: Reports) -> dict[str, Array]:
+def changes(parameters: Parameters, old: Reports, new: Reports) -> dict[str, Array]:
     """Estimate, without labels, the share of each source's `new` reports that have become unrelated to the class.
 
     A failing source disagrees more with the others, but then they disagree more with it too. So the rise in everyone's
@@ -72,8 +72,8 @@ def changes(numbers: Numbers, old: Reports, new: Reports) -> dict[str, Array]:
     # Weights differ after forgetting, and the old rows are compared with the same sources missing as the new.
     old = old.take(rng.choice(kept, rows, replace=False, p=old.weights / old.weights.sum()))
     old = replace(old, present=old.present & new.present[:, rng.integers(new.present.shape[1], size=rows)])
-    old = _in_the_mix_of(new, old, numbers)
-    (usual, usual_error), (now, error) = _disagreement(numbers, old), _disagreement(numbers, new)
+    old = _in_the_mix_of(new, old, parameters)
+    (usual, usual_error), (now, error) = _disagreement(parameters, old), _disagreement(parameters, new)
     noise, missing = CONSTANTS.failing_errors * np.hypot(error, usual_error), 1 - new.present.mean(axis=1)
     seen, rises = ~np.isnan(now - usual), np.zeros((sources, sources))
     if not (np.abs(now - usual) > noise).any():
@@ -81,7 +81,7 @@ def changes(numbers: Numbers, old: Reports, new: Reports) -> dict[str, Array]:
     for source, heard in enumerate(old.present):
         failed = old.probabilities.copy()
         failed[source, heard] = rng.permutation(failed[source, heard])
-        rises[:, source] = np.nan_to_num(_disagreement(numbers, replace(old, probabilities=failed))[0] - usual)
+        rises[:, source] = np.nan_to_num(_disagreement(parameters, replace(old, probabilities=failed))[0] - usual)
     self_rise = np.abs(np.diag(rises))
     system = np.vstack([rises * seen[:, None], _RIDGE * np.diag(self_rise) + 1e-6 * np.eye(sources)])
     shares = np.minimum(nnls(system, np.append(np.nan_to_num(now - usual), np.zeros(sources)))[0], 1)
@@ -90,14 +90,14 @@ def changes(numbers: Numbers, old: Reports, new: Reports) -> dict[str, Array]:
     return {"missing": missing, "new_faults": shares, "failing": failing}
 
 
-def _in_the_mix_of(new: Reports, old: Reports, numbers: Numbers) -> Reports:
+def _in_the_mix_of(new: Reports, old: Reports, parameters: Parameters) -> Reports:
     """Weigh the old rows to the new rows' mix of classes, since sources agree more on some classes than on others.
 
     The mix is found by expectation maximisation (Saerens, Latinne and Decaestecker 2002).
     """
-    shares = numbers.trust.class_shares
+    shares = parameters.trust.class_shares
     then, now = (
-        np.exp(Messages(replace(numbers, prior=shares), rows).log_posterior(rows.present)) for rows in (old, new)
+        np.exp(Messages(replace(parameters, prior=shares), rows).log_posterior(rows.present)) for rows in (old, new)
     )
     ratios = np.ones(len(shares))
     for _ in range(_MIX_ROUNDS):
@@ -105,11 +105,11 @@ def _in_the_mix_of(new: Reports, old: Reports, numbers: Numbers) -> Reports:
     return replace(old, weights=old.weights * np.where(old.labels >= 0, ratios[old.labels], then @ ratios))
 
 
-def _disagreement(numbers: Numbers, reports: Reports) -> tuple[Floats, Floats]:
+def _disagreement(parameters: Parameters, reports: Reports) -> tuple[Floats, Floats]:
     """For each source, the mean chance that its report is unrelated, at even prior odds, and its standard error."""
-    messages, nu = Messages(numbers, reports).sent(reports.present)
+    messages, nu = Messages(parameters, reports).sent(reports.present)
     tempered = nu[..., None] * messages
-    others = softmax(np.log(numbers.trust.class_shares) + tempered.sum(axis=0) - tempered, axis=2)
+    others = softmax(np.log(parameters.trust.class_shares) + tempered.sum(axis=0) - tempered, axis=2)
     unrelated = 1 / (1 + (others * np.exp(messages)).sum(axis=2))
     weights = (reports.present & (reports.present.sum(axis=0) > 1)) * (
         1.0 if reports.weights is None else reports.weights

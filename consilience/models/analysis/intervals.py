@@ -1,35 +1,36 @@
 """Credible intervals from the draws of a posterior."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from consilience.core.batch import Batch
-from consilience.core.readings import Ledger
 from consilience.core.wording import listing, show
-from consilience.models.crowds.rates import DIMENSIONS
 from consilience.models.engines.recognition import allowing_for_unknown
 from consilience.models.model import FittedModel
-from consilience.models.sources.crowd import Crowd
 from consilience.models.trust.messages import log_posterior
-from consilience.models.trust.numbers import Numbers
-from consilience.models.trust.reports import Likelihoods, Report, Reports
+from consilience.models.trust.parameters import Parameters
+from consilience.models.trust.reports import Report, Reports, report_of
 
 # The probabilities of all draws are held for as many rows as make this many numbers.
 _HELD_VALUES = 2**23
 
 
-def intervals(model: FittedModel, posterior: xr.Dataset, batch: Batch | None, level: float) -> xr.Dataset:
+def intervals(
+    model: FittedModel, posterior: xr.Dataset, batch: Batch | None, level: float, rates: Iterable[str]
+) -> xr.Dataset:
+    """Bound the trust, any of the further `rates` that were drawn, and the probabilities of a `batch`."""
     if not 0 < level < 1:
         raise ValueError(f"level is {show(level)}. Give a share between 0 and 1, such as 0.9.")
     names = list(model.sources)
     if not isinstance(posterior, xr.Dataset) or list(posterior.indexes.get("source", [])) != names:
         raise ValueError(f"Give the Dataset that this fusion's posterior(X, y) returned, for {listing(names)}.")
     shares = [(1 - level) / 2, 0.5, (1 + level) / 2]
-    drawn = posterior[[name for name in ("reliability", "fault_rate", "nu", *DIMENSIONS) if name in posterior]]
+    drawn = posterior[[name for name in ("reliability", "fault_rate", "nu", *rates) if name in posterior]]
     bounds = drawn.reset_coords(drop=True).quantile(shares, ["chain", "draw"], skipna=False)
     bounds = bounds.rename(quantile="bound").assign_coords(bound=["lower", "median", "upper"]).transpose(..., "bound")
     if batch is None:
@@ -38,38 +39,28 @@ def intervals(model: FittedModel, posterior: xr.Dataset, batch: Batch | None, le
     step = max(1, _HELD_VALUES // (max(len(draws), len(names)) * len(model.classes)))
     for start in range(0, batch.rows, step):
         rows = slice(start, min(start + step, batch.rows))
-        reports = model.reports(batch, rows).by_source
-        redrawn = zip(draws, _drawn_reports(model, posterior, batch, rows, reports), strict=True)
+        redrawn = zip(draws, _drawn_reports(model, posterior, batch, rows), strict=False)
         fused = [
             log_posterior(draw, Reports.of(heard, draw.tables, draw.trust.class_shares)) for draw, heard in redrawn
         ]
         out[rows] = np.moveaxis(np.quantile(np.exp(fused), shares, axis=0), 0, -1)
-    batch.ledger.warn()
     out = allowing_for_unknown(out, model, batch)
     probability = xr.DataArray(out, {"label": model.classes}, ("sample", "label", "bound"))
     return bounds.assign(probability=probability).assign_coords(batch.coordinate())
 
 
-def _drawn_reports(
-    model: FittedModel, posterior: xr.Dataset, batch: Batch, rows: slice, reports: Sequence[Report]
-) -> Iterator[list[Report]]:
-    """Yield the reports under each draw. Only a crowd's move: as its raters' tables do round their mean."""
-    crowds = {}
-    for at, (name, source) in enumerate(model.sources.items()):
-        if isinstance(source, Crowd) and name in batch.columns and "confusion" in posterior:
-            tables = (
-                posterior["confusion"].isel(rater=posterior["rater_source"] == name).transpose("chain", "draw", ...)
-            )
-            readings = replace(batch.readings(name, rows), ledger=Ledger("Source", None))
-            crowds[at] = source, source.answers_in(readings), tables.to_numpy(), tables.to_numpy().mean(axis=(0, 1))
-    for draw in np.ndindex(posterior.sizes["chain"], posterior.sizes["draw"]):
-        moved = list(reports)
-        for at, (crowd, answers, drawn, mean) in crowds.items():
-            moved[at] = Likelihoods(reports[at].values * crowd.change(answers, drawn[draw] / mean))
-        yield moved
+def _drawn_reports(model: FittedModel, posterior: xr.Dataset, batch: Batch, rows: slice) -> Iterator[list[Report]]:
+    """Yield the sources' reports under each draw."""
+    by_source = [
+        source.posterior_reports(batch.readings(name, rows), report.values, posterior)
+        if name in batch.columns
+        else repeat(report.values)
+        for (name, source), report in zip(model.sources.items(), model.reports(batch, rows).by_source, strict=True)
+    ]
+    return (list(map(report_of, drawn)) for drawn in zip(*by_source, strict=False))
 
 
-def _drawn_models(model: FittedModel, posterior: xr.Dataset) -> Iterator[Numbers]:
+def _drawn_models(model: FittedModel, posterior: xr.Dataset) -> Iterator[Parameters]:
     """Yield the model that predicts, with each draw's values in place of its own."""
     network = model.network
     drawn: dict[Any, Any] = {
@@ -81,4 +72,4 @@ def _drawn_models(model: FittedModel, posterior: xr.Dataset) -> Iterator[Numbers
             for name, table in zip(network.names, network.tables, strict=True)
         )
         trust = model.trust.moved(**{name: drawn[name][at] for name in ("nu", "fault_rate", "sharpness")})
-        yield replace(model, network=replace(network, tables=tables), trust=trust).numbers
+        yield replace(model, network=replace(network, tables=tables), trust=trust).parameters

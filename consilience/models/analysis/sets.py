@@ -24,7 +24,9 @@ def thresholds(
     hidden from them and each fold is fused by the one of the `models` that the other folds taught.
     """
     kept, folds, prior = state.held_out(), state.rows.folds, next(iter(models.values())).prior
-    parts = [Messages(model.numbers, kept.take((folds == fold) & (kept.labels >= 0))) for fold, model in models.items()]
+    parts = [
+        Messages(model.parameters, kept.take((folds == fold) & (kept.labels >= 0))) for fold, model in models.items()
+    ]
     labels, weights, had = (
         np.concatenate([getattr(part.reports, name) for part in parts], axis=-1)
         for name in ("labels", "weights", "present")

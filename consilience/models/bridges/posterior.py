@@ -1,29 +1,27 @@
 """Pyro's posterior round the fitted trust and tables. docs/uncertainty.md explains its likelihood."""
 
-import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from consilience.core.arrays import converted
+from consilience.core.batch import Batch
 from consilience.core.extras import needing
-from consilience.core.numerics import Floats
+from consilience.core.numerics import Floats, Integers
 from consilience.core.states import state_array
 from consilience.core.wording import require_known, show
-from consilience.models.bridges.rater_model import SITES
-from consilience.models.bridges.rater_posterior import Rows, draw_raters
+from consilience.inference.program import Program
+from consilience.inference.schedule import Output
 from consilience.models.bridges.sampling import convergence, sample
-from consilience.models.learning import tables
-from consilience.models.learning.crowds import rater_sources
 from consilience.models.learning.state import TrainingState
 from consilience.models.learning.updating import new_rows
 from consilience.models.model import FittedModel
-from consilience.models.sources.crowd import Crowd
+from consilience.models.sources import tables
 from consilience.models.trust.messages import Messages, combine, log_messages
-from consilience.models.trust.numbers import converted
 from consilience.models.trust.reports import Reports
 
 with needing("pyro"):
@@ -31,82 +29,31 @@ with needing("pyro"):
     import torch
     from pyro import distributions
 
-# The draws of the raters' tables may hold this many numbers.
-_MOST_DRAWN = 50_000_000
-_TRUST = ("nu", "fault_rate", "sharpness")
+TRUST = ("nu", "fault_rate", "sharpness")
 
 
-def draw(
-    model: FittedModel,
-    state: TrainingState,
-    raters: xr.Dataset | None,
-    rows: Rows,
-    method: str,
-    priors: Mapping[str, Any],
-    shape: tuple[int, int],
-) -> xr.Dataset:
-    """Return (chains, draws) draws: of the trust given the labels, and of the `raters` given their answers."""
-    require_known(priors, (*_TRUST, *SITES), noun="quantity with a prior", where="priors")
-    labelled, sites = (rows.labels >= 0).all(), {name: priors[name] for name in SITES if name in priors}
-    if not _can_draw(raters, shape, required=bool(sites) or not labelled):
-        raters = None
-    reports = _labelled_reports(model, state, rows)
-    likelihood = _TrustModel(model, state, reports, {name: priors[name] for name in _TRUST if name in priors})
-    if labelled and raters is None:
-        return _draw_trust(model, state, likelihood, method, shape)
-    # With no labels to judge a classifier by, its agreement with the others does.
-    faults = {} if len(reports.labels) or labelled else likelihood.priors["fault_rate"]
-    faults = {at: prior for at, prior in faults.items() if not isinstance([*model.sources.values()][at], Crowd)}
-    if not len(reports.labels):
-        likelihood.priors = {quantity: {} for quantity in _TRUST}
-    drawn, rates = draw_raters(model, state, raters, rows, priors=sites, faults=faults, method=method, shape=shape)
-    moved = {} if labelled else _moved_tables(model, state, drawn)
-    trust = _draw_trust(model, state, likelihood, method, shape, rates, moved)
-    return trust.merge(drawn, compat="no_conflicts", join="exact").assign_attrs(drawn.attrs)
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """The rows that a posterior is given. A row with no label has -1."""
+
+    batch: Batch
+    labels: Integers
+    weights: Floats
 
 
-def _can_draw(raters: xr.Dataset | None, shape: tuple[int, int], *, required: bool) -> bool:
-    if raters is None:
-        return False
-    if raters["is_rule"].all():
-        problem = "The raters are all rules, which name one class or keep silent. Only labels give those a posterior."
-    elif raters["confusion"].size * shape[0] * shape[1] > _MOST_DRAWN:
-        problem = f"The draws of the raters' tables would pass the limit of {_MOST_DRAWN:,} numbers. Ask for fewer."
-        if not required:
-            warnings.warn(f"{problem} Their rates are left out.", stacklevel=4)
-    else:
-        return True
-    if required:
-        raise ValueError(problem)
-    return False
-
-
-def _labelled_reports(model: FittedModel, state: TrainingState, rows: Rows) -> Reports:
+def labelled_reports(model: FittedModel, state: TrainingState, rows: Rows) -> Reports:
     """Return held-out reports on labelled rows. A crowd, or rows without labels, can be held out only in `fit`."""
-    if (rows.labels < 0).any() or any(isinstance(source, Crowd) for source in model.sources.values()):
+    if (rows.labels < 0).any() or any(source.needs_others for source in model.sources.values()):
         return state.held_out().labelled()
     y, weights = (pd.Series(values, rows.batch.index) for values in (model.classes[rows.labels], rows.weights))
     new = new_rows(model, state, rows.batch, y, sample_weight=weights)
     return state.held_out(new.bounded(state.settings.seed), counted=new.digests[0] in state.rows.digests)
 
 
-def _moved_tables(model: FittedModel, state: TrainingState, drawn: xr.Dataset) -> dict[int, Floats]:
-    """Move the prior and each voter's table, by node, as the draws move round their mean."""
-    moved, fitted = {}, model.network.tables
-    ratios = {name: (draws / draws.mean(["chain", "draw"])).fillna(1).to_numpy() for name, draws in drawn.items()}
-    if np.array_equal(model.prior, state.class_shares):
-        moved[0] = fitted[0] * ratios["prevalence"]
-    for at, raters in rater_sources(model, state).items():
-        if at in state.priors and at not in model.joined and not drawn["is_rule"][raters.start]:
-            votes, leaf = state.priors[at].votes, model.leaves[at]
-            moved[leaf] = fitted[leaf] * np.where(votes >= 0, ratios["confusion"][:, :, raters.start][..., votes], 1)
-    return {node: table / table.sum(axis=-1, keepdims=True) for node, table in moved.items()}
-
-
-def _draw_trust(
+def draw_trust(
     model: FittedModel,
     state: TrainingState,
-    likelihood: "_TrustModel",
+    likelihood: "TrustModel",
     method: str,
     shape: tuple[int, int],
     fault_rates: Mapping[int, Floats] | None = None,
@@ -147,22 +94,21 @@ def _draw_trust(
 
 def _rows_behind(model: FittedModel, state: TrainingState) -> dict[int, Floats]:
     """For each node with a learned table, return how many rows each state of its parents had."""
-    counts, joined = state.rows.counts, model.numbers.joined
-    rows = {model.leaves[source]: seen.sum(axis=1) for source, seen in counts.items() if source not in model.joined}
-    if joined is not None:
-        for family in joined.families[1:]:
-            scope = tuple(sorted(family))
-            seen = np.exp(joined.log_marginal([((0,), state.rows.class_counts[None])], scope))[0]
-            rows[family[-1]] = seen.transpose([scope.index(node) for node in family]).sum(axis=-1)
+    counts, network = state.rows.counts, model.network
+    rows = {model.leaves[source]: seen.sum(axis=1) for source, seen in counts.items() if source not in model.dependent}
+    counted = replace(network, tables=(state.rows.class_counts, *network.tables[1:]))
+    for node in sorted(network.ancestry(model.leaves) - {0, *model.leaves}):
+        shares = Program(counted, (), (Output("cavity", node),)).unconditional
+        rows[node] = state.rows.class_counts.sum() * shares.reshape(network.tables[node].shape).sum(axis=-1)
     return rows
 
 
-class _TrustModel:
+class TrustModel:
     """The likelihood of the labels, with one site for each unknown of each source. What the user fixed has none."""
 
     def __init__(self, model: FittedModel, state: TrainingState, reports: Reports, priors: Mapping[str, Any]) -> None:
         trust, settings, names = model.trust, state.settings, np.array(list(model.sources))
-        one, apart = torch.tensor(1.0, dtype=torch.float64), ~np.isin(np.arange(len(names)), model.joined)
+        one, apart = torch.tensor(1.0, dtype=torch.float64), ~np.isin(np.arange(len(names)), model.dependent)
         defaults = {
             "nu": (distributions.Gamma(2 * one, 2 * one), np.isnan(settings.nu) & (trust.nu_all > 0) & apart),
             "fault_rate": (distributions.Beta(one, 4 * one), trust.is_classifier & np.isnan(settings.fault_rate)),
@@ -182,16 +128,16 @@ class _TrustModel:
             self.priors[quantity] = {
                 source: given.get(names[source], default) for source in np.flatnonzero(free).tolist()
             }
-        numbers = replace(model.numbers, prior=trust.class_shares)
-        self._numbers = _tensors(numbers)
+        parameters = replace(model.parameters, prior=trust.class_shares)
+        self._parameters = _tensors(parameters)
         self._fitted = _tensors(
             {"nu": trust.nu_all, "fault_rate": trust.fault_rate, "sharpness": trust.sharpness_alone}
         )
-        self._rows = _tensors((reports, *Messages(numbers, reports).sent(reports.present)))
+        self._rows = _tensors((reports, *Messages(parameters, reports).sent(reports.present)))
 
         # Fitting also weighed simulated failures, whose pull on the exponents just cancels that of the real rows.
         kept, nu = state.held_out().labelled(), self._fitted["nu"].clone().requires_grad_()
-        self._together(nu, *_tensors((kept, *Messages(numbers, kept).sent(kept.present)))).backward()
+        self._together(nu, *_tensors((kept, *Messages(parameters, kept).sent(kept.present)))).backward()
         self._pull = -nu.grad * reports.weights.sum() / max(kept.weights.sum(), 1)
 
     def gather(self, quantity: str, sites: Mapping[str, Any], shape: tuple[int, ...] = ()) -> Any:
@@ -201,7 +147,7 @@ class _TrustModel:
 
     def _together(self, nu: Any, reports: Reports, messages: Any, exponents: Any) -> Any:
         scale = torch.where(reports.present.sum(dim=0) > 1, (nu / self._fitted["nu"].clamp_min(1e-30))[:, None], 1.0)
-        logs = combine(self._numbers, reports, messages, exponents * scale)
+        logs = combine(self._parameters, reports, messages, exponents * scale)
         return logs.gather(1, reports.labels[:, None])[:, 0] @ reports.weights
 
     def __call__(self) -> None:
@@ -210,7 +156,7 @@ class _TrustModel:
         }
         drawn, reports = {quantity: self.gather(quantity, sites) for quantity in self.priors}, self._rows[0]
         pyro.factor("together", self._together(drawn["nu"], *self._rows) + self._pull @ drawn["nu"])
-        trust = self._numbers.trust.moved(**drawn)
+        trust = self._parameters.trust.moved(**drawn)
         alone = log_messages(trust, reports.probabilities, torch.ones_like(reports.present[0]))
         truth = alone.take_along_dim(reports.labels[None, :, None], dim=2)[..., 0]
         pyro.factor("alone", (truth * reports.weights)[reports.present & trust.is_classifier[:, None]].sum())

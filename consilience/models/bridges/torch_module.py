@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from consilience.core.arrays import converted
 from consilience.core.extras import needing
 from consilience.core.numerics import Array
 from consilience.core.wording import require_known, show
 from consilience.models.engines.recognition import recognise
 from consilience.models.model import FittedModel
 from consilience.models.trust.messages import log_posterior
-from consilience.models.trust.numbers import converted
 from consilience.models.trust.reports import Likelihoods, Report, Reports, States
 
 with needing("pyro"):
@@ -45,7 +45,7 @@ class FusionModule(nn.Module):
     def __init__(self, model: FittedModel) -> None:
         super().__init__()
         self._model, self.names, shares = model, list(model.sources), model.trust.class_shares
-        converted(model.numbers, self._register)
+        converted(model.parameters, self._register)
         # The shares of the classes under which each classifier's probabilities were made.
         priors = [getattr(source, "prior_", shares) for source in model.sources.values()]
         self._priors = np.array([prior if len(prior) == len(shares) else shares for prior in priors])
@@ -62,23 +62,24 @@ class FusionModule(nn.Module):
 
     def inputs(self, X: Any) -> dict[str, Tensor]:
         """Have the fusion's sources read `X`, and return their reports on this module's device."""
-        batch, tensors = self._model.read(X), {}
-        for name, report, prior in zip(self.names, self._model.reports(batch).by_source, self._priors, strict=True):
+        with self._model.read(X) as batch:
+            reports = self._model.reports(batch).by_source
+            recognise(self._model, batch)
+        tensors = {}
+        for name, report, prior in zip(self.names, reports, self._priors, strict=True):
             if isinstance(report, States):
                 tensors[name] = torch.tensor(report.values).to(self.prior.device, torch.long)
             else:
                 tensors[name] = torch.tensor(report.values * prior / (report.values @ prior)[:, None]).to(self.prior)
-        batch.ledger.warn()
-        recognise(self._model, batch)
         return tensors
 
     def forward(self, given: Mapping[str, Tensor]) -> Tensor:
         require_known(given, self.names, noun="source", where="The input")
         if not given:
             raise ValueError("The input holds no source. Give at least one.")
-        rows, numbers = len(next(iter(given.values()))), converted(self._model.numbers, self._tensor)
+        rows, parameters = len(next(iter(given.values()))), converted(self._model.parameters, self._tensor)
         reports = [self._report(position, given.get(name), rows) for position, name in enumerate(self.names)]
-        return log_posterior(numbers, Reports.of(reports, numbers.tables, numbers.trust.class_shares))
+        return log_posterior(parameters, Reports.of(reports, parameters.tables, parameters.trust.class_shares))
 
     def _report(self, position: int, values: Tensor | None, rows: int) -> Report:
         is_classifier = self._model.trust.is_classifier[position]

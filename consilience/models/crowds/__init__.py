@@ -1,1 +1,1 @@
-"""Learning about raters from their agreement, on plain arrays. Crowds and columns of votes both use it."""
+"""Raters, in a `Crowd` or as columns of votes: learning from their agreement, describing them, and their posterior."""

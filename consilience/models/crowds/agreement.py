@@ -11,7 +11,7 @@ from consilience.models.constants import CONSTANTS
 from consilience.models.crowds.answers import Answers, find_rules
 from consilience.models.crowds.constants import MAJORITY_ANSWERS
 from consilience.models.crowds.panel import Panel, prevalence_of
-from consilience.models.crowds.shared_error import shared_error, worth
+from consilience.models.crowds.shared_error import effective_share, shared_error
 
 _MAX_ROUNDS = 200
 _SETTLED = 3e-4
@@ -140,7 +140,7 @@ def agree(
     correlation = shared_error(answers, panel, before * np.minimum(weights, 1), log_prior, study.weights)
     # Raters who share their errors look right to each other. The plain majority does not rest on their looking so.
     # Agreement takes two answers, so it keeps the square of what one is worth.
-    lost = 1 - worth(answers.heard, correlation) ** 2
+    lost = 1 - effective_share(answers.heard, correlation) ** 2
     hedge = np.minimum(lost, MAJORITY_ANSWERS / np.maximum(answers.heard, 1)) * ~labelled
     hedged = beliefs + hedge[:, None] * (answers.majority() - beliefs) if correlation else beliefs
     return Agreement(beliefs=beliefs, hedged=hedged, correlation=correlation)

@@ -14,9 +14,20 @@ from typing import Self
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.core.records import stored
 from consilience.models.crowds.constants import ERRORS_A_CLASS, LIKENESS, SKILL_ANSWERS, USUAL_HITS
 
 
+@stored(
+    typical_hits="classes",
+    typical_errors="classes classes",
+    odds="raters",
+    right="raters classes",
+    wrong="raters classes",
+    cells="cells",
+    counts="cells classes",
+    rules="raters",
+)
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Panel:
     """The counts, held only for the answers that each rater has given, so that their size follows the answers.

@@ -13,10 +13,10 @@ from consilience.models.crowds.panel import Panel, sums_by
 _MOST_CELLS = 60_000
 
 
-def worth(heard: Array, correlation: float) -> Floats:
+def effective_share(heard: Array, correlation: float) -> Floats:
     """Return what each of an item's `heard` answers is worth, if their errors have this correlation.
 
-    >>> worth(np.array([1, 2, 5]), 0.25).tolist()
+    >>> effective_share(np.array([1, 2, 5]), 0.25).tolist()
     [1.0, 0.8, 0.5]
     """
     return 1 / (1 + correlation * np.maximum(heard - 1, 0))
@@ -50,7 +50,7 @@ def shared_error(answers: Answers, panel: Panel, counted: Floats, log_prior: Flo
     said, prior, chances, company = (np.ascontiguousarray(part.T, np.float32) for part in parts)
 
     def loss(correlation: float) -> float:
-        belief = softmax(prior + said * worth(company, float(correlation)), axis=0)
+        belief = softmax(prior + said * effective_share(company, float(correlation)), axis=0)
         return float(-scored @ np.log((belief * chances).sum(axis=0)))
 
     best = minimize_scalar(loss, bounds=(0, 1 / UNSEEN_SHARING), options={"xatol": 0.005})

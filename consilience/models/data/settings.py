@@ -1,6 +1,7 @@
-"""Read the settings that are given by class or by source."""
+"""What the user fixed, and how settings that are given by class or by source are read."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -8,21 +9,46 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from consilience.core.numerics import Floats
+from consilience.core.numerics import Floats, Integers
+from consilience.core.records import stored
 from consilience.core.wording import listing, require_known, show
 
 
+@stored(nu="sources", fault_rate="sources", order="sources <sources")
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the user fixed. `nu` and `fault_rate` are NaN where they are to be learned.
+
+    `order` ranks the sources by name, and `seed` seeds the simulated faults. `changed` says that the sources were seen
+    to change after they were trained, so that large corrections are to be expected. `joint` allows a joint term.
+    """
+
+    nu: Floats
+    fault_rate: Floats
+    calibrate: bool
+    robustness: float
+    order: Integers
+    seed: int
+    changed: bool = False
+    joint: bool = False
+
+
 def read_shares(value: Any, classes: Sequence[Any], name: str) -> Floats:
-    """Read "uniform", or a mapping from class to share or count, as probabilities in the order of `classes`."""
+    """Read "uniform", or shares or counts by class or in the order of `classes`, as probabilities in that order."""
     if isinstance(value, str) and value == "uniform":
         return np.full(len(classes), 1 / len(classes))
     value = value.to_series() if isinstance(value, xr.DataArray) else value
-    if not isinstance(value, Mapping | pd.Series):
-        raise ValueError(f"{name} is {show(value)}. Give 'uniform', or a mapping from each class to its share.")
-    require_known(value.keys(), classes, noun="class", where=name)
-    if absent := [label for label in classes if label not in value]:
-        raise ValueError(f"{name} has no share for {listing(absent)}. Give one for every class.")
-    shares = np.array([value[label] for label in classes], dtype=float)
+    if isinstance(value, Mapping | pd.Series):
+        require_known(value.keys(), classes, noun="class", where=name)
+        if absent := [label for label in classes if label not in value]:
+            raise ValueError(f"{name} has no share for {listing(absent)}. Give one for every class.")
+        value = [value[label] for label in classes]
+    elif np.shape(value) != (len(classes),) or np.asarray(value).dtype.kind not in "fiu":
+        raise ValueError(
+            f"{name} is {show(value)}. Give 'uniform', a mapping from each class to its share, or the shares of "
+            f"{listing(classes)} in that order."
+        )
+    shares = np.array(value, dtype=float)
     if not (np.isfinite(shares).all() and (shares >= 0).all() and shares.any()):
         raise ValueError(f"{name} has the shares {listing(shares)}. They must be finite, not negative, and not all 0.")
     return shares / shares.sum()

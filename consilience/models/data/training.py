@@ -65,10 +65,10 @@ class Training:
             yield rows[fold != number], rows[fold == number]
 
 
-def shares_of(counts: Floats, *, steady: bool) -> Floats:
+def shares_of(counts: Floats, *, shrink: bool) -> Floats:
     """Turn class counts into shares, none of which is 0.
 
-    Every classifier's report is divided by these shares, which multiplies their noise. If `steady`, a small sample's
+    Every classifier's report is divided by these shares, which multiplies their noise. With `shrink`, a small sample's
     shares are drawn towards equal ones by as much of their spread as chance would explain (James and Stein).
     """
     total, classes, ample = counts.sum(), len(counts), CONSTANTS.ample_rows * len(counts)
@@ -76,7 +76,7 @@ def shares_of(counts: Floats, *, steady: bool) -> Floats:
         return np.full(classes, 1 / classes)
     shares = np.where(counts > 0, counts, min(CONSTANTS.unseen_class_rows, counts[counts > 0].min()))
     shares /= shares.sum()
-    if steady and total < ample:
+    if shrink and total < ample:
         spread, chance = ((counts / total - 1 / classes) ** 2).sum(), (1 - 1 / classes) / total
         pull = chance / max(spread, chance) * min(1, 2 - 2 * total / ample)
         shares += pull * (1 / classes - shares)

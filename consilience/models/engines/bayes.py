@@ -8,22 +8,23 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from consilience.core.arrays import safe_log
 from consilience.core.batch import Batch
 from consilience.core.chunks import for_chunks
 from consilience.core.exponents import Exponents
+from consilience.core.labelled import labels_variable
 from consilience.core.numerics import Booleans, Floats, log_of
 from consilience.core.states import state_array
 from consilience.inference.graph import IMPOSSIBLE, distributions
 from consilience.inference.program import Observations, Program
 from consilience.inference.schedule import Output
-from consilience.inference.tempering import Normalisation, require_normalisation
+from consilience.inference.tempering import require_normalisation
 from consilience.models.engines.base import Engine
 from consilience.models.engines.compiled import CompiledModel
-from consilience.models.engines.joined import explain_joined
-from consilience.models.engines.judged import Judged
-from consilience.models.engines.result import Result, labels_variable
+from consilience.models.engines.dependence import explain_dependent
+from consilience.models.engines.overrides import Overrides, WeightedReports
+from consilience.models.engines.result import Result
 from consilience.models.model import FittedModel
-from consilience.models.trust.joined import safe_log
 
 
 class Evidence(NamedTuple):
@@ -33,23 +34,13 @@ class Evidence(NamedTuple):
     nu: dict[Hashable, Any]
 
 
-class Tempering(NamedTuple):
-    """Exponents in place of the fitted ones, whether the joint term speaks, and time's verdict."""
-
-    nu: Any = None
-    normalise: Normalisation | None = None
-    joint: bool = True
-    judged: Judged | None = None
-
-
-_AS_FITTED = Tempering()
+_AS_FITTED = Overrides()
 
 
 class BayesEngine(Engine):
     def __init__(self, model: FittedModel) -> None:
-        self.model, self._compiled = model, CompiledModel(model)
-        weights = () if model.joint is None else model.joint.weights
-        self._joint_width = max((layer.shape[1] + layer[:, 0].size for layer in weights), default=0)
+        self.model = model
+        self._compiled = CompiledModel(model)
 
     def probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
         def note_presence(rows: slice, observed: Observations, nu: Floats) -> None:
@@ -59,45 +50,40 @@ class BayesEngine(Engine):
         out = np.empty((batch.rows, len(self.model.classes)))
         return self._run(self._compiled.posterior, batch, _AS_FITTED, out, note_presence)
 
-    def judged_rows(self, batch: Batch, judged: Judged, prior: Floats | None = None) -> Floats:
-        """Fuse rows whose reports time has judged, each by itself. The caller has the ledger warn."""
-        compiled, out = self._compiled, np.empty((batch.rows, len(self.model.classes)))
-        program = compiled.posterior if prior is None else compiled.program([Output("posterior", 0)], prior)
+    def fuse_weighted(self, batch: Batch, weighted: WeightedReports, prior: Floats | None = None) -> Floats:
+        program = self._compiled.posterior if prior is None else self._compiled.program([Output("posterior", 0)], prior)
+        return self._run(program, batch, Overrides(weighted=weighted), np.empty((batch.rows, len(self.model.classes))))
 
-        def work(rows: slice) -> None:
-            impossible = program.run(*compiled.observe(batch, rows, judged=judged), out[rows])
-            batch.ledger.note(None, IMPOSSIBLE, impossible, rows.start)
-
-        for_chunks(work, batch.rows, program.row_cost + self._joint_width)
-        return out
-
-    def infer(self, batch: Batch, tempering: Tempering = _AS_FITTED, prior: Floats | None = None) -> xr.Dataset:
+    def infer(self, batch: Batch, overrides: Overrides = _AS_FITTED, prior: Floats | None = None) -> xr.Dataset:
         model, compiled = self.model, self._compiled
         posterior, likelihood = (compiled.program([Output(kind, 0)], prior) for kind in ("posterior", "log_normaliser"))
-        forwards = compiled.forwards(prior) if model.joined else None
+        forwards = compiled.forwards(prior) if model.dependent else None
         log_prior = log_of(model.prior if prior is None else prior)
         result, log_likelihood = Result(batch, model), np.empty((batch.rows, 1))
-        joint, answer = np.zeros(batch.rows), tempering.judged and tempering.judged.probability
+        joint = np.zeros(batch.rows)
+        answer = overrides.weighted and overrides.weighted.probability
 
         def explain(rows: slice, observed: Observations, nu: Floats) -> None:
             likelihood.run(observed, None, log_likelihood[rows])
             if forwards is None:
                 best, second = result.explain(rows, compiled.sent(observed, nu, log_prior), answer=answer)
-                if model.joint is not None:
-                    logs, at = safe_log(observed.likelihoods[:, posterior.spans[-1]]), np.arange(len(best))
-                    joint[rows] = nu[-1] * (logs[at, best] - logs[at, second])
-                return
-            sent, fault = explain_joined(compiled, posterior, forwards, observed, nu, result.probability[rows])
-            result.explain(rows, sent, answer=answer)
-            result.fault[rows, model.joined] = fault
+            else:
+                sent, fault = explain_dependent(compiled, posterior, forwards, observed, nu, result.probability[rows])
+                best, second = result.explain(rows, sent, answer=answer)
+                result.fault[rows, model.dependent] = fault
+            for port in range(len(model.sources), len(compiled.ports)):
+                logs = safe_log(observed.likelihoods[:, posterior.spans[port]])
+                joint[rows] += nu[port] * (logs[np.arange(len(best)), best] - logs[np.arange(len(best)), second])
 
         width = len(model.leaves) * len(log_prior) + forwards.width if forwards else 2 * posterior.soft_width
-        self._run(posterior, batch, tempering, result.probability, explain, width)
-        return result.dataset().assign(joint=("sample", joint), log_likelihood=("sample", log_likelihood[:, 0]))
+        self._run(posterior, batch, overrides, result.probability, explain, width)
+        return result.dataset(self._exponents(batch, overrides)).assign(
+            joint=("sample", joint), log_likelihood=("sample", log_likelihood[:, 0])
+        )
 
-    def impute(self, batch: Batch, tempering: Tempering) -> xr.Dataset:
+    def impute(self, batch: Batch, overrides: Overrides) -> xr.Dataset:
         forwards = self._compiled.forwards()
-        out = self._run(forwards, batch, tempering, np.empty((batch.rows, forwards.width)))
+        out = self._run(forwards, batch, overrides, np.empty((batch.rows, forwards.width)))
         parts, values = self._compiled.predicted(forwards, out), {}
         for (name, source), part in zip(self.model.sources.items(), parts, strict=False):
             typical = state_array(source.typical_readings()) if source.states_ else self.model.classes
@@ -110,12 +96,9 @@ class BayesEngine(Engine):
         forwards.run(forwards.blank(1), None, out)
         return self._labelled([part[0] for part in self._compiled.predicted(forwards, out)])
 
-    def evidence(self, batch: Batch, tempering: Tempering) -> Evidence:
-        model, exponents = self.model, self._exponents(batch, tempering)
-        observed, nu = self._compiled.observe(
-            batch, slice(0, batch.rows), exponents, tempering.normalise, joint=tempering.joint, judged=tempering.judged
-        )
-        batch.ledger.warn()
+    def evidence(self, batch: Batch, overrides: Overrides) -> Evidence:
+        model = self.model
+        observed, nu = self._compiled.observe(batch, slice(0, batch.rows), overrides, self._exponents(batch, overrides))
         given = Evidence({}, {})
         for position, port in enumerate(self._compiled.ports):
             name, states = model.network.names[port.node], model.network.states[port.node]
@@ -135,31 +118,31 @@ class BayesEngine(Engine):
             names[leaf] = name
         return distributions(replace(self.model.network, names=tuple(names)), list(self.model.leaves), parts, *leading)
 
-    def _exponents(self, batch: Batch, tempering: Tempering) -> Exponents | None:
-        require_normalisation(tempering.normalise)
-        return None if tempering.nu is None else Exponents(tempering.nu, list(self.model.sources), batch, "source")
+    def _exponents(self, batch: Batch, overrides: Overrides) -> Exponents | None:
+        require_normalisation(overrides.normalise)
+        return None if overrides.nu is None else Exponents(overrides.nu, list(self.model.sources), batch, "source")
 
     def _run(
         self,
         program: Program,
         batch: Batch,
-        tempering: Tempering,
+        overrides: Overrides,
         out: Floats,
         then: Callable[[slice, Observations, Floats], None] | None = None,
         extra_width: int = 0,
     ) -> Floats:
         """Fill `out` a chunk at a time, and `then` do more with each chunk's evidence and exponents."""
-        exponents = self._exponents(batch, tempering)
+        exponents = self._exponents(batch, overrides)
 
         def work(rows: slice) -> None:
-            observed, nu = self._compiled.observe(
-                batch, rows, exponents, tempering.normalise, joint=tempering.joint, judged=tempering.judged
-            )
-            batch.ledger.note(None, IMPOSSIBLE, program.run(observed, nu, out[rows]), rows.start)
+            observed, nu = self._compiled.observe(batch, rows, overrides, exponents)
+            impossible = program.run(observed, nu, out[rows])
+            # Rows whose answer is known already were noted when it was worked out.
+            if overrides.weighted is None or overrides.weighted.probability is None:
+                batch.ledger.note(None, IMPOSSIBLE, impossible, rows.start)
             if then:
                 then(rows, observed, nu)
 
-        threaded = batch.rows > 1 and self.model.is_threadsafe(batch)
-        for_chunks(work, batch.rows, program.row_cost + extra_width + self._joint_width, threaded=threaded)
-        batch.ledger.warn()
+        threaded = batch.rows > 1 and (overrides.weighted is not None or self.model.is_threadsafe(batch))
+        for_chunks(work, batch.rows, program.row_cost + extra_width + self._compiled.terms_width, threaded=threaded)
         return out

@@ -69,7 +69,7 @@ class BeliefEngine(Engine):
 
         def work(rows: slice) -> None:
             reports = model.reports(batch, rows)
-            inputs = self.rule.inputs(Messages(model.numbers, reports), reports.present)
+            inputs = self.rule.inputs(Messages(model.parameters, reports), reports.present)
             fused, conflict = pipeline.run(inputs.probabilities, inputs.sent.present, inputs.reliability, channels)
             fused[conflict | ~inputs.sent.present.any(axis=1), PIGNISTIC] = model.prior
             batch.ledger.note(None, TOTAL_CONFLICT, conflict, rows.start)
@@ -78,7 +78,6 @@ class BeliefEngine(Engine):
 
         threaded = isinstance(pipeline.rule, Rule) and model.is_threadsafe(batch)
         for_chunks(work, batch.rows, 4 * len(model.sources) * len(model.classes), threaded=threaded)
-        batch.ledger.warn()
 
 
 def _ranking(probability: Floats, inputs: MassInputs) -> Integers:

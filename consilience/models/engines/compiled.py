@@ -5,21 +5,23 @@ from functools import cached_property
 
 import numpy as np
 
+from consilience.core.arrays import log_softmax
 from consilience.core.batch import Batch
 from consilience.core.exponents import Exponents
-from consilience.core.numerics import MISSING, Booleans, Floats, Integers, log_of
+from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers, log_of
 from consilience.inference.program import Observations, Program
 from consilience.inference.schedule import Output, Port, smoothed
-from consilience.inference.tempering import Normalisation, normalised
-from consilience.models.engines.judged import Judged
-from consilience.models.model import JOINT_NODE, FittedModel
+from consilience.inference.tempering import normalised
+from consilience.models.engines.overrides import Overrides
+from consilience.models.model import FittedModel
 from consilience.models.trust.explanation import Sent
-from consilience.models.trust.messages import KERNELS, Messages, allowed, evidence, exponents, log_softmax
+from consilience.models.trust.messages import KERNELS, allowed, evidence, exponents, log_messages
+from consilience.models.trust.parameters import TermInputs
 from consilience.models.trust.reports import Likelihoods, Report, Reports
 
 
 class CompiledModel:
-    """The programs that answer for a model. Port i of each belongs to source i, and any last one to the joint term.
+    """The programs that answer for a model. Port i of each belongs to source i, and the last ones to the terms.
 
     A classifier's evidence is worked out row by row. That of a state is worked out once, here: its leaf gets a column
     for each state's message in company, followed by one for each message alone.
@@ -43,8 +45,8 @@ class CompiledModel:
             tables[leaf] = np.hstack(blocks)
             states[leaf] = tuple(range(tables[leaf].shape[1]))
             ports.append(Port(leaf))
-        if model.joint is not None:
-            ports.append(Port(model.network.numbers[JOINT_NODE], soft=True))
+        ports += [Port(model.network.numbers[f"({term.name})"], soft=True) for term in model.terms]
+        self.terms_width = sum(term.width for term in model.terms)
         self._network, self.ports = replace(model.network, states=tuple(states), tables=tuple(tables)), tuple(ports)
         self._programs: dict[tuple[Output, ...], Program] = {}
         self.posterior = self.program([Output("posterior", 0)])
@@ -74,7 +76,7 @@ class CompiledModel:
         return log_of(np.vstack(tables)), np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
 
     def sent(self, observed: Observations, nu: Floats, log_prior: Floats) -> Sent:
-        """Return what the sources say about the class, in a model that joins none of them."""
+        """Return what the sources say about the class, in a model that has no dependent ones."""
         (table, starts), rows = self._state_messages, observed.codes.shape[1]
         chosen = observed.codes[: len(starts)] + starts[:, None]
         if scored := np.flatnonzero(self.model.trust.is_classifier).tolist():
@@ -92,73 +94,68 @@ class CompiledModel:
         return [part / part.sum(axis=1, keepdims=True) for part in parts]
 
     def observe(
-        self,
-        batch: Batch,
-        rows: slice,
-        given: Exponents | None = None,
-        normalise: Normalisation | None = None,
-        *,
-        joint: bool = True,
-        judged: Judged | None = None,
+        self, batch: Batch, rows: slice, overrides: Overrides, given: Exponents | None
     ) -> tuple[Observations, Floats]:
-        """Return the evidence and the exponents of one chunk. Unless `joint`, that term is missing."""
-        model, names = self.model, list(self.model.sources)
+        """Return the evidence and the exponents of one chunk. `given` has the exponents of the `overrides`, as read."""
+        model, weighted = self.model, overrides.weighted
+        names = list(model.sources)
         observed = self.posterior.blank(rows.stop - rows.start)
-        reports = judged.kept(rows) if judged else [model.report(at, n, batch, rows) for at, n in enumerate(names)]
+        reports = weighted.kept(rows) if weighted else [model.report(at, n, batch, rows) for at, n in enumerate(names)]
         for port, report in enumerate(reports):
             if isinstance(report, Likelihoods):
                 observed.likelihoods[:, self.posterior.spans[port]] = report.values
                 observed.codes[port] = MISSING * np.isnan(report.values[:, 0])
             else:
                 observed.codes[port] = report.values
-        nu = model.trust.nu_alone[:, None].copy()
-        nu = nu if given is None else given.over(nu, names, rows)
         present = observed.codes[: len(names)] >= 0
-        heard = present if nu.all() else present & (nu > 0)
-        if self._adapts:
-            nu = self._adapt(Observations(observed.codes[: len(names)], observed.likelihoods), heard)
-            nu = given.over(nu, names, rows) if given is not None and given.given else nu
-        nu = nu if normalise is None else normalised(nu, present, normalise)
-        weights = judged.weights[:, rows] if judged else None
-        nu = nu if weights is None else nu * weights
-        if model.joint is not None:
-            exponent = self._observe_joint(observed, reports, heard, weights, joint)
-            nu = np.vstack([np.broadcast_to(nu, heard.shape), exponent])
+        nu = model.trust.nu_alone[:, None].copy()
+        presence = present if nu.all() else present & (nu > 0)
+        if given is not None:
+            # A source that is turned down is that much less present, for the other sources and for the terms.
+            usual = np.where(model.trust.nu_all > 0, np.minimum(model.trust.nu_all, 1), 1)[:, None]
+            presence = presence * np.minimum(given.over(usual, names, rows) / usual, 1)
+        if self._adapts or model.terms:
+            nu, alone = self._adapt(Observations(observed.codes[: len(names)], observed.likelihoods), presence)
+        nu = nu if given is None else given.over(nu, names, rows)
+        nu = nu if overrides.normalise is None else normalised(nu, present, overrides.normalise)
+        nu = nu if weighted is None else nu * weighted.weights[:, rows]
+        if not model.terms:
+            return observed, nu
+        nu = np.vstack([nu * present, np.zeros((len(model.terms), len(alone)))])
+        if overrides.terms:
+            self._observe_terms(observed, nu, reports, presence, alone)
         return observed, nu
 
-    def _observe_joint(
-        self, observed: Observations, by_source: list[Report], heard: Booleans, weights: Floats | None, wanted: bool
-    ) -> Floats:
-        """Write the evidence of the joint term's leaf, and return its exponent."""
-        numbers, shares = self.model.numbers, self.model.trust.class_shares
-        if numbers.joint is None or not wanted:
-            return np.zeros(heard.shape[1])
-        reports = Reports.of(by_source, numbers.tables, shares)
-        messages, nu = Messages(numbers, reports).sent(heard)
-        nu = nu if weights is None else nu * weights
-        inputs = numbers.joint.inputs(reports, nu[..., None] * messages, heard, shares)
-        observed.likelihoods[:, self.posterior.spans[-1]] = (
-            np.exp(log_softmax(numbers.joint.log_message(inputs) + np.log(shares))) / shares
-        )
-        observed.codes[-1] = np.where(inputs.exponent > 0, 0, MISSING)
-        return inputs.exponent
+    def _observe_terms(
+        self, observed: Observations, nu: Floats, by_source: list[Report], presence: Array, alone: Booleans
+    ) -> None:
+        """Write the evidence and the exponent of each term's leaf, from the sources' reports and exponents."""
+        trust = self.model.trust
+        reports = Reports.of(by_source, self.model.parameters.tables, trust.class_shares)
+        tempered = nu[: len(by_source), :, None] * log_messages(trust, reports.probabilities, alone)
+        inputs = TermInputs(reports, tempered, presence.astype(float), trust.class_shares)
+        for port, term in enumerate(self.model.terms, start=len(by_source)):
+            message, nu[port] = term.message(inputs)
+            posterior = np.exp(log_softmax(message + np.log(trust.class_shares)))
+            observed.likelihoods[:, self.posterior.spans[port]] = posterior / trust.class_shares
+            observed.codes[port] = np.where(nu[port] > 0, 0, MISSING)
 
-    def _adapt(self, observed: Observations, heard: Booleans) -> Floats:
-        """Turn reports into evidence, in place, and return the exponents. Both depend on who is `heard`."""
+    def _adapt(self, observed: Observations, presence: Array) -> tuple[Floats, Booleans]:
+        """Turn reports into evidence, in place. Return the exponents, and the rows in which a source is alone."""
         trust, spans = self.model.trust, self.posterior.spans
         # NumPy passes over each of these several times.
         if kernels := KERNELS.for_work(8 * observed.codes.size + 4 * observed.likelihoods.size):
-            nu, alone = kernels.exponents(trust, heard)
+            nu, alone = (kernels.exponents if presence.dtype == bool else exponents)(trust, presence)
             kernels.offset_alone(observed.codes, alone, self._offsets)
             for port in self._calibrated:
                 kernels.calibrate(trust, port, observed.likelihoods, spans[port].start, alone)
-            return nu
-        nu, alone = exponents(trust, heard)
+            return nu, alone
+        nu, alone = exponents(trust, presence)
         observed.codes += self._offsets[:, None] * (alone & (observed.codes >= 0))
         for port in self._calibrated:
             report = Reports.of([Likelihoods(observed.likelihoods[:, spans[port]])], [None], trust.class_shares)
             observed.likelihoods[:, spans[port]] = evidence(trust.take([port]), report.probabilities, alone)[0]
-        return nu
+        return nu, alone
 
     def vectors(self, observed: Observations, position: int) -> Floats:
         """Write out the evidence of one source as a likelihood for each state of its declared leaf, or NaN."""

@@ -7,9 +7,9 @@ import xarray as xr
 from scipy.special import entr, expit, logit
 
 from consilience.core.batch import Batch
+from consilience.core.exponents import Exponents
 from consilience.core.numerics import Booleans, Floats
 from consilience.models.model import FittedModel
-from consilience.models.sources.embedding import Embedding
 
 # Before it is looked at, a picture is of a known class with this chance.
 _KNOWN = 0.8
@@ -35,31 +35,38 @@ class Recognition:
         return known * probability + (1 - known) / probability.shape[1]
 
 
-def recognise(model: FittedModel, batch: Batch) -> Recognition | None:
-    """Warn of refused rows, or return None without embeddings. A row's pictures are independent evidence."""
-    if not any(isinstance(source, Embedding) for source in model.sources.values()):
+def recognise(model: FittedModel, batch: Batch, given: Exponents | None = None) -> Recognition | None:
+    """Note the refused rows, or return None if no source can tell. A row's pictures are independent evidence.
+
+    A source with an exponent below 1, be it fixed or `given`, has that much less say.
+    """
+    judges = {at: name for at, (name, source) in enumerate(model.sources.items()) if source.recognises}
+    if not judges:
         return None
     odds, least = np.zeros((2, batch.rows, len(model.sources)))
-    # The engine has already warned of whatever else is wrong with these readings.
+    # The engine has already noted whatever else is wrong with these readings.
     quiet = replace(batch, ledger=replace(batch.ledger, notes=[]))
-    for at, (name, source) in enumerate(model.sources.items()):
-        if isinstance(source, Embedding) and name in batch.columns:
-            odds[:, at], least[:, at] = source.recognition(quiet.readings(name))
-    unlike = (odds < least) & (odds.sum(axis=1) < least.sum(axis=1))[:, None]
-    for name, rows in zip(model.sources, unlike.T, strict=True):
-        batch.ledger.note(name, _UNLIKE, rows, 0)
-    batch.ledger.warn()
+    for at, name in judges.items():
+        if name in batch.columns:
+            odds[:, at], least[:, at] = model.sources[name].recognition(quiet.readings(name))
+    nu = model.trust.nu_alone[:, None]
+    nu = nu if given is None else given.over(nu, list(model.sources), slice(0, batch.rows))
+    say = np.minimum(nu.T, 1) * (odds != 0)
+    odds *= say
+    unlike = (odds < least) & (odds.sum(axis=1) < least.sum(axis=1, where=say > 0))[:, None]
+    for at, name in judges.items():
+        batch.ledger.note(name, _UNLIKE, unlike[:, at], 0)
     known = np.maximum(expit(logit(_KNOWN) + odds.sum(axis=1)), _LEAST_KNOWN)
-    return Recognition(np.where(odds.any(axis=1), known, 1), unlike)
+    return Recognition(1 - say.max(axis=1) * (1 - known), unlike)
 
 
 def allowing_for_unknown(probability: Floats, model: FittedModel, batch: Batch) -> Floats:
     return probability if (found := recognise(model, batch)) is None else found.spread(probability)
 
 
-def with_recognition(result: xr.Dataset, model: FittedModel, batch: Batch) -> xr.Dataset:
+def with_recognition(result: xr.Dataset, model: FittedModel, batch: Batch, given: Exponents | None) -> xr.Dataset:
     """Add `known` and `recognised` to a result, and mark the pictures that are refused as `unfamiliar`."""
-    if (found := recognise(model, batch)) is None:
+    if (found := recognise(model, batch, given)) is None:
         return result
     probability = found.spread(result["probability"].to_numpy())
     return result.assign(

@@ -6,7 +6,9 @@ import numpy as np
 import xarray as xr
 
 from consilience.core.batch import Batch
-from consilience.core.numerics import Array, Integers
+from consilience.core.exponents import Exponents
+from consilience.core.labelled import labels_variable
+from consilience.core.numerics import Integers
 from consilience.models.engines.recognition import with_recognition
 from consilience.models.model import FittedModel
 from consilience.models.trust.explanation import Sent, explain, rank
@@ -39,7 +41,7 @@ class Result:
         self._conflict[rows], self._support[rows], self.fault[rows] = explain(sent, self._model.trust, best, second)
         return best, second
 
-    def dataset(self) -> xr.Dataset:
+    def dataset(self, given: Exponents | None = None) -> xr.Dataset:
         unfamiliar, names = np.zeros(self._present.shape, dtype=bool), list(self._model.sources)
         for name, rows in self._batch.ledger.unfamiliar:
             unfamiliar[rows, names.index(str(name))] = True
@@ -55,9 +57,4 @@ class Result:
         }
         coordinates = {"source": list(self._model.sources), "label": self._model.classes}
         result = xr.Dataset(variables, coordinates).assign_coords(self._batch.coordinate())
-        return with_recognition(result, self._model, self._batch)
-
-
-def labels_variable(dimensions: str | tuple[str, ...], labels: Array) -> xr.Variable:
-    """Wrap labels as they are. By default xarray would inspect every object, and turn None into NaN."""
-    return xr.Variable(dimensions, labels, fastpath=True)
+        return with_recognition(result, self._model, self._batch, given)

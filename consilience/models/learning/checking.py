@@ -1,6 +1,6 @@
 """Judge a fitted trust on held-out rows: against its best source, against the prior, and for false alarms."""
 
-import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -8,11 +8,12 @@ import numpy as np
 from consilience.core.numerics import Booleans, Floats
 from consilience.core.wording import show
 from consilience.models.constants import CONSTANTS
+from consilience.models.learning.significance import wins
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 from consilience.models.trust.explanation import Sent, doubt, explain
 from consilience.models.trust.messages import Messages
-from consilience.models.trust.numbers import Numbers, Trust
+from consilience.models.trust.parameters import Parameters, Trust
 from consilience.models.trust.reports import Reports
 
 # An exponent that leaves a source heard, but without a say.
@@ -28,23 +29,15 @@ _USELESS = (
 )
 
 
-def errors_ahead(gains: Floats, weights: Floats) -> float:
-    """Return the weighted mean of some rows' `gains`, in standard errors."""
-    if not weights.any():
-        return 0.0
-    mean = np.average(gains, weights=weights)
-    return float(mean / max(np.linalg.norm(weights * (gains - mean)) / weights.sum(), 1e-9))
-
-
-def better_source(numbers: Numbers, reports: Reports) -> int | None:
+def better_source(parameters: Parameters, reports: Reports) -> int | None:
     """Return the best source, if it clearly beats the fusion by itself, with the prior where it is missing."""
-    messages, rows = Messages(numbers, reports), np.arange(len(reports.labels))
+    messages, rows = Messages(parameters, reports), np.arange(len(reports.labels))
     alone = (
-        np.where(reports.present, messages.alone[:, rows, reports.labels], 0) + np.log(numbers.prior)[reports.labels]
+        np.where(reports.present, messages.alone[:, rows, reports.labels], 0) + np.log(parameters.prior)[reports.labels]
     )
     best = int((alone @ reports.weights).argmax())
     gains = alone[best] + messages.losses(reports.present)
-    return best if errors_ahead(gains, reports.weights) > CONSTANTS.clear_gain else None
+    return best if wins(gains, reports.weights) else None
 
 
 def following(trust: Trust, best: int) -> Trust:
@@ -63,22 +56,25 @@ def following(trust: Trust, best: int) -> Trust:
     )
 
 
-def warn_of_what_was_learned(model: FittedModel, state: TrainingState) -> None:
+def remarks_on(model: FittedModel, state: TrainingState) -> Iterator[str]:
+    """Yield what a user should be warned of in a fit."""
     kept = state.held_out().labelled()
     for (name, source), flawless in zip(model.sources.items(), copies_the_label(kept), strict=True):
         # A reading that was judged out of fold may simply be that good.
         if flawless and not source.ordered and not source.reports_held_out:
-            warnings.warn(f"Source {show(name)} {_FLAWLESS}", stacklevel=4)
-    if state.settings.calibrate and knows_nothing(model.numbers, kept):
-        warnings.warn(_USELESS, stacklevel=4)
+            yield f"Source {show(name)} {_FLAWLESS}"
+    if state.settings.calibrate and knows_nothing(model.parameters, kept):
+        yield _USELESS
 
 
-def knows_nothing(numbers: Numbers, reports: Reports) -> bool:
+def knows_nothing(parameters: Parameters, reports: Reports) -> bool:
     """Tell whether enough rows show no clear gain over the prior."""
-    shares = numbers.trust.class_shares
-    gains = -np.log(shares)[reports.labels] - Messages(replace(numbers, prior=shares), reports).losses(reports.present)
+    shares = parameters.trust.class_shares
+    gains = -np.log(shares)[reports.labels] - Messages(replace(parameters, prior=shares), reports).losses(
+        reports.present
+    )
     enough = len(gains) >= CONSTANTS.telling_rows and np.ptp(reports.labels) > 0
-    return bool(enough) and errors_ahead(gains, reports.weights) < CONSTANTS.clear_gain
+    return bool(enough) and not wins(gains, reports.weights)
 
 
 def copies_the_label(reports: Reports) -> Booleans:
@@ -90,12 +86,14 @@ def copies_the_label(reports: Reports) -> Booleans:
     return (right >= 0.999 * heard).all(axis=1) & (heard.sum(axis=1) >= CONSTANTS.telling_rows) & varied
 
 
-def alarm_levels(numbers: Numbers, reports: Reports) -> Floats:
+def alarm_levels(parameters: Parameters, reports: Reports) -> Floats:
     """Return the doubt above which each source is a suspect, so that few rows like these have one."""
-    messages, nu = Messages(numbers, reports).sent(reports.present)
-    sent = Sent(messages.swapaxes(0, 1), reports.present.T, nu.T, np.log(numbers.prior))
+    messages, nu = Messages(parameters, reports).sent(reports.present)
+    sent = Sent(messages.swapaxes(0, 1), reports.present.T, nu.T, np.log(parameters.prior))
     unranked = np.zeros(nu.shape[1], np.intp)
-    doubts = doubt(explain(sent, numbers.trust, unranked, unranked)[2], numbers.trust)
+    doubts = doubt(explain(sent, parameters.trust, unranked, unranked)[2], parameters.trust)
     weights = np.broadcast_to(reports.weights[:, None], doubts.shape)
     level = 1 - CONSTANTS.false_alarms / len(nu)
-    return np.maximum(np.quantile(doubts, level, axis=0, weights=weights, method="inverted_cdf"), numbers.trust.alarm)
+    return np.maximum(
+        np.quantile(doubts, level, axis=0, weights=weights, method="inverted_cdf"), parameters.trust.alarm
+    )

@@ -12,9 +12,10 @@ from consilience.evidence.estimation import Confusion, Kind, corrected_contours,
 from consilience.evidence.pipeline import Pipeline
 from consilience.evidence.sets import rounded
 from consilience.models.constants import CONSTANTS
+from consilience.models.learning.significance import wins
 from consilience.models.trust.corrections import BeliefRule, Correction, contours_of
 from consilience.models.trust.messages import LEAST_MESSAGE, Messages
-from consilience.models.trust.numbers import Numbers
+from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Reports, States
 
 # The rule is run a dozen times in fit, on as many rows as make about this much work, within these bounds.
@@ -24,26 +25,30 @@ _POWERS = np.geomspace(0.7, 8, 15)
 
 
 def learn_belief_rule(
-    numbers: Numbers, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
+    parameters: Parameters, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
 ) -> BeliefRule:
-    rule, labelled = _corrected(numbers, reports, pipeline, correction, calibrate=calibrate), reports.labelled()
+    rule, labelled = _corrected(parameters, reports, pipeline, correction, calibrate=calibrate), reports.labelled()
     if not calibrate or not len(labelled.labels) or len(labelled.present) < 2:
         return rule
     # A rare class is drawn more often than its share, and weighed down again.
-    favour = labelled.weights * numbers.trust.class_shares[labelled.labels] ** -0.5
+    favour = labelled.weights * parameters.trust.class_shares[labelled.labels] ** -0.5
     rows = np.clip(_TRIAL_WORK * 10 // pipeline.work(len(labelled.present)), *_TRIAL_ROWS)
     chances = np.minimum(favour * rows / favour.sum(), 1)
     drawn = np.random.default_rng(0).random(len(chances)) < chances
-    return _with_calibration(rule, Messages(numbers, replace(labelled, weights=labelled.weights / chances).take(drawn)))
+    return _with_calibration(
+        rule, Messages(parameters, replace(labelled, weights=labelled.weights / chances).take(drawn))
+    )
 
 
 def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
     """Fit the step from pignistic to calibrated probabilities, on rows as they are and with sources left out."""
-    reports, numbers = messages.reports, messages.numbers
+    reports, parameters = messages.reports, messages.parameters
     fewer = reports.present & (np.random.default_rng(0).random(reports.present.shape) < 0.6)
     pignistic = np.concatenate([rule.fused(messages, present) for present in (reports.present, fewer)])
     heard, labels = np.append(reports.present.sum(axis=0), fewer.sum(axis=0)), np.tile(reports.labels, 2)
-    weights = reports.weights / reports.weights.mean() * (numbers.prior / numbers.trust.class_shares)[reports.labels]
+    weights = (
+        reports.weights / reports.weights.mean() * (parameters.prior / parameters.trust.class_shares)[reports.labels]
+    )
     weights = np.append(weights, weights * CONSTANTS.dropout_share) * (heard > 1)
     logs, truth = np.log(pignistic + LEAST_MESSAGE), np.eye(pignistic.shape[1])[labels]
     company = np.log(np.maximum(heard, 1) / 2)
@@ -68,7 +73,7 @@ def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
 
 
 def _corrected(
-    numbers: Numbers, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
+    parameters: Parameters, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
 ) -> BeliefRule:
     reports, sources, by_row = reports.labelled(), len(reports.present), correction in ("auto", "discount")
     rule = BeliefRule(
@@ -84,11 +89,11 @@ def _corrected(
     trial_rows = int(np.clip(_TRIAL_WORK // pipeline.work(sources), *_TRIAL_ROWS))
     shuffled = np.random.default_rng(0).permutation(len(reports.labels))
     if calibrate and sources > 1:
-        as_trained = replace(numbers, prior=numbers.trust.class_shares)
+        as_trained = replace(parameters, prior=parameters.trust.class_shares)
         rule = _sharpened(rule, Messages(as_trained, reports.take(shuffled[:trial_rows])))
     if correction in (None, "discount"):
         return rule
-    probabilities = rule.inputs(Messages(numbers, reports), reports.present).probabilities
+    probabilities = rule.inputs(Messages(parameters, reports), reports.present).probabilities
     if correction == "contextual":
         contexts = [
             _contexts(probabilities[heard, source], reports.labels[heard], reports.weights[heard])
@@ -102,7 +107,7 @@ def _corrected(
     if correction == "auto":
         tested, taught = np.split(shuffled, [min(trial_rows, len(shuffled) // 2)])
         candidate = replace(rule, confusions=_confusions(probabilities[taught], reports.take(taught)))
-        if not _is_better(candidate, rule, Messages(numbers, reports.take(tested))):
+        if not _is_better(candidate, rule, Messages(parameters, reports.take(tested))):
             return rule
     beta: Literal["global", "contextual"] = "contextual" if correction == "contextual_confusion" else "global"
     return replace(rule, confusions=confusions, confusion_beta=beta)
@@ -115,7 +120,7 @@ def _sharpened(rule: BeliefRule, messages: Messages) -> BeliefRule:
     most of the loss is the Brier score that the answer would have if it were sharpened as best suits it.
     """
     reports = messages.reports
-    truth, weights = np.eye(len(messages.numbers.prior))[reports.labels], reports.weights / reports.weights.mean()
+    truth, weights = np.eye(len(messages.parameters.prior))[reports.labels], reports.weights / reports.weights.mean()
 
     def brier(probability: Floats) -> float:
         return float(weights @ ((probability - truth) ** 2).sum(axis=1))
@@ -138,8 +143,7 @@ def _confusions(probabilities: Floats, reports: Reports) -> tuple[Confusion | No
 def _is_better(candidate: BeliefRule, current: BeliefRule, messages: Messages) -> bool:
     reports = messages.reports
     new, old = (rule.fused(messages, reports.present).argmax(axis=1) == reports.labels for rule in (candidate, current))
-    gains = reports.weights * (new.astype(int) - old)
-    return bool(gains.sum() > CONSTANTS.clear_gain * np.sqrt(gains @ gains))
+    return wins(new.astype(int) - old, reports.weights)
 
 
 def _contexts(probabilities: Floats, labels: Integers, weights: Floats) -> tuple[Kind, Floats]:

@@ -1,114 +1,107 @@
 """From a problem to held-out reports, and from those to a fitted model."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from consilience.core.numerics import MISSING, Array, Floats
+from consilience.core.numerics import Array, Floats
 from consilience.core.wording import listing
-from consilience.inference.network import Network
 from consilience.models.constants import CONSTANTS
-from consilience.models.learning import tables
-from consilience.models.learning.agreement import consensus
+from consilience.models.data.settings import Settings
+from consilience.models.data.training import Training
 from consilience.models.learning.checking import alarm_levels, better_source, following
-from consilience.models.learning.crowds import crowd_report, warn_if_unidentified
-from consilience.models.learning.joined import learn_joined
-from consilience.models.learning.joint import learn_joint
-from consilience.models.learning.state import Settings, TrainingState
+from consilience.models.learning.rows import count_rows
+from consilience.models.learning.state import TrainingState
 from consilience.models.learning.trust import learn_trust
 from consilience.models.model import FittedModel, network_of
+from consilience.models.sources import tables
 from consilience.models.sources.base import Source
-from consilience.models.sources.crowd import Crowd
 from consilience.models.sources.problem import Problem, require_within_limits
-from consilience.models.trust.numbers import Numbers, Trust
+from consilience.models.sources.tables import TablePrior
+from consilience.models.trust.parameters import HeldOut, Parameters, Term, Trust
 from consilience.models.trust.reports import Report, Reports, report_of
 
 
-def fit_sources(problem: Problem) -> list[Report]:
-    """Fit the problem's sources, and return their held-out reports on its rows."""
-    sources, readings, training = problem.sources, problem.readings, problem.training
-    taught = [name for name, source in sources.items() if source.needs_labels and not training.labelled.any()]
-    crowds = {name: source for name, source in sources.items() if isinstance(source, Crowd)}
-    first = [name for name in sources if name not in taught and name not in crowds]
-    reports = {name: report_of(sources[name].fit_report(readings[name], training)) for name in first}
-
-    def so_far() -> tuple[list[Source], list[Report], dict[int, tables.TablePrior]]:
-        fitted = {name: sources[name] for name in reports}
-        return list(fitted.values()), list(reports.values()), table_priors(fitted, training.classes, learned=True)
-
-    for name, crowd in crowds.items():
-        reports[name] = report_of(crowd_report(crowd, readings[name], training, *so_far()))
-    if not (taught or training.labelled.any()):
-        warn_if_unidentified(*so_far(), training)
-    if taught:
-        beliefs = consensus(*so_far(), training, np.ones(len(reports))).beliefs
-        heard = np.any([report.present for report in reports.values()], axis=0)
-        guessed = replace(training, labels=np.where(heard, beliefs.argmax(axis=1), MISSING))
-        reports |= {name: report_of(sources[name].fit_report(readings[name], guessed)) for name in taught}
-    states = sum(len(source.states_ or training.classes) for source in sources.values())
-    require_within_limits(len(sources), len(training.classes), states)
-    problem.batch.ledger.warn()
-    if unheard := [name for name in sources if not readings[name].present().any()]:
-        warnings.warn(f"Nothing can be learned of {listing(unheard)}: missing in every training row.", stacklevel=4)
-    return [reports[name] for name in sources]
-
-
-def table_priors(sources: Mapping[str, Source], classes: Array, *, learned: bool) -> dict[int, tables.TablePrior]:
-    """Say what is assumed of the table of each source that has one. Unless it is `learned`, that is one row a cell."""
-    positions = {label: position for position, label in enumerate(classes.tolist())}
+def fit_sources(problem: Problem) -> dict[str, Report]:
+    """Fit each source that needs nothing of the others, and return its held-out reports on the problem's rows."""
+    training = problem.training
     return {
-        at: tables.TablePrior(
-            votes=np.array(
-                [
-                    positions.get(state, MISSING)
-                    for state in (source.typical_readings() if source.graded_levels else source.states_)
-                ]
-            ),
-            pseudo_count=1.0 if source.flat_count is None and not learned else source.flat_count,
-            smoothing=source.smoothing,
-            ordered=source.ordered,
-            fine=source.fine_,
-            graded_levels=source.graded_levels,
-            silent=source.silent_,
-        )
-        for at, source in enumerate(sources.values())
-        if source.states_ is not None
+        name: report_of(source.fit_report(problem.readings[name], training))
+        for name, source in problem.sources.items()
+        if not source.needs_others and (training.labelled.any() or not source.needs_labels)
     }
 
 
+def counted_state(problem: Problem, reports: Mapping[str, Report], settings: Settings) -> TrainingState:
+    """Count the labelled rows, on which all sources have reported, and add any counts that the user gave."""
+    sources, training = problem.sources, problem.training
+    states = sum(len(source.states_ or training.classes) for source in sources.values())
+    require_within_limits(len(sources), len(training.classes), states)
+    if unheard := [name for name in sources if not problem.readings[name].present().any()]:
+        problem.batch.ledger.remarks.append(
+            f"Nothing can be learned of {listing(unheard)}: missing in every training row."
+        )
+    priors = table_priors(sources, training.classes, learned=settings.calibrate)
+    rows = count_rows([reports[name] for name in sources], priors, training)
+    return TrainingState(
+        rows=rows.with_counts(known_counts(list(sources.values()), training)),
+        priors=priors,
+        settings=settings,
+        class_shares=training.class_shares,
+        expected_faults=np.full(len(sources), CONSTANTS.usual_fault_rate),
+    )
+
+
+def known_counts(sources: Sequence[Source], training: Training) -> dict[int, Floats]:
+    """Return the (classes, states) counts that the user gave for any source."""
+    given = {at: source.known_table(training.classes) for at, source in enumerate(sources)}
+    return {at: counts for at, counts in given.items() if counts is not None}
+
+
+def table_priors(sources: Mapping[str, Source], classes: Array, *, learned: bool) -> dict[int, TablePrior]:
+    """Return the prior of each source that has a table, by its position."""
+    with_states = {at: source for at, source in enumerate(sources.values()) if source.states_ is not None}
+    return {at: source.table_prior(classes, learned=learned) for at, source in with_states.items()}
+
+
 def learn(
-    state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats, skeleton: Network | None = None
+    state: TrainingState,
+    sources: Mapping[str, Source],
+    classes: Array,
+    prior: Floats,
+    terms: Sequence[type[Term]] = (),
+    *,
+    may_fall_back: bool = True,
 ) -> FittedModel:
-    """Learn the tables, the trust and the joint term. Only joined sources need more than the kept rows."""
+    """Learn the tables, the trust and whichever of the `terms` help, with every source a leaf below the class."""
     settings, shares = state.settings, state.class_shares
     counted = {source: state.table(source) for source in state.priors}
     kept = state.held_out(state.rows.bounded(settings.seed))
-    labelled, joint = kept.labelled(), None
+    labelled = kept.labelled()
     # The matrices are small, and BLAS threads would spend longer waiting for each other than working.
     with threadpool_limits(1, "blas"):
         plain = _plain_trust(state, counted)
-        numbers = Numbers(prior=shares, trust=learn_trust(kept, settings, plain), tables=())
-        if settings.joint:
-            joint = learn_joint(numbers, labelled, sources, classes.tolist(), settings)
-        numbers = replace(numbers, joint=joint)
-        if np.isnan(settings.nu).all() and len(sources) > 1 and len(labelled.labels) and skeleton is None:
-            numbers = _checked(numbers, kept, settings, plain)
-        # With neither labels nor company, nothing can contradict a source.
-        is_checked = len(sources) > 1 or len(labelled.labels)
-        trust = replace(numbers.trust, alarm=alarm_levels(numbers, kept)) if is_checked else numbers.trust
+        parameters = Parameters(prior=shares, trust=learn_trust(kept, settings, plain), tables=())
+        for kind in terms:
+            if term := kind.fit(HeldOut(parameters, labelled, list(sources.values()), classes.tolist(), settings)):
+                parameters = replace(parameters, terms=(*parameters.terms, term))
+        if np.isnan(settings.nu).all() and len(sources) > 1 and len(labelled.labels) and may_fall_back:
+            parameters = _checked(parameters, kept, settings, plain)
+        trust = parameters.trust
+        # With one source and no labels, its error rate cannot be estimated.
+        if len(sources) > 1 or len(labelled.labels):
+            trust = replace(trust, alarm=alarm_levels(parameters, kept))
     leaves = [
         counted[source] if source in counted else tables.with_faults(np.eye(len(classes)), rate, shares)
         for source, rate in enumerate(trust.fault_rate)
     ]
-    if skeleton is not None:
-        skeleton, leaves, trust = learn_joined(skeleton, state, sources, leaves, trust)
     model = FittedModel(
-        sources=sources, classes=classes, network=network_of(classes, prior, sources, leaves, skeleton), trust=trust
+        sources=sources, classes=classes, network=network_of(classes, prior, sources, leaves), trust=trust
     )
-    return model if numbers.joint is None else model.with_joint(numbers.joint)
+    return reduce(FittedModel.with_term, parameters.terms, model)
 
 
 def _plain_trust(state: TrainingState, counted: Mapping[int, Floats]) -> Trust:
@@ -125,27 +118,21 @@ def _plain_trust(state: TrainingState, counted: Mapping[int, Floats]) -> Trust:
     return replace(trust, nu_all=np.where(np.isnan(settings.nu), agreed, settings.nu))
 
 
-def _checked(numbers: Numbers, kept: Reports, settings: Settings, plain: Trust) -> Numbers:
+def _checked(parameters: Parameters, kept: Reports, settings: Settings, plain: Trust) -> Parameters:
     """While one source clearly beats the fusion, fall back: expect fewer failures, and then follow that source."""
-    if better_source(numbers, kept.labelled()) is None:
-        return numbers
+    if better_source(parameters, kept.labelled()) is None:
+        return parameters
     calmer = replace(settings, robustness=settings.robustness * CONSTANTS.fallback_robustness)
-    numbers = replace(numbers, trust=learn_trust(kept, calmer, plain), joint=None)
-    best = better_source(numbers, kept.labelled())
-    return numbers if best is None else replace(numbers, trust=following(numbers.trust, best))
+    parameters = replace(parameters, trust=learn_trust(kept, calmer, plain), terms=())
+    best = better_source(parameters, kept.labelled())
+    return parameters if best is None else replace(parameters, trust=following(parameters.trust, best))
 
 
-def cross_fitted(model: FittedModel, state: TrainingState) -> dict[int, FittedModel]:
-    """For each fold with labels, return the model that the other folds teach. The joint term is so already."""
-    network, skeleton = model.network, None
-    if model.joined:
-        inner = [node for node in range(len(network.names)) if node not in model.leaves]
-        parents = tuple(tuple(map(inner.index, network.parents[node])) for node in inner)
-        skeleton = Network(tuple(network.names[n] for n in inner), tuple(network.states[n] for n in inner), parents, ())
-    models = {}
-    for fold in np.unique(state.rows.folds[state.rows.labels >= 0]).tolist():
-        others = replace(state, rows=state.rows.without(fold), settings=replace(state.settings, joint=False))
-        models[fold] = replace(
-            learn(others, model.sources, model.classes, model.prior, skeleton), joint=model.joint, belief=model.belief
-        )
-    return models
+def cross_fitted(
+    model: FittedModel, state: TrainingState, relearn: Callable[[TrainingState], FittedModel]
+) -> dict[int, FittedModel]:
+    """For each fold with labels, return the model that the other folds teach. The terms hold folds out themselves."""
+    return {
+        fold: replace(relearn(replace(state, rows=state.rows.without(fold))), terms=model.terms, belief=model.belief)
+        for fold in np.unique(state.rows.folds[state.rows.labels >= 0]).tolist()
+    }

@@ -3,12 +3,12 @@
 import numpy as np
 from scipy.sparse import csc_array
 
+from consilience.core.arrays import safe_log
 from consilience.core.numerics import Floats
+from consilience.models.learning.failures import Scenarios
 from consilience.models.learning.optimiser import Values
-from consilience.models.learning.scenarios import Scenarios
-from consilience.models.trust.joined import safe_log
 from consilience.models.trust.messages import LEAST_MESSAGE, overlap_heard
-from consilience.models.trust.numbers import Trust
+from consilience.models.trust.parameters import Trust
 
 
 class Objective:

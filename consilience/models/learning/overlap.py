@@ -6,7 +6,7 @@ import numpy as np
 
 from consilience.core.numerics import Floats
 from consilience.models.constants import CONSTANTS
-from consilience.models.trust.numbers import Trust
+from consilience.models.trust.parameters import Trust
 from consilience.models.trust.reports import Reports
 
 

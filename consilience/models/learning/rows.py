@@ -1,6 +1,6 @@
 """What a fusion keeps of its training rows: counts over all of them, and the reports of a bounded sample."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Self
@@ -8,14 +8,20 @@ from typing import Self
 import numpy as np
 
 from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.core.records import stored
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.training import Training
-from consilience.models.learning.agreement import consensus, expected_counts, known_counts
-from consilience.models.learning.tables import TablePrior
-from consilience.models.sources.base import Source
+from consilience.models.sources.tables import TablePrior
 from consilience.models.trust.reports import Report, States
 
 
+@stored(
+    class_counts="classes",
+    rows_seen="sources",
+    reports="sources",
+    labels="rows <classes",
+    **dict.fromkeys(("folds", "weights", "stands_for"), "rows"),
+)
 @dataclass(frozen=True, kw_only=True)
 class TrainingRows:
     """Enough of the training rows to learn trust again.
@@ -52,6 +58,9 @@ class TrainingRows:
         """Return what some kept rows added to a source's counts."""
         states = States(self.reports[source].values[rows])
         return states.counts(self.labels[rows], self.weights[rows], self.counts[source].shape)
+
+    def with_counts(self, more: Mapping[int, Floats]) -> Self:
+        return replace(self, counts={at: counts + more.get(at, 0) for at, counts in self.counts.items()})
 
     def without(self, fold: int) -> Self:
         counts = {at: np.maximum(total - self.counted(at, self.folds == fold), 0) for at, total in self.counts.items()}
@@ -103,35 +112,20 @@ def most_kept(sources: int, classes: int) -> int:
     return int(np.clip(CONSTANTS.kept_cells // (sources * classes), *CONSTANTS.kept_rows))
 
 
-def count_rows(
-    reports: Sequence[Report],
-    priors: dict[int, TablePrior],
-    training: Training,
-    nu: Floats,
-    sources: Sequence[Source] = (),
-) -> tuple[TrainingRows, Floats, dict[int, TablePrior]]:
-    """Count some rows. Return them, the fault rate to expect of each classifier, and the priors after agreement.
-
-    The first rows come with their `sources`, whose known counts are added.
-    """
-    labels, weights, classes, known = training.labels, training.weights, len(training.classes), training.labels >= 0
+def count_rows(reports: Sequence[Report], priors: dict[int, TablePrior], training: Training) -> TrainingRows:
+    """Keep some rows, and count those that have a label."""
+    labels, weights = training.labels, training.weights
+    classes = len(training.classes)
     states = {source: States(reports[source].values) for source in priors}
     counts = {at: states[at].counts(labels, weights, (classes, len(prior.votes))) for at, prior in priors.items()}
-    class_counts = np.bincount(labels[known], weights[known], classes).astype(float)
-    faults = np.full(len(reports), CONSTANTS.usual_fault_rate)
-    if not known.all():
-        agreed = consensus(sources, reports, priors, training, np.nan_to_num(nu, nan=1.0))
-        class_counts, faults, priors = class_counts + agreed.class_counts, agreed.fault_rate, agreed.priors
-        counts = {at: seen + expected_counts(states[at], agreed.weighted, seen.shape[1]) for at, seen in counts.items()}
-    counts |= {at: counts[at] + given for at, given in known_counts(sources, training).items()}
     folds = np.zeros(len(labels), dtype=np.intp)
     folds[weights > 0] = training.fold_numbers(np.flatnonzero(weights > 0))
     spoke = [report.present for report in reports]
     for source, prior in priors.items():
         if prior.silent:
             spoke[source] &= reports[source].values < len(prior.votes) - 1
-    rows = TrainingRows(
-        class_counts=class_counts,
+    return TrainingRows(
+        class_counts=np.bincount(labels[labels >= 0], weights[labels >= 0], classes).astype(float),
         counts=counts,
         rows_seen=np.array([np.count_nonzero(heard & (weights > 0)) for heard in spoke]),
         reports=tuple(reports),
@@ -141,4 +135,3 @@ def count_rows(
         stands_for=weights,
         digests=(sha256(np.array([labels, *(one.values for one in states.values())], np.int32).data).digest(),),
     )
-    return rows, faults, priors

@@ -4,31 +4,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from consilience.core.numerics import Floats, Integers
+from consilience.core.numerics import Floats
+from consilience.core.records import are_positions, stored
 from consilience.inference.schedule import smoothed
-from consilience.models.learning import tables
+from consilience.models.data.settings import Settings
 from consilience.models.learning.rows import TrainingRows
+from consilience.models.sources import tables
 from consilience.models.trust.reports import Likelihoods, Reports
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What the user fixed. `nu` and `fault_rate` are NaN where they are to be learned.
-
-    `order` ranks the sources by name, and `seed` seeds the simulated faults. `changed` says that the sources were seen
-    to change after they were trained, so that large corrections are to be expected. `joint` allows a joint term.
-    """
-
-    nu: Floats
-    fault_rate: Floats
-    calibrate: bool
-    robustness: float
-    order: Integers
-    seed: int
-    changed: bool = False
-    joint: bool = False
+def _counts_fit_priors(state: "TrainingState") -> bool:
+    shapes = {at: (len(state.class_shares), len(prior.votes)) for at, prior in state.priors.items()}
+    in_range = (are_positions(state.rows.reports[at].values, states) for at, (_, states) in shapes.items())
+    return shapes == {at: counts.shape for at, counts in state.rows.counts.items()} and all(in_range)
 
 
+@stored("TrainingState", _counts_fit_priors, class_shares="classes", expected_faults="sources")
 @dataclass(frozen=True, kw_only=True)
 class TrainingState:
     """`priors` has the position of each source that reports states, and `expected_faults` the rates to start from."""

@@ -9,13 +9,14 @@ from scipy.special import fdtri, softmax
 
 from consilience.core.numerics import Booleans, Floats
 from consilience.models.constants import CONSTANTS
+from consilience.models.data.settings import Settings
+from consilience.models.learning.failures import real_rows, simulate
 from consilience.models.learning.objective import Objective
 from consilience.models.learning.optimiser import Unknown, UprightShift, Values, most_probable
 from consilience.models.learning.overlap import error_correlations, with_overlap
-from consilience.models.learning.scenarios import real_rows, simulate
-from consilience.models.learning.state import Settings
+from consilience.models.learning.significance import wins
 from consilience.models.trust.messages import exponents, log_messages
-from consilience.models.trust.numbers import Trust
+from consilience.models.trust.parameters import Trust
 from consilience.models.trust.reports import Reports, States
 
 
@@ -25,11 +26,11 @@ def learn_trust(reports: Reports, settings: Settings, trust: Trust) -> Trust:
         floors = [_floor(values[heard]) for values, heard in zip(reports.probabilities, reports.present, strict=True)]
         trust = replace(trust, floor=np.where(trust.is_classifier, floors, 0))
     reports = reports.labelled()
-    worth = 1 / _design_effect(reports)
-    trust = _fit_alone(reports, settings, trust, worth)
+    effective_share = 1 / _design_effect(reports)
+    trust = _fit_alone(reports, settings, trust, effective_share)
     reports = replace(reports, present=reports.present & (trust.nu_alone > 0)[:, None])
     is_open = np.isnan(settings.nu).any() or settings.robustness or (settings.calibrate and trust.is_classifier.any())
-    return _fit_together(reports, settings, trust, worth) if is_open and len(settings.nu) > 1 else trust
+    return _fit_together(reports, settings, trust, effective_share) if is_open and len(settings.nu) > 1 else trust
 
 
 def _floor(probabilities: Floats) -> float:
@@ -67,7 +68,7 @@ def _counted(weights: Floats) -> Floats:
     return weights * (weights.sum() / (weights @ weights) if weights.any() else 0)
 
 
-def _fit_alone(reports: Reports, settings: Settings, trust: Trust, worth: float) -> Trust:
+def _fit_alone(reports: Reports, settings: Settings, trust: Trust, effective_share: float) -> Trust:
     """Calibrate each classifier by itself, and find its fault rate. Only real rows count here."""
     sharpness, bias, fault_rate = trust.sharpness.copy(), trust.bias.copy(), trust.fault_rate.copy()
     shifts, classes = dict[int, Floats](), len(trust.class_shares)
@@ -78,7 +79,8 @@ def _fit_alone(reports: Reports, settings: Settings, trust: Trust, worth: float)
         # Where a source is missing says nothing, so its rows are weighed as if it had reported in all.
         totals = [np.bincount(rows.labels, rows.weights, classes) for rows in (reports, single)]
         single = replace(
-            single, weights=worth * _counted(single.weights * ((totals[0] + 1) / (totals[1] + 1))[single.labels])
+            single,
+            weights=effective_share * _counted(single.weights * ((totals[0] + 1) / (totals[1] + 1))[single.labels]),
         )
         if settings.calibrate or np.isnan(settings.fault_rate[source]):
             found = _calibration(single, trust.take(at), settings.calibrate, np.isnan(settings.fault_rate[source]))
@@ -131,21 +133,20 @@ def _is_mislabelled(single: Reports, shares: Floats) -> bool:
     for rows in (half, ~half):
         counts = States(votes[rows]).counts(single.labels[rows], single.weights[rows], (classes, classes))
         renamed[~rows] = (counts + np.eye(classes) / 2).argmax(axis=0)[votes[~rows]]
-    gains = single.weights * ((renamed == single.labels).astype(int) - (votes == single.labels))
-    least = max(CONSTANTS.renaming_gain * single.weights.sum(), CONSTANTS.renaming_errors * np.sqrt(gains @ gains))
-    return bool(gains.sum() > least)
+    gains = (renamed == single.labels).astype(int) - (votes == single.labels)
+    return wins(gains, single.weights, CONSTANTS.renaming_errors, margin=CONSTANTS.renaming_gain)
 
 
-def _fit_together(reports: Reports, settings: Settings, trust: Trust, worth: float) -> Trust:
+def _fit_together(reports: Reports, settings: Settings, trust: Trust, effective_share: float) -> Trust:
     """Fit the exponents, the allowance and the class shift, on real rows and simulated failures."""
-    reports = replace(reports, weights=worth * _counted(reports.weights))
+    reports = replace(reports, weights=effective_share * _counted(reports.weights))
     free, tuned = np.isnan(settings.nu), trust.is_classifier & settings.calibrate
     correlations = error_correlations(reports)
     trust, classes = with_overlap(trust, correlations), len(trust.class_shares)
     # A silenced source is absent from the rows, so any exponent serves for it here.
     given = np.where(settings.nu > 0, settings.nu, 1)
     # Which sources repeat each other most may be an accident of a few groups, so that is believed as the rows are.
-    repeats = worth * correlations.sum(axis=1) + (1 - worth) * correlations.sum(axis=1).mean()
+    repeats = effective_share * correlations.sum(axis=1) + (1 - effective_share) * correlations.sum(axis=1).mean()
     nu = np.where(free, [np.minimum(1 / (1 + repeats), trust.nu_all), given], given)
     apart = np.where(trust.is_classifier, CONSTANTS.nu[0], CONSTANTS.table_nu)
     allowance = np.full(len(free), settings.robustness / 4)

@@ -9,11 +9,12 @@ from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
 from consilience.core.numerics import MISSING, Booleans, Floats, Integers
 from consilience.models.constants import CONSTANTS
+from consilience.models.data.inputs import all_readings
 from consilience.models.data.labels import encode_labels, read_groups, read_labels
 from consilience.models.data.training import Training
-from consilience.models.inputs import all_readings
 from consilience.models.learning.fitting import table_priors
 from consilience.models.learning.rows import TrainingRows, count_rows
+from consilience.models.learning.significance import wins
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 from consilience.models.sources.base import Source
@@ -69,8 +70,7 @@ def new_rows(
     )
     readings = all_readings(batch, list(model.sources))
     reports = [report_of(source.report_held_out(readings[name])) for name, source in model.sources.items()]
-    batch.ledger.warn()
-    return count_rows(reports, state.priors, training, state.settings.nu)[0]
+    return count_rows(reports, state.priors, training)
 
 
 def _stale_sources(model: FittedModel, state: TrainingState, new: TrainingRows) -> Booleans:
@@ -79,11 +79,11 @@ def _stale_sources(model: FittedModel, state: TrainingState, new: TrainingRows) 
     Each source is judged by itself, within each class, and by its message, which knows nothing of the prior. So neither
     missing sources nor another mix of classes passes for a change.
     """
-    numbers, stale = replace(model.numbers, joint=None, joined=None), np.zeros(len(model.sources), dtype=bool)
+    parameters, stale = replace(model.parameters, terms=(), dependent=None), np.zeros(len(model.sources), dtype=bool)
     old, fresh = state.held_out().labelled(), state.held_out(new, counted=False).labelled()
     if min(len(old.labels), len(fresh.labels)) < CONSTANTS.change_rows:
         return stale
-    parts = [Messages(numbers, reports) for reports in (old, fresh)]
+    parts = [Messages(parameters, reports) for reports in (old, fresh)]
     losses = [-part.alone[:, np.arange(len(part.reports.labels)), part.reports.labels] for part in parts]
     wrong = [part.log_posterior(part.reports.present).argmax(axis=1) != part.reports.labels for part in parts]
     # Corrections are picked for being mistakes, so they are compared with the earlier mistakes.
@@ -108,6 +108,7 @@ def _is_worse(before: tuple[Floats, Integers, Floats], after: tuple[Floats, Inte
     excess, new_sizes = (new_losses - usual[new_strata])[compared], np.bincount(new_strata[compared], minlength=count)
     if len(excess) < CONSTANTS.change_rows:
         return False
-    variance = max(excess.var(), (losses - usual[strata]).var())
-    error = np.sqrt(variance * (1 / len(excess) + ((new_sizes / len(excess)) ** 2 / np.maximum(sizes, 1)).sum()))
-    return bool(excess.mean() > max(CONSTANTS.change_errors * error, CONSTANTS.change_nats))
+    error = (losses - usual[strata]).std() * np.linalg.norm(new_sizes / len(excess) / np.sqrt(np.maximum(sizes, 1)))
+    return wins(
+        excess, np.ones(len(excess)), CONSTANTS.change_errors, margin=CONSTANTS.change_nats, baseline_error=error
+    )

@@ -65,10 +65,10 @@ class Planner:
         reports = replace(reports, weights=reports.weights * (model.prior / shares)[reports.labels])
         if np.count_nonzero(~prices.free) > ALL_SUBSETS:
             reports = _thinned(reports, shares, max(_CELLS // reports.probabilities[:, 0].size, _FEWEST_ROWS))
-        self._model, self._cost, self._messages = model, cost, Messages(model.numbers, reports)
+        self._model, self._cost, self._messages = model, cost, Messages(model.parameters, reports)
         # What a plan pays is counted with the tables that it will really use, since whole states may change sides.
-        final = Reports.of(reports.by_source, model.numbers.tables, shares).probabilities
-        self._final = Messages(model.numbers, replace(reports, probabilities=final))
+        final = Reports.of(reports.by_source, model.parameters.tables, shares).probabilities
+        self._final = Messages(model.parameters, replace(reports, probabilities=final))
         self._weights = reports.weights / reports.weights.sum()
         # Half of each row's label gives way to the posterior of all sources, which is as true and less noisy.
         self._truth = np.eye(len(shares))[reports.labels]

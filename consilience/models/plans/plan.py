@@ -11,6 +11,7 @@ import xarray as xr
 
 from consilience.core.arguments import per_row
 from consilience.core.batch import Batch, Column
+from consilience.core.labelled import labels_variable
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.readings import Ledger
 from consilience.core.wording import require_count, require_known, show
@@ -18,7 +19,6 @@ from consilience.models.data.costs import cost_matrix
 from consilience.models.engines.base import Engine
 from consilience.models.engines.bayes import BayesEngine
 from consilience.models.engines.belief import BeliefEngine
-from consilience.models.engines.result import labels_variable
 from consilience.models.model import FittedModel
 from consilience.models.plans.asking import Service
 from consilience.models.plans.learning import Planner, context, context_sources

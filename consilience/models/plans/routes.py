@@ -43,7 +43,7 @@ def routes(messages: Messages, prices: Prices, loss: Callable[[Booleans], float]
 
 def _by_explained(messages: Messages, prices: Prices, thrift: float) -> list[int]:
     """Order the priced sources by forward selection, in a regression of the class on their probabilities."""
-    reports, shares = messages.reports, messages.numbers.trust.class_shares
+    reports, shares = messages.reports, messages.parameters.trust.class_shares
     columns = np.concatenate([np.exp(messages.alone) * shares, np.eye(len(shares))[None, reports.labels]]) - shares
     columns[:-1] *= reports.present[..., None]
     columns = (columns * np.sqrt(reports.weights)[:, None]).reshape(len(columns), -1)

@@ -6,23 +6,35 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from array_api_compat import array_namespace
 
-from consilience.core.numerics import MISSING, Floats, Integers
+from consilience.core.arrays import count_below
+from consilience.core.numerics import MISSING, Array, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.core.records import stored_estimator
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category
 from consilience.models.sources.quantisers import intervals, quantile_edges
+from consilience.models.sources.ranges import Range
 
 FIELDS = "answer", "confidence"
 
 
+@stored_estimator(
+    lambda source: source.states_ is None or len(source.states_) == len(source.typical_readings()),
+    state_names="states_",
+    answers="answers_",
+    edges="edges_: edges",
+    range="range_",
+)
 class Answer(Source):
     """A vote with a confidence, as services and language models report: the fields `answer` and `confidence`.
 
     The confidence may be on any scale. It is cut into levels, and the labels show what each level is worth. An answer
     without a confidence counts as the source's answers do on average. A confidence without an answer is missing.
+    A confidence on another scale than in `fit`, such as 35 for 0.35, is unfamiliar, and its answer counts as missing.
 
     Attributes
     ----------
@@ -32,6 +44,11 @@ class Answer(Source):
     """
 
     threadsafe = True
+    range_: Range | None = None
+
+    @classmethod
+    def claims(cls, readings: Readings) -> bool:
+        return sorted(str(field).lower() for field in readings.fields or ()) == list(FIELDS)
 
     def fit(self, readings: Readings, training: Training) -> Self:
         answers, confidences = _fields(readings)
@@ -40,6 +57,7 @@ class Answer(Source):
         used = used[np.argsort(confidences[used])]
         levels = int(np.clip(np.sqrt(len(used) / CONSTANTS.confidence_rows), 2, CONSTANTS.most_confidence_levels))
         self.edges_ = quantile_edges(confidences[used], training.weights[used], levels) if len(used) else np.empty(0)
+        self.range_ = Range.of(_on_both_scales(confidences[used])) if training.steady else None
         return self._named()
 
     def _named(self) -> Self:
@@ -54,12 +72,43 @@ class Answer(Source):
     def report(self, readings: Readings) -> Integers:
         answers, confidences = _fields(readings)
         codes = self.answers_.report(answers)
-        levels = np.where(np.isnan(confidences), self.graded_levels - 1, np.searchsorted(self.edges_, confidences))
-        return np.where(codes >= 0, codes * self.graded_levels + levels, MISSING)
+        states = self._states(codes, confidences)
+        readings.set_aside((codes >= 0) & (states < 0))
+        return states
+
+    def report_array(self, values: Any) -> Any:
+        return self._states(self.answers_.report_array(values), values[:, 1])
+
+    def _states(self, codes: Any, confidences: Any) -> Any:
+        xp = array_namespace(confidences)
+        levels = xp.where(xp.isnan(confidences), self.graded_levels - 1, count_below(self.edges_, confidences))
+        return xp.where((codes >= 0) & ~self._unfamiliar(confidences), codes * self.graded_levels + levels, MISSING)
+
+    def _unfamiliar(self, confidences: Any) -> Any:
+        return confidences < -np.inf if self.range_ is None else self.range_.unfamiliar(_on_both_scales(confidences))
+
+    def reference_report(self, readings: Readings) -> int:
+        answers, confidences = _fields(readings)
+        code = self.answers_.reference_report(answers)
+        level = len(self.edges_) + 1 if np.isnan(confidences[0]) else sum(self.edges_ < confidences[0])
+        return MISSING if code < 0 or self._unfamiliar(confidences) else code * self.graded_levels + level
+
+    def description(self, name: str, classes: Array) -> dict[str, Any]:
+        confidence = float(np.median(self.edges_)) if len(self.edges_) else None
+        return {"fields": list(FIELDS), "states": self.answers_.values_, "example": [0, confidence]}
+
+    def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
+        confidences = rng.choice(np.append(self.edges_, np.nan), len(example))
+        return np.column_stack([self.answers_.trial_readings(example[:, 0], rng), confidences])
+
+    def votes(self, readings: Readings) -> list[Readings]:
+        return [_fields(readings)[0]]
 
     def extended(self, readings: Readings) -> Self:
         extended = copy(self)
-        extended.answers_ = self.answers_.extended(_fields(readings)[0])
+        answers, confidences = _fields(readings)
+        extended.answers_ = self.answers_.extended(answers)
+        extended.range_ = self.range_ and self.range_.extended(_on_both_scales(confidences))
         return extended._named()
 
     def typical_readings(self) -> Sequence[Any]:
@@ -69,12 +118,10 @@ class Answer(Source):
         return np.tile(np.append(np.linspace(-1, 1, self.graded_levels - 1), 0), len(self.answers_.values_))[:, None]
 
 
-def has_answers(readings: Readings) -> bool:
-    return sorted(str(field).lower() for field in readings.fields or ()) == list(FIELDS)
-
-
-def answers_of(readings: Readings) -> Readings:
-    return _fields(readings)[0]
+def _on_both_scales(confidences: Any) -> Any:
+    """Put each confidence beside its logarithm. The first shows a scale that is too large, and the second too small."""
+    xp = array_namespace(confidences)
+    return xp.stack([confidences, xp.log(xp.where(confidences > 0, confidences, xp.nan))], axis=1)
 
 
 def _fields(readings: Readings) -> tuple[Readings, Floats]:

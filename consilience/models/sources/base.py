@@ -1,16 +1,18 @@
 """What an engine needs from a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from consilience.core.numerics import Array, Floats
+from consilience.core.numerics import MISSING, Array, Floats
 from consilience.core.readings import Readings
-from consilience.models.crowds.known import is_table
 from consilience.models.data.training import Training
+from consilience.models.sources.known import is_table
+from consilience.models.sources.tables import TablePrior
 
 _MOST_DESCRIBED = 64
 
@@ -23,6 +25,7 @@ class Source(BaseEstimator, ABC):
     - a state, for a source that sets `states_`. The engine learns how often each class gives each state.
     - a likelihood of each class, on any scale, for a source that does not.
 
+    Write `fit`, and either `report` or `report_array`. A source with `report_array` can also be exported.
     Settings are the arguments of `__init__`, stored under their own names, as in any scikit-learn estimator.
     """
 
@@ -30,6 +33,12 @@ class Source(BaseEstimator, ABC):
     threadsafe: ClassVar[bool] = False
     #: Whether `fit` learns from the labels. Without any, it is then given those on which the other sources agree.
     needs_labels: ClassVar[bool] = False
+    #: Whether it is fitted beside the other sources, on all rows at once, and so cannot hold out new rows.
+    needs_others: ClassVar[bool] = False
+    #: Whether two readings with the same state are equal. If not, a frozen sensor is told by its raw values.
+    exact_states: ClassVar[bool] = False
+    #: Whether it can tell, by `recognition`, that a row is of none of the classes.
+    recognises: ClassVar[bool] = False
     #: The names of the states, after `fit`, if the reports are states.
     states_: Sequence[Any] | None = None
     #: Whether the states are levels of one quantity, in order.
@@ -50,12 +59,47 @@ class Source(BaseEstimator, ABC):
     def fit(self, readings: Readings, training: Training) -> Self:
         """Learn whatever `report` needs. Some rows, or all, may be missing."""
 
-    @abstractmethod
     def report(self, readings: Readings) -> Array:
         """Return positions in `states_` with -1 where missing, or (rows, classes) likelihoods with rows of NaN.
 
         To disbelieve a reading that is unlike any in `fit`, call `readings.set_aside` and report it as missing.
+        By default this is `report_array`, and a complete reading that it reports as missing is set aside.
         """
+        values = readings.numbers()
+        reports = self.report_array(values)
+        missing = reports < 0 if reports.ndim == 1 else np.isnan(reports[:, 0])
+        readings.set_aside(missing & ~np.isnan(values).any(axis=1))
+        return reports
+
+    def report_array(self, values: Any) -> Any:
+        """Report on (rows, fields) floats, with NaN where missing, in the array API: for NumPy and for ONNX.
+
+        An exported graph cannot refuse a reading, so one that cannot be used is reported as missing.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a method report or report_array.")
+
+    def reference_report(self, readings: Readings) -> Any:
+        """Report on one row in the plainest way, for `cross_check`: a position or -1, or likelihoods or NaN."""
+        return self.report(readings)[0]
+
+    def follows_report(self, method: str) -> bool:
+        """Tell whether `method` was written for this source's report, and not for one that a subclass has replaced."""
+        written = (vars(cls) for cls in type(self).__mro__)
+        return method in next(names for names in written if names.keys() & {method, "report", "report_array"})
+
+    def description(self, name: str, classes: Array) -> dict[str, Any]:
+        """Describe its input in an exported file: the names of the `fields`, and a familiar `example` of them."""
+        return {"fields": [name], "example": [0]}
+
+    def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
+        """Vary the (rows, fields) `example` into plausible readings, on which an exported file is tested."""
+        return example + (1 + np.abs(example)) * rng.normal(size=example.shape)
+
+    def obstacle(self, use: Literal["export", "time"]) -> str | None:
+        """Say what this source is and what to do instead, if it cannot be exported or be fused over time."""
+        if use == "export" and not self.follows_report("report_array"):
+            return f"a {type(self).__name__}, which has no report_array. Write that, or declare its output as Scores()."
+        return None
 
     def fit_report(self, readings: Readings, training: Training) -> Array:
         """Fit, and report on the training rows. A source that learns from the labels must report out of fold here."""
@@ -100,3 +144,40 @@ class Source(BaseEstimator, ABC):
     def typical_readings(self) -> Sequence[Any]:
         """Return a reading that stands for each state, for `impute`."""
         return self.states_ or []
+
+    def table_prior(self, classes: Array, *, learned: bool) -> TablePrior:
+        """Say what is assumed of its table of states by class. Unless that is `learned`, it is one row a cell."""
+        positions = {label: position for position, label in enumerate(classes.tolist())}
+        named = self.typical_readings() if self.graded_levels else self.states_ or ()
+        return TablePrior(
+            votes=np.array([positions.get(state, MISSING) for state in named]),
+            pseudo_count=1.0 if self.flat_count is None and not learned else self.flat_count,
+            smoothing=self.smoothing,
+            ordered=self.ordered,
+            fine=self.fine_,
+            graded_levels=self.graded_levels,
+            silent=self.silent_,
+        )
+
+    @classmethod
+    def claims(cls, readings: Readings) -> bool:
+        """Tell whether readings that were not declared have a form that only this built-in kind takes."""
+        return False
+
+    def votes(self, readings: Readings) -> list[Readings]:
+        """Return the single values that may name classes, once for each voter."""
+        return []
+
+    def coarsen(self) -> None:
+        """Prepare, before `fit`, to keep few states, because edges multiply the sizes of tables."""
+
+    def recognition(self, readings: Readings) -> tuple[Floats, Floats]:
+        """Return the log odds by which each row speaks for some known class, and the least that is not refused.
+
+        Both are 0 where the reading is missing. Only a source that `recognises` is asked.
+        """
+        raise NotImplementedError
+
+    def posterior_reports(self, readings: Readings, report: Array, posterior: Any) -> Iterator[Array]:
+        """Yield its `report` under each draw of a `posterior`, chain by chain. Only its own drawn tables move it."""
+        return repeat(report)

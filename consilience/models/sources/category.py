@@ -6,24 +6,34 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from array_api_compat import array_namespace
 
 from consilience.core.numerics import MISSING, UNKNOWN, Array, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.core.records import stored_estimator
 from consilience.core.states import StateCoder
 from consilience.core.wording import listing, require_known, show
 from consilience.models.constants import CONSTANTS
-from consilience.models.crowds.known import is_table, read_known
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
+from consilience.models.sources.known import is_table, read_known
 
 MAX_STATES = 10_000
 _SILENT = "(silent)"
 
 
+@stored_estimator(
+    lambda source: source.states_ is None or len(source.states_) == len(source.values_) + source.silent_,
+    state_names="states_",
+    seen="_coder",
+    silent="silent_",
+    abstentions="_abstentions",
+)
 class Category(Source):
     """A vote, or any other categorical reading.
 
     A value that was neither declared nor seen in `fit` is unfamiliar, and counts as missing. NaN is missing too.
+    A voter's first vote for a class is the exception: it counts as its other votes do.
     Any other value that is no class, such as -1 for an abstention, is a state whose meaning is learned from the
     labels. With no labels, a voter's abstention is missing too.
 
@@ -38,7 +48,7 @@ class Category(Source):
         The chance that a reading is really any of the other values. Buonanno et al. (2021) use 1e-5.
     """
 
-    threadsafe = True
+    threadsafe = exact_states = True
     _abstentions: tuple[int, ...] = ()
 
     def __init__(
@@ -64,34 +74,41 @@ class Category(Source):
                 f"has {len(states):,} different values; the limit is {MAX_STATES:,}. If it is a number, declare it as "
                 "Measurement(); if it is an identifier, leave it out."
             )
-        self._coder, self._abstentions = StateCoder(states), ()
+        self._coder = StateCoder(states)
+        self._abstentions = ()
         if self.states is not None:
             mend = f"Its states are {listing(states)}. Add the value to them, or mark the row missing."
             readings.reject(self._coder.encode(values)[0] == UNKNOWN, mend)
         # Among the rows in which a rule fires, it always says the same. What tells is how often it fires in each class.
-        self.silent_ = training.steady and not readings.present().all() and self._is_rule(values, training)
+        classes = training.classes.tolist()
+        named = [state for state in states if state in classes]
+        has_gaps = not readings.present().all()
+        is_partial = training.steady and 0 < len(named) < len(classes) and self._is_voter(values, training)
+        self.silent_ = is_partial and has_gaps and named == states
         # With no label to show what an abstention means, it is silence.
-        idle = [at for at, state in enumerate(states) if state not in training.classes.tolist()]
+        idle = [at for at, state in enumerate(states) if state not in named]
         if 0 < 2 * len(idle) <= len(states) and not (training.labelled.any() or is_table(self.pseudo_count)):
-            self._abstentions, self.silent_ = tuple(idle), True
+            self._abstentions = tuple(idle)
+            self.silent_ = True
+        # A rule that names one class or abstains is no longer itself if it names another. Any other voter may.
+        is_rule = len(named) == 1 and (has_gaps or bool(idle))
+        if is_partial and not is_rule and self.states is None and self.pseudo_count is None and len(idle) <= len(named):
+            self._coder = StateCoder([*states, *(label for label in classes if label not in named)])
         return self._named()
 
     def _named(self) -> Self:
         self.states_ = [*self.values_, *[_SILENT] * self.silent_]
         return self
 
-    def _is_rule(self, values: Array, training: Training) -> bool:
-        """A rule names only some classes. Codes that merely look like classes are told apart by not being right."""
-        states, classes = self._coder.states, training.classes.tolist()
-        if not set() < set(states) < set(classes):
-            return False
-        codes = self._coder.encode(values)[0]
-        rows = training.labelled & (codes >= 0)
-        if len(np.unique(codes[rows])) < 2:
+    def _is_voter(self, values: Array, training: Training) -> bool:
+        """Codes that merely look like classes are told from votes by not being right."""
+        classes = training.classes.tolist()
+        named = StateCoder(classes).encode(values)[0]
+        rows = training.labelled & (named >= 0)
+        if len(np.unique(named[rows])) < 2:
             return True
-        named = np.array([classes.index(state) for state in states])[codes[rows]]
         # The test of Cohen's kappa. Chance is reckoned among the rows in which the source speaks.
-        truth = training.labels[rows]
+        named, truth = named[rows], training.labels[rows]
         said, true = (np.bincount(labels, minlength=len(classes)) / len(truth) for labels in (named, truth))
         by_chance = said @ true
         variance = np.maximum(by_chance + by_chance**2 - (said * true) @ (said + true), 0) / len(truth)
@@ -146,7 +163,30 @@ class Category(Source):
             problem = "reported {values} in {rows}, which it never did in fit. Those readings count as missing."
             readings.set_aside(unknown, problem, pd.unique(values[unknown])[:100].tolist())
             codes[unknown] = MISSING
-        return np.where(np.isin(codes, self._abstentions), MISSING, codes) if self._abstentions else codes
+        return self.report_array(codes[:, None]) if self._abstentions else codes
+
+    def report_array(self, values: Any) -> Any:
+        """Here a reading is its position in `values_`."""
+        xp = array_namespace(values)
+        positions = values[:, 0]
+        usable = (positions >= 0) & (positions < len(self.values_)) & (xp.floor(positions) == positions)
+        for code in self.void_codes_:
+            usable = usable & (positions != code)
+        return xp.astype(xp.where(usable, positions, MISSING), xp.int64)
+
+    def reference_report(self, readings: Readings) -> int:
+        value = readings.single()[0]
+        position = MISSING if pd.isna(value) or value not in self.values_ else self.values_.index(value)
+        return MISSING if position in self.void_codes_ else position
+
+    def description(self, name: str, classes: Array) -> dict[str, Any]:
+        return {"fields": [name], "states": self.values_, "example": [0]}
+
+    def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
+        return rng.integers(len(self.values_), size=example.shape).astype(float)
+
+    def votes(self, readings: Readings) -> list[Readings]:
+        return [readings]
 
 
 def distinct_values(values: Array) -> list[Any]:

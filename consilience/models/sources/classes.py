@@ -1,6 +1,5 @@
 """Find the classes, and a first guess at their shares, when `y` does not give them all."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -12,14 +11,11 @@ from consilience.core.numerics import MISSING, Array, Floats
 from consilience.core.readings import Readings
 from consilience.core.wording import listing
 from consilience.models.constants import CONSTANTS
-from consilience.models.crowds.long_form import all_answers
 from consilience.models.data.labels import sorted_classes
 from consilience.models.data.training import Training
-from consilience.models.sources.answer import Answer, answers_of
 from consilience.models.sources.base import Source
-from consilience.models.sources.category import Category, distinct_values
+from consilience.models.sources.category import distinct_values
 from consilience.models.sources.columns import class_named
-from consilience.models.sources.crowd import Crowd
 from consilience.models.sources.scores import Scores
 
 
@@ -30,14 +26,7 @@ def find_classes(
     found = {label for name, source in sources.items() for label in source.classes_named(readings[name], shown)}
     labels = int(y.present().sum())
     if labels < len(y.values) and not complete:
-        given = [
-            answers_of(readings[name]) if isinstance(source, Answer) else readings[name]
-            for name, source in sources.items()
-            if type(source) in (Category, Answer)
-        ]
-        crowds = [all_answers(readings[name]) for name, source in sources.items() if isinstance(source, Crowd)]
-        # A crowd is many voters, so whatever it says is shared.
-        given += 2 * crowds
+        given = [voter for name, source in sources.items() for voter in source.votes(readings[name])]
         votes = [set(distinct_values(voter.single()[voter.present()])) for voter in given]
         abstentions = set() if found else _abstentions(given, set().union(*votes), shown, labels)
         votes = [values - abstentions for values in votes]
@@ -76,9 +65,8 @@ def _abstentions(voters: list[Readings], values: set[Any], shown: Array, labels:
     unshown = values.difference(shown.tolist())
     found = {-1} & unshown if values >= {0, 1} else set()
     if found and not labels:
-        warnings.warn(
-            "A vote of -1 is read as an abstention. To settle whether it is a class, give classes=.", stacklevel=6
-        )
+        remark = "A vote of -1 is read as an abstention. To settle whether it is a class, give classes=."
+        voters[0].ledger.remarks.append(remark)
     if labels and unshown:
         shares = pd.concat([pd.Series(voter.single()) for voter in voters]).value_counts(normalize=True)
         found |= unshown.intersection(shares.index[(1 - shares) ** labels < CONSTANTS.abstention_chance])

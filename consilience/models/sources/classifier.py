@@ -1,22 +1,30 @@
 """The default classifier of `Features`: a linear and a kernel model, both solved in closed form, and multiplied."""
 
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
+from array_api_compat import array_namespace
 from scipy.linalg import cho_factor, cho_solve
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
-from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.covariance import ledoit_wolf_shrinkage
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
+from consilience.core.arguments import read_weights
+from consilience.core.arrays import like, log_softmax
+from consilience.core.batch import Batch
 from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.core.readings import Ledger
+from consilience.core.records import stored_estimator
 
 # Rows are scored this many at a time, which bounds the kernel matrix.
 _BLOCK = 2048
+# Outside NumPy, distances are summed over this many features at a time, which bounds the memory of a batch.
+_FEATURES_A_STEP = 8
 # Groups are left out in this many turns.
 _BLOCKS = 5
 # The kernel's width as a share of the mean distance between rows, and the ridge.
@@ -29,6 +37,21 @@ _LESS_SKEW, _ONE_SIGN = 0.3, 0.9
 _WITHIN_REACH = 0.99
 
 
+@stored_estimator(
+    n_features_in="n_features_in_: features",
+    classes="classes_: seen",
+    vectors="landmarks_: landmarks features",
+    log_prior="log_prior_: seen",
+    mean="mean_: features",
+    scale="scale_: features",
+    coef="coef_: features seen",
+    intercept="intercept_: seen",
+    width="width_",
+    dual="dual_: landmarks seen",
+    weights="weights_: 3",
+    rooted="rooted_: features",
+    reach="reach_",
+)
 class KernelDiscriminant(ClassifierMixin, BaseEstimator):
     """Shrinkage linear discriminant analysis, plus ridge regression with a Laplacian kernel.
 
@@ -53,7 +76,7 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         """With the `blend_` of another fit as `blend`, the two are sure of themselves on the same scale."""
         X, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
-        weights = _check_sample_weight(sample_weight, X)
+        weights = read_weights(sample_weight, Batch({}, len(X), Ledger("Argument", None)))
         self.classes_ = np.unique(y[weights > 0])
         # A row's copy would give it away when it is left out, so copies become one row of their joint weight.
         keys = np.column_stack([X @ np.cos(np.arange(X.shape[1])), np.searchsorted(self.classes_, y), weights > 0])
@@ -64,7 +87,7 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         counts = np.bincount(labels, weights)
         self.log_prior_ = np.log(counts / counts.sum())
         self.rooted_ = _tamed_by_a_root(X)
-        X = self._rooted(X)
+        X = _rooted(X, self.rooted_)
         self.mean_, spread = X.mean(axis=0), X.std(axis=0)
         self.scale_ = np.where(spread > 1e-12 * np.abs(self.mean_), spread, 1)
         X = (X - self.mean_) / self.scale_
@@ -85,9 +108,28 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> Floats:
         check_is_fitted(self)
-        X = (self._rooted(validate_data(self, X, dtype=np.float64, reset=False)) - self.mean_) / self.scale_
-        scores = np.concatenate([self._scores(X[start : start + _BLOCK]) for start in range(0, len(X), _BLOCK)])
-        return softmax(scores + self.weights_[2] * self.log_prior_, axis=1)
+        X = validate_data(self, X, dtype=np.float64, reset=False)
+        return np.concatenate([self.probabilities(X[start : start + _BLOCK]) for start in range(0, len(X), _BLOCK)])
+
+    def probabilities(self, X: Any) -> Any:
+        """This is `predict_proba` in the array API, for rows that need no checking."""
+        xp = array_namespace(X)
+        mean, scale, coef, intercept = like(X, (self.mean_, self.scale_, self.coef_, self.intercept_))
+        by_linear, by_kernel, by_prior = self.weights_.tolist()
+        X = (_rooted(X, self.rooted_) - mean) / scale
+        distances = _manhattan(X, self.landmarks_)
+        kernel = xp.exp(distances / -self.width_) @ like(X, self.dual_)
+        scores = by_linear * (X @ coef + intercept) + by_kernel * kernel
+        # A linear model grows surer with distance, just where the training rows say least.
+        beyond = xp.min(distances, axis=1, keepdims=True) / self.reach_
+        scores = scores / xp.where(beyond > 1, beyond * beyond, 1.0)
+        return xp.exp(log_softmax(scores + by_prior * like(X, self.log_prior_)))
+
+    def made_up_rows(self, rows: int, rng: np.random.Generator) -> Floats:
+        """Return rows near the training rows."""
+        X = rng.choice(self.landmarks_, rows) + rng.normal(scale=0.3, size=(rows, len(self.mean_)))
+        X = X * self.scale_ + self.mean_
+        return np.where(self.rooted_, X * np.abs(X), X)
 
     def predict(self, X: Any) -> Array:
         best = self.predict_proba(X).argmax(axis=1)
@@ -142,7 +184,7 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
 
     def _fit_kernel(self, X: Floats, labels: Integers, blocks: Integers) -> Floats:
         """Fit the ridge regression, and return each row's predictions with its block left out."""
-        distances = cdist(X, X, "cityblock")
+        distances = _manhattan(X, X)
         self.landmarks_, self.width_ = X, _WIDTH * float(distances.mean()) or 1.0
         nearest = np.where(distances > 0, distances, distances.max()).min(axis=1)
         self.reach_ = float(np.quantile(nearest, _WITHIN_REACH)) or np.inf
@@ -156,22 +198,25 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
             errors[rows] = np.linalg.solve(inverse[np.ix_(rows, rows)], self.dual_[rows])
         return targets - errors
 
-    def _rooted(self, X: Floats) -> Floats:
-        return np.where(self.rooted_, np.sign(X) * np.sqrt(np.abs(X)), X)
 
-    def _scores(self, X: Floats) -> Floats:
-        distances = cdist(X, self.landmarks_, "cityblock")
-        kernel = np.exp(distances / -self.width_) @ self.dual_
-        scores = self.weights_[0] * (X @ self.coef_ + self.intercept_) + self.weights_[1] * kernel
-        # A linear model grows surer with distance, just where the training rows say least.
-        return scores / np.maximum(distances.min(axis=1, keepdims=True) / self.reach_, 1) ** 2
+def _rooted(X: Any, features: Booleans) -> Any:
+    xp = array_namespace(X)
+    return xp.where(like(X, features), xp.sign(X) * xp.sqrt(xp.abs(X)), X)
+
+
+def _manhattan(X: Any, landmarks: Floats) -> Any:
+    if isinstance(X, np.ndarray):
+        return cdist(X, landmarks, "cityblock")
+    xp = array_namespace(X)
+    cuts = [*range(0, landmarks.shape[1], _FEATURES_A_STEP), landmarks.shape[1]]
+    steps = [slice(start, stop) for start, stop in pairwise(cuts)]
+    return sum(xp.sum(xp.abs(X[:, at, None] - like(X, landmarks.T[at])), axis=1) for at in steps)
 
 
 def _tamed_by_a_root(X: Floats) -> Booleans:
     """Mark the features, such as counts, with a long tail that a square root of their size shortens."""
-    plain, rooted = (
-        np.abs((StandardScaler().fit_transform(x) ** 3).mean(axis=0)) for x in (X, np.sign(X) * np.sqrt(np.abs(X)))
-    )
+    forms = X, _rooted(X, np.ones(X.shape[1], dtype=bool))
+    plain, rooted = (np.abs((StandardScaler().fit_transform(form) ** 3).mean(axis=0)) for form in forms)
     return (np.abs(np.sign(X).mean(axis=0)) >= _ONE_SIGN * (X != 0).mean(axis=0)) & (rooted < plain - _LESS_SKEW)
 
 

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from array_api_compat import array_namespace
 
-from consilience.core.numerics import Array, Integers
+from consilience.core.arrays import like
+from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import listing
 
@@ -56,3 +58,14 @@ def class_positions(readings: Readings, classes: Array, unnamed: Sequence[int] |
     if len(set(named)) < len(named):
         readings.refuse(f"has the columns {listing(named)}, which repeat a class. Keep one column a class.")
     return np.array([positions[label] for label in named])
+
+
+def for_all_classes(ratios: Any, known: Integers, classes: int, prior: Floats | None = None) -> Any:
+    """Spread likelihood ratios of the `known` classes over all. The rest get their mean under a `prior`, or 1."""
+    if np.array_equal(known, np.arange(classes)):
+        return ratios
+    xp = array_namespace(ratios)
+    columns = np.full(classes, len(known))
+    columns[known] = np.arange(len(known))
+    neutral = xp.ones_like(ratios[:, :1]) if prior is None else ratios @ like(ratios, prior[:, None])
+    return xp.take(xp.concat([ratios, neutral], axis=1), like(ratios, columns), axis=1)

@@ -1,14 +1,16 @@
 """A source that reports a pretrained embedding, and can tell that it shows none of the classes."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import euclidean_distances
 
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.core.records import stored, stored_estimator
 from consilience.models.data.training import Training
 from consilience.models.sources.features import Features
 
@@ -20,6 +22,7 @@ _LANDMARKS = _BLOCK = 3000
 _REFUSED = 0.05
 
 
+@stored_estimator(likeness="_likeness")
 class Embedding(Features):
     """A vector from a pretrained network. It is classified as `Features` are, and may be of none of the classes.
 
@@ -32,31 +35,36 @@ class Embedding(Features):
         As for `Features`.
     """
 
+    recognises = True
     _likeness: "Likeness | None"
 
     def fit(self, readings: Readings, training: Training) -> Self:
         super().fit(readings, training)
-        self.range_, self._likeness = None, Likeness.of(self._read(readings, None).values, training)
+        self._fit_likeness(readings, training)
         return self
 
     def fit_report(self, readings: Readings, training: Training) -> Floats:
         reports = super().fit_report(readings, training)
-        self.range_, self._likeness = None, Likeness.of(self._read(readings, None).values, training)
+        self._fit_likeness(readings, training)
         return reports
 
     def recognition(self, readings: Readings) -> tuple[Floats, Floats]:
-        """Return the log odds by which each row speaks for a known class, and the least that is not refused.
-
-        Both are 0 where the reading is missing.
-        """
         odds, least = np.zeros((2, len(readings.values)))
-        if self._likeness is not None and readings.present().any():
-            vectors = self._read(readings, None).values
-            rows = np.isfinite(vectors).all(axis=1)
-            odds[rows], least[rows] = self._likeness.log_odds(vectors[rows]), self._likeness.least
+        if self._likeness is not None and (rows := readings.present()).any():
+            odds[rows] = self._likeness.log_odds(self._read(readings, None).values[rows])
+            least[rows] = self._likeness.least
         return odds, least
 
+    def obstacle(self, use: Literal["export", "time"]) -> str | None:
+        problem = "an Embedding, whose refusal of unknown things needs Python. Declare it as Features()."
+        return problem if use == "export" else None
 
+    def _fit_likeness(self, readings: Readings, training: Training) -> None:
+        self.range_ = None
+        self._likeness = Likeness.of(self._read(readings, None).values, training)
+
+
+@stored(landmarks="landmarks fields", dual="landmarks seen")
 @dataclass(frozen=True, kw_only=True)
 class Likeness:
     """How like its best class a row is: the highest output of a ridge regression with a narrow Gaussian kernel.
@@ -75,7 +83,9 @@ class Likeness:
     @classmethod
     def of(cls, vectors: Floats, training: Training) -> Self | None:
         """Return None if the labelled rows are too few to tell anything."""
-        rows = _chosen(np.flatnonzero(training.labelled & np.isfinite(vectors).all(axis=1)), vectors, training)
+        usable = training.labelled & ~np.isnan(vectors).all(axis=1)
+        vectors = np.where(np.isnan(vectors), pd.DataFrame(vectors[usable]).median().fillna(0), vectors)
+        rows = _chosen(np.flatnonzero(usable), vectors, training)
         classes, labels, sizes = np.unique(training.labels[rows], return_inverse=True, return_counts=True)
         if len(classes) < 2:
             return None
@@ -90,7 +100,8 @@ class Likeness:
         known, unknown = _held_out(inverse, targets, folds)[accompanied], _held_out(inverse, targets, labels)
         scores, truth = np.append(known, unknown), np.arange(len(known) + len(unknown)) < len(known)
         scale = scores.std() or 1
-        line = LogisticRegression(C=10, class_weight="balanced").fit(scores[:, None] / scale, truth)
+        # Each row counts ten times, which weakens the default penalty.
+        line = LogisticRegression(class_weight="balanced").fit(scores[:, None] / scale, truth, np.full(len(truth), 10))
         slope, intercept = (line.coef_.item() / scale, line.intercept_.item()) if line.coef_.item() > 0 else (0, 0)
         # Where other classes are plainly different, no known row need be refused.
         least = min(slope * float(np.quantile(known, _REFUSED)) + intercept, 0)
@@ -100,6 +111,9 @@ class Likeness:
         )
 
     def log_odds(self, vectors: Floats) -> Floats:
+        """A gap is filled with that feature's median."""
+        if (gaps := np.isnan(vectors)).any():
+            vectors = np.where(gaps, np.median(self.landmarks, axis=0), vectors)
         best = np.empty(len(vectors))
         for start in range(0, len(vectors), _BLOCK):
             distances = euclidean_distances(vectors[start : start + _BLOCK], self.landmarks.astype(float), squared=True)

@@ -1,16 +1,19 @@
 """A source that reports a vector, through a classifier of its own."""
 
 from copy import copy
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_matrix, vstack
+from array_api_compat import array_namespace
+from scipy.sparse import vstack
 from sklearn.base import clone, is_classifier
 
+from consilience.core.arrays import like
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.core.records import stored_estimator
 from consilience.core.wording import listing, show
 from consilience.models.data.training import Training
 from consilience.models.sources import estimators
@@ -18,11 +21,22 @@ from consilience.models.sources.base import Source
 from consilience.models.sources.classifier import KernelDiscriminant
 from consilience.models.sources.columns import class_named
 from consilience.models.sources.ranges import Range
+from consilience.models.sources.trained import Form, Trained
 
 # So many training rows, those with the smallest hashes, are recognised if they come again.
 REMEMBERED_ROWS = 10_000
 
 
+@stored_estimator(
+    width="_width: fields",
+    trained="_final",
+    range="range_",
+    takes_gaps="_takes_gaps",
+    fields="_fields: fields",
+    class_count="_class_count: classes",
+    hashes="_seen: remembered",
+    held_out="_seen_reports: remembered classes",
+)
 class Features(Source):
     """A vector, or anything else from which a classifier learns the class.
 
@@ -48,7 +62,7 @@ class Features(Source):
 
     needs_labels = True
     range_: Range | None = None
-    _final: "Trained"
+    _final: Trained
     _seen: Array
 
     def __init__(self, estimator: Any = None) -> None:
@@ -57,14 +71,6 @@ class Features(Source):
     @property
     def estimator_(self) -> Any:
         return self._final.classifier
-
-    @property
-    def trained_(self) -> "Trained":
-        return self._final
-
-    @property
-    def fields_(self) -> list[Any]:
-        return list(self._fields or range(self._width))
 
     @property
     def reports_held_out(self) -> bool:
@@ -94,10 +100,9 @@ class Features(Source):
             reports[held_out] = self._train(readings, training, seen, self.estimator_).ratios(values[held_out])
         if (rest := present & ~trained).any():
             reports[rest] = self._final.ratios(values[rest])
-        self._seen, first = (
-            part[:REMEMBERED_ROWS] for part in np.unique(readings.hashes()[trained], return_index=True)
-        )
-        self._seen_reports = reports[trained][first]
+        hashes, first = np.unique(readings.hashes()[trained], return_index=True)
+        self._seen = hashes[:REMEMBERED_ROWS]
+        self._seen_reports = reports[trained][first[:REMEMBERED_ROWS]]
         return reports
 
     def report_held_out(self, readings: Readings) -> Floats:
@@ -125,6 +130,45 @@ class Features(Source):
                 reports[present] = self._final.ratios(values[present])
         return reports
 
+    def report_array(self, values: Any) -> Any:
+        xp = array_namespace(values)
+        if self.estimator_ is None:
+            return values[:, :1] * like(values, np.full(self._class_count, np.nan))
+        usable = xp.any(~xp.isnan(values), axis=1) & ~xp.any(xp.isinf(values), axis=1)
+        if self.range_ is not None:
+            usable = usable & ~self.range_.unfamiliar(values)
+        return xp.where(usable[:, None], self._final.ratios(values), xp.nan)
+
+    def reference_report(self, readings: Readings) -> Floats:
+        """The check starts from the classifier's own probabilities."""
+        final, missing = self._final, np.full(self._class_count, np.nan)
+        if self.estimator_ is None or not readings.present()[0]:
+            return missing
+        values = self._read(readings, final.form).values
+        if self.range_ is not None and self.range_.unfamiliar(values):
+            return missing
+        ratios = np.ones(self._class_count)
+        for label, chance in zip(
+            final.known, estimators.probabilities(self.estimator_, final.given(values))[0], strict=True
+        ):
+            ratios[label] = chance / (final.counts[label] / final.counts[final.known].sum())
+        return ratios
+
+    def description(self, name: str, classes: Array) -> dict[str, Any]:
+        example = [0] * self._width if self._final.medians is None else self._final.medians.tolist()
+        vectors = 0 if self.estimator_ is None else len(self.estimator_.landmarks_)
+        return {"fields": list(self._fields or range(self._width)), "example": example, "training_vectors": vectors}
+
+    def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
+        return example if self.estimator_ is None else self.estimator_.made_up_rows(len(example), rng)
+
+    def obstacle(self, use: Literal["export", "time"]) -> str | None:
+        if use == "export" and self.estimator is not None and type(self.estimator) is not KernelDiscriminant:
+            return (
+                f"run by a {type(self.estimator).__name__}. Export that yourself, and declare its output as Scores()."
+            )
+        return super().obstacle(use)
+
     def extended(self, readings: Readings) -> Self:
         extended = copy(self)
         if self.range_ is not None and readings.present().any():
@@ -145,7 +189,7 @@ class Features(Source):
         self._final = self._train(readings, training, np.flatnonzero(taught))
         return readings
 
-    def _read(self, readings: Readings, form: "Form | None") -> Readings:
+    def _read(self, readings: Readings, form: Form | None) -> Readings:
         """Return the readings as (rows, fields), in the order that the fields had in fit."""
         values = _cells(readings, form)
         if readings.fields is not None and self._fields is not None:
@@ -163,7 +207,7 @@ class Features(Source):
                 readings.note(readings.incomplete(), problem)
         return readings
 
-    def _train(self, readings: Readings, training: Training, rows: Integers, final: Any = None) -> "Trained":
+    def _train(self, readings: Readings, training: Training, rows: Integers, final: Any = None) -> Trained:
         """Fit a classifier on some rows. For a fold, the `final` one is that whose reports it stands in for."""
         values, labels, weights = readings.values[rows], training.labels[rows], training.weights[rows]
         weights = weights if training.weighted else np.ones(len(rows))
@@ -172,10 +216,8 @@ class Features(Source):
         if np.count_nonzero(counts) < 2 or not len(rows):
             return Trained(None, None, training.classes, counts, self._form)
         medians = pd.DataFrame(values).median().fillna(0).to_numpy() if fills else None
-        trained, options = (
-            Trained(clone(self._template), medians, training.classes, counts, self._form),
-            dict[str, Any](),
-        )
+        trained = Trained(clone(self._template), medians, training.classes, counts, self._form)
+        options: dict[str, Any] = {}
         if training.weighted and not frozen:
             if (argument := estimators.weight_argument(trained.classifier)) is None:
                 kind = type(estimators.last_step(trained.classifier)).__name__
@@ -190,89 +232,6 @@ class Features(Source):
         except ValueError as error:
             raise ValueError(f"The classifier of source {show(readings.name)} could not be fitted: {error}") from error
         return trained
-
-
-@dataclass(frozen=True, kw_only=True)
-class Form:
-    """How the columns came to `fit`, which is how a user's estimator gets them.
-
-    `types` has "number", "text" or the list of its categories for each column. `example` is one row of text and
-    categories, with 1 for each number. `sparse` is the width of a sparse matrix, or 0.
-    """
-
-    fields: tuple[Any, ...] | None
-    types: tuple[Any, ...]
-    example: tuple[Any, ...]
-    sparse: int
-
-    @classmethod
-    def of(cls, readings: Readings) -> Self:
-        present = readings.present()
-        if readings.is_sparse():
-            return cls(fields=None, types=("text",), example=(), sparse=readings.values[present][0].shape[1])
-        frame = pd.DataFrame(readings.values[present]).infer_objects()
-        declared = (readings.dtypes() if readings.dtypes else []) or frame.dtypes
-        types = tuple(
-            dtype.categories.tolist()
-            if isinstance(dtype, pd.CategoricalDtype)
-            else "number"
-            if dtype.kind in "fiub"
-            else "text"
-            for dtype in declared
-        )
-        example = [1.0 if kind == "number" else next(iter(frame[at].dropna()), None) for at, kind in enumerate(types)]
-        return cls(fields=readings.fields, types=types, example=tuple(example), sparse=0)
-
-    @property
-    def is_numbers(self) -> bool:
-        return all(kind == "number" for kind in self.types)
-
-    def given(self, values: Array) -> Any:
-        if self.sparse:
-            return vstack(values[:, 0], "csr") if values.dtype == object else csr_matrix(values)
-        if self.fields is None:
-            return values[:, 0] if self.types == ("text",) else values
-        frame = pd.DataFrame(np.where(pd.isna(values), np.nan, values), columns=list(self.fields))
-        kinds = zip(self.fields, self.types, strict=True)
-        return frame if self.is_numbers else frame.astype({f: _dtype(kind) for f, kind in kinds if kind != "text"})
-
-
-@dataclass(frozen=True)
-class Trained:
-    """A fitted classifier, with the weight of each class in the rows that it saw. With no `form`, it takes floats."""
-
-    classifier: Any
-    medians: Floats | None
-    classes: Array
-    counts: Floats
-    form: Form | None = None
-
-    def given(self, values: Array) -> Any:
-        values = values if self.medians is None else np.where(np.isnan(values), self.medians, values)
-        return values if self.form is None else self.form.given(values)
-
-    def ratios(self, values: Array) -> Floats:
-        """Divide the probabilities by the training shares. A class that was never seen gets the neutral ratio 1."""
-        ratios = np.ones((len(values), len(self.classes)))
-        if self.classifier is not None:
-            named = [class_named(label, self.classes) for label in np.asarray(self.classifier.classes_).tolist()]
-            known = pd.Index(self.classes).get_indexer(named)
-            probabilities = estimators.probabilities(self.classifier, self.given(values))
-            ratios[:, known] = probabilities * (self.counts[known].sum() / self.counts[known])
-        return ratios
-
-    def probe(self) -> Floats:
-        """Score a few made-up rows, by which to tell that the classifier still works as it did."""
-        form = self.form
-        if form is not None and not form.is_numbers and not form.sparse:
-            return self.ratios(np.array([form.example], dtype=object))
-        width = self.classifier.n_features_in_ if form is None else form.sparse or len(form.types)
-        centre = np.full(width, float(form is not None)) if self.medians is None else self.medians
-        return self.ratios(centre * (1 + np.sin(np.arange(8)[:, None] * (1 + np.arange(width))) / 2))
-
-
-def _dtype(kind: Any) -> Any:
-    return float if kind == "number" else pd.CategoricalDtype(kind)
 
 
 def _cells(readings: Readings, form: Form | None) -> Array:

@@ -1,36 +1,39 @@
 """Tell the kind of a source that was not declared."""
 
+from collections.abc import Sequence
+from numbers import Real
+
 import numpy as np
 import pandas as pd
+from scipy.optimize import isotonic_regression
 
-from consilience.core.numerics import Array
+from consilience.core.numerics import Array, Integers
 from consilience.core.readings import Readings
-from consilience.models.crowds.long_form import holds_answers
-from consilience.models.sources.answer import Answer, has_answers
+from consilience.models.constants import CONSTANTS
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category
 from consilience.models.sources.columns import named_classes
-from consilience.models.sources.crowd import Crowd
 from consilience.models.sources.features import Features
 from consilience.models.sources.measurement import Measurement
 from consilience.models.sources.scores import Scores
 
-# Whole numbers are categories if there are no more than this many, and each occurs twice on average.
+# Whole numbers are categories if there are no more than this many, and each occurs twice on average. More words than
+# that, which do not occur twice on average, are identifiers.
 _MOST_CODES = 20
+# Whole numbers follow a trend if there are this many, and their order explains this share of what they tell.
+_FEWEST_IN_A_TREND, _EXPLAINED_BY_A_TREND = 4, 0.9
 # Probabilities printed with two decimals miss 1 by about this much.
 _SUM_TOLERANCE = 0.05
 
 
-def infer_kind(readings: Readings, classes: Array) -> Source:
-    """Probabilities of the classes are `Scores`, an answer and a confidence `Answer`, and other vectors `Features`.
+def infer_kind(readings: Readings, classes: Array, kinds: Sequence[type[Source]] = ()) -> Source:
+    """Unless one of the `kinds` claims them, probabilities of the classes are `Scores`, and other vectors `Features`.
 
     Single values are a `Category` if they are words, classes or a few whole numbers, and otherwise a `Measurement`.
     """
     present = readings.present()
-    if holds_answers(readings):
-        return Crowd()
-    if has_answers(readings):
-        return Answer()
+    if claimed := [kind for kind in kinds if kind.claims(readings)]:
+        return claimed[0]()
     if readings.is_sparse():
         return Features()
     if readings.values.ndim == 2 and readings.values.shape[1] > 1:
@@ -53,3 +56,44 @@ def infer_kind(readings: Readings, classes: Array) -> Source:
     numbers = numbers[~np.isnan(numbers)]
     few_codes = (numbers == np.round(numbers)).all() and len(distinct) <= min(_MOST_CODES, len(values) / 2)
     return Category() if few_codes else Measurement()
+
+
+def reconsidered(source: Source, readings: Readings, classes: Array, labels: Integers) -> Source:
+    """Settle the kind of a source of single values that was inferred, now that the classes and labels are known."""
+    if not isinstance(source, Category | Measurement):
+        return source
+    values, labels = readings.single()[readings.present()], labels[readings.present()]
+    distinct = pd.unique(values).tolist()
+    others = set(distinct).difference(classes.tolist())
+    if not others:
+        # A rater with a few whole numbers passes for a measurement, until they turn out to be classes.
+        return Category()
+    if isinstance(source, Measurement) or 2 * len(others) < len(distinct):
+        return source
+    if len(others) > _MOST_CODES and 2 * len(others) >= len(values):
+        readings.refuse(
+            f"has {len(distinct):,} different values in {len(values):,} rows, as an identifier has. Leave it out, or "
+            "declare it as Category(), or as Features(classifier) for text."
+        )
+    is_count = all(isinstance(value, Real) for value in distinct)
+    return Measurement() if is_count and _follows_a_trend(values[labels >= 0], labels[labels >= 0]) else source
+
+
+def _follows_a_trend(values: Array, labels: Integers) -> bool:
+    """Tell a count from a code: the class moves clearly, and in one direction, as the number rises."""
+    distinct, level, sizes = np.unique(values.astype(float), return_inverse=True, return_counts=True)
+    if len(distinct) < _FEWEST_IN_A_TREND:
+        return False
+    # Each class is scored by its mean level, which puts the classes in the order of the trend.
+    scores = pd.Series(level).groupby(labels).transform("mean").to_numpy() - level.mean()
+    means = np.bincount(level, scores) / sizes
+    monotone = sizes @ isotonic_regression(means, weights=sizes).x ** 2
+    by_chance = len(distinct) * scores.var()
+    return bool(
+        monotone > max(_EXPLAINED_BY_A_TREND * (sizes @ means**2 - by_chance), CONSTANTS.rule_errors * by_chance)
+    )
+
+
+def is_classifier(source: Source) -> bool:
+    """Tell, before it is fitted, whether a source is sure to report likelihoods."""
+    return isinstance(source, Scores) or source.needs_labels

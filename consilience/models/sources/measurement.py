@@ -7,10 +7,13 @@ from numbers import Integral
 from typing import Any, Literal, Self
 
 import numpy as np
+from array_api_compat import array_namespace
 from scipy.special import ndtri
 
-from consilience.core.numerics import MISSING, Floats, Integers
+from consilience.core.arrays import count_below
+from consilience.core.numerics import MISSING, Array, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.core.records import stored_estimator
 from consilience.models.constants import CONSTANTS
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
@@ -21,6 +24,14 @@ from consilience.models.sources.ranges import Range
 _INFINITE = "A measurement must be finite. Write NaN if it is missing."
 
 
+@stored_estimator(
+    lambda source: source.states_ is None or len(source.states_) == len(source.edges_) + 1,
+    state_names="states_: states",
+    edges="edges_: edges",
+    medians="_medians: states",
+    fine="fine_",
+    range="range_",
+)
 class Measurement(Source):
     """One number, cut into levels. A value beyond the training range falls in the nearest level.
 
@@ -35,7 +46,7 @@ class Measurement(Source):
         "quantile" puts about as many training rows in each level. "uniform" is the quantiser of Buonanno et al.
         (2021): equal steps from 0 to the `cap`-th percentile.
     cap : float
-        The percentile at which the uniform quantiser ends.
+        The percentile at which the uniform quantiser ends. The other quantisers refuse it.
     pseudo_count, smoothing
         As for `Category`.
 
@@ -76,12 +87,15 @@ class Measurement(Source):
             readings.refuse(f"has quantiser={self.quantiser!r}. Give 'auto', 'quantile' or 'uniform'.")
         if not 50 < self.cap <= 100:
             readings.refuse(f"has cap={self.cap!r}. Give a percentile above 50 and up to 100, such as 95.")
+        if self.cap != Measurement().cap and self.quantiser != "uniform":
+            readings.refuse(f"has cap={self.cap!r}, which only quantiser='uniform' uses. Give that, or leave cap out.")
         values = _numbers(readings)
         readings.reject(np.isinf(values), _INFINITE)
         order = np.argsort(values)
         order = order[~np.isnan(values[order]) & (training.weights[order] > 0)]
         values, weights = values[order], training.weights[order]
-        labels, automatic = training.labels[order], self.quantiser == "auto" and training.steady
+        labels = training.labels[order]
+        automatic = self.quantiser == "auto" and training.steady
         self.range_ = Range.of(values[:, None]) if automatic else None
         labelled = bool((labels >= 0).sum() > min(len(labels) / 2, CONSTANTS.levels[0] ** 2))
         self.fine_ = automatic and labelled and self.levels is None and self.pseudo_count is None
@@ -104,12 +118,30 @@ class Measurement(Source):
         return self
 
     def report(self, readings: Readings) -> Integers:
-        values = _numbers(readings)
-        readings.reject(np.isinf(values), _INFINITE)
-        missing = np.isnan(values)
+        readings.reject(np.isinf(_numbers(readings)), _INFINITE)
+        return super().report(readings)
+
+    def report_array(self, values: Any) -> Any:
+        xp = array_namespace(values)
+        usable = xp.isfinite(values[:, 0])
         if self.range_ is not None:
-            missing |= readings.set_aside(self.range_.unfamiliar(values[:, None]))
-        return np.where(missing, MISSING, np.searchsorted(self.edges_, values))
+            usable = usable & ~self.range_.unfamiliar(values)
+        return xp.where(usable, count_below(self.edges_, values[:, 0]), MISSING)
+
+    def reference_report(self, readings: Readings) -> int:
+        value = _numbers(readings)[0]
+        if np.isnan(value) or (self.range_ is not None and self.range_.unfamiliar(readings.numbers())):
+            return MISSING
+        return sum(self.edges_ < value)
+
+    def description(self, name: str, classes: Array) -> dict[str, Any]:
+        return {"fields": [name], "example": [float(np.median(np.nan_to_num(self._medians)))]}
+
+    def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
+        return rng.choice(self._medians, example.shape)
+
+    def coarsen(self) -> None:
+        self.levels = CONSTANTS.levels[0] if self.levels is None else self.levels
 
     def extended(self, readings: Readings) -> Self:
         extended = copy(self)

@@ -6,13 +6,16 @@ from typing import Any, Self
 import numpy as np
 from array_api_compat import array_namespace
 
+from consilience.core.arrays import like
 from consilience.core.numerics import Floats
+from consilience.core.records import stored
 from consilience.models.constants import CONSTANTS
 
 # A span is only rounding if it is below this share of its values, or of the widest span.
 _ROUNDING = 1e-12
 
 
+@stored(low="fields", high="fields")
 @dataclass(frozen=True, kw_only=True)
 class Range:
     """The least and the greatest of each field in training, and how many spans beyond them a row may lie."""
@@ -37,13 +40,14 @@ class Range:
 
     def excess(self, values: Any) -> Any:
         """Return the length of each row's step beyond the range, in spans. A field that never varied has no say."""
-        xp, span = array_namespace(values), self.high - self.low
+        xp = array_namespace(values)
+        span = self.high - self.low
         varied = span > _ROUNDING * (xp.abs(self.high) + xp.max(xp.where(span > 0, span, 0.0)))
         beyond = xp.maximum(self.low - values, values - self.high) / xp.where(varied, span, xp.inf)
         return xp.sqrt(xp.sum(xp.where(beyond > 0, xp.clip(beyond, max=1e15), 0.0) ** 2, axis=1))
 
     def unfamiliar(self, values: Any) -> Any:
-        return self.excess(values) > self.reach
+        return like(values, self).excess(values) > self.reach
 
     def extended(self, values: Floats) -> Self:
         """Take in labelled rows, if enough of them are unfamiliar to show a new normal and not a few slips."""

@@ -3,20 +3,26 @@
 from typing import Any, Literal, Self
 
 import numpy as np
+from array_api_compat import array_namespace
 from scipy.special import expit, softmax
 
+from consilience.core.arrays import like
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.core.records import stored_estimator
 from consilience.core.wording import listing, require_known, show
 from consilience.models.data.settings import read_shares
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
-from consilience.models.sources.columns import class_named, class_positions, named_classes
+from consilience.models.sources.columns import class_named, class_positions, for_all_classes, named_classes
 
 # Probabilities computed in single precision may pass 1 by this much.
 _MAX_PROBABILITY = 1 + 1e-6
 
 
+@stored_estimator(
+    shares="prior_: scored", classes="_classes: classes", scored="_known: scored <classes", detected="_positive"
+)
 class Scores(Source):
     """Class scores from a model trained elsewhere. Give `fit` scores on rows that the model has not seen.
 
@@ -31,7 +37,7 @@ class Scores(Source):
     positive : class, optional
         The source is a detector of this class, and gives one number a row: the class's probability, its log odds, or
         its likelihood ratio against the rest.
-    prior : "uniform" or mapping, optional
+    prior : "uniform", mapping or array, optional
         The mix of classes that the model was trained on. By default, that of the rows given to `fit`.
     """
 
@@ -85,73 +91,92 @@ class Scores(Source):
         self.prior_ = shares / shares.sum()
         return self
 
-    def scored_classes(self) -> Integers:
-        """Return the position among the classes of each column that it takes."""
-        return self._known if self.positive is None else np.array([self._positive])
-
     def report(self, readings: Readings) -> Floats:
         values = readings.numbers()
         if values.shape[1] == 1 and np.isnan(values).all():
             return np.full((len(values), len(self._classes)), np.nan)
+        reports = self.report_array(values[:, self._columns(readings, values.shape[1])])
+        if np.isnan(reports[:, 0]).any():
+            self._check(readings, values)
+        return reports
+
+    def report_array(self, values: Any) -> Any:
+        xp = array_namespace(values)
+        scores = xp.where(self._in_range(values), values, xp.nan)
+        prior = self.prior_
         if self.positive is not None:
-            return self._detect(readings)
-        if readings.fields is None and values.shape[1] == len(self._classes) == len(self._known):
-            scores = values
-        else:
-            positions = class_positions(readings, self._classes, self._known)
-            if not np.array_equal(np.sort(positions), self._known):
-                readings.refuse(
-                    f"has scores for {listing(self._classes[positions])}, but had them for "
-                    f"{listing(self._classes[self._known])} in fit. Give the same columns."
-                )
-            scores = values[:, np.argsort(positions)]
+            # A detector scores two classes: its own, and the rest.
+            rest = xp.where(scores < 1, 1 - scores, 0.0) if self.kind == "probability" else xp.zeros_like(scores)
+            scores = xp.concat([scores, rest + float(self.kind == "likelihood")], axis=1)
+            prior = np.array([prior[self._positive], 1 - prior[self._positive]])
         if self.kind == "logit":
-            self._check(readings, values)
-            scores = softmax(np.where(np.isneginf(scores).all(axis=1, keepdims=True), np.nan, scores), axis=1)
-        totals, most = scores @ np.ones(scores.shape[1]), 1e300 if self.kind == "likelihood" else _MAX_PROBABILITY
-        is_plain = not scores.size or (totals.min() > 0 and scores.min() >= 0 and scores.max() <= most)
-        if not is_plain and self.kind != "logit":
-            self._check(readings, values)
-        totals = np.where(totals > 0, totals, np.nan)
-        scale = np.where(np.isnan(totals), np.nan, 1) if self.kind == "likelihood" else 1 / totals
-        ratios = scores * scale[:, None]
-        if self.kind != "likelihood":
-            ratios *= 1 / self.prior_
-        if len(self._known) == len(self._classes):
-            return ratios
-        # A class that has no column gets the mean likelihood.
-        whole = np.repeat((ratios @ self.prior_)[:, None], len(self._classes), axis=1)
-        whole[:, self._known] = ratios
-        return whole
-
-    def _detect(self, readings: Readings) -> Floats:
-        values = readings.numbers()
-        if values.shape[1] != 1:
-            readings.refuse(
-                f"has {values.shape[1]} columns, but positive= reads one score a row. Drop one or the other."
-            )
-        self._check_range(readings, values)
-        share = self.prior_[self._positive]
+            peak = xp.max(scores, axis=1, keepdims=True)
+            scores = xp.exp(scores - xp.where(peak > -xp.inf, peak, 0.0))
+        totals = scores @ like(values, np.ones(len(prior)))
+        totals = xp.where(totals > 0, totals, xp.nan)[:, None]
         if self.kind == "likelihood":
-            yes, no = values, values * 0 + 1
-        elif self.kind == "logit":
-            yes, no = expit(values) / share, expit(-values) / (1 - share)
+            ratios = xp.where(totals > 0, scores, xp.nan)
         else:
-            yes, no = values / share, np.maximum(1 - values, 0) / (1 - share)
-        return np.where(np.arange(len(self._classes)) == self._positive, yes, no)
+            ratios = scores * (1 / totals) * like(values, 1 / prior)
+        if self.positive is not None:
+            return xp.take(ratios, like(values, 1 - np.eye(len(self._classes), dtype=int)[self._positive]), axis=1)
+        return for_all_classes(ratios, self._known, len(self._classes), prior)
 
-    def _check_range(self, readings: Readings, values: Floats) -> None:
-        readings.reject(values == np.inf, "A score cannot be infinite. Clip it, or make the row NaN if it is missing.")
-        if self.kind != "logit":
-            readings.reject(values < 0, f"A {self.kind} cannot be negative. For logits, use Scores(kind='logit').")
-        if self.kind == "probability":
-            mend = "A probability cannot exceed 1. Divide percentages by 100, or set kind='logit' or 'likelihood'."
-            readings.reject(values > _MAX_PROBABILITY, mend)
+    def reference_report(self, readings: Readings) -> Floats:
+        values = readings.numbers()[0]
+        if np.isnan(values).any() or (self.positive is None and (values == self._nothing).all()):
+            return np.full(len(self._classes), np.nan)
+        values, prior = values[self._columns(readings, len(values))], self.prior_
+        if self.positive is not None:
+            values = np.append(values, {"probability": max(1 - values[0], 0), "logit": 0, "likelihood": 1}[self.kind])
+            prior = np.array([prior[self._positive], 1 - prior[self._positive]])
+        if self.kind != "likelihood":
+            values = (softmax(values) if self.kind == "logit" else values / values.sum()) / prior
+        if self.positive is not None:
+            return np.where(np.arange(len(self._classes)) == self._positive, *values)
+        by_class = dict(zip(self._known, values, strict=True))
+        return np.array([by_class.get(label, prior @ values) for label in range(len(self._classes))])
+
+    def description(self, name: str, classes: Array) -> dict[str, Any]:
+        fields = classes[self._known if self.positive is None else [self._positive]].tolist()
+        neutral = {"probability": 1 / max(len(fields), 2), "logit": 0, "likelihood": 1}[self.kind]
+        return {"fields": fields, "scale": self.kind, "example": [neutral] * len(fields)}
+
+    def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
+        logits = rng.normal(scale=3, size=example.shape)
+        return logits if self.kind == "logit" else expit(logits)
+
+    @property
+    def _nothing(self) -> float:
+        """The score that rules a class out."""
+        return -np.inf if self.kind == "logit" else 0.0
+
+    def _in_range(self, values: Any) -> Any:
+        below_top = values <= _MAX_PROBABILITY if self.kind == "probability" else values < np.inf
+        return below_top & (values >= self._nothing)
+
+    def _columns(self, readings: Readings, width: int) -> Integers | slice:
+        """Return the columns in the order of the classes."""
+        if self.positive is not None and width != 1:
+            readings.refuse(f"has {width} columns, but positive= reads one score a row. Drop one or the other.")
+        if self.positive is not None or (readings.fields is None and width == len(self._classes) == len(self._known)):
+            return slice(None)
+        positions = class_positions(readings, self._classes, self._known)
+        if not np.array_equal(np.sort(positions), self._known):
+            readings.refuse(
+                f"has scores for {listing(self._classes[positions])}, but had them for "
+                f"{listing(self._classes[self._known])} in fit. Give the same columns."
+            )
+        return np.argsort(positions)
 
     def _check(self, readings: Readings, values: Floats) -> None:
-        self._check_range(readings, values)
-        readings.note(readings.incomplete(), "lacks some of its scores in {rows}. Those reports count as missing.")
-        nothing = -np.inf if self.kind == "logit" else 0
-        readings.note(
-            (values == nothing).all(axis=1), "rules out every class in {rows}. Those reports count as missing."
-        )
+        """Say why some reports are missing, unless their readings simply are."""
+        readings.reject(values == np.inf, "A score cannot be infinite. Clip it, or make the row NaN if it is missing.")
+        mend = f"A {self.kind} cannot be negative. For logits, use Scores(kind='logit')."
+        readings.reject(values < self._nothing, mend)
+        mend = "A probability cannot exceed 1. Divide percentages by 100, or set kind='logit' or 'likelihood'."
+        readings.reject(~self._in_range(values) & ~np.isnan(values), mend)
+        if self.positive is None:
+            readings.note(readings.incomplete(), "lacks some of its scores in {rows}. Those reports count as missing.")
+            ruled_out = (values == self._nothing).all(axis=1)
+            readings.note(ruled_out, "rules out every class in {rows}. Those reports count as missing.")

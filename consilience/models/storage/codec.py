@@ -1,25 +1,18 @@
 """Values to and from JSON, with their numbers kept apart in flat arrays."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from datetime import date
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from consilience.core.numerics import Array
+from consilience.core.records import Record
 
 _POOLS = {"floats": np.float64, "integers": np.int64, "bytes": np.uint8}
-
-
-class Record(NamedTuple):
-    """How objects of one class are stored: as the named values that `parts` gives and `build` takes."""
-
-    cls: type
-    parts: Callable[[Any], dict[str, Any]]
-    build: Callable[[dict[str, Any]], Any]
 
 
 class Encoder:

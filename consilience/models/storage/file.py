@@ -26,7 +26,7 @@ from consilience.models.plans.plan import Plan
 from consilience.models.storage import results, version1
 from consilience.models.storage.codec import Decoder, Encoder
 from consilience.models.storage.schema import RECORDS
-from consilience.models.stream import Stream
+from consilience.models.time.stream import Stream
 
 FORMAT_VERSION = 2
 _GROUP = "consilience"

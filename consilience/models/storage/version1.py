@@ -7,14 +7,14 @@ import numpy as np
 from scipy.special import gammaln, ndtri, softmax
 
 from consilience.core.numerics import Floats
+from consilience.core.records import Record
 from consilience.models.learning.rows import TrainingRows
 from consilience.models.learning.state import TrainingState
-from consilience.models.learning.tables import TablePrior, frequencies, with_faults
 from consilience.models.model import FittedModel, network_of
+from consilience.models.sources.tables import TablePrior, frequencies, with_faults
 from consilience.models.storage import schema
-from consilience.models.storage.codec import Record
 from consilience.models.trust.corrections import BeliefRule
-from consilience.models.trust.numbers import Trust
+from consilience.models.trust.parameters import Trust
 from consilience.models.trust.reports import report_of
 
 Parts = dict[str, Any]

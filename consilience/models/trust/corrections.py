@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import softmax
 
 from consilience.core.numerics import Booleans, Floats, Integers, log_of
+from consilience.core.records import stored
 from consilience.evidence.estimation import Confusion, Kind, corrected_contours
 from consilience.evidence.pipeline import Pipeline
 from consilience.evidence.tuples import PIGNISTIC
@@ -24,6 +25,14 @@ class MassInputs(NamedTuple):
     sent: Sent
 
 
+@stored(
+    "BeliefRule",
+    lambda rule: (
+        (rule.calibration is None or len(rule.calibration) == 2 + len(rule.pipeline.frame))
+        and all(len(betas) == len(rule.pipeline.frame) for _, betas in rule.contexts)
+    ),
+    reliability="sources",
+)
 @dataclass(frozen=True, kw_only=True)
 class BeliefRule:
     """The corrections that turn messages into the inputs of a `pipeline`.
@@ -52,7 +61,7 @@ class BeliefRule:
     tempers_prior: bool = False
 
     def inputs(self, messages: Messages, present: Booleans) -> MassInputs:
-        trust, prior = messages.numbers.trust, messages.numbers.prior
+        trust, prior = messages.parameters.trust, messages.parameters.prior
         logs, nu = messages.sent(present)
         sent = Sent(logs.swapaxes(0, 1), present.T.copy(), nu.T.copy(), log_of(prior))
         if self.sharpness is None:
@@ -88,11 +97,11 @@ class BeliefRule:
         probabilities, reliability, sent = self.inputs(messages, present)
         pignistic = self.pipeline.run(probabilities, sent.present, reliability, 1)[0][:, PIGNISTIC]
         heard = sent.present.sum(axis=1)
-        return np.where(heard[:, None] > 0, self.calibrated(pignistic, heard), messages.numbers.prior)
+        return np.where(heard[:, None] > 0, self.calibrated(pignistic, heard), messages.parameters.prior)
 
     def _tempered(self, messages: Messages, present: Booleans, sharpness: float) -> Floats:
         """Raise each message to its exponent. Discounting takes the place of the allowance here."""
-        trust, heard = messages.numbers.trust, np.maximum(present.sum(axis=0), 1)
+        trust, heard = messages.parameters.trust, np.maximum(present.sum(axis=0), 1)
         nu, alone = exponents(trust, present)
         logits = log_messages(replace(trust, allowance=0 * trust.allowance), messages.reports.probabilities, alone)
         # A rule that does not count copies twice needs only the exponents' ratios.
@@ -100,7 +109,7 @@ class BeliefRule:
         power = np.where(heard > 1, sharpness / usual, 1)
         logits *= (nu * power)[..., None]
         # The sources share the prior among them, so that it counts once.
-        logits += log_of(messages.numbers.prior) * ((power if self.tempers_prior else 1) / heard)[:, None]
+        logits += log_of(messages.parameters.prior) * ((power if self.tempers_prior else 1) / heard)[:, None]
         logits -= logits.max(axis=2, keepdims=True)
         return np.exp(logits, out=logits)
 

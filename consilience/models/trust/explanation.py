@@ -6,18 +6,17 @@ import numpy as np
 from array_api_compat import array_namespace
 from scipy.special import entr
 
+from consilience.core.arrays import log_softmax, safe_log
 from consilience.core.compiling import Kernels
 from consilience.core.numerics import Booleans, Floats, Integers
-from consilience.models.trust.joined import safe_log
-from consilience.models.trust.messages import log_softmax
-from consilience.models.trust.numbers import Numbers, Trust
+from consilience.models.trust.parameters import Parameters, Trust
 from consilience.models.trust.reports import Reports
 
 _KERNELS = Kernels("consilience.models.trust.explanation_kernels")
 # NumPy passes over each entry of each message about this often, and takes rows so many at a time as have this many.
 _WORK_OF_AN_ENTRY, _BLOCK_ENTRIES = 8, 2**18
 # A source that is related to the class in fewer of its reports than this says too little to be contradicted.
-WORTH_DISPUTING = 0.05
+LEAST_RELIABILITY = 0.05
 
 
 class Sent(NamedTuple):
@@ -113,34 +112,35 @@ def _conflict_and_fault(sent: Sent, trust: Trust) -> tuple[Any, Any]:
     return conflict, xp.where(present & (rate + allowance > 0), fault, 0.0)
 
 
-def faults_of(numbers: Numbers, reports: Reports, messages: Any, nu: Any) -> Any:
+def faults_of(parameters: Parameters, reports: Reports, messages: Any, nu: Any) -> Any:
     """Return the (rows, sources) `fault` in the array API, from the arguments of `messages.combine`."""
-    xp, joined, log_prior = array_namespace(messages), numbers.joined, safe_log(numbers.prior)
-    joined_faults = {}
-    if joined is not None:
+    xp = array_namespace(messages)
+    log_prior = safe_log(parameters.prior)
+    faults = {}
+    if (dependent := parameters.dependent) is not None:
         tempered = nu[..., None] * messages
-        alone, leaves = sum(tempered[source, ...] for source in joined.sources), joined.evidence(reports.by_source, nu)
+        alone = sum(tempered[source, ...] for source in dependent.sources)
         apart = log_prior + xp.sum(tempered, axis=0) - alone
-        log_prior = log_prior + joined.log_message(leaves) - alone
-        for at, (source, node, leaf) in enumerate(zip(joined.sources, joined.nodes, joined.leaves, strict=True)):
-            # A leaf's table is a diagonal on a floor, and the floor is what faults put there.
-            rest, likelihoods = leaves[:at] + leaves[at + 1 :], reports.by_source[source].likelihoods(leaf)
-            without, heard = joined.log_message(rest), joined.log_message([*rest, (node, likelihoods)])
+        leaves = dependent.evidence(reports.by_source, nu)
+        log_prior = log_prior + dependent.log_message(leaves) - alone
+        for at, (source, leaf) in enumerate(zip(dependent.sources, dependent.leaves, strict=True)):
+            likelihoods = reports.by_source[source].likelihoods(leaf)
+            choices = xp.zeros_like(likelihoods), safe_log(likelihoods)
+            without, heard = (dependent.log_message([*leaves[:at], own, *leaves[at + 1 :]]) for own in choices)
             expected = xp.sum(xp.exp(log_softmax(apart + without) + heard - without), axis=1)
-            floor = xp.min(likelihoods, axis=1) if leaf.shape[1] > 1 else numbers.trust.fault_rate[source] * expected
-            joined_faults[source] = xp.where(
+            # A leaf's table is a diagonal on a floor, and the floor is what faults put there.
+            floor = xp.min(likelihoods, axis=1) if leaf.shape[1] > 1 else parameters.trust.fault_rate[source] * expected
+            faults[source] = xp.where(
                 reports.present[source, :] & (expected > 0), xp.clip(floor / expected, max=1.0), 0.0
             )
-    sent = Sent(
-        xp.permute_dims(messages, (1, 0, 2)), xp.matrix_transpose(reports.present), xp.matrix_transpose(nu), log_prior
-    )
-    fault = _conflict_and_fault(sent, numbers.trust)[1]
-    if not joined_faults:
+    by_row = xp.permute_dims(messages, (1, 0, 2)), xp.matrix_transpose(reports.present), xp.matrix_transpose(nu)
+    fault = _conflict_and_fault(Sent(*by_row, log_prior), parameters.trust)[1]
+    if not faults:
         return fault
-    return xp.stack([joined_faults.get(source, fault[:, source]) for source in range(len(reports.by_source))], axis=1)
+    return xp.stack([faults.get(source, fault[:, source]) for source in range(len(reports.by_source))], axis=1)
 
 
 def doubt(fault: Floats, trust: Trust) -> Floats:
     """Return how far each source's `fault`, on the last axis, has risen from its usual value towards 1."""
     sound = (1 - trust.fault_rate) * (1 - trust.allowance)
-    return np.where(sound > WORTH_DISPUTING, 1 - (1 - fault) / np.where(sound > 0, sound, 1), 0)
+    return np.where(sound > LEAST_RELIABILITY, 1 - (1 - fault) / np.where(sound > 0, sound, 1), 0)

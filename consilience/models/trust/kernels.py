@@ -4,14 +4,14 @@ import numpy as np
 
 from consilience.core.kernels import exp, kernel, largest, log, total_of
 from consilience.core.numerics import Booleans, Floats, Integers
-from consilience.models.trust.numbers import Trust
+from consilience.models.trust.parameters import Trust
 
 # BLAS does a product of up to this many terms on the calling thread. Its own threads would fight with ours.
 _BLAS_WORK = 250_000
 
 
 def exponents(trust: Trust, heard: Booleans) -> tuple[Floats, Booleans]:
-    """Unlike its twin, this takes only sources that are not silenced, and gives the missing ones an exponent too."""
+    """Unlike its twin, this takes whole sources that are not silenced, and gives the missing ones an exponent too."""
     overlap = trust.overlap_with, trust.overlap, trust.overlap_spread
     return _exponents(np.ascontiguousarray(heard), *overlap, trust.nu_all, trust.nu_few, trust.nu_alone)
 

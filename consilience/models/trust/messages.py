@@ -15,27 +15,23 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace
 
+from consilience.core.arrays import log_softmax, safe_log
 from consilience.core.compiling import Kernels
 from consilience.core.numerics import Booleans, Floats
-from consilience.models.trust.joined import safe_log
-from consilience.models.trust.numbers import Numbers, Trust
+from consilience.models.trust.parameters import Parameters, TermInputs, Trust
 from consilience.models.trust.reports import Reports
 
 KERNELS = Kernels("consilience.models.trust.kernels")
 # Losses need finite logarithms, so for them a message that rules a class out is raised to this.
 LEAST_MESSAGE = 1e-12
+# A source is alone if all others together have no more than this share of its presence.
+_NEGLIGIBLE_COMPANY = 0.05
 
 
 def allowed(likelihoods: Any, allowance: Any, failure_shares: Any) -> Any:
     """Draw likelihoods, whose last axis is the class, towards that of a report on some other row."""
     unrelated = array_namespace(likelihoods).sum(likelihoods * failure_shares, axis=-1, keepdims=True)
     return (1 - allowance) * likelihoods + allowance * unrelated
-
-
-def log_softmax(logits: Any) -> Any:
-    xp = array_namespace(logits)
-    logits = logits - xp.max(logits, axis=-1, keepdims=True)
-    return logits - xp.log(xp.sum(xp.exp(logits), axis=-1, keepdims=True))
 
 
 def evidence(trust: Trust, probabilities: Any, alone: Any) -> Any:
@@ -70,61 +66,62 @@ def overlap_heard(trust: Trust, heard: Any) -> Any:
     return share
 
 
-def exponents(trust: Trust, present: Any) -> tuple[Any, Any]:
-    """Return the (sources, rows) exponents, 0 where not `present`, and the rows in which at most one source is heard.
+def exponents(trust: Trust, presence: Any) -> tuple[Any, Any]:
+    """Return the (sources, rows) exponents, 0 where there is no `presence`, and the rows in which a source is alone.
 
-    A source of whose overlap the share h is heard has `1 / nu = h / nu_all + (1 - h) / nu_few`, so that each of n
-    copies gets 1 / n. A silenced source is no company for the others.
+    A source of whose overlap the share h is present has `1 / nu = h / nu_all + (1 - h) / nu_few`, so that each of n
+    copies gets 1 / n. A silenced source is no company for the others, and one that is turned down is less of it.
     """
-    xp = array_namespace(present)
-    heard = present & (trust.nu_alone > 0)[:, None]
-    alone = xp.sum(xp.astype(heard, xp.int64), axis=0) <= 1
+    xp = array_namespace(presence)
+    presence = xp.where((trust.nu_alone > 0)[:, None], xp.astype(presence, trust.overlap.dtype), 0.0)
+    alone = xp.sum(presence, axis=0) <= (1 + _NEGLIGIBLE_COMPANY) * xp.max(presence, axis=0)
     most, few = trust.nu_all[:, None], trust.nu_few[:, None]
-    divisor = most + overlap_heard(trust, heard) * (few - most)
+    divisor = most + overlap_heard(trust, presence) * (few - most)
     among = most * (few / xp.where(divisor > 0, divisor, 1.0))
-    return xp.where(heard, xp.where(alone, trust.nu_alone[:, None], among), 0.0), alone
+    return xp.where(presence > 0, xp.where(alone, trust.nu_alone[:, None], among), 0.0), alone
 
 
-def combine(numbers: Numbers, reports: Reports, messages: Any, nu: Any) -> Any:
+def combine(parameters: Parameters, reports: Reports, messages: Any, nu: Any) -> Any:
     """Return the (rows, classes) log posterior: what the compiled graph gives, for libraries that cannot run it."""
     xp, tempered = array_namespace(messages), nu[..., None] * messages
-    logits = safe_log(numbers.prior) + xp.sum(tempered, axis=0)
-    if (joined := numbers.joined) is not None:
-        # What a joined source would say by itself gives way to what they say together.
-        alone = sum(tempered[source, ...] for source in joined.sources)
-        logits = logits - alone + joined.log_message(joined.evidence(reports.by_source, nu))
-    if (joint := numbers.joint) is not None:
-        inputs = joint.inputs(reports, tempered, nu > 0, numbers.trust.class_shares)
-        logits = logits + inputs.exponent[:, None] * joint.log_message(inputs, reports.folds)
+    logits = safe_log(parameters.prior) + xp.sum(tempered, axis=0)
+    if (dependent := parameters.dependent) is not None:
+        # What a dependent source would say by itself gives way to what they say together.
+        alone = sum(tempered[source, ...] for source in dependent.sources)
+        logits = logits - alone + dependent.log_message(dependent.evidence(reports.by_source, nu))
+    for term in parameters.terms:
+        presence = xp.astype(nu > 0, nu.dtype)
+        message, exponent = term.message(TermInputs(reports, tempered, presence, parameters.trust.class_shares))
+        logits = logits + exponent[:, None] * message
     return log_softmax(logits)
 
 
-def log_posterior(numbers: Numbers, reports: Reports) -> Any:
-    nu, alone = exponents(numbers.trust, reports.present)
-    return combine(numbers, reports, log_messages(numbers.trust, reports.probabilities, alone, least=0.0), nu)
+def log_posterior(parameters: Parameters, reports: Reports) -> Any:
+    nu, alone = exponents(parameters.trust, reports.present)
+    return combine(parameters, reports, log_messages(parameters.trust, reports.probabilities, alone, least=0.0), nu)
 
 
 class Messages:
     """The messages of some rows in NumPy, worked out once, to be fused with any choice of the sources."""
 
-    def __init__(self, numbers: Numbers, reports: Reports) -> None:
-        self.numbers, self.reports = numbers, reports
+    def __init__(self, parameters: Parameters, reports: Reports) -> None:
+        self.parameters, self.reports = parameters, reports
 
     @cached_property
     def _in_company(self) -> Floats:
-        return log_messages(self.numbers.trust, self.reports.probabilities, np.zeros_like(self.reports.present[0]))
+        return log_messages(self.parameters.trust, self.reports.probabilities, np.zeros_like(self.reports.present[0]))
 
     @cached_property
     def alone(self) -> Floats:
-        return log_messages(self.numbers.trust, self.reports.probabilities, np.ones_like(self.reports.present[0]))
+        return log_messages(self.parameters.trust, self.reports.probabilities, np.ones_like(self.reports.present[0]))
 
     def sent(self, present: Booleans) -> tuple[Floats, Floats]:
         """Return the (sources, rows, classes) log messages, and the exponents."""
-        nu, alone = exponents(self.numbers.trust, present)
+        nu, alone = exponents(self.parameters.trust, present)
         return np.where(alone[:, None], self.alone, self._in_company) if alone.any() else self._in_company, nu
 
     def log_posterior(self, present: Booleans) -> Floats:
-        return combine(self.numbers, self.reports, *self.sent(present))
+        return combine(self.parameters, self.reports, *self.sent(present))
 
     def losses(self, present: Booleans) -> Floats:
         """Return each labelled row's log loss."""

@@ -8,8 +8,10 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers
+from consilience.core.records import stored
 
 
+@stored(values="rows")
 @dataclass(frozen=True)
 class States:
     """A position in the source's `states_` for each row, or -1. A table says what each means for the class."""
@@ -35,6 +37,7 @@ class States:
         return np.bincount(cells, weights[rows], shape[0] * shape[1]).reshape(shape).astype(float)
 
 
+@stored(values="rows classes")
 @dataclass(frozen=True)
 class Likelihoods:
     """A classifier's (rows, classes) likelihoods, on any scale, with a row of NaN where it is missing."""
@@ -103,3 +106,14 @@ class Reports:
 
     def labelled(self) -> Self:
         return self.take(self.labels >= 0)
+
+    def from_donors(self, donors: Integers) -> Self:
+        """Have each source give its report on the row that the (sources, rows) `donors` name, or none for -1."""
+        sources = np.arange(len(donors))[:, None]
+        by_source = zip(self.by_source, donors, strict=True)
+        return replace(
+            self,
+            by_source=tuple(replace(report, values=report.values[rows]) for report, rows in by_source),
+            probabilities=self.probabilities[sources, donors],
+            present=self.present[sources, donors] & (donors >= 0),
+        )

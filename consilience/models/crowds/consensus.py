@@ -1,0 +1,202 @@
+"""Learn from rows without labels. Columns of votes are raters, just as a crowd's are; other sources join in."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from consilience.core.numerics import Booleans, Floats
+from consilience.models.constants import CONSTANTS
+from consilience.models.crowds.agreement import Study, agree
+from consilience.models.crowds.answers import Answers
+from consilience.models.crowds.constants import LIKENESS, UNSEEN_SHARING
+from consilience.models.crowds.shared_error import effective_share
+from consilience.models.crowds.source import Crowd
+from consilience.models.data.training import Training
+from consilience.models.learning.fitting import known_counts
+from consilience.models.sources.base import Source
+from consilience.models.sources.tables import TablePrior, frequencies
+from consilience.models.trust.messages import LEAST_MESSAGE
+from consilience.models.trust.reports import Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Consensus:
+    """What the sources' agreement shows.
+
+    Attributes
+    ----------
+    beliefs : (rows, classes) array
+    weighted : (rows, classes) array
+        What each row without a label adds to the counts. They fade as labels become ample.
+    class_counts : (classes,) array
+        What they add in all.
+    fault_rate : (sources,) array
+        That of each classifier.
+    priors : mapping
+        In which each voter's now holds what it borrows from the other voters.
+    """
+
+    beliefs: Floats
+    weighted: Floats
+    class_counts: Floats
+    fault_rate: Floats
+    priors: dict[int, TablePrior]
+
+
+def consensus(
+    sources: Sequence[Source],
+    reports: Sequence[Report],
+    priors: Mapping[int, TablePrior],
+    training: Training,
+    nu: Floats,
+) -> Consensus:
+    """Find the rows' classes and the sources' errors together, with each source's evidence raised to its `nu`."""
+    classes, known = len(training.classes), known_counts(sources, training)
+    voters = [at for at, prior in priors.items() if is_voter(prior) and prior.pseudo_count is None]
+    crowds = [source for source in sources if isinstance(source, Crowd) and source.answers_.any()]
+    study = Study(
+        answers=answers_of({at: reports[at] for at in voters}, priors, len(training.labels), classes),
+        labels=training.labels,
+        weights=training.weights,
+        known={rater: by_answer(known[at], priors[at]) for rater, at in enumerate(voters) if at in known},
+        single_rules=True,
+        # A crowd has seen the other sources, and its softened reports would mislead a second estimate.
+        prevalence=crowds[0].prevalence_ if crowds else None,
+    )
+    if len(sources) == len(crowds) == 1:
+        return _of_one_crowd(crowds[0], reports[0], study)
+    others = OtherSources(sources, reports, priors, training, nu, without=voters)
+    found = agree(study, others if len(voters) < len(reports) else None, others.start(len(training.labels)), nu[voters])
+    weighted, learned = found.beliefs * study.counted[:, None], dict(priors)
+    tables = study.panel(found.hedged * study.counted[:, None]).tables()
+    # The allowance for failure softens a column's votes too, which stands in for the sharing that is not seen.
+    correlation = found.correlation / UNSEEN_SHARING
+    for rater, at in enumerate(voters):
+        counts = expected_counts(reports[at], weighted, len(priors[at].votes)) + known.get(at, 0)
+        borrowed = (
+            None if priors[at].graded_levels else _borrowed(counts, tables[rater], priors[at], study.rules[rater])
+        )
+        learned[at] = replace(
+            priors[at], borrowed=borrowed, nu=float(effective_share(np.array(len(voters)), correlation))
+        )
+    weighted[training.labels >= 0] = 0
+    return Consensus(
+        beliefs=found.beliefs,
+        weighted=weighted,
+        class_counts=weighted.sum() * crowds[0].prevalence_ if crowds else weighted.sum(axis=0),
+        fault_rate=others.fault_rate,
+        priors=learned,
+    )
+
+
+def _of_one_crowd(crowd: Crowd, report: Report, study: Study) -> Consensus:
+    """A crowd by itself has done all the agreeing already."""
+    beliefs, weights = np.nan_to_num(report.values, nan=1.0) * crowd.prevalence_, study.counted * (study.labels < 0)
+    return Consensus(
+        beliefs=beliefs,
+        weighted=beliefs * weights[:, None],
+        class_counts=weights.sum() * crowd.prevalence_,
+        fault_rate=np.array([CONSTANTS.usual_fault_rate]),
+        priors={},
+    )
+
+
+class OtherSources:
+    """The sources that are no raters. Each call learns their tables and fault rates anew, and returns what they say."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        reports: Sequence[Report],
+        priors: Mapping[int, TablePrior],
+        training: Training,
+        nu: Floats,
+        without: Collection[int] = (),
+    ) -> None:
+        self._reports = {at: report for at, report in enumerate(reports) if at not in without}
+        self._priors, self._shares, self._nu = priors, training.class_shares, nu
+        self._known = known_counts(sources, training)
+        self._heard = {at: report.present for at, report in self._reports.items()}
+        self._ratios = {
+            at: (report.values / (report.values @ self._shares)[:, None])[self._heard[at]]
+            for at, report in self._reports.items()
+            if at not in priors
+        }
+        # A crowd's errors are already in its raters' tables.
+        self._is_crowd = np.array([isinstance(source, Crowd) for source in sources])
+        self.fault_rate = np.where(self._is_crowd, CONSTANTS.usual_fault_rate, 0.2)
+
+    def start(self, rows: int) -> Floats:
+        """Return the (rows, classes) votes and scores as they stand, each of which counts as one vote."""
+        votes = np.zeros((rows, len(self._shares)))
+        for at, heard in self._heard.items():
+            if self._nu[at] > 0:
+                votes[heard] += self._meaning(at) if at in self._priors else self._ratios[at] * self._shares
+        return votes
+
+    def __call__(self, weighted: Floats) -> Floats:
+        logits, prior_rows = np.zeros_like(weighted), CONSTANTS.usual_fault_rows
+        for at, heard in self._heard.items():
+            if at in self._priors:
+                prior, report = self._priors[at], self._reports[at]
+                counts = expected_counts(report, weighted, len(prior.votes)) + self._known.get(at, 0)
+                message = frequencies(counts, prior.pseudo_counts(counts)).T[report.values[heard]] + LEAST_MESSAGE
+                if prior.silent:
+                    message[report.values[heard] == len(prior.votes) - 1] = 1
+            else:
+                rate = self.fault_rate[at]
+                message = (1 - rate) * self._ratios[at] + rate
+                faults = (weighted[heard] * rate / message).sum() + prior_rows * CONSTANTS.usual_fault_rate
+                self.fault_rate[at] = rate if self._is_crowd[at] else faults / (weighted[heard].sum() + prior_rows)
+            logits[heard] += self._nu[at] * np.log(message)
+        return logits
+
+    def _meaning(self, at: int) -> Floats:
+        counts = (self._priors[at].votes == np.arange(len(self._shares))[:, None]) + self._known.get(at, 0.0)
+        return (counts / np.maximum(counts.sum(axis=0), 1)).T[self._reports[at].values[self._heard[at]]]
+
+
+def is_voter(prior: TablePrior) -> bool:
+    """Tell whether at least half of a source's values name classes. The rest are abstentions."""
+    named = int(np.count_nonzero(prior.votes >= 0))
+    return not prior.ordered and named > 0 and 2 * named >= len(prior.votes) - prior.silent
+
+
+def answers_of(reports: Mapping[int, Report], priors: Mapping[int, TablePrior], rows: int, classes: int) -> Answers:
+    """List the votes of some voters, who are numbered in order."""
+    parts = [np.empty((3, 0), dtype=np.intp)]
+    for rater, (at, report) in enumerate(reports.items()):
+        heard = np.flatnonzero(report.present)
+        votes = priors[at].votes[report.values[heard]]
+        parts.append(np.array([heard, np.full(len(heard), rater), votes])[:, votes >= 0])
+    item, raters, answer = np.hstack(parts)
+    return Answers(item=item, rater=raters, answer=answer, items=rows, raters=len(reports), classes=classes)
+
+
+def by_answer(counts: Floats, prior: TablePrior) -> Floats:
+    """Turn (classes, states) counts into counts by the class that is named."""
+    return counts @ (prior.votes[:, None] == np.arange(len(counts)))
+
+
+def expected_counts(report: Report, beliefs: Floats, states: int) -> Floats:
+    """Add up the (rows, classes) `beliefs` of the rows in each state."""
+    rows = np.flatnonzero(report.present)
+    return (csr_array((np.ones(len(rows)), (report.values[rows], rows)), shape=(states, len(beliefs))) @ beliefs).T
+
+
+def _borrowed(counts: Floats, answers: Floats, prior: TablePrior, is_rule: Booleans) -> Floats:
+    """Return the least pseudo-counts that turn a voter's `counts` into its (classes, answers) table as a rater."""
+    named, rows = prior.votes >= 0, counts.sum(axis=1, keepdims=True)
+    spoken = counts[:, named].sum(axis=1, keepdims=True)
+    usual = LIKENESS * (rows.sum() + 1) / (spoken.sum() + 1)
+    table = np.empty_like(counts)
+    table[:, named] = answers[:, prior.votes[named]] * (1 if is_rule else (spoken + LIKENESS) / (rows + usual))
+    if not named.all():
+        silences = counts[:, ~named] + 1
+        rest = np.maximum(1 - table[:, named].sum(axis=1, keepdims=True), 1 / (rows + usual))
+        table[:, ~named] = rest * silences / silences.sum(axis=1, keepdims=True)
+    table /= table.sum(axis=1, keepdims=True)
+    total = np.maximum((counts / table).max(axis=1, keepdims=True), rows + usual)
+    return np.maximum(total * table - counts, 0)

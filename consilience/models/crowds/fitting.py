@@ -1,0 +1,73 @@
+"""The steps of a fit that rest on agreement: crowds, and rows without labels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from consilience.core.numerics import MISSING
+from consilience.models.crowds.consensus import OtherSources, answers_of, consensus, expected_counts, is_voter
+from consilience.models.crowds.source import Crowd
+from consilience.models.data.training import Training
+from consilience.models.learning.fitting import known_counts, table_priors
+from consilience.models.learning.state import TrainingState
+from consilience.models.sources.base import Source
+from consilience.models.sources.problem import Problem
+from consilience.models.sources.tables import TablePrior
+from consilience.models.trust.reports import Report, report_of
+
+UNIDENTIFIED = (
+    "The raters' error rates cannot be identified: there are no labels, and no item has answers from three raters, so "
+    "nothing shows who is wrong when two differ. The rates and probabilities rest on the assumption that the raters "
+    "are alike. Add a third rater, some labels, or one rater's known counts as its pseudo_count."
+)
+
+
+def fit_by_agreement(problem: Problem, reports: Mapping[str, Report]) -> dict[str, Report]:
+    """Fit the sources that have no `reports` yet, with the help of those that have, and return all reports."""
+    sources, readings, training = problem.sources, problem.readings, problem.training
+    reports = dict(reports)
+
+    def so_far() -> tuple[list[Source], list[Report], dict[int, TablePrior]]:
+        fitted = {name: sources[name] for name in reports}
+        return list(fitted.values()), list(reports.values()), table_priors(fitted, training.classes, learned=True)
+
+    for name, crowd in sources.items():
+        if isinstance(crowd, Crowd):
+            # The other sources help to show which of its raters are right.
+            others = OtherSources(*so_far(), training, np.ones(len(reports))) if reports else None
+            start = others.start(len(training.labels)) if others else None
+            reports[name] = report_of(crowd.fit_report(readings[name], training, others, start))
+    if untaught := [name for name in sources if name not in reports]:
+        beliefs = consensus(*so_far(), training, np.ones(len(reports))).beliefs
+        heard = np.any([report.present for report in reports.values()], axis=0)
+        guessed = replace(training, labels=np.where(heard, beliefs.argmax(axis=1), MISSING))
+        reports |= {name: report_of(sources[name].fit_report(readings[name], guessed)) for name in untaught}
+    elif not training.labelled.any() and _is_unidentified(*so_far(), training):
+        problem.batch.ledger.remarks.append(UNIDENTIFIED)
+    return reports
+
+
+def with_unlabelled_rows(state: TrainingState, problem: Problem) -> TrainingState:
+    """Add to the counts what the sources' agreement shows of the rows that have no label."""
+    rows = state.rows
+    if (rows.labels >= 0).all():
+        return state
+    nu = np.nan_to_num(state.settings.nu, nan=1.0)
+    agreed = consensus(list(problem.sources.values()), rows.reports, state.priors, problem.training, nu)
+    more = {at: expected_counts(rows.reports[at], agreed.weighted, seen.shape[1]) for at, seen in rows.counts.items()}
+    rows = replace(rows.with_counts(more), class_counts=rows.class_counts + agreed.class_counts)
+    return replace(state, rows=rows, priors=agreed.priors, expected_faults=agreed.fault_rate)
+
+
+def _is_unidentified(
+    sources: Sequence[Source], reports: Sequence[Report], priors: Mapping[int, TablePrior], training: Training
+) -> bool:
+    """Tell whether raters are all there is, and too few of them meet."""
+    voters = {at: reports[at] for at, prior in priors.items() if is_voter(prior)}
+    crowds = [source for source in sources if isinstance(source, Crowd)]
+    known = known_counts(sources, training) or any(crowd.pseudo_count for crowd in crowds)
+    if known or len(voters) + len(crowds) < len(sources):
+        return False
+    votes = answers_of(voters, priors, len(training.labels), len(training.classes))
+    return bool(votes.heard.max() + sum(crowd.most_raters_ for crowd in crowds) < 3)

@@ -1,0 +1,67 @@
+"""How far raters agree, in the real answers and in answers simulated from a posterior."""
+
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from consilience.core.batch import Batch
+from consilience.core.numerics import Floats, Integers
+from consilience.models.crowds.answers import Answers
+from consilience.models.crowds.roster import rater_answers
+from consilience.models.learning.state import TrainingState
+from consilience.models.model import FittedModel
+
+_DIMENSIONS = {"answer_share": ("rater", "answer"), "agreement": ("rater",), "unanimous": ()}
+
+
+def statistics(answers: Answers, weights: Floats) -> dict[str, Floats]:
+    """Summarise some answers. A figure that has nothing to rest on is NaN.
+
+    `answer_share` is how often each rater gives each answer, and `agreement` how often another rater of the same item
+    gives the same. `unanimous` is the share of the items with two raters or more on which all answers are the same.
+    """
+    each = weights[answers.item]
+    agreeing, others = (count * each for count in answers.company())
+    shape, compared = (answers.raters, answers.classes), np.bincount(answers.item, others, answers.items) > 0
+    given = np.bincount(answers.rater * answers.classes + answers.answer, each, shape[0] * shape[1]).reshape(shape)
+    alike = np.count_nonzero(answers.votes, axis=1) == 1
+    with np.errstate(invalid="ignore"):
+        return {
+            "answer_share": given / given.sum(axis=1, keepdims=True),
+            "agreement": np.bincount(answers.rater, agreeing, shape[0]) / np.bincount(answers.rater, others, shape[0]),
+            "unanimous": np.divide(weights @ (alike & compared), weights @ compared),
+        }
+
+
+def predictive_check(model: FittedModel, state: TrainingState, posterior: xr.Dataset, batch: Batch) -> xr.DataTree:
+    """Have the same raters answer as many new items once for each draw, and set the result beside the real one."""
+    if not isinstance(posterior, xr.Dataset) or "confusion" not in posterior:
+        raise ValueError("Give the Dataset that posterior returned, for a fusion with a Crowd or columns of votes.")
+    answers, raters = rater_answers(model, state, batch), posterior.sizes["rater"]
+    drawn = np.isin(answers.rater, np.flatnonzero(~posterior["is_rule"].to_numpy()))
+    answers, rng = replace(answers.take(drawn), raters=raters), np.random.default_rng(state.settings.seed)
+    confusion, prevalence = (
+        posterior[name].transpose("chain", "draw", ...).to_numpy() for name in ("confusion", "prevalence")
+    )
+    simulated, once = [], np.ones(answers.items)
+    for at in np.ndindex(prevalence.shape[:2]):
+        labels = rng.choice(answers.classes, answers.items, p=prevalence[at] / prevalence[at].sum())
+        said = _one_of_each(confusion[at][answers.rater, labels[answers.item]], rng)
+        simulated.append(statistics(replace(answers, answer=said), once))
+    observed, predictive = statistics(answers, once), {}
+    for name, dims in _DIMENSIONS.items():
+        shape = prevalence.shape[:2] + np.shape(observed[name])
+        predictive[name] = ("chain", "draw", *dims), np.reshape([one[name] for one in simulated], shape)
+    coordinates = {name: posterior[name].to_numpy() for name in ("rater", "answer")}
+    draws = {name: posterior[name].to_numpy() for name in ("chain", "draw")}
+    groups = {
+        "posterior": posterior,
+        "posterior_predictive": xr.Dataset(predictive, coordinates | draws),
+        "observed_data": xr.Dataset({name: (dims, observed[name]) for name, dims in _DIMENSIONS.items()}, coordinates),
+    }
+    return xr.DataTree.from_dict(groups)
+
+
+def _one_of_each(chances: Floats, rng: np.random.Generator) -> Integers:
+    return (chances[:, :-1].cumsum(axis=1) < rng.random((len(chances), 1))).sum(axis=1)

@@ -1,0 +1,175 @@
+"""Read every form of `X` as one batch of named sources."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import issparse
+
+from consilience.core.batch import Batch, Column, align, as_array, column_of, foreign_frame, require_unique
+from consilience.core.marks import MARK
+from consilience.core.readings import Ledger, Readings
+from consilience.core.wording import listing, require_known, show
+from consilience.models.data import long_form
+
+# `table` writes the i-th column of a bare array as "name.#i", which cannot be mistaken for the class i.
+_POSITION = "#{}"
+_PLAIN = (float, int, str, np.number, np.bool_)
+
+
+def table(X: Any) -> pd.DataFrame:
+    """Return any form of `X` as one DataFrame, which scikit-learn's splitters can cut.
+
+    The columns are `name` for a source of one value, and `name.field` for each field of any other.
+
+    >>> table({"ranger": ["oak", "elm"], "camera": pd.DataFrame({"oak": [0.9], "elm": [0.1]}).reindex([0, 1])})
+      ranger  camera.oak  camera.elm
+    0    oak         0.9         0.1
+    1    elm         NaN         NaN
+    """
+    batch = read_sources(X)
+    parts = []
+    for name in batch.columns:
+        readings = batch.readings(name)
+        part = pd.DataFrame(readings.values, index=batch.index)
+        fields = readings.fields or [_POSITION.format(position) for position in part]
+        part.columns = [name] if readings.values.ndim == 1 else [f"{name}.{field}" for field in fields]
+        parts.append(part)
+    return pd.concat(parts, axis=1).infer_objects()
+
+
+def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the fusion") -> Batch:
+    """Split `X` into sources, and align them. If their `names` are known, any other name is an error."""
+    if long_form.stands_alone(X, names):
+        X = {names[0] if names else "crowd": X}
+    frame = _from_records(X)
+    frame = foreign_frame(X) if frame is None else frame
+    if frame is not None:
+        grouped = group_headers(frame.columns, names).items()
+        columns = {name: replace(_from_frame(frame, name, fields), index=None) for name, fields in grouped}
+    elif isinstance(X, pd.DataFrame) and not X.columns.identical(pd.RangeIndex(X.shape[1])):
+        require_unique(X.index, f"X, with the sources {listing(group_headers(X.columns, names))},")
+        columns = {name: _from_frame(X, name, fields) for name, fields in group_headers(X.columns, names).items()}
+    elif isinstance(X, Mapping) and not issparse(X):
+        subjects = {name: f"Source {show(name)}" for name in X if X[name] is not None}
+        columns = {str(name): long_form.grouped(column_of(X[name], about), about) for name, about in subjects.items()}
+    else:
+        return _from_array(X, names, owner)
+    columns.pop(MARK, None)
+    if names is not None:
+        require_known(columns, names, noun="source", where="X")
+    return align(dict[Hashable, Column](columns.items()), "Source")
+
+
+def plain_record(record: Any, names: Collection[str]) -> Batch | None:
+    """Read a dict of plain values under the sources' `names` without making a table, or return None for any other."""
+    if not (isinstance(record, dict) and all(name in names for name in record)):
+        return None
+    columns: dict[Hashable, Column] = {}
+    for name, value in record.items():
+        if isinstance(value, _PLAIN) or (type(value) is np.ndarray and value.ndim == 1):
+            columns[name] = Column(np.array([value], object if isinstance(value, str) else None))
+        elif value is not None:
+            return None
+    return Batch(columns, 1, Ledger("Source", None))
+
+
+def as_one_row(record: Any) -> Any:
+    """Return any record in a form that `read_sources` takes for one row."""
+    if isinstance(record, list | tuple | np.ndarray) and np.ndim(record) == 1:
+        return [list(record)]
+    if not isinstance(record, Mapping | pd.Series | pd.DataFrame):
+        raise TypeError(f"A record is a mapping from source to reading, or a row of a table, not {show(record)}.")
+    return record if isinstance(record, pd.DataFrame) else [dict(record.items())]
+
+
+def all_readings(batch: Batch, names: Sequence[str]) -> dict[str, Readings]:
+    """Read each source whole. One that is absent is NaN throughout."""
+    absent = np.full(batch.rows, np.nan)
+    return {n: batch.readings(n) if n in batch.columns else Readings(n, absent, None, batch.ledger) for n in names}
+
+
+def group_headers(headers: pd.Index, names: Sequence[str] | None) -> dict[str, dict[Any, int]]:
+    """Find the position of each field of each source. The field of a bare `name` is None."""
+    known = set(names or ())
+    groups: dict[str, dict[Any, int]] = {}
+    for position, header in enumerate(headers):
+        if isinstance(header, tuple):
+            name, field = str(header[0]), header[1]
+        else:
+            text = str(header)
+            cuts = [cut for cut, letter in enumerate(f"{text}.") if letter == "."]
+            # A declared name may itself hold dots, so the longest one that fits is taken.
+            cut = next((cut for cut in reversed(cuts) if text[:cut] in known), cuts[0])
+            name, field = text[:cut], text[cut + 1 :]
+        fields = groups.setdefault(name, {})
+        field = None if field == "" else field
+        if field in fields or (fields and (field is None or None in fields)):
+            raise ValueError(f"X has more than one column for {show(header)}. Rename or drop one of them.")
+        fields[field] = position
+    return groups
+
+
+def of_sources(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    """Keep the columns of these sources."""
+    groups = group_headers(frame.columns, list(names))
+    return frame.iloc[:, [at for name, fields in groups.items() if name in names for at in fields.values()]]
+
+
+def _from_records(X: Any) -> pd.DataFrame | None:
+    """Make a table of one record, which is a mapping with a single value in it, or of a list of records."""
+    if isinstance(X, dict | pd.Series) and not issparse(X):
+        given = [value for _, value in X.items() if value is not None]
+        is_record = any(np.isscalar(value) or value is pd.NA or isinstance(value, dict) for value in given)
+        named = isinstance(X, dict) or all(isinstance(name, str) for name in X.index)
+        X = [dict(X)] if named and len(X) and (is_record or not given) else None
+    if not (isinstance(X, list | tuple) and X and all(isinstance(record, Mapping) for record in X)):
+        return None
+    frame = pd.DataFrame([dict(_cells(record)) for record in X]).infer_objects()
+    # A vector that is missing in one record must not become a column beside its fields.
+    parents = {header.rpartition(".")[0] for header in frame.columns}
+    return frame.drop(columns=[header for header in parents.intersection(frame) if frame[header].isna().all()])
+
+
+def _cells(record: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        if isinstance(value, Mapping | pd.Series):
+            yield from ((f"{name}.{field}", cell) for field, cell in value.items())
+        elif np.ndim(value):
+            cells = as_array(value, f"Source {show(name)}").ravel()
+            yield from ((f"{name}.{_POSITION.format(at)}", cell) for at, cell in enumerate(cells))
+        else:
+            yield str(name), value
+
+
+def _from_frame(frame: pd.DataFrame, name: str, fields: dict[Any, int]) -> Column:
+    if None in fields:
+        return column_of(frame.iloc[:, fields[None]], f"Source {show(name)}")
+    numbered = [_POSITION.format(position) for position in range(len(fields))]
+    if set(numbered) == set(fields):
+        return Column(frame, None, frame.index, [fields[field] for field in numbered])
+    return Column(frame, tuple(fields), frame.index, list(fields.values()))
+
+
+def _from_array(X: Any, names: Sequence[str] | None, owner: str) -> Batch:
+    index = X.index if isinstance(X, pd.DataFrame) else None
+    values = as_array(X, "X")
+    if values.ndim != 2:
+        raise ValueError(
+            f"X has the shape {values.shape}, but an array must have one row a sample and one column a source. "
+            "Reshape your data, or give a mapping from each source's name to its values."
+        )
+    rows, width = values.shape
+    if width == 0:
+        raise ValueError(f"X has 0 feature(s) (shape={values.shape}) while a minimum of 1 is required.")
+    names = [f"x{position}" for position in range(width)] if names is None else names
+    if width != len(names):
+        raise ValueError(
+            f"X has {width} features, but {owner} is expecting {len(names)} features as input: one column for each "
+            f"of the sources {listing(names)}. To give other columns, use a mapping or a DataFrame with names."
+        )
+    if index is not None:
+        require_unique(index, "X")
+    return Batch(dict(zip(names, map(Column, values.T), strict=True)), rows, Ledger("Source", index))

@@ -1,0 +1,86 @@
+"""The one simulator of failures: copies of the held-out rows, in which some sources fail or go missing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from consilience.core.numerics import MISSING, Booleans, Floats, Integers
+from consilience.models.constants import CONSTANTS
+from consilience.models.trust.reports import Reports
+
+
+@dataclass(frozen=True)
+class Scenarios:
+    """`donors` is (sources, scenarios): the row whose report the source gives, or MISSING.
+
+    After the last row comes one for each class, in which a classifier is certain of it.
+    """
+
+    donors: Integers
+    labels: Integers
+    weights: Floats
+
+
+def real_rows(reports: Reports) -> Scenarios:
+    return Scenarios(
+        np.where(reports.present, np.arange(len(reports.labels)), MISSING), reports.labels, reports.weights
+    )
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """Changes (sources, rows) donors. Draws go to the sources in `order`, whatever their declared one."""
+
+    reports: Reports
+    order: Integers
+    rng: np.random.Generator
+
+    def dropped(self, donors: Integers) -> Integers:
+        """Leave out some sources of each row, but keep at least two."""
+        kept = self.rng.integers(2, np.maximum((donors >= 0).sum(axis=0), 3))
+        return np.where(self._picked(donors >= 0, kept), donors, MISSING)
+
+    def failed(self, donors: Integers, *, several: float, certain: Floats | float = 0.0, run: int = 1) -> Integers:
+        """Have one source in each `run` of rows report on other rows; in the share `several`, up to half of them.
+
+        In the share `certain` of its failures, a source is wholly certain of the other row's class.
+        """
+        reports, rng = self.reports, self.rng
+        present = (donors >= 0).reshape(len(donors), -1, run).any(axis=2)
+        most = np.maximum(present.sum(axis=0) // 2, 1)
+        failed = self._picked(present, np.where(rng.random(len(most)) < 1 - several, 1, rng.integers(1, most + 1)))
+        reported = np.cumsum(reports.present * reports.weights, axis=1)
+        draws = self._uniform(present) * reported[:, -1:]
+        starts = np.array([np.searchsorted(*pair, side="right") for pair in zip(reported, draws, strict=True)])
+        others = (starts[..., None] + np.arange(run)) % len(reports.labels)
+        others = np.where(
+            (self._uniform(present) < certain)[..., None], len(reports.labels) + reports.labels[others], others
+        )
+        return np.where(np.repeat(failed, run, axis=1), others.reshape(donors.shape), donors)
+
+    def _uniform(self, present: Booleans) -> Floats:
+        return self.rng.random(present.shape)[self.order]
+
+    def _picked(self, present: Booleans, counts: Integers) -> Booleans:
+        keys = np.where(present, self._uniform(present), np.inf)
+        return present & (keys.argsort(axis=0).argsort(axis=0) < counts)
+
+
+def simulate(
+    reports: Reports, is_classifier: Booleans, robustness: float, order: Integers, rng: np.random.Generator
+) -> Scenarios:
+    """Return the rows that trust is fitted on, with the share `robustness` of the weight on failures.
+
+    Rows with one source are left out: nothing is fused.
+    """
+    real, simulator = real_rows(reports), Simulator(reports, order, rng)
+    copies = int(np.clip(CONSTANTS.simulated_rows // max(len(real.labels), 1), *CONSTANTS.simulated_copies))
+    dropout, certain = CONSTANTS.dropout_share, CONSTANTS.certain_share * is_classifier[:, None]
+    parts = [(real.donors, (1 - robustness) * (1 - dropout))]
+    parts += [(simulator.dropped(real.donors), dropout / (copies // 2)) for _ in range(copies // 2)]
+    for _ in range(copies if robustness else 0):
+        parts.append((simulator.failed(real.donors, several=0.5, certain=certain), robustness * (1 - dropout) / copies))
+    donors = np.concatenate([donors for donors, _ in parts], axis=1)
+    weights = np.concatenate([share * real.weights for _, share in parts])
+    fused = (donors >= 0).sum(axis=0) > 1
+    return Scenarios(donors[:, fused], np.tile(real.labels, len(parts))[fused], weights[fused])

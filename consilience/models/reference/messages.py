@@ -1,0 +1,83 @@
+"""What one source says about its parent in one row. Faults are nodes of a small network, which pgmpy sums out."""
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from consilience.core.numerics import Floats
+from consilience.inference.exchange import to_pgmpy
+from consilience.inference.network import Network
+from consilience.inference.reference import Reference
+
+if TYPE_CHECKING:
+    from consilience.models.model import FittedModel
+
+
+class SmallNetwork:
+    """A chain of nodes below a first one, whose states are equally likely. Evidence may fall on any of them."""
+
+    def __init__(self, states: int) -> None:
+        self._parents: list[tuple[int, ...]] = [()]
+        self._tables = [np.full(states, 1 / states)]
+        self._likelihoods: dict[Hashable, Floats] = {}
+
+    def add_child(self, table: Floats) -> None:
+        self._parents.append((len(self._tables) - 1,))
+        self._tables.append(table)
+
+    def add_fault(self, rate: float, shares: Floats) -> None:
+        """Add a node for being at fault, and one that copies the last node or, at fault, is drawn from `shares`."""
+        last = len(self._tables) - 1
+        self._parents += [(), (last, last + 1)]
+        copied, unrelated = np.eye(len(shares)), np.tile(shares, (len(shares), 1))
+        self._tables += [np.array([1 - rate, rate]), np.stack([copied, unrelated], axis=1)]
+
+    def observe(self, likelihoods: Floats) -> None:
+        self._likelihoods[len(self._tables) - 1] = likelihoods
+
+    def message(self) -> Floats:
+        """Return the probability of the evidence given each state of the first node."""
+        states = tuple(tuple(range(table.shape[-1])) for table in self._tables)
+        network = Network(tuple(range(len(states))), states, tuple(self._parents), tuple(self._tables))
+        reference = Reference(to_pgmpy(network), self._likelihoods, {})
+        return np.nan_to_num(reference.posterior(0) / self._tables[0] * np.exp(reference.log_likelihood()))
+
+
+def state_likelihoods(state: int, states: int, smoothing: float) -> Floats:
+    """The reading is the reported state, but for the chance `smoothing` that it is any other."""
+    if states == 1:
+        return np.ones(1)
+    return np.where(np.arange(states) == state, 1 - smoothing, smoothing / (states - 1))
+
+
+def state_message(model: "FittedModel", source: int, likelihoods: Floats, *, alone: bool) -> Floats:
+    """Real faults are in the source's table. In company it may also have begun to fail, and then shows another row."""
+    table = model.network.tables[model.leaves[source]]
+    network = SmallNetwork(len(table))
+    if model.trust.allowance[source] and not alone:
+        network.add_fault(model.trust.allowance[source], model.trust.failure_shares)
+    network.add_child(table)
+    network.observe(likelihoods)
+    return network.message()
+
+
+def classifier_message(model: "FittedModel", source: int, likelihoods: Floats, *, alone: bool) -> Floats:
+    """The class may be lost to a real fault, is weighed by the class shift, and may be lost to a new failure."""
+    trust = model.trust
+    shares = trust.class_shares
+    posterior = likelihoods * shares / (likelihoods @ shares)
+    sharpness = (trust.sharpness_alone if alone else trust.sharpness)[source]
+    floored = posterior + trust.floor[source]
+    calibrated = (floored / floored.max()) ** sharpness * np.exp(trust.bias[source])
+    shift = (trust.class_shift_alone if alone else trust.class_shift)[source]
+    network = SmallNetwork(len(shares))
+    network.add_fault(trust.fault_rate[source], shares)
+    if shift.size:
+        network.observe(np.exp((posterior - shares) @ shift))
+    network.add_fault(0 if alone else trust.allowance[source], trust.failure_shares)
+    network.observe(calibrated / shares)
+    message = network.message()
+    # Only the log-likelihood sees the scale, which calibration sets to a mean of 1.
+    mean = 1 if trust.floor[source] + trust.allowance[source] else likelihoods @ shares
+    return message * mean / (message @ shares)

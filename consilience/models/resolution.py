@@ -1,0 +1,123 @@
+"""Resolve the kinds of the sources and the classes: the first step of every fit, experiment and command."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from consilience.core.arguments import read_weights
+from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.core.readings import Readings
+from consilience.core.wording import show
+from consilience.models.constants import CONSTANTS
+from consilience.models.data.inputs import all_readings, read_sources
+from consilience.models.data.labels import encode_labels, read_classes, read_groups, read_labels, sorted_classes
+from consilience.models.data.long_form import require_labels_by_item
+from consilience.models.data.training import Training, shares_of
+from consilience.models.registry import SOURCES
+from consilience.models.sources.base import Source
+from consilience.models.sources.classes import find_classes, scored_counts
+from consilience.models.sources.kinds import infer_kind, is_classifier, reconsidered
+from consilience.models.sources.problem import Problem, require_within_limits
+
+# The dimensions of results, which a variable named after a source would clash with.
+_RESERVED = ("label", "sample")
+
+
+def resolve(
+    X: Any,
+    y: Any = None,
+    declared: Mapping[str, Source] | None = None,
+    *,
+    classes: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    infer_rest: bool = False,
+    seed: int = 0,
+    keep_order: bool = False,
+    calibrate: bool = True,
+    owner: str = "the fusion",
+) -> Problem:
+    """Infer the kinds, unless they are `declared`, and find the classes.
+
+    A source that is not declared beside others that are is an error, unless `infer_rest`. Given `classes` are sorted,
+    unless `keep_order`. Without `calibrate`, as in naive Bayes, rows and weights are counted just as they come.
+    """
+    _require_declaration(declared or None if infer_rest else declared)
+    known, declared = declared or {}, None if infer_rest else declared
+    require_labels_by_item(X, y, None if declared is None else list(declared))
+    batch = read_sources(X, None if declared is None else list(declared), owner)
+    names = list(map(str, batch.columns) if declared is None else declared)
+    for name in set(names).intersection(_RESERVED):
+        raise ValueError(f"No source can be called {show(name)}. If it is the target, drop it from X; else rename it.")
+    require_within_limits(len(names), 0)
+    labels, readings = read_labels(y, batch), all_readings(batch, names)
+    shown = read_classes(labels) if classes is None else sorted_classes(classes)
+    order = pd.Index(shown).get_indexer(list(dict.fromkeys(classes))) if keep_order and classes is not None else None
+    require_within_limits(len(names), len(shown))
+    sources = {
+        name: clone(known[name]) if name in known else infer_kind(readings[name], shown, SOURCES) for name in names
+    }
+    classes = find_classes(shown, labels, sources, readings, complete=classes is not None)
+    if order is not None:
+        classes = np.concatenate([shown[order].astype(classes.dtype), classes[~pd.Index(classes).isin(shown)]])
+    classifiers = sum(map(is_classifier, sources.values()))
+    require_within_limits(len(names), len(classes), classifiers * len(classes))
+    codes, weights = encode_labels(labels, classes), read_weights(sample_weight, batch)
+    sources |= {
+        name: reconsidered(sources[name], readings[name], classes, codes) for name in names if name not in known
+    }
+    if calibrate:
+        # Weights are counts of rows, so ones that were scaled to sum to 1 would leave everything to the priors.
+        weights = weights / min(weights[weights > 0].mean(), 1)
+    groups, weighted = read_groups(groups, batch), bool(np.ptp(weights) > 0)
+    rich = [readings[n].present() for n, s in sources.items() if s.needs_labels or s.ordered]
+    if calibrate and groups is None and rich:
+        weights = _merged_copies(list(readings.values()), np.any(rich, axis=0), codes, weights)
+    counts = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes)).astype(float)
+    if (codes < 0).any():
+        counts += scored_counts(sources, readings, classes, weights * (codes < 0))
+    shares = shares_of(counts, shrink=calibrate)
+    training = Training(
+        classes=classes,
+        labels=codes,
+        weights=weights,
+        groups=groups,
+        weighted=weighted,
+        steady=calibrate,
+        seed=seed,
+        class_shares=shares,
+    )
+    return Problem(batch=batch, readings=readings, sources=sources, training=training)
+
+
+def _merged_copies(readings: list[Readings], rich: Booleans, labels: Integers, weights: Floats) -> Floats:
+    """Move the weight of a row's copies, as in a bootstrap sample, onto it. Held out apart, they would leak.
+
+    Only `rich` rows, which hold a number or a vector, can be told from rows that agree by chance; nor can a multitude.
+    """
+    hashes = pd.util.hash_pandas_object(pd.DataFrame(dict(enumerate(map(Readings.hashes, readings)))), index=False)
+    _, first, group, sizes = np.unique(hashes.to_numpy(), True, True, True)
+    rows = np.arange(len(labels))
+    original = np.where(rich & (sizes[group] <= CONSTANTS.ample_rows), first[group], rows)
+    repeats, alike = original != rows, labels[original] == labels
+    few = len(first) < max(CONSTANTS.distinct_share * len(rows), CONSTANTS.telling_rows)
+    if few or not repeats.any() or alike[repeats].mean() < CONSTANTS.copied_label_share:
+        return weights
+    merged = np.bincount(np.where(alike, original, rows), weights, len(rows))
+    return merged * (np.count_nonzero(merged) / np.count_nonzero(weights))
+
+
+def _require_declaration(sources: Any) -> None:
+    if sources is not None and not (isinstance(sources, Mapping) and sources):
+        raise ValueError(f"sources is {sources!r}. Give a mapping such as {{'camera': Scores()}}, or None.")
+    for name, source in (sources or {}).items():
+        if not isinstance(name, str) or not isinstance(source, Source):
+            raise ValueError(
+                f"Source {show(name)} is declared as {source!r}. Map a string to Scores(), Category(), "
+                "Measurement() or Features(classifier)."
+            )
+        if not (0 <= source.smoothing < 1 and 0 <= (source.flat_count or 0) < np.inf):
+            raise ValueError(f"Source {show(name)} is {source!r}. Give 0 <= smoothing < 1, and pseudo_count >= 0.")

@@ -1,0 +1,240 @@
+"""The interaction term: what sources say only together, such as torque with speed, or a camera with the light.
+
+A few small neural networks look at all reports of a row. Each returns a shift for each class and a change to each
+source's weight; their mean is the leaf's log message. Its exponent fades as sources go missing or contradict each
+other, because the networks learned mostly from complete, sound rows. Users know it as the joint term.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from array_api_compat import array_namespace
+from scipy.optimize import minimize_scalar
+from scipy.special import entr
+
+from consilience.core.arrays import log_softmax
+from consilience.core.numerics import MISSING, Booleans, Floats, Integers
+from consilience.core.records import stored
+from consilience.models.constants import CONSTANTS
+from consilience.models.data.settings import Settings
+from consilience.models.learning.failures import Simulator
+from consilience.models.learning.significance import wins
+from consilience.models.terms.mlp import MLP, Examples, forward, train
+from consilience.models.trust.messages import Messages
+from consilience.models.trust.parameters import HeldOut, Parameters, TermInputs
+from consilience.models.trust.reports import Reports
+
+# Ratios are raised by this before their logarithm is taken, which keeps the inputs of about unit size.
+_LEAST_RATIO = 0.02
+
+
+class InteractionInputs(NamedTuple):
+    """(rows, features), each source's (rows, sources, classes) part in the posterior, and the (rows,) exponent."""
+
+    features: Any
+    parts: Any
+    exponent: Any
+
+
+@stored("JointTerm", expected="sources", descriptions="sources", folds="networks")
+@dataclass(frozen=True, kw_only=True)
+class InteractionTerm:
+    """The `weights` and `biases` of each layer have the networks as their first axis.
+
+    Attributes
+    ----------
+    descriptions
+        For each source, the (states, features) description of its states, or None.
+    expected
+        What each source's presence counts for, so that the usual rows come to 1. A rule, which is silent by design,
+        counts for nothing.
+    folds
+        The fold of the training rows that each network never saw.
+    """
+
+    name: ClassVar[str] = "joint"
+    descriptions: tuple[Any, ...]
+    expected: Any
+    folds: Any = None
+    weights: tuple[Any, ...] = ()
+    biases: tuple[Any, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return max(layer.shape[1] + layer[:, 0].size for layer in self.weights)
+
+    def suits(self, sizes: Sequence[int]) -> bool:
+        described = [
+            (found.shape, size) for found, size in zip(self.descriptions, sizes, strict=True) if found is not None
+        ]
+        classes = self.weights[-1].shape[2] - len(sizes)
+        widths = [
+            (len(sizes) + 2) * classes + sum(shape[1] for shape, _ in described),
+            *(b.shape[2] for b in self.biases),
+        ]
+        layers = [((len(self.folds), before, after), (len(self.folds), 1, after)) for before, after in pairwise(widths)]
+        found = [(weights.shape, biases.shape) for weights, biases in zip(self.weights, self.biases, strict=True)]
+        return found == layers and all(shape[0] == size for shape, size in described)
+
+    def message(self, inputs: TermInputs) -> tuple[Any, Any]:
+        """A training row meets only the network that never saw it."""
+        features, parts, exponent = self._prepared(inputs)
+        if inputs.reports.folds is None:
+            return forward(self.weights, self.biases, features, parts)[1], exponent
+        message = array_namespace(parts).zeros_like(parts[:, 0, :])
+        for network, fold in enumerate(self.folds):
+            rows = inputs.reports.folds == fold
+            weights, biases = ([layer[network] for layer in layers] for layers in (self.weights, self.biases))
+            message[rows] = forward(weights, biases, features[rows], parts[rows])[1]
+        return message, exponent
+
+    def _prepared(self, inputs: TermInputs) -> InteractionInputs:
+        reports, tempered, presence, class_shares = inputs
+        xp = array_namespace(tempered)
+        sources, _, classes = tempered.shape
+        logits = xp.sum(tempered, axis=0)
+        ratios = xp.exp(logits - xp.max(logits, axis=1, keepdims=True))
+        ratios = ratios / xp.sum(ratios * class_shares, axis=1, keepdims=True)
+        alone = xp.log(reports.probabilities / class_shares + _LEAST_RATIO) * (presence[..., None] / 2)
+        features = [xp.reshape(xp.permute_dims(alone, (1, 0, 2)), (-1, sources * classes))]
+        features += [xp.log(ratios + _LEAST_RATIO) / 2, 2 * ratios * class_shares]
+        for source, description in enumerate(self.descriptions):
+            if description is not None:
+                features.append(reports.by_source[source].likelihoods(description) * presence[source, :, None])
+
+        present = xp.sum(presence, axis=0)
+        disagreement = xp.max(logits, axis=1) - xp.sum(xp.max(tempered, axis=2), axis=0)
+        agreement = xp.exp(disagreement / xp.where(present > 2, present - 1, 1.0))
+        usual = xp.sum(self.expected[:, None] * presence, axis=0) + xp.astype(xp.all(self.expected == 0), present.dtype)
+        # A source by itself needs no such term, unless the others are rules that saw the row and kept silent.
+        company = present - 1 + xp.astype(xp.any(self.expected == 0), present.dtype)
+        exponent = xp.clip(company, 0.0, 1.0) * xp.clip(usual, 0.0, 1.0) ** 2 * (1 + agreement) / 2
+        parts = xp.permute_dims(xp.where(tempered > -8, tempered, -8.0), (1, 0, 2))
+        return InteractionInputs(xp.concat(features, axis=1), parts, exponent)
+
+    @classmethod
+    def fit(cls, held_out: HeldOut) -> Self | None:
+        """Train one network for each fold, on the other folds."""
+        parameters, reports, sources, classes, settings = held_out
+        rows, folds = len(reports.labels), np.unique(reports.folds)
+        enough = rows >= max(CONSTANTS.joint_rows, CONSTANTS.ample_rows * len(classes)) and len(folds) > 1
+        # It would learn to rule out a class that no row shows.
+        enough &= len(np.unique(reports.labels)) == len(classes)
+        if not (settings.joint and enough and 2 <= len(sources) <= CONSTANTS.most_joint_inputs / len(classes)):
+            return None
+        rules = np.array([source.silent_ for source in sources])
+        described = [source.state_features(classes) for source in sources]
+        usual = max(np.median(reports.present[~rules].sum(axis=0)), 1)
+        term = cls(descriptions=tuple(d if d.shape[1] else None for d in described), expected=~rules / usual)
+
+        rng = np.random.default_rng(settings.seed)
+        copies, shares = _copies(reports, rules, settings, rng)
+        by_copy = [term._examples(parameters, reports.from_donors(donors)) for donors in copies]
+        features, parts, *rest = map(np.concatenate, zip(*by_copy, strict=True))
+        # The networks are trained with the sources sorted by name, so that the order of declaration changes nothing.
+        by_name = np.argsort(settings.order)
+        columns = _columns_by_name(by_name, len(classes), [d.shape[1] for d in described])
+        examples = Examples(features.take(columns, axis=1), parts.take(by_name, axis=1), *rest)
+        networks = _cross_validated(examples, shares, reports, parameters.trust.class_shares, rng)
+        if not networks:
+            return None
+        _sharpen(networks, examples.take(np.arange(rows)), reports)
+        weights = [np.array(layer, float) for layer in zip(*(net.weights for net in networks), strict=True)]
+        biases = [np.array(layer, float) for layer in zip(*(net.biases for net in networks), strict=True)]
+        # The inputs and the outputs go back to the order of declaration.
+        outputs = np.append(np.arange(len(classes)), len(classes) + settings.order)
+        weights[0] = weights[0].take(np.argsort(columns), axis=1)
+        weights[-1], biases[-1] = weights[-1].take(outputs, axis=2), biases[-1].take(outputs, axis=2)
+        return replace(term, folds=folds, weights=tuple(weights), biases=tuple(biases))
+
+    def _examples(self, parameters: Parameters, reports: Reports) -> Examples:
+        shares = parameters.trust.class_shares
+        messages, nu = Messages(parameters, reports).sent(reports.present)
+        tempered = nu[..., None] * messages
+        values = (
+            *self._prepared(TermInputs(reports, tempered, 1.0 * (nu > 0), shares)),
+            np.log(shares) + tempered.sum(axis=0),
+        )
+        features, parts, exponent, logits = (part.astype(np.float32) for part in values)
+        return Examples(features, parts, exponent, logits, reports.labels)
+
+
+def _cross_validated(
+    examples: Examples, shares: Floats, reports: Reports, class_shares: Floats, rng: np.random.Generator
+) -> list[MLP]:
+    """Return a network for each fold, or none if they show no gain. `shares` weighs each copy of the rows."""
+    folds, fold_of = np.unique(reports.folds), np.tile(reports.folds, len(shares))
+    weights = np.outer(shares, reports.weights).ravel()
+    favour = class_shares[examples.labels] ** -0.5
+    networks = list[MLP]()
+    gains = np.zeros(len(reports.labels))
+    for done, fold in enumerate(folds, start=1):
+        networks.append(
+            network := train(examples, weights * (fold_of != fold), weights * (fold_of == fold), favour, rng)
+        )
+        held = np.flatnonzero(reports.folds == fold)
+        gains[held] = MLP(network.sizes).losses(examples.take(held)) - network.losses(examples.take(held))
+        # The bar rises fold by fold, so that a hopeless term costs little time.
+        bar = CONSTANTS.joint_errors - CONSTANTS.joint_leeway * (len(folds) - done)
+        margin = CONSTANTS.joint_worth * entr(class_shares).sum() * (done == len(folds))
+        if not wins(gains, reports.weights * (reports.folds <= fold), bar, margin=margin):
+            return []
+    return networks
+
+
+def _sharpen(networks: list[MLP], real: Examples, reports: Reports) -> None:
+    """Expecting failures leaves the answers timid on sound rows, so raise all evidence to the power that fits those."""
+    evidence = real.parts.sum(axis=1, dtype=float)
+    rest = real.logits - real.exponent[:, None] * evidence
+    for network, fold in zip(networks, np.unique(reports.folds), strict=True):
+        held = reports.folds == fold
+        evidence[held] += forward(network.weights, network.biases, real.features[held], real.parts[held])[1]
+    evidence *= real.exponent[:, None]
+
+    def loss(log_power: float) -> float:
+        fused = log_softmax(rest + np.exp(log_power) * evidence)[np.arange(len(rest)), real.labels]
+        return float(-reports.weights @ fused / reports.weights.mean() + (log_power / CONSTANTS.rescaling) ** 2 / 2)
+
+    power = np.exp(minimize_scalar(loss, bounds=(-1, 1)).x)
+    for network in networks:
+        network.weights[-1] *= power
+        network.biases[-1] *= power
+        network.biases[-1][:, real.logits.shape[1] :] += power - 1
+
+
+def _columns_by_name(by_name: Integers, classes: int, widths: list[int]) -> Integers:
+    """Return the columns of `InteractionInputs.features`, as they would be with the sources sorted by name."""
+    blocks = np.split(
+        np.arange((len(widths) + 2) * classes + sum(widths)), np.cumsum([classes] * (len(widths) + 2) + widths)
+    )
+    return np.concatenate([blocks[at] for at in [*by_name, len(widths), len(widths) + 1, *(len(widths) + 2 + by_name)]])
+
+
+def _copies(
+    reports: Reports, rules: Booleans, settings: Settings, rng: np.random.Generator
+) -> tuple[list[Integers], Floats]:
+    """Return copies of the rows as (sources, rows) donors, and the weight of each. The first is real, and only tests.
+
+    A gap is never evidence. So in the others each gap is filled from a row of the same class, and the row then takes
+    the gaps of a random row. Some have one source report on another row, and one has more gaps.
+    """
+    heard = reports.present | rules[:, None]
+    real = np.indices(heard.shape)[1]
+    filled = real.copy()
+    for source in np.argsort(settings.order).tolist():
+        anywhere = np.flatnonzero(heard[source] | ~heard[source].any())
+        for label in np.unique(reports.labels[~heard[source]]):
+            gaps, known = ((reports.labels == label) & (heard[source] == side) for side in (False, True))
+            filled[source, gaps] = rng.choice(np.flatnonzero(known) if known.any() else anywhere, gaps.sum())
+
+    def sound() -> Integers:
+        return np.where(heard[:, rng.permutation(heard.shape[1])], filled, MISSING)
+
+    simulator = Simulator(replace(reports, present=heard), settings.order, rng)
+    fewer = np.where(rules[:, None], filled, simulator.dropped(sound()))
+    wrong = [simulator.failed(sound(), several=0) for _ in range(3)]
+    failing = CONSTANTS.joint_failures * settings.robustness / len(wrong)
+    return [real, sound(), fewer, *wrong], np.array([0, 1, CONSTANTS.dropout_share, *[failing] * len(wrong)])

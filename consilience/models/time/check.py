@@ -1,0 +1,49 @@
+"""The answers over time that pgmpy gives on the unrolled chain, for `cross_check`."""
+
+import numpy as np
+
+from consilience.core.batch import Batch
+from consilience.core.numerics import Floats
+from consilience.core.wording import show
+from consilience.inference.reference import Reference
+from consilience.models.model import CLASS_NODE
+from consilience.models.reference.rows import PlainRow, message_network
+from consilience.models.time.declaration import unrolled
+from consilience.models.time.engine import TimeEngine
+
+# pgmpy takes time that grows as the square of a recording's length, and multiplies plain floats.
+MAX_ROWS = 50
+
+
+def plain_probabilities(engine: TimeEngine, batch: Batch) -> Floats:
+    """Have pgmpy fuse each row and then the whole chain, given the filter's verdict on each report and each record."""
+    model, chain, recordings = engine.engine.model, engine.monitor.chain, engine.recordings
+    for name, rows in zip(recordings.names.tolist(), recordings.stops - recordings.starts, strict=True):
+        if rows > MAX_ROWS:
+            raise ValueError(
+                f"The recording {show(name)} has {rows:,} rows, but cross_check unrolls at most {MAX_ROWS}. Give it "
+                "shorter stretches."
+            )
+    ordered, trace = engine.trace(batch)
+    weights, network = trace.weighted.weights.T, message_network(model)
+    fitted = np.full(len(model.sources), np.nan)
+    plain = [PlainRow(model, network, ordered, row, fitted, None, weights[row]) for row in range(batch.rows)]
+    alone = np.array([row.posterior() for row in plain]).reshape(trace.alone.shape)
+
+    beliefs = np.empty_like(alone)
+    for start, stop in zip(recordings.starts, recordings.stops, strict=True):
+        # A record that was sent again has the belief of its first copy.
+        is_new = ~np.isnan(trace.link[start:stop])
+        new = start + np.flatnonzero(is_new)
+        links = chain.persistence ** np.maximum(np.floor(engine.steps[new] - 0.5), 0)
+        network = unrolled(chain, model.classes.tolist(), links.tolist())
+        novelty = 1 - (1 - chain.novelty) * links[:, None]
+        evidence = [(f"{CLASS_NODE}[{at}]", vector) for at, vector in enumerate((alone[new] / chain.prior) ** novelty)]
+        whole = Reference(network, dict(evidence), {})
+        for at, (node, _) in enumerate(evidence):
+            reference = whole if engine.stretches is None else Reference(network, dict(evidence[: at + 1]), {})
+            beliefs[new[at] : stop] = reference.posterior(node)
+    heard = np.minimum(weights.sum(axis=1), 1)[:, None]
+    reliance = heard * chain.reliance + (1 - heard) * chain.blind_reliance
+    answers = map(PlainRow.allowing_for_unknown, plain, reliance * beliefs + (1 - reliance) * alone)
+    return recordings.restored(np.reshape(list(answers), alone.shape))

@@ -1,0 +1,58 @@
+"""One step of the filter as the outputs of an exported graph, and the way to run it over a recording."""
+
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from consilience.core.arrays import like
+from consilience.core.numerics import Array, Floats
+from consilience.models.model import FittedModel
+from consilience.models.time.chain import Chain
+from consilience.models.time.step import State, first_state, step
+from consilience.models.trust.parameters import Parameters
+from consilience.models.trust.reports import Reports
+
+#: The further inputs and the further output.
+RESERVED = "state", "elapsed", "next_state"
+
+
+def step_description(chain: Chain, fields: int) -> dict[str, Any]:
+    """Return the further metadata, for sources with so many `fields` in all."""
+    return {"state_size": sum(part.size for part in first_state(chain)) + fields, "interval": chain.interval}
+
+
+def step_outputs(
+    model: FittedModel, parameters: Parameters, reports: Reports, inputs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The state is the filter's, flattened, and then each source's last reading. All zeros start a recording."""
+    xp = array_namespace(inputs["state"])
+    readings, first = [inputs[name] for name in model.sources], first_state(model.chain)
+    parts = [*(part.ravel() for part in first), *(np.full(values.shape[1], np.nan) for values in readings)]
+    flat = xp.where(inputs["state"][:, :1] > 0, inputs["state"], like(readings[0], np.concatenate(parts)))
+    cut = [flat[:, start:stop] for start, stop in pairwise(accumulate(map(len, parts), initial=0))]
+    state = State(*(xp.reshape(part, (-1, *shaped.shape[1:])) for part, shaped in zip(cut, first, strict=False)))
+    pairs = list(zip(readings, cut[len(first) :], strict=True))
+    repeated = [xp.all((now == last) | (xp.isnan(now) & xp.isnan(last)), axis=1) for now, last in pairs]
+    elapsed = inputs["elapsed"][:, 0]
+    steps = xp.where(xp.isnan(elapsed), 1.0, elapsed / (model.chain.interval or 1.0))
+    chain = like(readings[0], model.chain)
+    state, probability, health = step(parameters, chain, state, reports, xp.stack(repeated, axis=1), steps)
+    kept = [xp.reshape(part, (-1, shaped.size)) for part, shaped in zip(state, first, strict=True)]
+    kept += [xp.where(reports.present[source, :, None], *pair) for source, pair in enumerate(pairs)]
+    fault = xp.where(xp.matrix_transpose(reports.present), 1 - health[..., 0], 0.0)
+    return {"probability": probability, "fault": fault, "next_state": xp.concat(kept, axis=1)}
+
+
+def run_steps(session: Any, inputs: Mapping[str, Array], state_size: int) -> Floats:
+    """Return the probabilities that an ONNX Runtime `session` gives for the rows of one recording."""
+    state = np.zeros((1, state_size), np.float32)
+    usual = np.full((1, 1), np.nan, np.float32)
+    answers = []
+    for row in zip(*inputs.values(), strict=True):
+        given = {name: values[None] for name, values in zip(inputs, row, strict=True)}
+        probability, state = session.run(["probability", "next_state"], given | {"state": state, "elapsed": usual})
+        answers.append(probability[0])
+    return np.array(answers)

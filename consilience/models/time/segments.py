@@ -1,0 +1,116 @@
+"""A bounded sample of the training recordings, cut to one length so that NumPy can follow them side by side."""
+
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import Self
+
+import numpy as np
+
+from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.models.constants import CONSTANTS
+from consilience.models.learning.failures import Simulator
+from consilience.models.learning.rows import most_kept
+from consilience.models.learning.significance import wins
+from consilience.models.learning.state import TrainingState
+from consilience.models.time import step, sweeps
+from consilience.models.time.chain import Chain
+from consilience.models.time.recordings import Recordings
+from consilience.models.trust.messages import LEAST_MESSAGE
+from consilience.models.trust.parameters import Parameters
+from consilience.models.trust.reports import Reports
+
+# Neighbouring rows gain and lose together, so standard errors are taken over blocks of this many.
+_BLOCK_ROWS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segments:
+    """Arrays are (rows, segments, ...), and `reports` has the same rows flattened. Only labelled rows have a weight."""
+
+    reports: Reports
+    labels: Integers
+    weights: Floats
+    steps: Floats
+    kinds: Integers
+    runs: Integers
+    #: The (segments, sources) that were made to fail.
+    failed: Booleans | bool = False
+
+    def evidence(self, parameters: Parameters) -> Floats:
+        """Return each source's evidence by itself, after one row of none."""
+        flat = step.evidence_alone(parameters.trust, self.reports.probabilities, self.reports.present).swapaxes(0, 1)
+        evidence = flat.reshape(*self.runs.shape, -1)
+        return np.concatenate([np.ones_like(evidence[:1]), evidence])
+
+    def row_posterior(self, parameters: Parameters, weight: Floats | None = None) -> Floats:
+        weight = np.ones(self.runs.shape) if weight is None else weight
+        posterior = step.row_posterior(parameters, self.reports, weight.reshape(self.labels.size, -1).T)
+        return np.asarray(posterior.reshape(*self.labels.shape, -1))
+
+    def health(self, chain: Chain, parameters: Parameters) -> Floats:
+        """Return each source's health given its whole segment."""
+        signs = sweeps.HealthEvidence(self.evidence(parameters), self.kinds, self.runs, *step.links(chain, self.steps))
+        shares, start = parameters.trust.class_shares, step.first_state(chain, self.labels.shape[1]).health
+        health = sweeps.filter_health(chain, shares, signs, start.copy())
+        return sweeps.smooth_health(
+            chain, health, sweeps.filter_health(chain.backwards(), shares, signs, start, backwards=True)
+        )
+
+    def beliefs(self, chain: Chain, row: Floats) -> Floats:
+        """Return the chain's beliefs, filtered and smoothed."""
+        link = step.links(chain, self.steps)[0]
+        evidence = step.tempered(chain, row, link)
+        filtered = sweeps.filter_class(chain, evidence, link, np.tile(chain.prior, (link.shape[1], 1)))
+        return np.array([filtered, sweeps.smooth(chain, evidence, link, filtered)])
+
+    def losses(self, probability: Floats) -> Floats:
+        rows, segments = np.indices(self.labels.shape)
+        return -np.log(np.maximum(probability[..., rows, segments, self.labels], LEAST_MESSAGE))
+
+    def mean(self, values: Array) -> float:
+        return float(np.average(values, weights=self.weights))
+
+    def wins(self, gains: Floats) -> bool:
+        rows, segments = np.indices(gains.shape)
+        blocks = rows // _BLOCK_ROWS * gains.shape[1] + segments
+        return wins(gains.ravel(), self.weights.ravel(), CONSTANTS.time_gain, blocks=blocks.ravel())
+
+    def replayed(self, order: Integers, seed: int) -> Self:
+        """Have up to half of the sources in each segment report on other times. `order` ranks them by name."""
+        rows, segments, sources = self.runs.shape
+        # The simulator takes the rows in the order of time, which runs down each segment and on into the next.
+        by_time = np.arange(rows * segments).reshape(rows, segments).T.ravel()
+        times = np.tile(np.arange(rows * segments), (sources, 1))
+        simulator = Simulator(self.reports.take(by_time), order, np.random.default_rng(seed))
+        others = simulator.failed(times, several=1, run=rows)
+        donors = by_time[others][:, np.argsort(by_time)]
+        kinds, runs = (
+            np.take_along_axis(values.reshape(-1, sources), donors.T, axis=0).reshape(values.shape).copy()
+            for values in (self.kinds, self.runs)
+        )
+        failed = (others != times)[:, ::rows].T
+        return replace(self, reports=self.reports.from_donors(donors), kinds=kinds, runs=runs, failed=failed)
+
+
+def segments_of(
+    state: TrainingState, recordings: Recordings, steps: Floats, kinds: Integers, runs: Integers
+) -> Segments:
+    """Lay the recordings end to end, and cut them into segments. Of too many, labelled ones are kept first."""
+    rows, total = state.rows, recordings.rows
+    # A single segment would go to a kernel, and small jobs compile nothing.
+    count = max(ceil(total / CONSTANTS.lane_rows), 2)
+    length = ceil(total / count)
+    positions = np.arange(count * length).reshape(count, length)
+    weights = recordings.ordered(rows.weights * (rows.labels >= 0))[positions % total] * (positions < total)
+    room = max(2 * most_kept(len(rows.reports), len(rows.class_counts)) // length, 2)
+    luck = np.random.default_rng(state.settings.seed).random(count)
+    kept = np.sort(np.lexsort((luck, ~weights.any(axis=1)))[:room])
+    # The last segment is filled up with the first rows again, which there count for nothing.
+    taken = positions[kept].T % total
+    reports = state.held_out(rows.take(recordings.ordered(np.arange(total))[taken.ravel()]))
+    steps = np.where(total > positions[kept].T, steps[taken], np.inf)
+    steps[0] = np.inf
+    labels = reports.labels.reshape(taken.shape)
+    return Segments(
+        reports=reports, labels=labels, weights=weights[kept].T, steps=steps, kinds=kinds[taken], runs=runs[taken]
+    )
