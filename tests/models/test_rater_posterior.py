@@ -18,7 +18,7 @@ torch = pytest.importorskip("torch")
 @pytest.fixture(autouse=True)
 def _short_runs(monkeypatch):
     monkeypatch.setattr("consilience.models.bridges.sampling._SVI_STEPS", 120)
-    monkeypatch.setattr("consilience.models.bridges.polishing._WARMUP", 5)
+    monkeypatch.setattr("consilience.models.bridges.sampling._HMC_WARMUP", 5)
     monkeypatch.setattr("consilience.models.bridges.sampling._WARMUP", 20)
 
 
@@ -86,6 +86,24 @@ def test_with_labels_and_a_flat_prior_the_draws_are_the_exact_beta():
     posterior = cs.BayesFusion().fit(votes, y).posterior(votes, y, priors={"hits": pyro.distributions.Beta(1.0, 1.0)})
     found = posterior["sensitivity"].sel(rater="ann").quantile([0.05, 0.5, 0.95], ["chain", "draw"])
     assert_allclose(found, beta([28, 11], [4, 1]).ppf([[0.05], [0.5], [0.95]]), atol=0.03)
+
+
+@pytest.mark.parametrize("most_dense", [100, 0], ids=["dense guide", "low-rank guide"])
+def test_hmc_corrects_a_skewed_posterior_that_no_normal_guide_fits(monkeypatch, most_dense):
+    from consilience.models.bridges.sampling import sample
+
+    monkeypatch.setattr("consilience.models.bridges.sampling._MOST_DENSE", most_dense)
+    monkeypatch.setattr("consilience.models.bridges.sampling._HMC_WARMUP", 15)
+
+    def model():
+        """The posterior is Exponential(1), from a prior in single precision and a likelihood in double."""
+        x = pyro.sample("x", pyro.distributions.Exponential(0.5))
+        pyro.factor("likelihood", -0.5 * x.double())
+
+    sites, notes = sample(model, "svi", (2, 2000), 0, batch=100)
+    # The best normal guide for log x is Normal(-0.5, 1), which puts 0.6% of its draws below the true 5% quantile.
+    assert_allclose((sites["x"] < -np.log(0.95)).double().mean(), 0.05, atol=0.015)
+    assert 0.5 < notes["accepted"] <= 1
 
 
 def test_nuts_heeds_a_prior_on_the_prevalence():

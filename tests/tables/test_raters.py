@@ -75,7 +75,7 @@ def test_measurements_in_the_long_form_stay_sources_of_their_own():
 def test_the_report_on_raters_names_the_guesser_and_the_items_in_doubt(monkeypatch):
     pytest.importorskip("pyro")
     monkeypatch.setattr("consilience.models.bridges.sampling._SVI_STEPS", 60)
-    monkeypatch.setattr("consilience.models.bridges.polishing._WARMUP", 3)
+    monkeypatch.setattr("consilience.models.bridges.sampling._HMC_WARMUP", 3)
     long, _ = crowd(300, 5, 5, skills=np.array([0.95, 0.8, 0.8, 0.7, 0.33]))
     alone = pd.DataFrame({"item": ["lonely"], "rater": "w4", "answer": "cat"})
     pd.concat([long, alone]).replace({"rater": {"w0": "<b>=ann"}}).to_csv("crowd.csv", index=False)

@@ -1,6 +1,7 @@
 """Draw from the posterior of a Pyro model, by SVI or NUTS."""
 
 from collections.abc import Callable, Mapping
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,12 @@ import numpy as np
 from consilience.core.extras import needing
 from consilience.core.numerics import Floats
 from consilience.core.wording import show
-from consilience.models.bridges.polishing import polished
 
 with needing("pyro"):
     import pyro
     import torch
     from pyro import infer
+    from pyro.infer.reparam import NeuTraReparam
     from pyro.ops import stats
 
 _SVI_STEPS = 600
@@ -24,6 +25,10 @@ _MOST_DENSE = 100
 _RANK = 10
 _MOST_PARTICLES = 16
 _WALKERS = 25, 100
+_HMC_WARMUP = 15
+# In the guide's standard deviations. Near pi, a trajectory would only mirror a normal draw and leave its spread as is.
+_TRAJECTORY_LENGTH = 2.0
+_MOST_LEAPFROG_STEPS = 20
 
 Draws = tuple[dict[str, Any], dict[str, float]]
 
@@ -57,7 +62,7 @@ def sample(
             return _nuts(model, shape, full_mass=unknowns <= _MOST_DENSE, init_strategy=first)
         if unknowns <= _MOST_DENSE:
             return _svi(model, infer.autoguide.AutoMultivariateNormal(model, first), shape, batch)
-        return _svi(model, infer.autoguide.AutoLowRankMultivariateNormal(model, first, rank=_RANK), shape, batch)
+        return _svi(model, _LowRankGuide(model, first, rank=_RANK), shape, batch)
 
 
 def convergence(draws: Floats) -> tuple[Floats, Floats]:
@@ -77,10 +82,38 @@ def _svi(model: Callable[[], Any], guide: Any, shape: tuple[int, int], batch: in
     losses = np.array([svi.step() for _ in range(_SVI_STEPS)]).reshape(6, -1).mean(axis=1)
     notes = {"elbo": -losses[-1], "elbo_change": losses[-2] - losses[-1]}
     if batch >= _WALKERS[0]:
-        sites, notes["accepted"] = polished(model, guide, min(batch, _WALKERS[1]), shape[0] * shape[1])
+        sites, notes["accepted"] = _hmc(model, guide, min(batch, _WALKERS[1]), shape[0] * shape[1])
         return {name: values.unflatten(0, shape) for name, values in sites.items()}, notes
     with torch.no_grad(), pyro.plate("chain", shape[0], dim=-2), pyro.plate("draw", shape[1], dim=-1):
         return guide(), notes
+
+
+def _hmc(model: Callable[[], Any], guide: Any, walkers: int, count: int) -> tuple[dict[str, Any], float]:
+    """Correct the `guide`, which is too narrow, by HMC. Return `count` draws of each site, and the acceptance rate.
+
+    The walkers are independent copies of the model in one plate, so that one run of the model moves them all.
+    NeuTra (Hoffman et al., 2019) gives them coordinates in which the guide is about a standard normal.
+    """
+    # The guide takes the precision of the priors, which may be single, but the momentum is in double precision.
+    neutra = NeuTraReparam(guide.double().requires_grad_(False))
+    stacked = pyro.plate("walkers", walkers, dim=-1)(model)
+    kernel = _BoundedHMC(
+        pyro.poutine.reparam(stacked, dict.fromkeys(guide.median(), neutra)),
+        step_size=0.1,
+        trajectory_length=_TRAJECTORY_LENGTH,
+        adapt_mass_matrix=False,
+        max_plate_nesting=1,
+        init_strategy=infer.autoguide.init_to_sample,
+    )
+    kept = ceil(count / walkers)
+    # Pyro's diagnostics raise a warning on a chain shorter than _FEWEST_DRAWS.
+    mcmc = infer.MCMC(kernel, max(kept, _FEWEST_DRAWS), _HMC_WARMUP, disable_progbar=True)
+    # A divergent trajectory must be rejected, where validation would raise an error.
+    with pyro.validation_enabled(False):
+        mcmc.run()
+    (positions,) = mcmc.get_samples().values()
+    sites = neutra.transform_sample(positions[-kept:].transpose(0, 1).flatten(0, 1)[:count])
+    return sites, mcmc.diagnostics()["acceptance rate"]["chain 0"]
 
 
 def _nuts(model: Callable[[], Any], shape: tuple[int, int], **settings: Any) -> Draws:
@@ -91,3 +124,21 @@ def _nuts(model: Callable[[], Any], shape: tuple[int, int], **settings: Any) -> 
         chains.append(mcmc.get_samples())
         divergences += len(mcmc.diagnostics()["divergences"]["chain 0"])
     return {name: torch.stack([chain[name] for chain in chains]) for name in chains[0]}, {"divergences": divergences}
+
+
+class _BoundedHMC(infer.HMC):
+    """HMC whose cost stays bounded when the warm-up tries a very small step size."""
+
+    @property
+    def num_steps(self) -> int:
+        return min(int(super().num_steps), _MOST_LEAPFROG_STEPS)
+
+
+class _LowRankGuide(infer.autoguide.AutoLowRankMultivariateNormal):
+    """Pyro's low-rank guide, with the transform that NeuTra needs. It whitens the marginals only."""
+
+    def get_base_dist(self) -> Any:
+        return pyro.distributions.Normal(torch.zeros_like(self.loc), 1.0).to_event(1)
+
+    def get_transform(self) -> Any:
+        return torch.distributions.AffineTransform(self.loc, self.get_posterior().stddev, event_dim=1)
