@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 import consilience as cs
+from consilience.core.labelled import labels_variable
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.tables.streaming import NewRows
 
@@ -69,7 +70,7 @@ def answers(
         "problem": problem,
         "suspect": np.array([name or "" for name in fusion.suspect(result).to_numpy()], dtype=str),
     }
-    result = result.assign({name: xr.Variable("sample", values, fastpath=True) for name, values in added.items()})
+    result = result.assign({name: labels_variable("sample", values) for name, values in added.items()})
     with warnings.catch_warnings():
         # `infer` has warned of these readings.
         warnings.filterwarnings("ignore", "Source ")
@@ -83,11 +84,11 @@ def answers(
     if policy.top is not None:
         order = _ranking(probability, best, own)[:, : policy.top]
         result = result.assign_coords(rank=1 + np.arange(order.shape[1]))
-        result["top_label"] = xr.Variable(("sample", "rank"), classes[order], fastpath=True)
+        result["top_label"] = labels_variable(("sample", "rank"), classes[order])
         result["top_probability"] = ("sample", "rank"), np.take_along_axis(probability, order, axis=1)
     if rows.carried is not None and rows.carried.shape[1]:
         result = result.assign_coords(column=list(rows.carried.columns))
-        result["carried"] = xr.Variable(("sample", "column"), rows.carried.to_numpy(object), fastpath=True)
+        result["carried"] = labels_variable(("sample", "column"), rows.carried.to_numpy(object))
     if rows.ids is None:
         return result.assign_coords(sample=first_row + np.arange(len(best)))
     return result.assign_coords(sample=rows.ids.to_numpy(object)).assign_attrs(id=str(rows.ids.name))

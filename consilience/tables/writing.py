@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from consilience.core.files import replacing
+from consilience.core.labelled import labels_variable
 from consilience.core.sheets import write_csv, write_workbook
 from consilience.models.storage.file import save_rows
 from consilience.tables.answers import as_table
@@ -34,4 +35,4 @@ def _with_text_carried(result: xr.Dataset) -> xr.Dataset:
     if "carried" not in result:
         return result
     text = pd.DataFrame(result["carried"].to_numpy()).apply(as_text).to_numpy(object)
-    return result.assign(carried=xr.Variable(result["carried"].dims, text, fastpath=True))
+    return result.assign(carried=labels_variable(result["carried"].dims, text))

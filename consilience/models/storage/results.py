@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from consilience.core.labelled import labels_variable
 from consilience.core.numerics import Array
 
 
@@ -58,10 +59,11 @@ def restore(flat: xr.Dataset, notes: dict[str, Any]) -> xr.Dataset:
             # Rows that were appended may hold longer text than the first did.
             values = values.astype(str if note["dtype"].startswith("<U") and values.size else note["dtype"])
         dimensions = tuple(names[dim] for dim in variable.dims)
-        restored = xr.Variable(dimensions, values, note["attrs"], fastpath=True)
+        restored = labels_variable(dimensions, values)
         if "zone" in note and dimensions:
             zone = note["zone"] if isinstance(note["zone"], str) else timezone(timedelta(seconds=note["zone"]))
-            restored = xr.Variable(dimensions, pd.DatetimeIndex(values, tz="UTC").tz_convert(zone), note["attrs"])
+            restored = xr.Variable(dimensions, pd.DatetimeIndex(values, tz="UTC").tz_convert(zone))
+        restored.attrs = note["attrs"]
         (coordinates if legal in flat.coords else data)[names[legal]] = restored
     return xr.Dataset(data, coordinates, notes["attrs"])
 
