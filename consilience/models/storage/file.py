@@ -1,15 +1,13 @@
 """Save and load."""
 
-import io
 import json
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
-from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from zipfile import BadZipFile
 
 import h5netcdf
@@ -20,6 +18,7 @@ from xarray.backends import H5NetCDFStore
 
 from consilience import __version__
 from consilience.core.files import replacing
+from consilience.core.hdf5 import write_shielded
 from consilience.inference.graph import Graph
 from consilience.models.fusion import Fusion
 from consilience.models.plans.plan import Plan
@@ -37,49 +36,21 @@ PathLike = str | os.PathLike[str]
 
 def save(obj: Fusion | Plan | Stream | Graph | xr.Dataset | xr.DataArray, path: PathLike) -> None:
     """Write a fitted fusion, plan, stream, graph or result as one netCDF4 file. A failure leaves any old file whole."""
-    with replacing(path) as partial, _Patient(partial, "r+") as file:
-        _write(obj, file)
+    with replacing(path) as partial:
+        write_shielded(partial, _write, *_groups(obj))
 
 
 def save_rows(parts: Iterable[xr.Dataset], path: PathLike) -> None:
     """Save a result that comes a run of samples at a time, and may not fit in memory."""
     parts = iter(parts)
-    with replacing(path) as partial, _Patient(partial, "r+") as file:
-        _write(next(parts), file, growing=True)
-        results.append(file, takewhile(lambda _: file.failure is None, parts))
+    with replacing(path) as partial:
+        write_shielded(partial, _write, *_groups(next(parts)), ["sample"])
+        for part in parts:
+            write_shielded(partial, results.append, results.flatten(part)[0])
 
 
-class _Patient(io.FileIO):
-    """A file that raises a failure to write only once it is closed, because HDF5 crashes on one."""
-
-    failure: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        rest = memoryview(data).cast("B")
-        with self._noting():
-            while rest:
-                rest = rest[super().write(rest) :]
-        return memoryview(data).nbytes
-
-    def truncate(self, size: int | None = None) -> int:
-        with self._noting():
-            super().truncate(size)
-        return size or 0
-
-    def __exit__(self, *error: Any) -> None:
-        self.close()
-        if self.failure:
-            raise self.failure
-
-    @contextmanager
-    def _noting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self.failure = self.failure or error
-
-
-def _write(obj: Any, target: io.FileIO, *, growing: bool = False) -> None:
+def _groups(obj: Any) -> tuple[xr.Dataset, xr.Dataset]:
+    """Return the root group, which other programs can read, and the group from which `load` restores the object."""
     stored: Any = obj
     if isinstance(obj, xr.Dataset | xr.DataArray):
         face, stored = results.flatten(obj if isinstance(obj, xr.Dataset) else obj.to_dataset(name="values"))
@@ -103,11 +74,14 @@ def _write(obj: Any, target: io.FileIO, *, growing: bool = False) -> None:
     pools = encoder.pools() | {"manifest": np.frombuffer(manifest, np.uint8)}
     face.attrs |= {"consilience_format": FORMAT_VERSION, "consilience_kind": type(obj).__name__}
     face.attrs |= {"consilience_version": __version__, "scikit_learn_version": version("scikit-learn")}
-    inside = xr.Dataset({name: (f"{name}_position", pool) for name, pool in pools.items()})
+    return face, xr.Dataset({name: (f"{name}_position", pool) for name, pool in pools.items()})
+
+
+def _write(target: IO[bytes], face: xr.Dataset, inside: xr.Dataset, unlimited: list[str] | None = None) -> None:
     with h5netcdf.File(target, "w") as file:
-        for dataset, group in [(face, None), (inside, _GROUP)]:
-            store, unlimited = H5NetCDFStore(file, group, "w"), ["sample"] if growing and not group else None
-            dataset.dump_to_store(store, encoding=_encoding(dataset, compress=bool(group)), unlimited_dims=unlimited)
+        store = H5NetCDFStore(file, None, "w")
+        face.dump_to_store(store, encoding=_encoding(face, compress=False), unlimited_dims=unlimited)
+        inside.dump_to_store(H5NetCDFStore(file, _GROUP, "w"), encoding=_encoding(inside, compress=True))
 
 
 def _encoding(dataset: xr.Dataset, *, compress: bool) -> dict[Any, Any]:

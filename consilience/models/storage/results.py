@@ -1,7 +1,6 @@
 """A result as ordinary netCDF variables, with a note of whatever netCDF cannot say about its names and labels."""
 
 import re
-from collections.abc import Iterable
 from datetime import timedelta, timezone
 from typing import IO, Any
 
@@ -68,13 +67,12 @@ def restore(flat: xr.Dataset, notes: dict[str, Any]) -> xr.Dataset:
     return xr.Dataset(data, coordinates, notes["attrs"])
 
 
-def append(target: IO[bytes], parts: Iterable[xr.Dataset]) -> None:
-    """Add rows to a file whose `sample` dimension is unlimited."""
+def append(target: IO[bytes], flat: xr.Dataset) -> None:
+    """Add the rows of a flattened result to a file whose `sample` dimension is unlimited."""
     with h5netcdf.File(target, "r+") as file:
-        for part in parts:
-            start = file.dimensions["sample"].size
-            file.resize_dimension("sample", start + part.sizes["sample"])
-            for name, variable in flatten(part)[0].variables.items():
-                if "sample" in variable.dims:
-                    values = variable.to_numpy()
-                    file[name][start:] = values.astype({"U": object, "b": np.int8}.get(values.dtype.kind, values.dtype))
+        start = file.dimensions["sample"].size
+        file.resize_dimension("sample", start + flat.sizes["sample"])
+        for name, variable in flat.variables.items():
+            if "sample" in variable.dims:
+                values = variable.to_numpy()
+                file[name][start:] = values.astype({"U": object, "b": np.int8}.get(values.dtype.kind, values.dtype))
