@@ -229,7 +229,7 @@ def test_saving_survives_a_forked_child_that_keeps_the_file_open(tmp_path):
     def parts(held):
         """Keep the file open between the parts, as a fork does."""
         yield result
-        held.enter_context(next(tmp_path.iterdir()).open("rb"))
+        held.enter_context(next(tmp_path.glob(".*.partial")).open("rb"))
         yield result
 
     with ExitStack() as held:
