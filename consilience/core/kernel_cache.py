@@ -1,7 +1,7 @@
 """Where compiled kernels are kept between runs.
 
 Numba notices a change to a kernel's own file, but not to a function or constant that it took from another. So each
-module has a folder that is named after its code and all the code that it imports from its package.
+module has a folder that is named by a hash of its code and all the code that it imports from its package.
 """
 
 import ast
@@ -13,6 +13,10 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryFile
 
+_DIGEST_LENGTH = 12
+# Windows allows a path 259 characters. Numba's own folder and file names take up to 140 of them.
+_LONGEST_FOLDER = 259 - 140
+
 
 @cache
 def cache_folder(module: str) -> Path | None:
@@ -20,15 +24,18 @@ def cache_folder(module: str) -> Path | None:
     package = module.partition(".")[0]
     root = Path(str(sys.modules[package].__file__)).parent
     code = _code_behind(module, package, root)
-    digest = hashlib.sha256(b"".join(code[name] for name in sorted(code))).hexdigest()[:16]
+    digest = hashlib.sha256(module.encode() + b"".join(code[name] for name in sorted(code))).hexdigest()
+    name = digest[:_DIGEST_LENGTH]
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for place in (os.environ.get("NUMBA_CACHE_DIR"), root / "__pycache__", Path(user_cache, package)):
-        if place:
-            folder = Path(place, f"{module}-{digest}")
-            with suppress(OSError):
-                folder.mkdir(parents=True, exist_ok=True)
-                TemporaryFile(dir=folder).close()
-                return folder
+    folders = [root / "__pycache__" / name, Path(user_cache, package, name)]
+    folders.sort(key=lambda folder: len(str(folder)) > _LONGEST_FOLDER)
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        folders.insert(0, Path(chosen, name))
+    for folder in folders:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=folder).close()
+            return folder
     return None
 
 

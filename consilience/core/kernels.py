@@ -6,11 +6,13 @@ A call to the C library's exp or log keeps a loop scalar, and these two dominate
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from consilience.core.kernel_cache import cache_folder
@@ -40,15 +42,43 @@ def summing(function: _F) -> _F:
 
 
 def _compiled(function: _F, **options: Any) -> _F:
-    folder = cache_folder(function.__module__)
-    # Numba reads this setting as it wraps a function. Other libraries' kernels must stay where they are.
+    wrapped = numba.njit(**(_OPTIONS | options))(function)
+    cache = _cache_of(function)
+    if cache is not None:
+        # This is what `cache=True` does, but Numba's own cache lets a failure to write end the call.
+        wrapped._cache = cache
+    _NOTICE.kernels[wrapped] = cache is not None
+    return wrapped
+
+
+class _OptionalCache(FunctionCache):
+    """A cache whose I/O errors, such as a full disk or too long a path, only cost a compilation."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(sig, target_context)
+        return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(sig, data)
+
+
+def _cache_of(function: Callable[..., Any]) -> _OptionalCache | None:
+    """Return a cache in the folder of the function's module, or None if that cannot be written to."""
+    if (folder := cache_folder(function.__module__)) is None:
+        return None
+    # Numba reads this setting as it makes a cache. Other libraries' kernels must stay where they are.
     theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        wrapped = numba.njit(cache=folder is not None, **(_OPTIONS | options))(function)
+        cache = _OptionalCache(function)
+    except RuntimeError:
+        # Numba found no folder that it can write to.
+        return None
     finally:
         numba.config.CACHE_DIR = theirs
-    _NOTICE.kernels[wrapped] = folder is not None
-    return wrapped
+    # In a fallback folder of Numba's choice, a kernel would outlive a change to a function that it inlines.
+    return cache if cache.cache_path.startswith(str(folder)) else None
 
 
 class _Notice(event.Listener):

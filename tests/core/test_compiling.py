@@ -80,3 +80,22 @@ def test_kernels_run_where_nothing_is_writable(package):
     answer, notice = run(CALL, package.parent, HOME=str(blocked), XDG_CACHE_HOME="", NUMBA_CACHE_DIR="")
     assert answer == "2"
     assert "NUMBA_CACHE_DIR" in notice
+
+
+def test_a_deeply_installed_package_keeps_its_kernels_at_short_paths(package, tmp_path_factory):
+    site, user_cache = package.parent / ("site-packages" * 5), tmp_path_factory.mktemp("c")
+    site.mkdir()
+    package.rename(site / "toy")
+    assert run(CALL, site, XDG_CACHE_HOME=str(user_cache), NUMBA_CACHE_DIR="")[0] == "2"
+    assert not list(site.rglob("*.nbc"))
+    assert 0 < max(len(str(path.relative_to(user_cache))) for path in user_cache.rglob("*.nbc")) < 100
+
+
+@pytest.mark.parametrize("ending", [".nbi", ".nbc"])
+def test_kernels_run_though_their_files_can_be_neither_read_nor_written(package, ending):
+    run(CALL, package.parent)
+    for path in list(package.parent.rglob(f"*{ending}")):
+        path.unlink()
+        path.mkdir()
+    answer, notice = run(CALL, package.parent)
+    assert (answer, notice.count("Compiling")) == ("2", 1)
