@@ -42,7 +42,8 @@ def plain_rules(held_out, y):
     def side_by_side(scores):
         return np.nan_to_num(stacked(scores), nan=1 / classes).reshape(-1, len(scores) * classes)
 
-    stacker = LogisticRegression(C=10, max_iter=500).fit(side_by_side(held_out), y)
+    # A weight of 10 on every row divides the L2 penalty by 10.
+    stacker = LogisticRegression(max_iter=500).fit(side_by_side(held_out), y, sample_weight=np.full(len(y), 10))
     return {
         "Mean": mean_rule,
         "Product": lambda scores: np.nansum(np.log(0.99 * stacked(scores) + 0.01 / classes), axis=1),

@@ -9,7 +9,7 @@ import pandas as pd
 from reporting import seconds, table
 from scipy.special import ndtri
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
 from sklearn.model_selection import KFold
 
@@ -66,14 +66,29 @@ def log_loss(y, classes, probability):
     return -np.log(np.maximum((probability * (y[:, None] == classes)).sum(axis=1), 1e-15)).mean()
 
 
+def tuned_regression(X, y):
+    """Choose the L2 penalty by cross-validation. A common weight on the rows divides the penalty by it."""
+
+    def fitted(weight, rows):
+        return LogisticRegression(max_iter=300).fit(X[rows], y[rows], sample_weight=np.full(len(rows), weight))
+
+    def validation_loss(weight):
+        total = 0
+        for train, test in KFold(3, shuffle=True, random_state=0).split(X):
+            model = fitted(weight, train)
+            total += log_loss(y[test], model.classes_, model.predict_proba(X[test]))
+        return total
+
+    return fitted(min([0.03, 0.3, 3], key=validation_loss), np.arange(len(y)))
+
+
 def baselines(X, y):
     """Return each baseline as a function from rows to probabilities, and the seconds that boosting took."""
     parts = encode(X, X)
     singles = {name: LogisticRegression(max_iter=300).fit(values, y) for name, values in parts.items() if values.size}
     best = min(singles, key=lambda name: log_loss(y, singles[name].classes_, singles[name].predict_proba(parts[name])))
     whole = np.hstack(list(parts.values()))
-    folds = KFold(3, shuffle=True, random_state=0)
-    stacker = LogisticRegressionCV(Cs=[0.03, 0.3, 3], cv=folds, scoring="neg_log_loss", max_iter=300).fit(whole, y)
+    stacker = tuned_regression(whole, y)
     start = time.process_time()
     boosting = HistGradientBoostingClassifier(
         max_iter=150, learning_rate=0.06, max_depth=4, l2_regularization=5, early_stopping=False

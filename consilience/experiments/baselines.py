@@ -11,6 +11,8 @@ from consilience.models.bayes import BayesFusion
 COMBINED = ["mean", "product", "stacking"]
 # The product mixes this much of a flat distribution into each report, so that one zero is no veto.
 _FLOOR = 0.01
+# This weight on every row divides the L2 penalty by it. The penalty's own parameter differs by scikit-learn version.
+_STACKING_WEIGHT = 10.0
 
 
 def alone(source: str) -> str:
@@ -26,8 +28,9 @@ class Baselines:
         held_out = self._fusion.training_.held_out()
         self._prior, self._stacker = self._fusion.training_.class_shares, None
         if len(np.unique(held_out.labels)) > 1:
-            self._stacker = LogisticRegression(C=10, max_iter=500)
-            self._stacker.fit(np.hstack(held_out.probabilities), held_out.labels)
+            weights = np.full(len(held_out.labels), _STACKING_WEIGHT)
+            self._stacker = LogisticRegression(max_iter=500)
+            self._stacker.fit(np.hstack(held_out.probabilities), held_out.labels, sample_weight=weights)
 
     def answers(self, X: Inputs) -> dict[str, Answer]:
         reported = self._fusion.source_probabilities(X).transpose("source", ...).to_numpy()

@@ -28,9 +28,9 @@ def test_estimator_checks(estimator, check):
 def test_settings_of_sources_can_be_searched():
     X, y = forest()
     fusion = cs.BayesFusion.naive(four_kinds() | {"margin": cs.Features(LogisticRegression())})
-    grid = {"height__levels": [1, 5], "margin__estimator__C": [1e-9, 1]}
+    grid = {"height__levels": [1, 5], "margin__estimator__tol": [1e9, 1e-4]}
     search = GridSearchCV(fusion, grid, cv=3, scoring="neg_log_loss").fit(cs.table(X), y)
-    assert search.best_params_ == {"height__levels": 5, "margin__estimator__C": 1}
+    assert search.best_params_ == {"height__levels": 5, "margin__estimator__tol": 1e-4}
     assert fusion.sources["height"].levels is None
 
 
