@@ -10,7 +10,11 @@ from consilience.core.batch import Column, column_of
 from consilience.core.numerics import Array, Booleans, Integers
 from consilience.core.wording import show
 
-_FAILED = "failed in {rows}, with {values}. It was paid for there, and counts as missing."
+_FAILED = "failed in {rows}, with {values}. It counts as missing there."
+_DOWN = "failed in {rows}, with {values}. It seemed to be down, so it was not called again, and counts as missing."
+# After this many failed calls in succession, single rows are drawn at random, since a run of bad rows looks like an
+# outage. If as many of those fail too, the service is down.
+_PATIENCE = 16
 
 
 class Service:
@@ -21,31 +25,48 @@ class Service:
         self._parts: list[Array] = []
         self._fields: tuple[Any, ...] | None = None
         self._order, self._count = np.full(len(index), -1), 0
+        self._failures, self._rng = 0, np.random.default_rng(0)
+        self.sent: Integers = np.zeros(len(index), dtype=int)
         self.failed: Booleans = np.zeros(len(index), dtype=bool)
         self.errors: list[str] = []
 
     def ask(self, rows: Integers) -> None:
-        for start in range(0, len(rows), self._batch_size):
-            self._call(rows[start : start + self._batch_size])
+        """Call for the rows in batches. One that fails is halved and sent again, unless the service is down."""
+        self.failed[rows] = True
+        pending = [rows[start : start + self._batch_size] for start in range(0, len(rows), self._batch_size)][::-1]
+        while pending and self._failures < 2 * _PATIENCE:
+            batch = pending.pop() if self._failures < _PATIENCE else self._pop_random_row(pending)
+            if not self._call(batch) and len(batch) > 1:
+                pending += np.array_split(batch, 2)[::-1]
 
     def column(self) -> Column | None:
         return Column(np.concatenate(self._parts), self._fields, order=self._order) if self._parts else None
 
     def note_failures(self, ledger: Any) -> None:
-        ledger.note(self._name, _FAILED, self.failed, 0, self.errors[:100])
+        ledger.note(self._name, _FAILED if self._failures < 2 * _PATIENCE else _DOWN, self.failed, 0, self.errors[:100])
 
-    def _call(self, rows: Integers) -> None:
+    def _pop_random_row(self, pending: list[Integers]) -> Integers:
+        sizes = np.array(list(map(len, pending)))
+        at = self._rng.choice(len(pending), p=sizes / sizes.sum())
+        drawn = np.arange(sizes[at]) == self._rng.integers(sizes[at])
+        batch = pending.pop(at)
+        if len(batch) > 1:
+            pending.insert(at, batch[~drawn])
+        return batch[drawn]
+
+    def _call(self, rows: Integers) -> bool:
+        self.sent[rows] += 1
         try:
             answer = self._function(self._index[rows])
         except Exception as error:  # noqa: BLE001 (a service may fail in any way)
+            self._failures += 1
             if len(rows) == 1:
-                self.failed[rows] = True
                 self.errors.append(f"{type(error).__name__}: {error}")
-            else:
-                for half in np.array_split(rows, 2):
-                    self._call(half)
-            return
+            return False
+        self._failures = 0
+        self.failed[rows] = False
         self._keep(rows, answer)
+        return True
 
     def _keep(self, rows: Integers, answer: Any) -> None:
         subject, asked = f"The function of source {show(self._name)}", self._index[rows]

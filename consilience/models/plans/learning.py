@@ -27,6 +27,8 @@ _RIDGE = 0.1
 _HALVINGS = 12
 # At most this share of the price is kept in reserve.
 _MOST_RESERVE = 0.025
+# A mean of equal prices may exceed them by rounding, and must still fit a budget of that price.
+_ROUNDING = 1e-9
 
 
 class Outcome(NamedTuple):
@@ -112,19 +114,25 @@ class Planner:
         right, mistakes = self._stopping[2:].take(end_held_out, axis=1)
         spent, policy = prices @ self._weights, Policy(sets=self.sets, moves=tuple(moves), weights=tuple(weights))
         error = min(float(np.linalg.norm((prices - spent) * self._weights)) / 2, _MOST_RESERVE * spent)
-        return Outcome(policy, spent, spent + error, right @ self._weights, mistakes @ self._weights)
+        return Outcome(
+            policy, spent, (spent + error) * (1 - _ROUNDING), right @ self._weights, mistakes @ self._weights
+        )
 
     def within(self, budget: float) -> Outcome:
         """Return the best policy that keeps the budget.
 
-        All rows make the same first move, so the price jumps where that changes. Both sides of a jump are tried.
+        All rows make the same first move, so the price jumps where that changes. Both sides of a jump are tried, and
+        so are the cheapest source and the best that the budget can buy by itself.
         """
         best, over = self._bisected(budget, None)
         if over is None or self._parts[0].features.shape[0] > 1:
             return best
         firsts = {int(one.policy.moves[0][one.policy.weights[0].argmin()]) for one in (best, over)}
-        cheapest = min(self._parts[0].moves[1:].tolist(), key=lambda move: self._parts[move].price)
-        tried = [self._bisected(budget, first)[0] for first in sorted({cheapest, *firsts} - {STOP})]
+        prices = {move: self._parts[move].price for move in self._parts[0].moves[1:].tolist()}
+        affordable = [move for move, price in prices.items() if price * (1 - _ROUNDING) <= budget]
+        by_mistakes = sorted(affordable, key=lambda move: self._parts[move].stopping[0] @ self._weights)
+        firsts |= {min(prices, key=prices.__getitem__), *by_mistakes[:1]}
+        tried = [self._bisected(budget, first)[0] for first in sorted(firsts - {STOP})]
         kept = [one for one in [best, *tried] if one.needs <= budget]
         return min(kept, key=lambda one: one.mistakes)
 

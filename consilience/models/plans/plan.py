@@ -101,7 +101,8 @@ class Plan:
         X : any form that `infer` takes
             A full table is replayed. In a mapping, any source may be a function instead. It is given the index of up
             to `batch_size` rows that need the source, and returns one reading for each. If it raises, the batch is
-            halved and tried again, until only the rows that fail are missing.
+            halved and tried again, until only the rows that fail are missing. After 32 failures in succession it is
+            not called again. A row is paid for each time that it is sent.
         index : sequence or int, optional
             The rows, or their number, if every source is a function.
 
@@ -127,18 +128,18 @@ class Plan:
             asked[open_rows, wanted] = True
             for name, service in services.items():
                 service.ask(open_rows[wanted == names.index(name)])
-        bought, failed = self._bought(whole, services, asked), np.zeros_like(asked)
+        bought, failed, sent = self._bought(whole, services, asked), np.zeros_like(asked), asked.astype(int)
         for name, service in services.items():
             failed[:, names.index(name)] = service.failed
+            sent[:, names.index(name)] = service.sent
             service.note_failures(bought.ledger)
         result = self._engine.infer(bought)
         if not np.array_equal(self.cost, self.cost.max() * (1 - np.eye(len(self.cost)))):
             decided = self.model.classes[(result["probability"].to_numpy() @ self.cost).argmin(axis=1)]
             result["decision"] = labels_variable("sample", decided)
         by_source = "sample", "source"
-        return result.assign(
-            spent=("sample", self.prices.spent(asked)), asked=(by_source, asked), failed=(by_source, failed)
-        )
+        spent = sum(self.prices.spent(sent > times) for times in range(sent.max(initial=1)))
+        return result.assign(spent=("sample", spent), asked=(by_source, asked), failed=(by_source, failed))
 
     @cached_property
     def _engine(self) -> Engine:

@@ -33,6 +33,8 @@ def routes(messages: Messages, prices: Prices, loss: Callable[[Booleans], float]
     missed = np.array([loss(~singles[source]) for source in priced]) - loss(np.ones(len(free), dtype=bool))
     orders = [_by_explained(messages, prices, thrift) for thrift in _THRIFT]
     orders.append(priced[np.argsort(-missed / np.sqrt(prices.spent(singles[priced])), kind="stable")].tolist())
+    # A route may start with a dear source, but the smallest budget must be able to buy something.
+    orders.append([min(orders[0], key=lambda source: float(prices.spent(singles[source])))])
     sets = np.unique(
         np.vstack([free, *(free | singles[order].cumsum(axis=0).astype(bool) for order in orders)]), axis=0
     )
