@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from consilience.commands.options import Answering
+from consilience.commands.options import Answering, by_key
 from consilience.core.wording import listing
 from consilience.models.fusion import Fusion
 from consilience.tables.answers import Policy
@@ -23,13 +23,14 @@ def policy_of(answering: Answering, fusion: Fusion) -> Policy:
             f"--abstain is {answering.abstain:g}, at which no row is ever left. It is the cost of no decision beside 1 "
             "for a wrong one, so 0.1 leaves the rows that are under 90% sure."
         )
-    thresholds = dict(_threshold(text, classes) for text in answering.threshold or ())
+    thresholds = by_key("--threshold", answering.threshold or (), lambda text: _threshold(text, classes))
     if len(thresholds) == len(classes):
         raise ValueError("Every class has a --threshold. Leave one without, for the rows that reach none.")
+    costs = by_key("--cost", answering.cost or (), lambda text: _cost(text, classes))
     # A cost for one mistake overrules that for its whole class.
-    costs = sorted((_cost(text, classes) for text in answering.cost or ()), key=lambda cost: isinstance(cost[0], tuple))
+    ordered = sorted(costs.items(), key=lambda cost: isinstance(cost[0], tuple))
     return Policy(
-        cost=dict(costs),
+        cost=dict(ordered),
         thresholds=thresholds,
         abstain=answering.abstain,
         coverage=answering.coverage,

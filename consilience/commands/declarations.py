@@ -1,15 +1,18 @@
 """What the user declares on the command line: a table's form, a source's kind, or an object in a Python file."""
 
 import sys
+from collections.abc import Collection, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import consilience as cs
-from consilience.commands.options import Reading, split
-from consilience.core.wording import require_choice
+from consilience.commands.options import Reading, by_key, split
+from consilience.core.wording import listing, require_choice
 from consilience.tables.cells import Dialect
+from consilience.tables.formats import require_applicable
 from consilience.tables.layouts import Request
+from consilience.tables.spelling import name_key
 
 _KINDS = "category", "answer", "measurement", "features", "scores", "logits", "likelihoods"
 _SCALES: dict[str, Any] = {"scores": "probability", "logits": "logit", "likelihoods": "likelihood"}
@@ -27,6 +30,7 @@ def request_of(reading: Reading) -> Request:
         keep=split(reading.keep),
         case=reading.case,
     )
+    require_applicable(dialect, reading.tables)
     return Request(
         reading.tables,
         identifier=reading.identifier,
@@ -39,13 +43,26 @@ def request_of(reading: Reading) -> Request:
     )
 
 
-def source_kind(text: str) -> tuple[str, "cs.Source"]:
+def source_kinds(texts: Sequence[str], ignored: Collection[str]) -> dict[str, "cs.Source"]:
+    """Read every --kind. A source can have only one, and none if it is `ignored`."""
+    kinds = by_key("--kind", texts, _source_kind)
+    for name in kinds:
+        if name_key(name) in map(name_key, ignored):
+            raise ValueError(f"{name!r} is in both --kind and --ignore. Leave it out of one.")
+    return kinds
+
+
+def _source_kind(text: str) -> tuple[str, "cs.Source"]:
     """Read NAME=KIND or NAME=KIND:CLASS. The name in the first, and the class in the second, may hold a `=`."""
     name, _, kind = text.partition("=") if ":" in text.partition("=")[2] else text.rpartition("=")
-    kind, _, positive = kind.partition(":")
+    kind, colon, positive = kind.partition(":")
     if not name:
         raise ValueError(f"--kind is {text!r}. Give NAME=KIND, such as height=measurement.")
     require_choice(kind.lower(), _KINDS, f"The kind of {name!r}")
+    if colon and kind.lower() not in _SCALES:
+        raise ValueError(f"--kind is {text!r}, but only {listing(_SCALES)} take a class. Give {name}={kind}.")
+    if colon and not positive:
+        raise ValueError(f"--kind is {text!r}. Name a class after the colon, or leave the colon out.")
     if scale := _SCALES.get(kind.lower()):
         return name, cs.Scores(scale, positive=positive or None)
     return name, getattr(cs, kind.title())()

@@ -1,7 +1,7 @@
 """The options of the commands, in groups. A field added to a group reaches every command that takes the group."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
@@ -129,6 +129,17 @@ class Answering:
     look_ahead: Annotated[
         bool, Option(help="In recordings, let later rows inform earlier ones. Without, the table may be of any length.")
     ] = True
+
+
+def by_key(option: str, texts: Iterable[str], read: Callable[[str], tuple[Any, Any]]) -> dict[Any, Any]:
+    """`read` each use of a repeatable option as a key and a value. Refuse two that differ and have one key."""
+    values, first_texts = {}, dict[Any, str]()
+    for text in texts:
+        key, value = read(text)
+        if first_texts.setdefault(key, text) != text:
+            raise ValueError(f"{option} is both {first_texts[key]!r} and {text!r}. Give only one of them.")
+        values[key] = value
+    return values
 
 
 def split(text: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from rich.console import Console
 from sklearn.base import clone
 
 import consilience as cs
-from consilience.commands.declarations import declared, file_of, request_of, source_kind
+from consilience.commands.declarations import declared, file_of, request_of, source_kinds
 from consilience.commands.images import ImageOptions, read_images
 from consilience.commands.options import Images, Learning, Reading, split
 from consilience.commands.pictures import Sketches, drawing
@@ -65,7 +65,8 @@ def read(
     sketches: Sketches | None = None,
 ) -> tuple[TrainingTable, Fusion]:
     """Read the training rows, and settle each source's kind: from --kind, the declared fusion, or its values."""
-    fusion, kinds, images = _fusion(plan), dict(map(source_kind, plan.kind or ())), ImageOptions(**asdict(given))
+    fusion, images = _fusion(plan), ImageOptions(**asdict(given))
+    kinds = source_kinds(plan.kind or (), request.ignore)
     for output in outputs:
         protect([*request.paths, *map(file_of, filter(None, [plan.model, images.read]))], output)
     if images.read:

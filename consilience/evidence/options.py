@@ -67,7 +67,7 @@ def rule_named(name: str, alpha: Any = None, delta: Any = None, lam: Any = None)
     if alpha not in ("pairwise", "per_source") and not (isinstance(alpha, Real) and 0 <= float(alpha) <= 1):
         raise ValueError(f"alpha is {show(alpha)}. Give 'pairwise', 'per_source', or a number from 0 to 1.")
     if name in _TAKEN_BY["delta"]:
-        delta = delta or "min"
+        delta = "min" if delta is None else delta
         require_choice(delta, ("min", "jaccard"), "delta")
     if lam is not None and not (isinstance(lam, Real) and 0 < float(lam) < np.inf):
         raise ValueError(f"lam is {show(lam)}. Give a positive number, or None for the symmetric form.")

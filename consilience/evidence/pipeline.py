@@ -225,11 +225,19 @@ def plan(
             tuple(frame), construction, approximation or "summation", k if approximation else len(frame) + 1, chosen
         )
 
+    given = " and ".join(name for name, value in options.items() if value is not None)
+    if given and callable(rule):
+        raise ValueError(f"A rule of your own is not passed {given}. Bind its options with functools.partial instead.")
     wanted = pipeline(rule if callable(rule) else rule_named("dpcr" if rule == "auto" else rule, **options))
     if wanted.work(sources) <= budget or wanted.rule_name in _ALWAYS_AFFORDABLE or callable(rule):
         return wanted
     dempster, contour = pipeline(rule_named("dempster")), pipeline(rule_named("dempster_contour"))
     affordable = [dempster, contour] if dempster.work(sources) <= budget else [contour]
+    if rule == "auto" and given:
+        raise OverBudgetError(
+            f"On {sources} sources the rule 'auto' is {affordable[0].rule_name!r}, which has no {given}. Leave that "
+            "out, or lower k or raise the budget until 'dpcr' fits."
+        )
     if rule == "auto":
         return affordable[0]
     # Python refuses to write out an integer of thousands of digits.

@@ -35,6 +35,25 @@ def name_of(path: Path) -> str:
     return Path(path.name.removesuffix(".gz")).stem
 
 
+def require_applicable(dialect: Dialect, paths: Sequence[Path]) -> None:
+    """Refuse an option that applies to the format of none of the files."""
+    formats = set(map(_format_of, paths))
+    for option, takers in {"sheet": ["Excel"], "encoding": ["text"], "header": ["text", "Excel"]}.items():
+        if getattr(dialect, option) and formats.isdisjoint(takers):
+            raise ValueError(
+                f"--{option} goes with {' and '.join(takers)} files, and {paths[0]} is none. Leave it out."
+            )
+
+
+def _format_of(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix in (".parquet", ".pq"):
+        return "Parquet"
+    if suffix in (".nc", ".nc4"):
+        return "netCDF"
+    return "Excel" if suffix in _WORKBOOKS else "text"
+
+
 def read_whole(path: Path, expected: Expected, dialect: Dialect) -> pd.DataFrame:
     """Read a small table at once, and say nothing of the rows that are skipped."""
     journal = Journal()
@@ -59,13 +78,13 @@ def read_runs(path: Path, expected: Expected, dialect: Dialect, journal: Journal
         raise FileNotFoundError(f"There is no file {path}.")
     if not (path.is_file() or path.is_dir()):
         raise ValueError(f"{path} is a pipe or a device, but a table is read more than once. Save it as a file first.")
-    suffix = path.suffix.lower()
-    if path.is_dir() or suffix in (".parquet", ".pq"):
+    kind = _format_of(path)
+    if kind == "Parquet":
         frames = typed_formats.read_parquet(path, _CHUNK_CELLS)
-    elif suffix in (".nc", ".nc4"):
+    elif kind == "netCDF":
         frames = typed_formats.read_netcdf(path)
     else:
-        frames = (_workbook if suffix in _WORKBOOKS else _text)(path, expected, dialect, journal)
+        frames = (_workbook if kind == "Excel" else _text)(path, expected, dialect, journal)
     try:
         for frame in frames:
             frame.columns = tidy_names(frame.columns, cased_key_of if dialect.case == "matters" else key_of, path)

@@ -75,6 +75,8 @@ def read_rows(
             yield from runs
             return
         files[path] = joined_runs([first, *runs], request.journal)
+    if request.long and not longs:
+        raise ValueError(f"None of the files has all the columns of --long: {listing(request.long)}.")
     identifier = request.identifier or next((long[0] for long in longs.values()), None) or _shared_id(files, usual_id)
     yield _joined(files, longs, identifier, target, request)
 

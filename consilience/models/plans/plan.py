@@ -104,7 +104,7 @@ class Plan:
             halved and tried again, until only the rows that fail are missing. After 32 failures in succession it is
             not called again. A row is paid for each time that it is sent.
         index : sequence or int, optional
-            The rows, or their number, if every source is a function.
+            The rows, or their number, if every source is a function. Otherwise it must match the rows of `X`.
 
         Returns
         -------
@@ -150,11 +150,15 @@ class Plan:
         return context_sources(self.model)
 
     def _rows(self, table: Any, index: Any) -> Batch:
+        is_count = isinstance(index, int | np.integer)
         if not isinstance(table, dict) or table:
-            return self.model.read(table)
+            batch = self.model.read(table)
+            if index is not None and not (index == batch.rows if is_count else batch.index.equals(pd.Index(index))):
+                raise ValueError("index= differs from the rows of X. Leave it out, or select those rows from X.")
+            return batch
         if index is None:
             raise ValueError("Every source is a function, so say which rows there are: give index=, or their number.")
-        index = pd.RangeIndex(index) if isinstance(index, int) else pd.Index(index)
+        index = pd.RangeIndex(index) if is_count else pd.Index(index)
         return Batch({}, len(index), Ledger("Source", index))
 
     def _bought(self, whole: Batch, services: Mapping[str, Service], asked: Booleans) -> Batch:
