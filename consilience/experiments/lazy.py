@@ -1,13 +1,18 @@
 """Map a fitted fusion over data that Dask holds."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
+import consilience as cs
 from consilience.core.extras import needing
 from consilience.models.fusion import Fusion
+from consilience.models.inputs import group_headers
 
 
 def infer_lazily(fusion: Fusion, X: Any) -> Any:
@@ -15,15 +20,19 @@ def infer_lazily(fusion: Fusion, X: Any) -> Any:
 
     A Dataset that is chunked along `sample` gives the usual result, in the same chunks. A Dask DataFrame gives another,
     with the columns `decision`, `entropy`, `conflict`, `probability.<label>` and `fault.<source>`.
+
+    The answers of a `Crowd` are refused, since those on one item may lie in several chunks.
     """
     with needing("dask"):
         import dask.array
     if hasattr(X, "map_partitions"):
+        _refuse_crowds(fusion, X.columns)
         return X.map_partitions(partial(_frame, fusion), meta=_frame(fusion, X._meta))
     if not isinstance(X, xr.Dataset) or "sample" not in X.chunksizes:
         raise TypeError(
             "Give a Dask DataFrame, or a Dataset that is chunked along 'sample'. For any other X, use infer."
         )
+    _refuse_crowds(fusion, pd.Index(list(X.data_vars)))
     X = X.chunk({name: -1 for name in X.dims if name != "sample"})
     X = X if "sample" in X.indexes else X.assign_coords(sample=range(X.sizes["sample"]))
     empty = fusion.infer(X.isel(sample=slice(0)).compute())
@@ -42,9 +51,19 @@ def infer_lazily(fusion: Fusion, X: Any) -> Any:
     return xr.map_blocks(partial(type(fusion).infer, fusion), X, template=template)
 
 
+def _refuse_crowds(fusion: Fusion, headers: pd.Index) -> None:
+    crowds = [name for name, source in fusion.sources_.items() if isinstance(source, cs.Crowd)]
+    others = [name for name in fusion.sources_ if name not in crowds]
+    if crowds and group_headers(headers, others).keys() - set(others):
+        raise ValueError(
+            f"Source {crowds[0]!r} is a Crowd, whose answers on one item may lie in several of Dask's chunks. "
+            "Call infer on the computed table, or on parts of it that each hold all the answers on their items."
+        )
+
+
 def _frame(fusion: Fusion, part: pd.DataFrame) -> pd.DataFrame:
     # The index of a Dask DataFrame often repeats.
-    result = fusion.infer(part.reset_index(drop=True))
+    result = fusion.infer(_with_objects(fusion, part.reset_index(drop=True)))
     columns = {name: result[name].to_numpy() for name in ("decision", "entropy", "conflict")}
     for name, across in [("probability", "label"), ("fault", "source")]:
         columns |= {
@@ -54,3 +73,48 @@ def _frame(fusion: Fusion, part: pd.DataFrame) -> pd.DataFrame:
     classes = pd.Index(result.indexes["label"].tolist(), tupleize_cols=False)
     dtype = "string" if classes.inferred_type == "string" else classes.dtype
     return pd.DataFrame(columns, part.index).astype({"decision": dtype})
+
+
+def _with_objects(fusion: Fusion, part: pd.DataFrame) -> pd.DataFrame:
+    """Undo Dask's conversion of every column of objects to text, wherever a source was fitted on other values."""
+    for name, fields in group_headers(part.columns, list(fusion.sources_)).items():
+        for field, position in fields.items():
+            if isinstance(part.dtypes.iloc[position], pd.StringDtype):
+                known = _known_values(fusion.sources_.get(name), field)
+                if not all(isinstance(value, str) for value in known):
+                    part.isetitem(position, _objects(part.iloc[:, position], known))
+    return part
+
+
+def _known_values(source: Any, field: Any) -> Sequence[Any]:
+    """Return values like those on which this field of a source was fitted, or none if that is not known."""
+    if isinstance(source, cs.Answer):
+        return source.answers_.values_ if str(field).lower() == "answer" else [0.0]
+    if isinstance(source, cs.Category):
+        return source.values_
+    if isinstance(source, cs.Features) and (form := source.trained_.form) is not None:
+        examples = dict(zip(map(str, form.fields or [None]), form.example, strict=False))
+        return [examples.get(str(field), "")]
+    return [0.0] if isinstance(source, cs.Measurement | cs.Scores | cs.Features) else []
+
+
+def _objects(column: pd.Series, known: Sequence[Any]) -> pd.Series:
+    """Read each text as the `known` value that is written so, or else as a Boolean or a number."""
+    by_text = {str(value): value for value in known}
+    if len(by_text) < len(known):
+        raise ValueError(
+            f"Dask holds the column {column.name!r} as text, in which some of its values look alike. Make the "
+            "DataFrame within dask.config.set({'dataframe.convert-string': False})."
+        )
+    by_text = {"True": True, "False": False} | by_text
+    codes, texts = pd.factorize(column)
+    values = [by_text[text] if text in by_text else _number_or_text(text) for text in texts]
+    # A missing value has the code -1.
+    return pd.Series(np.fromiter([*values, None], object)[codes], column.index, object)
+
+
+def _number_or_text(text: str) -> int | float | str:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return text
