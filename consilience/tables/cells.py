@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -74,8 +75,10 @@ class Column:
         """The numbers that the file itself says are numbers, as Parquet and Excel can, and NaN for other cells."""
         if self.cells.dtype.kind in "fiu":
             return self.cells.to_numpy(float, na_value=np.nan)
+        if self.cells.dtype.type is Decimal:
+            return self.cells.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
         if self.cells.dtype == object:
-            return np.array([cell if type(cell) in (int, float) else np.nan for cell in self.cells], dtype=float)
+            return np.array([cell if type(cell) in (int, float, Decimal) else np.nan for cell in self.cells], float)
         return np.full(len(self.cells), np.nan)
 
     @property

@@ -32,7 +32,15 @@ from consilience.tables.columns import (
 from consilience.tables.formats import joined_runs
 from consilience.tables.headers import find, require
 from consilience.tables.layouts import Request, read_rows, seems_long
-from consilience.tables.spelling import GAPS, MINUS_SIGNS, WORDS_FOR_NONE, as_text, key_of, no_and_yes
+from consilience.tables.spelling import (
+    GAPS,
+    MINUS_SIGNS,
+    WORDS_FOR_NONE,
+    as_text,
+    has_long_integers,
+    key_of,
+    no_and_yes,
+)
 from consilience.tables.timing import Timing, TimingReader
 
 # Numbers that instruments and surveys write for "no reading".
@@ -297,6 +305,10 @@ def _holds_words(column: Column, declared: "cs.Source | None", classes: Mapping[
     if len(column.texts) > 2 * len(classes) + len(GAPS) and declared is None:
         return False
     words = cells.vocabulary(column)
+    if has_long_integers(words) and (
+        words <= classes.keys() or isinstance(declared, cs.Category | cs.Answer | cs.Crowd)
+    ):
+        return True
     is_vote = words <= classes.keys() and any(isinstance(label, str) for label in classes.values())
     return is_vote or (isinstance(declared, cs.Category) and bool(cells.non_numbers(column).any()))
 

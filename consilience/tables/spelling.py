@@ -2,9 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 _SPREADSHEET_ERRORS = "#n/a #na #div/0! #value! #ref! #name? #num! #null! #spill! #calc!"
@@ -55,7 +57,22 @@ def name_key(name: Any) -> str:
 def as_text(column: pd.Series) -> pd.Series:
     if column.dtype.kind == "f":
         column = column.convert_dtypes()
-    return column.astype("string[pyarrow]").fillna("").str.strip()
+    text = column.astype("string[pyarrow]").fillna("").str.strip()
+    if column.dtype.type in (Decimal, np.object_):
+        scientific = text.str.fullmatch(r"-?[\d.]+E[+-]\d+").to_numpy(bool)
+        if scientific.any():
+            text[scientific] = [str(written_out(cell)) for cell in column[scientific]]
+    return text
+
+
+def written_out(cell: Any) -> Any:
+    """Write a decimal with all its digits and no exponent. Any other cell stays as it is."""
+    return f"{cell:f}" if isinstance(cell, Decimal) else cell
+
+
+def has_long_integers(keys: Iterable[Any]) -> bool:
+    """Tell whether any is a whole number of so many digits that a float may round it."""
+    return any(re.fullmatch(r"-?\d{16,}", str(key)) for key in keys)
 
 
 def no_and_yes(keys: Collection[str]) -> tuple[str, str] | None:

@@ -17,7 +17,14 @@ from consilience.tables.cells import Cells, Column
 from consilience.tables.columns import Layout, declared_layout, headers_of
 from consilience.tables.headers import find, is_id_name, require
 from consilience.tables.layouts import Request, read_rows
-from consilience.tables.spelling import MINUS_SIGNS, WORDS_FOR_NONE, WORDS_FOR_UNKNOWN, as_text, name_key
+from consilience.tables.spelling import (
+    MINUS_SIGNS,
+    WORDS_FOR_NONE,
+    WORDS_FOR_UNKNOWN,
+    as_text,
+    has_long_integers,
+    name_key,
+)
 from consilience.tables.timing import Timing, TimingReader
 
 if TYPE_CHECKING:
@@ -160,8 +167,8 @@ def _readings(fields: values.Fields, source: "cs.Source", classes: Mapping[str, 
     known, column, words = _known_values(source), values.vote_column(fields), None
     if known is not None and column is not None:
         # A source of the user's own may turn numbers into states with names.
-        takes_words = isinstance(source, cs.Category | cs.Answer | cs.Crowd) and any(
-            type(v) not in (int, float) for v in known
+        takes_words = isinstance(source, cs.Category | cs.Answer | cs.Crowd) and (
+            any(type(v) not in (int, float) for v in known) or has_long_integers(known)
         )
         if takes_words or cells.non_numbers(column.untyped).any():
             spellings = {cells.key(value): value for value in known}

@@ -51,7 +51,7 @@ def _flat_frame(table: Any, widths: dict[str, int], done: int) -> pd.DataFrame:
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name not in widths:
             names.append(name)
-            columns.append(column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column)
+            columns.append(column)
             continue
         lengths = compute.list_value_length(column).fill_null(0).to_numpy()
         if (odd := (lengths != 0) & (lengths != widths[name])).any():
@@ -62,8 +62,17 @@ def _flat_frame(table: Any, widths: dict[str, int], done: int) -> pd.DataFrame:
         values, starts = compute.list_flatten(column), np.cumsum(lengths) - lengths
         names += [f"{name}.#{at}" for at in range(widths[name])]
         columns += [values.take(pa.array(starts + at, mask=lengths == 0)) for at in range(widths[name])]
-    frame = pa.table(columns, names).to_pandas(integer_object_nulls=True)
+    frame = pa.table(columns, names).to_pandas(types_mapper=_exact_type)
     return frame.set_axis(pd.RangeIndex(done + 1, done + len(frame) + 1))
+
+
+def _exact_type(kind: Any) -> Any:
+    """Return a pandas type for integers and decimals that holds gaps, so that they are never rounded to floats."""
+    if pa.types.is_decimal(kind):
+        return pd.ArrowDtype(pa.decimal128(kind.precision, kind.scale) if kind.bit_width < 128 else kind)
+    if pa.types.is_integer(kind):
+        return pd.UInt64Dtype() if kind == pa.uint64() else pd.Int64Dtype()
+    return None
 
 
 def _name_rows(frame: pd.DataFrame, index: list[Any], position: int) -> None:
@@ -94,6 +103,12 @@ def read_netcdf(path: Path) -> Iterator[pd.DataFrame]:
                 variable.attrs["_FillValue"] = unset
     dataset = xr.decode_cf(raw).reset_coords()
     frame = table(dataset.drop_vars([name for name in dataset if not dataset[name].ndim]))
+    for name in frame.columns.intersection(list(raw.variables)):
+        # Decoding, or a join with gaps, makes floats of plain integers, and so rounds the large ones.
+        is_packed = raw[name].attrs.keys() & {"scale_factor", "add_offset", "_Unsigned"}
+        if raw[name].dtype.kind in "iu" and frame[name].dtype.kind in "fiu" and not is_packed:
+            whole = raw[name].to_numpy().astype(f"{raw[name].dtype.kind}8")
+            frame[name] = pd.arrays.IntegerArray(whole, frame[name].isna().to_numpy())
     if not isinstance(frame.index, pd.RangeIndex):
         frame = frame.rename_axis("id" if "id" not in frame else frame.index.name).reset_index()
     yield frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
