@@ -20,8 +20,9 @@ from consilience.commands.showing import load_trusting
 from consilience.commands.terminal import Terminal
 from consilience.core.files import protect
 from consilience.core.wording import counted, listing, require_choice
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import TELLING_ROWS
 from consilience.models.data.inputs import of_sources
+from consilience.models.data.provenance import require_same_reader
 from consilience.models.fusion import Fusion
 from consilience.tables.answers import NO_READING, Policy, answers
 from consilience.tables.layouts import Request
@@ -98,7 +99,7 @@ def _watched(fusion: Fusion, runs: Iterator[NewRows]) -> Iterator[NewRows]:
         # Whatever is wrong with the readings themselves has just been said.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             batch = fusion.model_.read(rows.X)
-            if batch.rows < CONSTANTS.telling_rows:
+            if batch.rows < TELLING_ROWS:
                 continue
             failing = fusion.summary(batch)["failing"].to_series()
         if failing.any():
@@ -121,7 +122,7 @@ def _of_images(
     # Only a reader from a file has settings of its own. The built-in names take theirs from the model.
     if reader is None or (":" not in str(images.read) and type(reader).__name__ == fusion.reader_.get("name")):
         reader = reader_of(fusion, models=images.models)
-    fusion.require_reader(reader.identity())
+    require_same_reader(fusion.reader_, reader.identity())
     manifest = read_manifest(request, reader.parts, usual_id=getattr(fusion, "table_", {}).get("id"))
     table, problems = read_images(reader, manifest.files.iloc[:, : len(reader.parts)], sketches, progress)
     if isinstance(reader, LeafReader | PlantReader):

@@ -157,7 +157,8 @@ class Fold:
             probability = np.zeros((len(self.test), len(classes)))
             probability[:, classes.get_indexer(model.classes_)] = model.predict_proba(table(X))
             return Answer.of(probability)
-        probability, order = model._engine.ranked(model.model_.read(X), len(classes))
+        with model.model_.read(X) as batch:
+            probability, order = model._engine.ranked(batch, len(classes))
         with_likelihood = likelihood and isinstance(model, BayesFusion)
         return Answer(probability, order, model.infer(X)["log_likelihood"].to_numpy() if with_likelihood else np.nan)
 

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-import consilience as cs
 from consilience.core.extras import needing
+from consilience.models.crowds.roster import crowd_names
+from consilience.models.data.inputs import group_headers
 from consilience.models.fusion import Fusion
-from consilience.models.inputs import group_headers
 
 
 def infer_lazily(fusion: Fusion, X: Any) -> Any:
@@ -52,7 +52,7 @@ def infer_lazily(fusion: Fusion, X: Any) -> Any:
 
 
 def _refuse_crowds(fusion: Fusion, headers: pd.Index) -> None:
-    crowds = [name for name, source in fusion.sources_.items() if isinstance(source, cs.Crowd)]
+    crowds = crowd_names(fusion.sources_)
     others = [name for name in fusion.sources_ if name not in crowds]
     if crowds and group_headers(headers, others).keys() - set(others):
         raise ValueError(
@@ -79,23 +79,11 @@ def _with_objects(fusion: Fusion, part: pd.DataFrame) -> pd.DataFrame:
     """Undo Dask's conversion of every column of objects to text, wherever a source was fitted on other values."""
     for name, fields in group_headers(part.columns, list(fusion.sources_)).items():
         for field, position in fields.items():
-            if isinstance(part.dtypes.iloc[position], pd.StringDtype):
-                known = _known_values(fusion.sources_.get(name), field)
+            if name in fusion.sources_ and isinstance(part.dtypes.iloc[position], pd.StringDtype):
+                known = fusion.sources_[name].example_values(field)
                 if not all(isinstance(value, str) for value in known):
                     part.isetitem(position, _objects(part.iloc[:, position], known))
     return part
-
-
-def _known_values(source: Any, field: Any) -> Sequence[Any]:
-    """Return values like those on which this field of a source was fitted, or none if that is not known."""
-    if isinstance(source, cs.Answer):
-        return source.answers_.values_ if str(field).lower() == "answer" else [0.0]
-    if isinstance(source, cs.Category):
-        return source.values_
-    if isinstance(source, cs.Features) and (form := source.trained_.form) is not None:
-        examples = dict(zip(map(str, form.fields or [None]), form.example, strict=False))
-        return [examples.get(str(field), "")]
-    return [0.0] if isinstance(source, cs.Measurement | cs.Scores | cs.Features) else []
 
 
 def _objects(column: pd.Series, known: Sequence[Any]) -> pd.Series:

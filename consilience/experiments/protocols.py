@@ -94,7 +94,7 @@ def with_published_levels(
         if caps:
             raise ValueError("Both sources and caps are given. Put each cap in its source: Measurement.published(cap).")
         return study
-    caps, measured = caps or {}, [name for name, source in study.sources.items() if isinstance(source, Measurement)]
+    caps, measured = caps or {}, [name for name, source in study.sources.items() if source.ordered]
     require_known(caps, measured, noun="measurement", where="caps")
     published = {
         name: Measurement.published(caps[name]) if name in caps else Measurement.published() for name in measured
@@ -171,7 +171,7 @@ def coquin(
 
 def _scored_half(study: Study, seed: int, *, forests: bool) -> Study:
     """Train the classifiers on half of the rows, and return the other half with their scores for its features."""
-    trained = [name for name, source in study.sources.items() if isinstance(source, Features)]
+    trained = [name for name, source in study.sources.items() if source.needs_labels]
     if not trained:
         return study
     if forests:

@@ -16,12 +16,11 @@ from consilience.core.wording import require_count, require_known, show
 from consilience.inference.graph import Graph
 from consilience.inference.tempering import Normalisation
 from consilience.models.analysis.intervals import intervals
-from consilience.models.constants import CONSTANTS
 from consilience.models.crowds.predictive import predictive_check
 from consilience.models.crowds.rates import DIMENSIONS
 from consilience.models.crowds.roster import rater_sources
 from consilience.models.data.labels import encode_labels, read_labels
-from consilience.models.data.settings import Settings, by_source, read_shares
+from consilience.models.data.settings import ROBUSTNESS, Settings, by_source, read_shares
 from consilience.models.engines.base import Engine
 from consilience.models.engines.bayes import BayesEngine, Evidence
 from consilience.models.engines.overrides import Overrides
@@ -108,7 +107,7 @@ class BayesFusion(Fusion):
         nu: Any = "learn",
         fault_rate: Any = "learn",
         calibrate: bool = True,
-        robustness: float = CONSTANTS.robustness,
+        robustness: float = ROBUSTNESS,
         joint: bool = True,
         random_state: Any = 0,
     ) -> None:

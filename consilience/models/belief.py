@@ -12,8 +12,7 @@ from consilience.core.wording import require_choice
 from consilience.evidence.chains import Approximation
 from consilience.evidence.construction import Construction
 from consilience.evidence.pipeline import DEFAULT_BUDGET, CustomRule, Pipeline, plan
-from consilience.models.constants import CONSTANTS
-from consilience.models.data.settings import Settings
+from consilience.models.data.settings import ROBUSTNESS, Settings
 from consilience.models.engines.belief import BeliefEngine
 from consilience.models.fusion import Fusion
 from consilience.models.learning.corrections import learn_belief_rule
@@ -140,7 +139,7 @@ class BeliefFusion(Fusion):
             nu=learned if self.calibrate else np.ones(len(names)),
             fault_rate=learned if by_row or self.calibrate else np.zeros(len(names)),
             calibrate=bool(self.calibrate),
-            robustness=CONSTANTS.robustness * by_row,
+            robustness=ROBUSTNESS * by_row,
             order=np.argsort(np.argsort(names)),
             seed=seed,
         )

@@ -11,7 +11,7 @@ from consilience.core.arguments import read_weights
 from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.wording import show
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS, FEW_SHARE, NOTABLE_SHARE, TELLING_ROWS
 from consilience.models.data.inputs import all_readings, read_sources
 from consilience.models.data.labels import encode_labels, read_classes, read_groups, read_labels, sorted_classes
 from consilience.models.data.long_form import require_labels_by_item
@@ -101,10 +101,10 @@ def _merged_copies(readings: list[Readings], rich: Booleans, labels: Integers, w
     hashes = pd.util.hash_pandas_object(pd.DataFrame(dict(enumerate(map(Readings.hashes, readings)))), index=False)
     _, first, group, sizes = np.unique(hashes.to_numpy(), True, True, True)
     rows = np.arange(len(labels))
-    original = np.where(rich & (sizes[group] <= CONSTANTS.ample_rows), first[group], rows)
+    original = np.where(rich & (sizes[group] <= AMPLE_ROWS), first[group], rows)
     repeats, alike = original != rows, labels[original] == labels
-    few = len(first) < max(CONSTANTS.distinct_share * len(rows), CONSTANTS.telling_rows)
-    if few or not repeats.any() or alike[repeats].mean() < CONSTANTS.copied_label_share:
+    few = len(first) < max(NOTABLE_SHARE * len(rows), TELLING_ROWS)
+    if few or not repeats.any() or alike[repeats].mean() < 1 - FEW_SHARE:
         return weights
     merged = np.bincount(np.where(alike, original, rows), weights, len(rows))
     return merged * (np.count_nonzero(merged) / np.count_nonzero(weights))

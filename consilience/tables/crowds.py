@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 import pandas as pd
 
 import consilience as cs
+from consilience.models.crowds.roster import crowd_names
 from consilience.models.data.long_form import by_item
 from consilience.tables.cells import Cells, Column
 from consilience.tables.spelling import as_text, key_of
@@ -34,10 +35,6 @@ def are_votes(answers: pd.DataFrame, labels: pd.Series | None, declared: Collect
         return False
     known = set() if labels is None else set(as_text(labels).drop_duplicates().map(key_of)) - {""}
     return not known or bool(given["answer"].isin(known).any())
-
-
-def crowd_names(sources: Mapping[str, "cs.Source"]) -> list[str]:
-    return [name for name, source in sources.items() if isinstance(source, cs.Crowd)]
 
 
 def renamed(crowds: Mapping[str, pd.DataFrame], sources: Mapping[str, "cs.Source"]) -> dict[str, pd.DataFrame]:

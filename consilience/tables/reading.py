@@ -298,7 +298,7 @@ def _sources(
 
 
 def _holds_words(column: Column, declared: "cs.Source | None", classes: Mapping[str, Any], cells: Cells) -> bool:
-    if isinstance(declared, cs.Measurement | cs.Scores | cs.Features):
+    if declared is not None and declared.numeric:
         return False
     if not cells.is_numeric(column) or cells.gaps(column).all():
         return True
@@ -310,7 +310,7 @@ def _holds_words(column: Column, declared: "cs.Source | None", classes: Mapping[
     ):
         return True
     is_vote = words <= classes.keys() and any(isinstance(label, str) for label in classes.values())
-    return is_vote or (isinstance(declared, cs.Category) and bool(cells.non_numbers(column).any()))
+    return is_vote or (declared is not None and declared.exact_states and bool(cells.non_numbers(column).any()))
 
 
 def _warn_of_placeholders(name: str, numbers: Any) -> None:

@@ -12,6 +12,7 @@ import pandas as pd
 import consilience as cs
 from consilience.core.numerics import Booleans
 from consilience.core.wording import listing, require_known
+from consilience.models.crowds.roster import crowd_names
 from consilience.tables import crowds, strays, values
 from consilience.tables.cells import Cells, Column
 from consilience.tables.columns import Layout, declared_layout, headers_of
@@ -46,7 +47,7 @@ def read_new(request: Request, fusion: "Fusion", carry: Sequence[str] = ()) -> I
     notes = getattr(fusion, "table_", {})
     missing, case = (*request.dialect.missing, *notes.get("missing", ())), request.dialect.case or notes.get("case")
     request = replace(request, dialect=replace(request.dialect, missing=missing, case=case))
-    if crowds.crowd_names(fusion.sources_):
+    if crowd_names(fusion.sources_):
         request = replace(request, crowds={}, is_crowd=lambda *_: True)
     cells, layout = request.cells(request.dialect), Layout()
     classes = {cells.key(label): label for label in fusion.classes_.tolist()}
@@ -116,7 +117,7 @@ def _arrangement(
 def _check_names(unknown: list[str], given: list[str], fusion: "Fusion", cells: Cells) -> None:
     absent = [name for name in fusion.sources_ if name not in given]
     require_known(given, fusion.sources_, noun="source", where="A long table's file")
-    if not given and crowds.crowd_names(fusion.sources_):
+    if not given and crowd_names(fusion.sources_):
         raise ValueError("This model takes one answer a row. Name the columns with --long ITEM,RATER,ANSWER.")
     if not given or (absent and unknown):
         raise ValueError(
@@ -157,17 +158,14 @@ def _strays(
 
 def _known_values(source: "cs.Source") -> Sequence[Any] | None:
     """Return the values that a source knows, or None if it takes any number."""
-    source = source.answers_ if isinstance(source, cs.Answer) else source
-    if isinstance(source, cs.Category | cs.Crowd):
-        return source.values_
-    return None if source.ordered else source.states_
+    return source.known_values() or (None if source.ordered else source.states_)
 
 
 def _readings(fields: values.Fields, source: "cs.Source", classes: Mapping[str, Any], cells: Cells) -> Any:
     known, column, words = _known_values(source), values.vote_column(fields), None
     if known is not None and column is not None:
         # A source of the user's own may turn numbers into states with names.
-        takes_words = isinstance(source, cs.Category | cs.Answer | cs.Crowd) and (
+        takes_words = source.known_values() is not None and (
             any(type(v) not in (int, float) for v in known) or has_long_integers(known)
         )
         if takes_words or cells.non_numbers(column.untyped).any():

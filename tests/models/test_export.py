@@ -133,7 +133,8 @@ def test_readings_that_python_would_refuse_are_missing(tmp_path):
 
 def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
     class Own(cs.Category):
-        pass
+        def report(self, readings):
+            return super().report(readings)
 
     X, y = forest(100)
     answers = pd.DataFrame({"item": np.repeat(np.arange(100), 3), "rater": list("abc") * 100})
@@ -141,7 +142,7 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
     stamps = {"stamp": 1.7e9 + X["height"]}
     for fusion, message in [
         (cs.BeliefFusion().fit(X, y), "BeliefFusion cannot be exported. Fit a BayesFusion"),
-        (cs.BayesFusion(four_kinds() | {"ranger": Own()}).fit(X, y), "'ranger'.*your own kind"),
+        (cs.BayesFusion(four_kinds() | {"ranger": Own()}).fit(X, y), "'ranger'.*no report_array"),
         (cs.BayesFusion(four_kinds() | {"margin": cs.Features(LogisticRegression())}).fit(X, y), "'margin'.*as Scores"),
         (cs.BayesFusion({"crowd": cs.Crowd()}).fit({"crowd": answers}), "'crowd'.*a Crowd"),
         (cs.BayesFusion().fit({"fault": X["height"]}, y), "'fault'.*Rename"),

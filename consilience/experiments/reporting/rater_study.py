@@ -10,8 +10,7 @@ import xarray as xr
 from consilience.core.numerics import Floats
 from consilience.models.bayes import BayesFusion
 from consilience.models.crowds.predictive import statistics
-from consilience.models.crowds.roster import rater_answers
-from consilience.models.crowds.source import Crowd
+from consilience.models.crowds.roster import err_together, rater_answers
 
 GUESSING, CONTRARY, FEW = "guessing", "mostly wrong", "few answers"
 ANOTHER, EXPERT = "another answer", "an expert"
@@ -35,8 +34,7 @@ class RaterStudy:
 
     @cached_property
     def err_together(self) -> bool:
-        crowds = [source for source in self.fusion.sources_.values() if isinstance(source, Crowd)]
-        return any(c.correlation_ for c in crowds) or any(p.nu < 1 for p in self.fusion.training_.priors.values())
+        return err_together(self.fusion.model_, self.fusion.training_)
 
     @cached_property
     def agreement(self) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
 from consilience.core.numerics import Array, Floats, Integers
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import NOTABLE_SHARE, STRONG_EVIDENCE
 from consilience.models.trust.messages import Messages
 from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Reports
@@ -74,7 +74,7 @@ def changes(parameters: Parameters, old: Reports, new: Reports) -> dict[str, Arr
     old = replace(old, present=old.present & new.present[:, rng.integers(new.present.shape[1], size=rows)])
     old = _in_the_mix_of(new, old, parameters)
     (usual, usual_error), (now, error) = _disagreement(parameters, old), _disagreement(parameters, new)
-    noise, missing = CONSTANTS.failing_errors * np.hypot(error, usual_error), 1 - new.present.mean(axis=1)
+    noise, missing = STRONG_EVIDENCE * np.hypot(error, usual_error), 1 - new.present.mean(axis=1)
     seen, rises = ~np.isnan(now - usual), np.zeros((sources, sources))
     if not (np.abs(now - usual) > noise).any():
         return {"missing": missing, "new_faults": np.where(seen, 0, np.nan), "failing": np.zeros(sources, dtype=bool)}
@@ -86,7 +86,7 @@ def changes(parameters: Parameters, old: Reports, new: Reports) -> dict[str, Arr
     system = np.vstack([rises * seen[:, None], _RIDGE * np.diag(self_rise) + 1e-6 * np.eye(sources)])
     shares = np.minimum(nnls(system, np.append(np.nan_to_num(now - usual), np.zeros(sources)))[0], 1)
     shares = np.where(seen, shares, np.nan)
-    failing = (shares > CONSTANTS.failing_share) & (shares * self_rise > noise)
+    failing = (shares > NOTABLE_SHARE) & (shares * self_rise > noise)
     return {"missing": missing, "new_faults": shares, "failing": failing}
 
 

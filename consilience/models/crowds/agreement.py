@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats, Integers
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS
 from consilience.models.crowds.answers import Answers, find_rules
 from consilience.models.crowds.constants import MAJORITY_ANSWERS
 from consilience.models.crowds.panel import Panel, prevalence_of
@@ -51,7 +51,7 @@ class Study:
         """The items' weights in the tables. Agreement can mislead, so it fades as the raters' labels become ample."""
         given, labelled = self.answers.given(self.weights), self.labels >= 0
         seen = given @ self.answers.given(self.weights * labelled) / given.sum() if given.any() else labelled.sum()
-        fade = min(1, CONSTANTS.ample_rows / 2 * self.answers.classes / max(seen, 1)) ** 2
+        fade = min(1, AMPLE_ROWS / 2 * self.answers.classes / max(seen, 1)) ** 2
         return np.where(labelled, self.weights, self.weights * fade)
 
     @cached_property

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from consilience.core.numerics import Booleans, Floats
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS, USUAL_FAULT_RATE
 from consilience.models.crowds.agreement import Study, agree
 from consilience.models.crowds.answers import Answers
 from consilience.models.crowds.constants import LIKENESS, UNSEEN_SHARING
@@ -98,7 +98,7 @@ def _of_one_crowd(crowd: Crowd, report: Report, study: Study) -> Consensus:
         beliefs=beliefs,
         weighted=beliefs * weights[:, None],
         class_counts=weights.sum() * crowd.prevalence_,
-        fault_rate=np.array([CONSTANTS.usual_fault_rate]),
+        fault_rate=np.array([USUAL_FAULT_RATE]),
         priors={},
     )
 
@@ -126,7 +126,7 @@ class OtherSources:
         }
         # A crowd's errors are already in its raters' tables.
         self._is_crowd = np.array([isinstance(source, Crowd) for source in sources])
-        self.fault_rate = np.where(self._is_crowd, CONSTANTS.usual_fault_rate, 0.2)
+        self.fault_rate = np.where(self._is_crowd, USUAL_FAULT_RATE, 0.2)
 
     def start(self, rows: int) -> Floats:
         """Return the (rows, classes) votes and scores as they stand, each of which counts as one vote."""
@@ -137,7 +137,7 @@ class OtherSources:
         return votes
 
     def __call__(self, weighted: Floats) -> Floats:
-        logits, prior_rows = np.zeros_like(weighted), CONSTANTS.usual_fault_rows
+        logits, prior_rows = np.zeros_like(weighted), AMPLE_ROWS
         for at, heard in self._heard.items():
             if at in self._priors:
                 prior, report = self._priors[at], self._reports[at]
@@ -148,7 +148,7 @@ class OtherSources:
             else:
                 rate = self.fault_rate[at]
                 message = (1 - rate) * self._ratios[at] + rate
-                faults = (weighted[heard] * rate / message).sum() + prior_rows * CONSTANTS.usual_fault_rate
+                faults = (weighted[heard] * rate / message).sum() + prior_rows * USUAL_FAULT_RATE
                 self.fault_rate[at] = rate if self._is_crowd[at] else faults / (weighted[heard].sum() + prior_rows)
             logits[heard] += self._nu[at] * np.log(message)
         return logits

@@ -1,5 +1,6 @@
 """Number the raters of a fusion, in its crowds and its columns of votes, and list their answers."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from consilience.models.crowds.source import Crowd
 from consilience.models.data.inputs import all_readings
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
+from consilience.models.sources.base import Source
 
 
 def rater_sources(model: FittedModel, state: TrainingState) -> dict[int, range]:
@@ -53,3 +55,13 @@ def known_of_raters(model: FittedModel, state: TrainingState, raters: int) -> Fl
         elif (table := source.known_table(model.classes)) is not None:
             known[places.start] = by_answer(table, state.priors[at])
     return known
+
+
+def crowd_names(sources: Mapping[str, Source]) -> list[str]:
+    return [name for name, source in sources.items() if isinstance(source, Crowd)]
+
+
+def err_together(model: FittedModel, state: TrainingState) -> bool:
+    """Tell whether the raters' errors were found to be correlated."""
+    crowds = [source for source in model.sources.values() if isinstance(source, Crowd)]
+    return any(crowd.correlation_ for crowd in crowds) or any(prior.nu < 1 for prior in state.priors.values())

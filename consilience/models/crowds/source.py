@@ -104,7 +104,7 @@ class Crowd(Source):
 
     def _numbered(self, readings: Readings, item: Integers, raters: Coded, values: Coded) -> Answers:
         answer, rater = values.positions(self._classes), raters.positions_however_spelt(self.raters_)
-        if (unknown := values.positions(np.array(self.values_, dtype=object)) < 0).any():
+        if (unknown := values.positions(np.array(self.known_values(), dtype=object)) < 0).any():
             rows = np.isin(np.arange(len(readings.values)), item[unknown])
             readings.note(rows, _NO_CLASS, pd.unique(values.values()[unknown])[:100].tolist())
         new, newcomers = pd.factorize(raters.codes[rater < 0])
@@ -155,9 +155,8 @@ class Crowd(Source):
     def reports_held_out(self) -> bool:
         return True
 
-    @property
-    def values_(self) -> list[Any]:
-        """The answers that it knows: the classes, and any abstentions."""
+    def known_values(self) -> list[Any]:
+        """Return the answers that it knows: the classes, and any abstentions."""
         return [*self._classes.tolist(), *self._abstentions]
 
     def known_table(self, classes: Array) -> None:

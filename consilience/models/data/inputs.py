@@ -85,6 +85,10 @@ def as_one_row(record: Any) -> Any:
     return record if isinstance(record, pd.DataFrame) else [dict(record.items())]
 
 
+def no_readings(index: pd.Index) -> Batch:
+    return Batch({}, len(index), Ledger("Source", index))
+
+
 def all_readings(batch: Batch, names: Sequence[str]) -> dict[str, Readings]:
     """Read each source whole. One that is absent is NaN throughout."""
     absent = np.full(batch.rows, np.nan)

@@ -13,6 +13,9 @@ from consilience.core.numerics import Floats, Integers
 from consilience.core.records import stored
 from consilience.core.wording import listing, require_known, show
 
+#: The default of `robustness`.
+ROBUSTNESS = 0.5
+
 
 @stored(nu="sources", fault_rate="sources", order="sources <sources")
 @dataclass(frozen=True, kw_only=True)

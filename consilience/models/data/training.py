@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Final
 
 import numpy as np
 
 from consilience.core.numerics import Array, Booleans, Floats, Integers
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS
+
+FOLDS: Final = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +52,9 @@ class Training:
         if self.groups is None:
             # Unlike StratifiedKFold, dealing the rows out works however few a class has.
             shuffled = np.random.default_rng(self.seed).permutation(len(rows))
-            return np.argsort(shuffled[np.argsort(self.labels[rows][shuffled], kind="stable")]) % CONSTANTS.folds
+            return np.argsort(shuffled[np.argsort(self.labels[rows][shuffled], kind="stable")]) % FOLDS
         _, group, sizes = np.unique(self.groups[rows], return_inverse=True, return_counts=True)
-        loads, fold_of = np.zeros(CONSTANTS.folds), np.empty(len(sizes), dtype=int)
+        loads, fold_of = np.zeros(FOLDS), np.empty(len(sizes), dtype=int)
         for largest in np.argsort(-sizes, kind="stable"):
             fold_of[largest] = loads.argmin()
             loads[fold_of[largest]] += sizes[largest]
@@ -71,10 +74,11 @@ def shares_of(counts: Floats, *, shrink: bool) -> Floats:
     Every classifier's report is divided by these shares, which multiplies their noise. With `shrink`, a small sample's
     shares are drawn towards equal ones by as much of their spread as chance would explain (James and Stein).
     """
-    total, classes, ample = counts.sum(), len(counts), CONSTANTS.ample_rows * len(counts)
+    total, classes, ample = counts.sum(), len(counts), AMPLE_ROWS * len(counts)
     if total == 0:
         return np.full(classes, 1 / classes)
-    shares = np.where(counts > 0, counts, min(CONSTANTS.unseen_class_rows, counts[counts > 0].min()))
+    # A class that a source names but no label shows counts as one row, so that it stays possible.
+    shares = np.where(counts > 0, counts, min(1, counts[counts > 0].min()))
     shares /= shares.sum()
     if shrink and total < ample:
         spread, chance = ((counts / total - 1 / classes) ** 2).sum(), (1 - 1 / classes) / total

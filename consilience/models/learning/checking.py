@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Final
 
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats
 from consilience.core.wording import show
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import TELLING_ROWS
 from consilience.models.learning.significance import wins
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
@@ -15,6 +16,9 @@ from consilience.models.trust.explanation import Sent, doubt, explain
 from consilience.models.trust.messages import Messages
 from consilience.models.trust.parameters import Parameters, Trust
 from consilience.models.trust.reports import Reports
+
+#: The share of training rows in which `suspect` may name a source, which leaves room for new rows to differ.
+FALSE_ALARMS: Final = 0.035
 
 # An exponent that leaves a source heard, but without a say.
 _FAINT = 1e-3
@@ -73,7 +77,7 @@ def knows_nothing(parameters: Parameters, reports: Reports) -> bool:
     gains = -np.log(shares)[reports.labels] - Messages(replace(parameters, prior=shares), reports).losses(
         reports.present
     )
-    enough = len(gains) >= CONSTANTS.telling_rows and np.ptp(reports.labels) > 0
+    enough = len(gains) >= TELLING_ROWS and np.ptp(reports.labels) > 0
     return bool(enough) and not wins(gains, reports.weights)
 
 
@@ -82,8 +86,8 @@ def copies_the_label(reports: Reports) -> Booleans:
     truth = reports.labels[:, None] == np.arange(reports.probabilities.shape[2])
     right = reports.present & (reports.probabilities.argmax(axis=2) == reports.labels)
     heard, right = reports.present @ truth.astype(float), right @ truth.astype(float)
-    varied = heard.sum(axis=1) - heard.max(axis=1) >= CONSTANTS.telling_rows / 5
-    return (right >= 0.999 * heard).all(axis=1) & (heard.sum(axis=1) >= CONSTANTS.telling_rows) & varied
+    varied = heard.sum(axis=1) - heard.max(axis=1) >= TELLING_ROWS / 5
+    return (right >= 0.999 * heard).all(axis=1) & (heard.sum(axis=1) >= TELLING_ROWS) & varied
 
 
 def alarm_levels(parameters: Parameters, reports: Reports) -> Floats:
@@ -93,7 +97,7 @@ def alarm_levels(parameters: Parameters, reports: Reports) -> Floats:
     unranked = np.zeros(nu.shape[1], np.intp)
     doubts = doubt(explain(sent, parameters.trust, unranked, unranked)[2], parameters.trust)
     weights = np.broadcast_to(reports.weights[:, None], doubts.shape)
-    level = 1 - CONSTANTS.false_alarms / len(nu)
+    level = 1 - FALSE_ALARMS / len(nu)
     return np.maximum(
         np.quantile(doubts, level, axis=0, weights=weights, method="inverted_cdf"), parameters.trust.alarm
     )

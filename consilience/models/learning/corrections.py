@@ -1,7 +1,7 @@
 """Fit the corrections of the belief engine to labelled, held-out rows."""
 
 from dataclasses import replace
-from typing import Literal, get_args
+from typing import Final, Literal, get_args
 
 import numpy as np
 from scipy.optimize import minimize, minimize_scalar
@@ -11,12 +11,16 @@ from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.evidence.estimation import Confusion, Kind, corrected_contours, least_squares
 from consilience.evidence.pipeline import Pipeline
 from consilience.evidence.sets import rounded
-from consilience.models.constants import CONSTANTS
+from consilience.models.learning.failures import DROPOUT_SHARE
 from consilience.models.learning.significance import wins
+from consilience.models.learning.trust import BIAS_SD, SHARPNESS_SD
 from consilience.models.trust.corrections import BeliefRule, Correction, contours_of
 from consilience.models.trust.messages import LEAST_MESSAGE, Messages
 from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Reports, States
+
+#: How much more the masses' ranking counts than their probabilities.
+RANKING_WEIGHT: Final = 8.0
 
 # The rule is run a dozen times in fit, on as many rows as make about this much work, within these bounds.
 _TRIAL_WORK, _TRIAL_ROWS = 2_000_000, (200, 2000)
@@ -49,10 +53,10 @@ def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
     weights = (
         reports.weights / reports.weights.mean() * (parameters.prior / parameters.trust.class_shares)[reports.labels]
     )
-    weights = np.append(weights, weights * CONSTANTS.dropout_share) * (heard > 1)
+    weights = np.append(weights, weights * DROPOUT_SHARE) * (heard > 1)
     logs, truth = np.log(pignistic + LEAST_MESSAGE), np.eye(pignistic.shape[1])[labels]
     company = np.log(np.maximum(heard, 1) / 2)
-    spreads = np.append([1.0, 0.5], np.full(pignistic.shape[1], CONSTANTS.alone_bias))
+    spreads = np.append([1.0, 0.5], np.full(pignistic.shape[1], BIAS_SD))
 
     def loss(x: Floats, spreads: Floats) -> tuple[float, Floats]:
         probability = replace(rule, calibration=x * spreads).calibrated(pignistic, heard)
@@ -128,7 +132,7 @@ def _sharpened(rule: BeliefRule, messages: Messages) -> BeliefRule:
     def loss(log_sharpness: float) -> float:
         fused = replace(rule, sharpness=float(np.exp(log_sharpness))).fused(messages, reports.present)
         best = min(brier(softmax(power * np.log(fused + LEAST_MESSAGE), axis=1)) for power in _POWERS)
-        return brier(fused) + CONSTANTS.ranking_weight * best + (log_sharpness / CONSTANTS.mass_sharpness) ** 2 / 2
+        return brier(fused) + RANKING_WEIGHT * best + (log_sharpness / SHARPNESS_SD) ** 2 / 2
 
     return replace(rule, sharpness=float(np.exp(minimize_scalar(loss, bounds=(-2, 3), options={"xatol": 0.03}).x)))
 

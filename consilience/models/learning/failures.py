@@ -1,12 +1,20 @@
 """The one simulator of failures: copies of the held-out rows, in which some sources fail or go missing."""
 
 from dataclasses import dataclass
+from typing import Final
 
 import numpy as np
 
 from consilience.core.numerics import MISSING, Booleans, Floats, Integers
-from consilience.models.constants import CONSTANTS
 from consilience.models.trust.reports import Reports
+
+#: Few rows are copied until there are this many, within these bounds, so that the luck of the draw matters little.
+SIMULATED_ROWS: Final = 4000
+SIMULATED_COPIES: Final = 2, 20
+#: The weight of rows with sources left out, from which the exponents for few sources are learned.
+DROPOUT_SHARE: Final = 0.1
+#: The share of a classifier's failures in which it is wholly certain of the other row's class.
+CERTAIN_SHARE: Final = 0.2
 
 
 @dataclass(frozen=True)
@@ -74,8 +82,8 @@ def simulate(
     Rows with one source are left out: nothing is fused.
     """
     real, simulator = real_rows(reports), Simulator(reports, order, rng)
-    copies = int(np.clip(CONSTANTS.simulated_rows // max(len(real.labels), 1), *CONSTANTS.simulated_copies))
-    dropout, certain = CONSTANTS.dropout_share, CONSTANTS.certain_share * is_classifier[:, None]
+    copies = int(np.clip(SIMULATED_ROWS // max(len(real.labels), 1), *SIMULATED_COPIES))
+    dropout, certain = DROPOUT_SHARE, CERTAIN_SHARE * is_classifier[:, None]
     parts = [(real.donors, (1 - robustness) * (1 - dropout))]
     parts += [(simulator.dropped(real.donors), dropout / (copies // 2)) for _ in range(copies // 2)]
     for _ in range(copies if robustness else 0):

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import Final
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from consilience.core.numerics import Array, Floats
 from consilience.core.wording import listing
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import USUAL_FAULT_RATE
 from consilience.models.data.settings import Settings
 from consilience.models.data.training import Training
 from consilience.models.learning.checking import alarm_levels, better_source, following
@@ -23,6 +24,9 @@ from consilience.models.sources.problem import Problem, require_within_limits
 from consilience.models.sources.tables import TablePrior
 from consilience.models.trust.parameters import HeldOut, Parameters, Term, Trust
 from consilience.models.trust.reports import Report, Reports, report_of
+
+#: If one source beats the fusion, `robustness` is first multiplied by this.
+FALLBACK_ROBUSTNESS: Final = 0.1
 
 
 def fit_sources(problem: Problem) -> dict[str, Report]:
@@ -51,7 +55,7 @@ def counted_state(problem: Problem, reports: Mapping[str, Report], settings: Set
         priors=priors,
         settings=settings,
         class_shares=training.class_shares,
-        expected_faults=np.full(len(sources), CONSTANTS.usual_fault_rate),
+        expected_faults=np.full(len(sources), USUAL_FAULT_RATE),
     )
 
 
@@ -122,7 +126,7 @@ def _checked(parameters: Parameters, kept: Reports, settings: Settings, plain: T
     """While one source clearly beats the fusion, fall back: expect fewer failures, and then follow that source."""
     if better_source(parameters, kept.labelled()) is None:
         return parameters
-    calmer = replace(settings, robustness=settings.robustness * CONSTANTS.fallback_robustness)
+    calmer = replace(settings, robustness=settings.robustness * FALLBACK_ROBUSTNESS)
     parameters = replace(parameters, trust=learn_trust(kept, calmer, plain), terms=())
     best = better_source(parameters, kept.labelled())
     return parameters if best is None else replace(parameters, trust=following(parameters.trust, best))

@@ -1,13 +1,19 @@
 """Find the sources that repeat each other, from the correlation of their errors."""
 
 from dataclasses import replace
+from typing import Final
 
 import numpy as np
 
 from consilience.core.numerics import Floats
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import STRONG_EVIDENCE
 from consilience.models.trust.parameters import Trust
 from consilience.models.trust.reports import Reports
+
+#: Each source keeps its closest few others, so that the exponents cost no more than the messages. Correlations that
+#: are too weak to see are taken to add up to the second number.
+CLOSEST_SOURCES: Final = 16
+UNSEEN_OVERLAP: Final = 0.2
 
 
 def error_correlations(reports: Reports) -> Floats:
@@ -29,15 +35,15 @@ def error_correlations(reports: Reports) -> Floats:
     scale = np.sqrt(variances * variances.T)
     correlations = np.divide(flat @ flat.T, scale, out=np.zeros_like(scale), where=scale > 1e-12)
     np.fill_diagonal(correlations, 0)
-    return np.where(correlations * np.sqrt(present @ present.T) > CONSTANTS.overlap_errors, correlations, 0)
+    return np.where(correlations * np.sqrt(present @ present.T) > STRONG_EVIDENCE, correlations, 0)
 
 
 def with_overlap(trust: Trust, correlations: Floats) -> Trust:
     """Keep each source's closest others. What is cut joins the spread."""
     order = np.argsort(-correlations, axis=1, kind="stable")
-    ranked, most = np.take_along_axis(correlations, order, axis=1), CONSTANTS.closest_sources
+    ranked, most = np.take_along_axis(correlations, order, axis=1), CLOSEST_SOURCES
     # Sources that tie at the cut all go, so that the order of declaration changes nothing.
     kept = ranked > (ranked[:, most : most + 1] if len(ranked) > most else 0)
     width = max(kept.sum(axis=1).max(), 1)
-    overlap = (ranked * kept)[:, :width] / (correlations.sum(axis=1, keepdims=True) + CONSTANTS.unseen_overlap)
+    overlap = (ranked * kept)[:, :width] / (correlations.sum(axis=1, keepdims=True) + UNSEEN_OVERLAP)
     return replace(trust, overlap_with=order[:, :width].copy(), overlap=overlap, overlap_spread=1 - overlap.sum(axis=1))

@@ -3,16 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from typing import Self
+from typing import Final, Self
 
 import numpy as np
 
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.records import stored
-from consilience.models.constants import CONSTANTS
 from consilience.models.data.training import Training
 from consilience.models.sources.tables import TablePrior
 from consilience.models.trust.reports import Report, States
+
+#: The kept rows hold about this many (row, source, class) cells, within these bounds, which limits learning's time.
+KEPT_CELLS: Final = 1_500_000
+KEPT_ROWS: Final = 500, 10_000
 
 
 @stored(
@@ -86,13 +89,16 @@ class TrainingRows:
         return replace(self, counts={source: counts * keep for source, counts in self.counts.items()}, **scaled)
 
     def forgetting(self, stale: Booleans, classes: Booleans) -> Self:
-        """Forget what the `stale` sources reported in rows of some `classes`. The other sources keep those rows."""
+        """Forget what the `stale` sources reported in rows of some `classes`. The other sources keep those rows.
+
+        The counts of each such class shrink to one row.
+        """
         rows, counts, reports = (self.labels < 0) | classes[self.labels], dict(self.counts), list(self.reports)
         for source in np.flatnonzero(stale).tolist():
             reports[source] = reports[source].without(rows)
             if source in counts:
-                totals = np.maximum(counts[source].sum(axis=1, keepdims=True), CONSTANTS.stale_rows)
-                counts[source] = counts[source] * np.where(classes[:, None], CONSTANTS.stale_rows / totals, 1)
+                totals = np.maximum(counts[source].sum(axis=1, keepdims=True), 1)
+                counts[source] = counts[source] * np.where(classes[:, None], 1 / totals, 1)
         forgotten = replace(self, counts=counts, reports=tuple(reports))
         return forgotten.take(np.any([report.present for report in reports], axis=0))
 
@@ -109,7 +115,7 @@ class TrainingRows:
 
 
 def most_kept(sources: int, classes: int) -> int:
-    return int(np.clip(CONSTANTS.kept_cells // (sources * classes), *CONSTANTS.kept_rows))
+    return int(np.clip(KEPT_CELLS // (sources * classes), *KEPT_ROWS))
 
 
 def count_rows(reports: Sequence[Report], priors: dict[int, TablePrior], training: Training) -> TrainingRows:

@@ -3,13 +3,13 @@
 import numpy as np
 
 from consilience.core.numerics import Array, Floats, Integers
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import CLEAR_GAIN
 
 
 def wins(
     gains: Array,
     weights: Floats,
-    bar: float = CONSTANTS.clear_gain,
+    bar: float | None = None,
     *,
     margin: float = 0.0,
     blocks: Integers | None = None,
@@ -25,4 +25,4 @@ def wins(
     mean = np.average(gains, weights=weights)
     deviations = weights * (gains - mean) / weights.sum()
     error = np.hypot(np.linalg.norm(deviations if blocks is None else np.bincount(blocks, deviations)), baseline_error)
-    return bool(mean > bar * max(error, 1e-9) and (not margin or mean > margin))
+    return bool(mean > (CLEAR_GAIN if bar is None else bar) * max(error, 1e-9) and (not margin or mean > margin))

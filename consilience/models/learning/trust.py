@@ -1,15 +1,16 @@
 """Learn a `Trust` from labelled, held-out reports: first each source alone, then all of them together."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import fdtri, softmax
 
 from consilience.core.numerics import Booleans, Floats
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS, NOTABLE_SHARE, RARE_SHARE, STRONG_EVIDENCE
 from consilience.models.data.settings import Settings
+from consilience.models.data.training import FOLDS
 from consilience.models.learning.failures import real_rows, simulate
 from consilience.models.learning.objective import Objective
 from consilience.models.learning.optimiser import Unknown, UprightShift, Values, most_probable
@@ -18,6 +19,29 @@ from consilience.models.learning.significance import wins
 from consilience.models.trust.messages import exponents, log_messages
 from consilience.models.trust.parameters import Trust
 from consilience.models.trust.reports import Reports, States
+
+#: The priors' standard deviations for one classifier alone, on the log or logit scale.
+SHARPNESS_SD: Final = 0.5
+BIAS_SD: Final = 0.3
+FAULT_RATE_SD: Final = 1.5
+#: Scores may be far from probabilities, as a detector's or a reweighted classifier's are. Priors this much wider are
+#: used if they fit better by twice what the Bayesian information criterion asks.
+FAR_OFF: Final = 10.0
+#: The same for all sources together: for each by itself, and for all in common. Sources move freely together but
+#: little apart: they drift, and fine differences between them are the first thing to go stale.
+SHARPNESS_SDS: Final = 0.15, 1.0
+ALLOWANCE_SDS: Final = 0.25, 1.5
+NU_SDS: Final = 0.2, 1.0
+RESCALING_SD: Final = 0.3
+#: A source with a table has no sharpness or shift of its own, so its exponent may move further from the others.
+TABLE_NU_SD: Final = 0.6
+#: That of the class shift is shared among the classifiers, since their shifts add up. One that has changed, or
+#: mistakes one class for another, gets the strong one to itself. A shift with more unknowns than the last is left out.
+CLASS_SHIFT_SD: Final = 5.0
+STRONG_CLASS_SHIFT_SD: Final = 2.5
+MOST_SHIFT_UNKNOWNS: Final = 200_000
+#: Failures make some rows hopeless. With this leniency the fit gives up on those, and does not hedge on all.
+LENIENCY: Final = 0.25
 
 
 def learn_trust(reports: Reports, settings: Settings, trust: Trust) -> Trust:
@@ -36,9 +60,7 @@ def learn_trust(reports: Reports, settings: Settings, trust: Trust) -> Trust:
 def _floor(probabilities: Floats) -> float:
     """Keep the floor under the smallest scores that the source uses, which may well be informative."""
     used = probabilities[probabilities > 0]
-    return float(
-        min(CONSTANTS.floor / probabilities.shape[1], max(np.quantile(used, 0.01), 1e-100) if len(used) else 1)
-    )
+    return float(min(RARE_SHARE / probabilities.shape[1], max(np.quantile(used, 0.01), 1e-100) if len(used) else 1))
 
 
 def _design_effect(reports: Reports) -> float:
@@ -51,8 +73,7 @@ def _design_effect(reports: Reports) -> float:
         return 1.0
     success = reports.probabilities[:, np.arange(len(reports.labels)), reports.labels].mean(axis=0)
     labels, cells = (
-        np.unique(key, return_inverse=True)[1]
-        for key in (reports.labels, reports.labels * CONSTANTS.folds + reports.folds)
+        np.unique(key, return_inverse=True)[1] for key in (reports.labels, reports.labels * FOLDS + reports.folds)
     )
     by_label, by_cell = ((np.bincount(key, success) / np.bincount(key))[key] for key in (labels, cells))
     between, within = cells.max() - labels.max(), len(cells) - cells.max() - 1
@@ -103,19 +124,19 @@ def _calibration(single: Reports, trust: Trust, calibrate: bool, learn_faults: b
 
     def unknowns(around: Values, width: float = 1.0) -> dict[str, Unknown]:
         return {
-            "sharpness": Unknown(around["sharpness"], "log", CONSTANTS.alone_sharpness * width**0.5, free=calibrate),
-            "bias": Unknown(around["bias"], "linear", (CONSTANTS.alone_bias * width + rarity)[None], free=calibrate),
+            "sharpness": Unknown(around["sharpness"], "log", SHARPNESS_SD * width**0.5, free=calibrate),
+            "bias": Unknown(around["bias"], "linear", (BIAS_SD * width + rarity)[None], free=calibrate),
         }
 
     start, extra = {"sharpness": trust.sharpness, "bias": trust.bias}, {}
     if calibrate:
-        near, far = (most_probable(objective, fixed, unknowns(start, width)) for width in (1, CONSTANTS.far_off))
-        if objective(near)[0] - objective(far)[0] > classes * np.log(single.weights.sum() + CONSTANTS.ample_rows):
+        near, far = (most_probable(objective, fixed, unknowns(start, width)) for width in (1, FAR_OFF))
+        if objective(near)[0] - objective(far)[0] > classes * np.log(single.weights.sum() + AMPLE_ROWS):
             start = far
-        if classes**2 <= CONSTANTS.most_shift_unknowns and _is_mislabelled(single, trust.class_shares):
+        if classes**2 <= MOST_SHIFT_UNKNOWNS and _is_mislabelled(single, trust.class_shares):
             start = {"sharpness": trust.sharpness, "bias": trust.bias}
-            extra["class_shift"] = Unknown(np.zeros((1, classes, classes)), "linear", CONSTANTS.strong_class_shift)
-    extra["fault_rate"] = Unknown(trust.fault_rate, "logit", CONSTANTS.alone_fault_rate, free=learn_faults)
+            extra["class_shift"] = Unknown(np.zeros((1, classes, classes)), "linear", STRONG_CLASS_SHIFT_SD)
+    extra["fault_rate"] = Unknown(trust.fault_rate, "logit", FAULT_RATE_SD, free=learn_faults)
     return most_probable(objective, fixed, unknowns(start) | extra)
 
 
@@ -126,7 +147,7 @@ def _is_mislabelled(single: Reports, shares: Floats) -> bool:
     scores that are all too high pass for a mix-up.
     """
     weights = single.weights / shares[single.labels]
-    logs = np.log(single.probabilities[0] + CONSTANTS.floor / len(shares))
+    logs = np.log(single.probabilities[0] + RARE_SHARE / len(shares))
     classes, votes = len(shares), (logs - np.average(logs, axis=0, weights=weights)).argmax(axis=1)
     single = replace(single, weights=weights / weights.mean())
     half, renamed = np.random.default_rng(0).random(len(votes)) < 0.5, votes.copy()
@@ -134,7 +155,7 @@ def _is_mislabelled(single: Reports, shares: Floats) -> bool:
         counts = States(votes[rows]).counts(single.labels[rows], single.weights[rows], (classes, classes))
         renamed[~rows] = (counts + np.eye(classes) / 2).argmax(axis=0)[votes[~rows]]
     gains = (renamed == single.labels).astype(int) - (votes == single.labels)
-    return wins(gains, single.weights, CONSTANTS.renaming_errors, margin=CONSTANTS.renaming_gain)
+    return wins(gains, single.weights, STRONG_EVIDENCE, margin=NOTABLE_SHARE)
 
 
 def _fit_together(reports: Reports, settings: Settings, trust: Trust, effective_share: float) -> Trust:
@@ -148,27 +169,27 @@ def _fit_together(reports: Reports, settings: Settings, trust: Trust, effective_
     # Which sources repeat each other most may be an accident of a few groups, so that is believed as the rows are.
     repeats = effective_share * correlations.sum(axis=1) + (1 - effective_share) * correlations.sum(axis=1).mean()
     nu = np.where(free, [np.minimum(1 / (1 + repeats), trust.nu_all), given], given)
-    apart = np.where(trust.is_classifier, CONSTANTS.nu[0], CONSTANTS.table_nu)
+    apart = np.where(trust.is_classifier, NU_SDS[0], TABLE_NU_SD)
     allowance = np.full(len(free), settings.robustness / 4)
     unknowns = {
-        "sharpness": Unknown(trust.sharpness, "log", *CONSTANTS.sharpness, free=tuned),
-        "allowance": Unknown(allowance, "logit", *CONSTANTS.allowance, free=settings.robustness > 0),
-        "nu": Unknown(nu, "log", apart, CONSTANTS.nu[1], free=free),
+        "sharpness": Unknown(trust.sharpness, "log", *SHARPNESS_SDS, free=tuned),
+        "allowance": Unknown(allowance, "logit", *ALLOWANCE_SDS, free=settings.robustness > 0),
+        "nu": Unknown(nu, "log", apart, NU_SDS[1], free=free),
     }
     values = {"bias": trust.bias, "fault_rate": trust.fault_rate * trust.is_classifier}
     values |= {name: unknown.centre for name, unknown in unknowns.items()}
     if len(reports.labels):
-        if 0 < tuned.sum() * classes**2 <= CONSTANTS.most_shift_unknowns:
+        if 0 < tuned.sum() * classes**2 <= MOST_SHIFT_UNKNOWNS:
             if not trust.class_shift_alone.size:
                 trust = replace(trust, class_shift_alone=np.zeros((len(free), classes, classes)))
-            spread = max(CONSTANTS.class_shift / tuned.sum(), CONSTANTS.strong_class_shift * settings.changed)
+            spread = max(CLASS_SHIFT_SD / tuned.sum(), STRONG_CLASS_SHIFT_SD * settings.changed)
             centre = (trust.class_shift_alone * nu[0, :, None, None])[tuned]
             # Unless it is known to be off, a source's word for a class must never count against that class.
             upright = ~centre.any(axis=(1, 2)) & (not settings.changed)
             unknowns["class_shift"] = UprightShift(centre, "linear", spread, upright=upright, shares=trust.class_shares)
         rng = np.random.default_rng(settings.seed)
         scenarios = simulate(reports, trust.is_classifier, settings.robustness, settings.order, rng)
-        leniency = CONSTANTS.leniency if settings.robustness else 0.0
+        leniency = LENIENCY if settings.robustness else 0.0
         values = most_probable(Objective(reports.probabilities, trust, scenarios, leniency), values, unknowns)
     shift = trust.class_shift_alone.copy()
     if "class_shift" in values:
@@ -200,7 +221,7 @@ def _rescale(reports: Reports, trust: Trust, free: Booleans) -> Trust:
 
         def loss(log_scale: float) -> float:
             errors = softmax(np.log(trust.class_shares) + rest + np.exp(log_scale) * scaled, axis=1) - truth
-            return float(2 * reports.weights @ (errors**2).sum(axis=1) + (log_scale / CONSTANTS.rescaling) ** 2 / 2)
+            return float(2 * reports.weights @ (errors**2).sum(axis=1) + (log_scale / RESCALING_SD) ** 2 / 2)
 
         return minimize_scalar(loss, bounds=(-2, 2), options={"xatol": 1e-4})
 

@@ -8,7 +8,7 @@ import numpy as np
 from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
 from consilience.core.numerics import MISSING, Booleans, Floats, Integers
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS, MOST_SHARE, NOTABLE_SHARE, STRONG_EVIDENCE
 from consilience.models.data.inputs import all_readings
 from consilience.models.data.labels import encode_labels, read_groups, read_labels
 from consilience.models.data.training import Training
@@ -81,13 +81,13 @@ def _stale_sources(model: FittedModel, state: TrainingState, new: TrainingRows) 
     """
     parameters, stale = replace(model.parameters, terms=(), dependent=None), np.zeros(len(model.sources), dtype=bool)
     old, fresh = state.held_out().labelled(), state.held_out(new, counted=False).labelled()
-    if min(len(old.labels), len(fresh.labels)) < CONSTANTS.change_rows:
+    if min(len(old.labels), len(fresh.labels)) < AMPLE_ROWS:
         return stale
     parts = [Messages(parameters, reports) for reports in (old, fresh)]
     losses = [-part.alone[:, np.arange(len(part.reports.labels)), part.reports.labels] for part in parts]
     wrong = [part.log_posterior(part.reports.present).argmax(axis=1) != part.reports.labels for part in parts]
     # Corrections are picked for being mistakes, so they are compared with the earlier mistakes.
-    picked = wrong[1].mean() >= CONSTANTS.corrections_share and wrong[0].sum() >= CONSTANTS.change_rows
+    picked = wrong[1].mean() >= MOST_SHARE and wrong[0].sum() >= AMPLE_ROWS
     strata = [2 * reports.labels + mistakes * picked for reports, mistakes in zip((old, fresh), wrong, strict=True)]
     for source in range(len(stale)):
         before, after = _heard(old, losses[0], strata[0], source), _heard(fresh, losses[1], strata[1], source)
@@ -106,9 +106,7 @@ def _is_worse(before: tuple[Floats, Integers, Floats], after: tuple[Floats, Inte
     usual = np.bincount(strata, weights * losses, count) / np.where(totals > 0, totals, 1)
     compared = sizes[new_strata] > 1
     excess, new_sizes = (new_losses - usual[new_strata])[compared], np.bincount(new_strata[compared], minlength=count)
-    if len(excess) < CONSTANTS.change_rows:
+    if len(excess) < AMPLE_ROWS:
         return False
     error = (losses - usual[strata]).std() * np.linalg.norm(new_sizes / len(excess) / np.sqrt(np.maximum(sizes, 1)))
-    return wins(
-        excess, np.ones(len(excess)), CONSTANTS.change_errors, margin=CONSTANTS.change_nats, baseline_error=error
-    )
+    return wins(excess, np.ones(len(excess)), STRONG_EVIDENCE, margin=NOTABLE_SHARE, baseline_error=error)

@@ -16,6 +16,7 @@ from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.readings import Ledger
 from consilience.core.wording import require_count, require_known, show
 from consilience.models.data.costs import cost_matrix
+from consilience.models.data.inputs import no_readings
 from consilience.models.engines.base import Engine
 from consilience.models.engines.bayes import BayesEngine
 from consilience.models.engines.belief import BeliefEngine
@@ -81,7 +82,7 @@ class Plan:
             rows, or a mapping or DataFrame from name to one flag a row.
         """
         names = list(self.model.sources)
-        batch = Batch({}, 1, Ledger("Source", None)) if isinstance(X, dict) and not X else self.model.read(X)
+        batch = no_readings(pd.RangeIndex(1)) if isinstance(X, dict) and not X else self.model.read(X)
         given = np.zeros((batch.rows, len(names)), dtype=bool)
         if asked is not None:
             listed = [asked] if isinstance(asked, str) else asked
@@ -91,7 +92,8 @@ class Plan:
                 given[:, names.index(name)] = (
                     per_row(flag, "asked", batch).values if isinstance(flag, pd.Series) else flag
                 )
-        return np.array([*names, None])[self._next(batch, given)]
+        with batch:
+            return np.array([*names, None])[self._next(batch, given)]
 
     def run(self, X: Any, *, index: Any = None, batch_size: int = 256) -> xr.Dataset:
         """Follow the plan in every row, and fuse what it bought.
@@ -133,7 +135,8 @@ class Plan:
             failed[:, names.index(name)] = service.failed
             sent[:, names.index(name)] = service.sent
             service.note_failures(bought.ledger)
-        result = self._engine.infer(bought)
+        with bought:
+            result = self._engine.infer(bought)
         if not np.array_equal(self.cost, self.cost.max() * (1 - np.eye(len(self.cost)))):
             decided = self.model.classes[(result["probability"].to_numpy() @ self.cost).argmin(axis=1)]
             result["decision"] = labels_variable("sample", decided)
@@ -159,7 +162,7 @@ class Plan:
         if index is None:
             raise ValueError("Every source is a function, so say which rows there are: give index=, or their number.")
         index = pd.RangeIndex(index) if is_count else pd.Index(index)
-        return Batch({}, len(index), Ledger("Source", index))
+        return no_readings(index)
 
     def _bought(self, whole: Batch, services: Mapping[str, Service], asked: Booleans) -> Batch:
         columns: dict[Any, Column] = {}

@@ -12,11 +12,11 @@ from consilience.core.arrays import count_below
 from consilience.core.numerics import MISSING, Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.records import stored_estimator
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import TELLING_ROWS
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category
-from consilience.models.sources.quantisers import intervals, quantile_edges
+from consilience.models.sources.quantisers import LEVELS, intervals, quantile_edges
 from consilience.models.sources.ranges import Range
 
 FIELDS = "answer", "confidence"
@@ -55,7 +55,7 @@ class Answer(Source):
         self.answers_ = Category().fit(answers, training)
         used = np.flatnonzero(answers.present() & ~np.isnan(confidences) & (training.weights > 0))
         used = used[np.argsort(confidences[used])]
-        levels = int(np.clip(np.sqrt(len(used) / CONSTANTS.confidence_rows), 2, CONSTANTS.most_confidence_levels))
+        levels = int(np.clip(np.sqrt(len(used) / TELLING_ROWS), 2, LEVELS[0]))
         self.edges_ = quantile_edges(confidences[used], training.weights[used], levels) if len(used) else np.empty(0)
         self.range_ = Range.of(_on_both_scales(confidences[used])) if training.steady else None
         return self._named()
@@ -103,6 +103,12 @@ class Answer(Source):
 
     def votes(self, readings: Readings) -> list[Readings]:
         return [_fields(readings)[0]]
+
+    def known_values(self) -> list[Any]:
+        return self.answers_.values_
+
+    def example_values(self, field: Any) -> Sequence[Any]:
+        return self.known_values() if str(field).lower() == "answer" else [0.0]
 
     def extended(self, readings: Readings) -> Self:
         extended = copy(self)

@@ -39,6 +39,8 @@ class Source(BaseEstimator, ABC):
     exact_states: ClassVar[bool] = False
     #: Whether it can tell, by `recognition`, that a row is of none of the classes.
     recognises: ClassVar[bool] = False
+    #: Whether its readings are numbers, so that a word among them is a slip.
+    numeric: ClassVar[bool] = False
     #: The names of the states, after `fit`, if the reports are states.
     states_: Sequence[Any] | None = None
     #: Whether the states are levels of one quantity, in order.
@@ -167,6 +169,14 @@ class Source(BaseEstimator, ABC):
     def votes(self, readings: Readings) -> list[Readings]:
         """Return the single values that may name classes, once for each voter."""
         return []
+
+    def known_values(self) -> Sequence[Any] | None:
+        """Return the words or codes that it takes, after `fit`, if it takes no others."""
+        return None
+
+    def example_values(self, field: Any) -> Sequence[Any]:
+        """Return values like those on which a field was fitted, or none if that is not known."""
+        return self.known_values() or [0.0] * self.numeric
 
     def coarsen(self) -> None:
         """Prepare, before `fit`, to keep few states, because edges multiply the sizes of tables."""

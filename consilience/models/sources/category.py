@@ -13,7 +13,7 @@ from consilience.core.readings import Readings
 from consilience.core.records import stored_estimator
 from consilience.core.states import StateCoder
 from consilience.core.wording import listing, require_known, show
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import STRONG_EVIDENCE
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.known import is_table, read_known
@@ -112,7 +112,7 @@ class Category(Source):
         said, true = (np.bincount(labels, minlength=len(classes)) / len(truth) for labels in (named, truth))
         by_chance = said @ true
         variance = np.maximum(by_chance + by_chance**2 - (said * true) @ (said + true), 0) / len(truth)
-        return bool(np.mean(named == truth) - by_chance > CONSTANTS.rule_errors * np.sqrt(variance))
+        return bool(np.mean(named == truth) - by_chance > STRONG_EVIDENCE * np.sqrt(variance))
 
     @property
     def void_codes_(self) -> Sequence[int]:
@@ -187,6 +187,9 @@ class Category(Source):
 
     def votes(self, readings: Readings) -> list[Readings]:
         return [readings]
+
+    def known_values(self) -> list[Any]:
+        return self.values_
 
 
 def distinct_values(values: Array) -> list[Any]:

@@ -10,7 +10,7 @@ import pandas as pd
 from consilience.core.numerics import MISSING, Array, Floats
 from consilience.core.readings import Readings
 from consilience.core.wording import listing
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS, RARE_SHARE
 from consilience.models.data.labels import sorted_classes
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
@@ -35,7 +35,7 @@ def find_classes(
         # A voter, most of whose answers are shared, may be the only one to have seen a rare class.
         alone = [(values, voter) for values, voter in zip(votes, given, strict=True) if values - shared]
         shared = shared.union(*(values for values, voter in alone if _mostly(voter, shared)))
-        if not found and labels < CONSTANTS.ample_rows / 2 * len(shared) and shared.issuperset(shown.tolist()):
+        if not found and labels < AMPLE_ROWS / 2 * len(shared) and shared.issuperset(shown.tolist()):
             found = shared
         elif not labels and found:
             found = _typed_like(found, [value for values in votes for value in values])
@@ -69,7 +69,7 @@ def _abstentions(voters: list[Readings], values: set[Any], shown: Array, labels:
         voters[0].ledger.remarks.append(remark)
     if labels and unshown:
         shares = pd.concat([pd.Series(voter.single()) for voter in voters]).value_counts(normalize=True)
-        found |= unshown.intersection(shares.index[(1 - shares) ** labels < CONSTANTS.abstention_chance])
+        found |= unshown.intersection(shares.index[(1 - shares) ** labels < RARE_SHARE])
     return found
 
 

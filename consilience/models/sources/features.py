@@ -1,5 +1,6 @@
 """A source that reports a vector, through a classifier of its own."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -60,7 +61,7 @@ class Features(Source):
     estimator_ : the classifier fitted on all rows, or None if they held fewer than two classes.
     """
 
-    needs_labels = True
+    needs_labels = numeric = True
     range_: Range | None = None
     _final: Trained
     _seen: Array
@@ -161,6 +162,11 @@ class Features(Source):
 
     def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
         return example if self.estimator_ is None else self.estimator_.made_up_rows(len(example), rng)
+
+    def example_values(self, field: Any) -> Sequence[Any]:
+        if (form := self._final.form) is None:
+            return [0.0]
+        return [dict(zip(map(str, form.fields or [None]), form.example, strict=False)).get(str(field), "")]
 
     def obstacle(self, use: Literal["export", "time"]) -> str | None:
         if use == "export" and self.estimator is not None and type(self.estimator) is not KernelDiscriminant:

@@ -9,7 +9,7 @@ from scipy.optimize import isotonic_regression
 
 from consilience.core.numerics import Array, Integers
 from consilience.core.readings import Readings
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import STRONG_EVIDENCE
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category
 from consilience.models.sources.columns import named_classes
@@ -89,9 +89,7 @@ def _follows_a_trend(values: Array, labels: Integers) -> bool:
     means = np.bincount(level, scores) / sizes
     monotone = sizes @ isotonic_regression(means, weights=sizes).x ** 2
     by_chance = len(distinct) * scores.var()
-    return bool(
-        monotone > max(_EXPLAINED_BY_A_TREND * (sizes @ means**2 - by_chance), CONSTANTS.rule_errors * by_chance)
-    )
+    return bool(monotone > max(_EXPLAINED_BY_A_TREND * (sizes @ means**2 - by_chance), STRONG_EVIDENCE * by_chance))
 
 
 def is_classifier(source: Source) -> bool:

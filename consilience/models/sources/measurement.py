@@ -14,11 +14,17 @@ from consilience.core.arrays import count_below
 from consilience.core.numerics import MISSING, Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.records import stored_estimator
-from consilience.models.constants import CONSTANTS
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import MAX_STATES
-from consilience.models.sources.quantisers import fitted_edges, intervals, percentiles, quantile_edges, uniform_edges
+from consilience.models.sources.quantisers import (
+    LEVELS,
+    fitted_edges,
+    intervals,
+    percentiles,
+    quantile_edges,
+    uniform_edges,
+)
 from consilience.models.sources.ranges import Range
 
 _INFINITE = "A measurement must be finite. Write NaN if it is missing."
@@ -56,7 +62,7 @@ class Measurement(Source):
         A value's level is the number of edges strictly below it.
     """
 
-    threadsafe = ordered = True
+    threadsafe = ordered = numeric = True
     range_: Range | None = None
 
     def __init__(
@@ -80,7 +86,7 @@ class Measurement(Source):
         return cls(quantiser="uniform", cap=cap, pseudo_count=0, smoothing=1e-5)
 
     def fit(self, readings: Readings, training: Training) -> Self:
-        levels = CONSTANTS.levels[0] if self.levels is None else self.levels
+        levels = LEVELS[0] if self.levels is None else self.levels
         if not (isinstance(levels, Integral) and 1 <= int(levels) <= MAX_STATES):
             readings.refuse(f"has levels={self.levels!r}. Give a whole number from 1 to {MAX_STATES:,}.")
         if self.quantiser not in ("auto", "quantile", "uniform"):
@@ -97,7 +103,7 @@ class Measurement(Source):
         labels = training.labels[order]
         automatic = self.quantiser == "auto" and training.steady
         self.range_ = Range.of(values[:, None]) if automatic else None
-        labelled = bool((labels >= 0).sum() > min(len(labels) / 2, CONSTANTS.levels[0] ** 2))
+        labelled = bool((labels >= 0).sum() > min(len(labels) / 2, LEVELS[0] ** 2))
         self.fine_ = automatic and labelled and self.levels is None and self.pseudo_count is None
         if not len(values) or values[0] == values[-1]:
             self.edges_: Floats = np.empty(0)
@@ -141,7 +147,7 @@ class Measurement(Source):
         return rng.choice(self._medians, example.shape)
 
     def coarsen(self) -> None:
-        self.levels = CONSTANTS.levels[0] if self.levels is None else self.levels
+        self.levels = LEVELS[0] if self.levels is None else self.levels
 
     def extended(self, readings: Readings) -> Self:
         extended = copy(self)

@@ -1,12 +1,15 @@
 """Choose the edges between the levels of a measurement. A value's level is the number of edges strictly below it."""
 
 from itertools import count, pairwise
+from typing import Final
 
 import numpy as np
 from scipy.special import xlogy
 
 from consilience.core.numerics import Floats, Integers
-from consilience.models.constants import CONSTANTS
+
+#: A measurement has as many levels as the square root of its labelled rows, within these bounds.
+LEVELS: Final = 10, 64
 
 # The search for cuts holds this many counts at most.
 _MOST_CELLS = 2_000_000
@@ -72,7 +75,7 @@ def fitted_edges(values: Floats, labels: Integers, weights: Floats) -> Floats:
     """Place half of the levels by the rows and half equally by class, and add an edge wherever the class changes."""
     known = labels >= 0
     totals = np.bincount(labels[known], weights[known])
-    levels = int(np.clip(np.sqrt(known.sum()), *CONSTANTS.levels))
+    levels = int(np.clip(np.sqrt(known.sum()), *LEVELS))
     # A class of a few rows cannot fill levels of its own.
     boosts = totals.sum() / np.count_nonzero(totals) / np.maximum(totals, levels * weights.mean())
     edges = quantile_edges(values, weights * (1 + np.where(known, boosts[labels], 1)), levels)

@@ -1,7 +1,7 @@
 """Tell readings that are unlike any in training."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Final, Self
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -9,7 +9,12 @@ from array_api_compat import array_namespace
 from consilience.core.arrays import like
 from consilience.core.numerics import Floats
 from consilience.core.records import stored
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS
+
+#: A reading is unfamiliar if its fields lie a whole span beyond the training range, and this many times as far as
+#: this share of the training rows lie beyond the rest.
+FAMILIAR_MARGIN: Final = 3.0
+FAMILIAR_SHARE: Final = 0.999
 
 # A span is only rounding if it is below this share of its values, or of the widest span.
 _ROUNDING = 1e-12
@@ -34,8 +39,8 @@ class Range:
         # Each row is judged by the range without the extremes, which shows how far a familiar row can stray.
         strayed = cls(low=lowest[1], high=highest[1], reach=0).excess(values)
         # A few rows show little of the range.
-        least = np.sqrt(values.shape[1]) * (1 + (CONSTANTS.ample_rows / len(values)) ** 2)
-        reach = max(least, CONSTANTS.familiar_margin * np.quantile(strayed, CONSTANTS.familiar_share))
+        least = np.sqrt(values.shape[1]) * (1 + (AMPLE_ROWS / len(values)) ** 2)
+        reach = max(least, FAMILIAR_MARGIN * np.quantile(strayed, FAMILIAR_SHARE))
         return cls(low=lowest[0], high=highest[0], reach=float(reach))
 
     def excess(self, values: Any) -> Any:
@@ -51,7 +56,7 @@ class Range:
 
     def extended(self, values: Floats) -> Self:
         """Take in labelled rows, if enough of them are unfamiliar to show a new normal and not a few slips."""
-        if self.unfamiliar(values).sum() < CONSTANTS.change_rows:
+        if self.unfamiliar(values).sum() < AMPLE_ROWS:
             return self
         low, high = np.fmin(self.low, np.fmin.reduce(values)), np.fmax(self.high, np.fmax.reduce(values))
         return type(self)(low=low, high=high, reach=self.reach)

@@ -41,7 +41,7 @@ class Scores(Source):
         The mix of classes that the model was trained on. By default, that of the rows given to `fit`.
     """
 
-    threadsafe = True
+    threadsafe = numeric = True
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from scipy.special import gammaln, ndtri, softmax
 
 from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.core.records import stored
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import NOTABLE_SHARE, RARE_SHARE, STRONG_EVIDENCE
 from consilience.models.sources.levels import graded_pattern, smooth_levels
 
 # The weights, in rows, that the data may give to a table's prior.
@@ -103,15 +103,15 @@ def _pooled(counts: Floats) -> Floats:
 
 
 def _bells(counts: Floats) -> Floats:
-    """Give each class a bell over the normal scores of the levels. One with few rows stays near the pooled shares."""
+    """Give each class a bell over the normal scores of the levels. The pooled shares are its prior and its tails."""
     pooled = _pooled(counts)
     scores = ndtri(pooled.cumsum() - pooled / 2)
-    shares = counts + CONSTANTS.bell_rows * pooled
+    shares = counts + pooled
     shares = np.vstack([shares / shares.sum(axis=1, keepdims=True), pooled])
     squares = (scores - (shares @ scores)[:, None]) ** 2
     logs = -squares / (2 * (shares * squares).sum(axis=1, keepdims=True) + 0.01)
     bells = softmax(logs[:-1] - logs[-1] + np.log(pooled), axis=1)
-    return (1 - CONSTANTS.bell_floor) * bells + CONSTANTS.bell_floor * pooled
+    return (1 - RARE_SHARE) * bells + RARE_SHARE * pooled
 
 
 def _evidence(counts: Floats, pattern: Floats) -> Floats:
@@ -145,11 +145,11 @@ def unlikely_cells(table: Floats, class_shares: Floats, rows: float) -> Booleans
     unrelated = np.outer(class_shares, class_shares @ table)
     ratios = np.divide(class_shares[:, None] * table, unrelated, out=np.ones_like(table), where=unrelated > 0)
     order = np.argsort(ratios, axis=None)
-    last = order[np.searchsorted(np.cumsum(unrelated.ravel()[order]), CONSTANTS.unlikely_share * unrelated.sum())]
+    last = order[np.searchsorted(np.cumsum(unrelated.ravel()[order]), NOTABLE_SHARE * unrelated.sum())]
     rarest = cells = ratios <= ratios.ravel()[last] * (1 + 1e-9)
     for _ in range(3):
         share = fault_share(table, class_shares, cells)
-        alike = (ratios - share) * np.sqrt(rows * unrelated) <= CONSTANTS.same_rate_errors * np.sqrt(share)
+        alike = (ratios - share) * np.sqrt(rows * unrelated) <= STRONG_EVIDENCE * np.sqrt(share)
         cells = rarest | (alike & (ratios < 1))
     return cells
 

@@ -19,6 +19,7 @@ from xarray.backends import H5NetCDFStore
 from consilience import __version__
 from consilience.core.files import replacing
 from consilience.core.hdf5 import write_shielded
+from consilience.core.records import require_consistent
 from consilience.inference.graph import Graph
 from consilience.models.fusion import Fusion
 from consilience.models.plans.plan import Plan
@@ -27,7 +28,7 @@ from consilience.models.storage.codec import Decoder, Encoder
 from consilience.models.storage.schema import RECORDS
 from consilience.models.time.stream import Stream
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _GROUP = "consilience"
 _CHUNK_VALUES = 2**16
 
@@ -130,6 +131,7 @@ def load(path: PathLike, *, trusted: Collection[str] = ()) -> Any:
         warnings.simplefilter("ignore", InconsistentVersionWarning)
         stored, kind = decoder.decode(manifest), face.attrs["consilience_kind"]
         if kind not in ("Dataset", "DataArray"):
+            require_consistent(stored)
             return stored
         result = results.restore(face, stored)
         return result if kind == "Dataset" else result["values"].rename(stored["name"])

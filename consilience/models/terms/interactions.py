@@ -8,7 +8,7 @@ other, because the networks learned mostly from complete, sound rows. Users know
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Final, NamedTuple, Self
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -18,14 +18,23 @@ from scipy.special import entr
 from consilience.core.arrays import log_softmax
 from consilience.core.numerics import MISSING, Booleans, Floats, Integers
 from consilience.core.records import stored
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS, TERM_GAIN
 from consilience.models.data.settings import Settings
-from consilience.models.learning.failures import Simulator
+from consilience.models.learning.failures import DROPOUT_SHARE, Simulator
 from consilience.models.learning.significance import wins
+from consilience.models.learning.trust import RESCALING_SD
 from consilience.models.terms.mlp import MLP, Examples, forward, train
 from consilience.models.trust.messages import Messages
 from consilience.models.trust.parameters import HeldOut, Parameters, TermInputs
 from consilience.models.trust.reports import Reports
+
+#: The term is tried only with this many labelled rows, and with no more sources times classes than this.
+FEWEST_ROWS: Final = 300
+MOST_INPUTS: Final = 1000
+#: The weight of rows with one wrong source, against 1 for sound rows, for each unit of `robustness`.
+FAILURES_WEIGHT: Final = 0.6
+#: The term must take this share of the prior's entropy off the loss, to be worth its risk under drift.
+LEAST_GAIN: Final = 0.01
 
 # Ratios are raised by this before their logarithm is taken, which keeps the inputs of about unit size.
 _LEAST_RATIO = 0.02
@@ -120,10 +129,10 @@ class InteractionTerm:
         """Train one network for each fold, on the other folds."""
         parameters, reports, sources, classes, settings = held_out
         rows, folds = len(reports.labels), np.unique(reports.folds)
-        enough = rows >= max(CONSTANTS.joint_rows, CONSTANTS.ample_rows * len(classes)) and len(folds) > 1
+        enough = rows >= max(FEWEST_ROWS, AMPLE_ROWS * len(classes)) and len(folds) > 1
         # It would learn to rule out a class that no row shows.
         enough &= len(np.unique(reports.labels)) == len(classes)
-        if not (settings.joint and enough and 2 <= len(sources) <= CONSTANTS.most_joint_inputs / len(classes)):
+        if not (settings.joint and enough and 2 <= len(sources) <= MOST_INPUTS / len(classes)):
             return None
         rules = np.array([source.silent_ for source in sources])
         described = [source.state_features(classes) for source in sources]
@@ -178,8 +187,8 @@ def _cross_validated(
         held = np.flatnonzero(reports.folds == fold)
         gains[held] = MLP(network.sizes).losses(examples.take(held)) - network.losses(examples.take(held))
         # The bar rises fold by fold, so that a hopeless term costs little time.
-        bar = CONSTANTS.joint_errors - CONSTANTS.joint_leeway * (len(folds) - done)
-        margin = CONSTANTS.joint_worth * entr(class_shares).sum() * (done == len(folds))
+        bar = TERM_GAIN * (done - 1) / (len(folds) - 1)
+        margin = LEAST_GAIN * entr(class_shares).sum() * (done == len(folds))
         if not wins(gains, reports.weights * (reports.folds <= fold), bar, margin=margin):
             return []
     return networks
@@ -196,7 +205,7 @@ def _sharpen(networks: list[MLP], real: Examples, reports: Reports) -> None:
 
     def loss(log_power: float) -> float:
         fused = log_softmax(rest + np.exp(log_power) * evidence)[np.arange(len(rest)), real.labels]
-        return float(-reports.weights @ fused / reports.weights.mean() + (log_power / CONSTANTS.rescaling) ** 2 / 2)
+        return float(-reports.weights @ fused / reports.weights.mean() + (log_power / RESCALING_SD) ** 2 / 2)
 
     power = np.exp(minimize_scalar(loss, bounds=(-1, 1)).x)
     for network in networks:
@@ -236,5 +245,5 @@ def _copies(
     simulator = Simulator(replace(reports, present=heard), settings.order, rng)
     fewer = np.where(rules[:, None], filled, simulator.dropped(sound()))
     wrong = [simulator.failed(sound(), several=0) for _ in range(3)]
-    failing = CONSTANTS.joint_failures * settings.robustness / len(wrong)
-    return [real, sound(), fewer, *wrong], np.array([0, 1, CONSTANTS.dropout_share, *[failing] * len(wrong)])
+    failing = FAILURES_WEIGHT * settings.robustness / len(wrong)
+    return [real, sound(), fewer, *wrong], np.array([0, 1, DROPOUT_SHARE, *[failing] * len(wrong)])

@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
 
 from consilience.core.arrays import log_softmax
 from consilience.core.numerics import Array, Floats, Integers
-from consilience.models.constants import CONSTANTS
+
+#: The hidden layers; Adam's learning rate, weight decay and most steps; and each step's share in the weights' average.
+HIDDEN_WIDTHS: Final = 48, 32
+LEARNING_RATE: Final = 0.015
+WEIGHT_DECAY: Final = 0.4
+MOST_STEPS: Final = 3000
+AVERAGING: Final = 0.02
 
 _BATCH, _STEPS_A_CHECK, _PATIENCE = 192, 50, 4
 _VALIDATION_ROWS = 3000
@@ -81,7 +87,7 @@ def train(examples: Examples, training: Floats, validation: Floats, favour: Floa
 
     Rows are drawn by their weight times their `favour`, so that every batch holds some of a rare class.
     """
-    sizes = [examples.features.shape[1], *CONSTANTS.joint_widths, sum(examples.parts.shape[1:])]
+    sizes = [examples.features.shape[1], *HIDDEN_WIDTHS, sum(examples.parts.shape[1:])]
     net, gradient, mean, best = (MLP(sizes) for _ in range(4))
     # The last layer starts at 0, so that the network starts by changing nothing.
     for weights in net.weights[:-1]:
@@ -96,15 +102,15 @@ def train(examples: Examples, training: Floats, validation: Floats, favour: Floa
     chosen = rng.random(len(validating)) < kept
     held_out, held_weights = examples.take(validating[chosen]), (validation[validating] / kept)[chosen]
     first, second = np.zeros((2, len(net.flat)), np.float32)
-    least, waited, rate = held_weights @ best.losses(held_out), 0, CONSTANTS.joint_rate
-    for step in range(1, CONSTANTS.joint_steps + 1):
+    least, waited, rate = held_weights @ best.losses(held_out), 0, LEARNING_RATE
+    for step in range(1, MOST_STEPS + 1):
         drawn = chances.searchsorted(rng.uniform(0, chances[-1], _BATCH), side="right")
         net.gradient(examples.take(drawn), undo[drawn], gradient)
         first += 0.1 * (gradient.flat - first)
         second += 0.01 * (gradient.flat**2 - second)
-        net.flat *= 1 - rate * CONSTANTS.joint_decay
+        net.flat *= 1 - rate * WEIGHT_DECAY
         net.flat -= (rate * (1 - 0.99**step) ** 0.5 / (1 - 0.9**step)) * first / (np.sqrt(second) + 1e-6)
-        mean.flat += max(CONSTANTS.joint_averaging, 3 / (step + 2)) * (net.flat - mean.flat)
+        mean.flat += max(AVERAGING, 3 / (step + 2)) * (net.flat - mean.flat)
         if step % _STEPS_A_CHECK == 0:
             loss, waited = held_weights @ mean.losses(held_out), waited + 1
             if loss < least:

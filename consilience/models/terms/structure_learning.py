@@ -11,7 +11,7 @@ from consilience.inference.learning import Options, learn, starting_point
 from consilience.inference.network import Network
 from consilience.inference.program import Observations
 from consilience.inference.schedule import Port
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import USUAL_FAULT_RATE
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import CLASS_NODE, FittedModel, network_of
 from consilience.models.sources.base import Source
@@ -30,7 +30,7 @@ def with_structure(model: FittedModel, skeleton: Network, state: TrainingState) 
     names, settings, rows = list(model.sources), state.settings, state.rows
     dependent = np.isin(names, np.array(skeleton.names, dtype=str))
     # The learned tables already hold whatever faults the training rows had. This is for faults still to come.
-    rates = np.nan_to_num(settings.fault_rate, nan=CONSTANTS.usual_fault_rate)
+    rates = np.nan_to_num(settings.fault_rate, nan=USUAL_FAULT_RATE)
     alone = {}
     codes = {CLASS_NODE: rows.labels}
     tables = [model.network.tables[leaf] for leaf in model.leaves]

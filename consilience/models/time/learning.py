@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -10,18 +10,34 @@ from scipy.optimize import minimize_scalar
 from consilience.core.batch import Batch
 from consilience.core.numerics import Floats, Integers
 from consilience.core.wording import show
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import AMPLE_ROWS, FEW_SHARE, NOTABLE_SHARE
+from consilience.models.learning.failures import DROPOUT_SHARE
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 from consilience.models.sources.problem import Problem
 from consilience.models.time import step, sweeps
 from consilience.models.time.chain import RUN_STAGES, Chain, balanced
 from consilience.models.time.fingerprints import fingerprints
-from consilience.models.time.recordings import Recordings, held_out_together, read_recordings
+from consilience.models.time.recordings import FEWEST_RECORDINGS, Recordings, held_out_together, read_recordings
 from consilience.models.time.repeats import repeat_chances, with_states
 from consilience.models.time.segments import Segments, segments_of
 from consilience.models.trust.messages import LEAST_MESSAGE
 from consilience.models.trust.parameters import Parameters
+
+#: The novelties and suspicions that are tried, and the novelty and reliance that hold with too few labels to try any.
+NOVELTIES: Final = 0.15, 0.3, 0.45, 0.6, 0.8, 1.0
+SUSPICIONS: Final = 0.0, 0.15, 0.3, 0.5, 0.75, 1.0
+UNTRIED_SHARE: Final = 0.5
+#: The chance in each step that a source turns unrelated, that it freezes, and that a failed one recovers. Freezing
+#: is taken to be rare, since a source that seldom changes looks a little like it all the time.
+FAILURE_RATE: Final = 0.002
+FREEZING_RATE: Final = 0.0001
+RECOVERY_RATE: Final = 0.02
+#: A source whose chance of being sound is below the first is left out. Above the second, which is just under the
+#: chance that these rates give before any evidence, it counts in full.
+SOUNDNESS: Final = 0.1, 0.9
+#: The price of calling a sound source failed, and of missing a failure, in nats.
+VERDICT_COSTS: Final = 0.3, 0.05
 
 _ROUNDS_OF_EM = 30
 # Without robustness sources are taken never to fail. The chain divides by these rates, so they cannot be 0.
@@ -74,36 +90,41 @@ def learn_chain(model: FittedModel, state: TrainingState, batch: Batch, recordin
     repeats = repeat_chances(kinds, runs, recordings.ordered(marks), recordings.numbers, sizes)
     labels, weights = recordings.ordered(np.where(rows.weights > 0, rows.labels, -1)), recordings.ordered(rows.weights)
     steadiness, response = _persistence_and_response(parameters, segments, alone)
+    # A new recording may have lasting errors unlike any of the n held out. So a row's own posterior keeps about 1 / n
+    # of the answer, and the chain can never take more than the rest from the true class.
+    own_share = max(1 / max(len(recordings.starts), FEWEST_RECORDINGS), FEW_SHARE)
     chain = Chain(
         **balanced(np.eye(len(model.classes)) * state.class_shares + 1 / len(model.classes) ** 2, state.class_shares),
         **_health(expected=settings.robustness > 0),
-        novelty=CONSTANTS.usual_novelty if settings.calibrate else 1.0,
-        reliance=CONSTANTS.usual_reliance if settings.calibrate else 1.0,
-        blind_reliance=1 - np.clip(1 / len(recordings.starts), *CONSTANTS.own_share).item() * settings.calibrate,
+        novelty=UNTRIED_SHARE if settings.calibrate else 1.0,
+        reliance=UNTRIED_SHARE if settings.calibrate else 1.0,
+        blind_reliance=1 - own_share * settings.calibrate,
         steadiness=steadiness,
         response=response * (settings.robustness > 0),
-        suspicion=CONSTANTS.suspicions[1],
+        suspicion=SUSPICIONS[1],
         repeats=repeats if settings.robustness else np.ones_like(repeats),
         repeat_rows=np.cumsum(sizes) - sizes,
         run_stages=RUN_STAGES,
-        ignored_below=CONSTANTS.soundness[0],
-        trusted_above=CONSTANTS.soundness[1],
+        ignored_below=SOUNDNESS[0],
+        trusted_above=SOUNDNESS[1],
         interval=interval,
         dated=recordings.dated,
     )
     chain = _with_transitions(chain, labels, weights, steps, segments, alone)
-    if np.count_nonzero(segments.weights) >= 2 * CONSTANTS.ample_rows:
+    if np.count_nonzero(segments.weights) >= 2 * AMPLE_ROWS:
         if settings.calibrate:
             chain = _with_reliance(chain, segments, alone)
         if settings.robustness and len(sizes) > 1:
-            chain = _with_suspicion(chain, parameters, segments, segments.replayed(settings.order, settings.seed))
+            chain = _with_suspicion(
+                chain, parameters, segments, segments.replayed(settings.order, settings.seed), settings.robustness
+            )
     return chain.with_prior(model.prior)
 
 
 def _health(*, expected: bool) -> dict[str, Any]:
     """Labels never say when a source failed, so these rates are not learned."""
-    fail, freeze = (CONSTANTS.failure_rate, CONSTANTS.freezing_rate) if expected else (_NEVER, _NEVER)
-    recover = CONSTANTS.recovery_rate
+    fail, freeze = (FAILURE_RATE, FREEZING_RATE) if expected else (_NEVER, _NEVER)
+    recover = RECOVERY_RATE
     entering = np.array([recover, fail, freeze])
     # Each condition is entered at its own rate from either other, so in the long run it has that share.
     transitions = entering + np.eye(3) * (1 - entering.sum())
@@ -122,14 +143,15 @@ def _persistence_and_response(parameters: Parameters, segments: Segments, alone:
     evidence, linked = segments.evidence(parameters), segments.steps < 1.5
     overlap = (evidence[1:] * evidence[:-1]) @ parameters.trust.class_shares
     known = segments.weights > 0
-    if known.sum() < 2 * CONSTANTS.ample_rows:
+    if known.sum() < 2 * AMPLE_ROWS:
         known = np.ones_like(known)
     labels = np.where(segments.weights > 0, segments.labels, alone.argmax(axis=-1))
     for_the_class = np.take_along_axis(evidence[1:], labels[..., None, None], axis=-1)[..., 0]
     steadiness = np.array([_likeliest_share(ratios) for ratios in overlap[linked].T])
     news = for_the_class / (1 - steadiness + steadiness * overlap)
     response = np.array([_likeliest_share(ratios) for ratios in news[linked & known].T])
-    return np.minimum(steadiness, CONSTANTS.most_steadiness), response
+    # No change of report is taken to be very surprising, or one false jump could carry the class.
+    return np.minimum(steadiness, 1 - NOTABLE_SHARE), response
 
 
 def _likeliest_share(ratios: Floats) -> float:
@@ -171,30 +193,32 @@ def _with_transitions(
 def _with_reliance(chain: Chain, segments: Segments, alone: Floats) -> Chain:
     """Choose the novelty and the reliance with the least held-out log loss, among those that lose no accuracy."""
     reliances = np.linspace(0, chain.blind_reliance, 16)
-    losses, accuracy = np.empty((2, len(CONSTANTS.novelties), len(reliances)))
-    beliefs = [segments.beliefs(replace(chain, novelty=novelty), alone) for novelty in CONSTANTS.novelties]
+    losses, accuracy = np.empty((2, len(NOVELTIES), len(reliances)))
+    beliefs = [segments.beliefs(replace(chain, novelty=novelty), alone) for novelty in NOVELTIES]
     for (first, both), (second, reliance) in product(enumerate(beliefs), enumerate(reliances)):
         answers = alone + reliance * (both - alone)
         losses[first, second] = segments.mean(segments.losses(answers).mean(axis=0))
         accuracy[first, second] = min(map(segments.mean, answers.argmax(axis=-1) == segments.labels))
     # Rows in which no source reports rest on the chain whatever the reliance, so its own loss counts a little.
-    losses += CONSTANTS.dropout_share * losses[:, -1:]
-    losses[accuracy < accuracy[0, 0] - CONSTANTS.accuracy_to_spare] = np.inf
+    losses += DROPOUT_SHARE * losses[:, -1:]
+    losses[accuracy < accuracy[0, 0] - 1e-9] = np.inf
     first, second = np.unravel_index(losses.argmin(), losses.shape)
     gains = segments.losses(alone) - segments.losses(alone + reliances[second] * (beliefs[first] - alone)).mean(axis=0)
     reliance = float(reliances[second]) if segments.wins(gains) else 0.0
-    return replace(chain, novelty=CONSTANTS.novelties[first], reliance=reliance)
+    return replace(chain, novelty=NOVELTIES[first], reliance=reliance)
 
 
-def _with_suspicion(chain: Chain, parameters: Parameters, sound: Segments, replayed: Segments) -> Chain:
+def _with_suspicion(
+    chain: Chain, parameters: Parameters, sound: Segments, replayed: Segments, robustness: float
+) -> Chain:
     """Weigh what suspicion costs on the real rows against what it wins when some sources report on other times."""
 
     def cost(candidate: Chain) -> float:
         (loss, alarms), (spoilt, missed) = (_tried(candidate, parameters, segments) for segments in (sound, replayed))
-        with_failures = spoilt + CONSTANTS.missed_failure_nats * missed
-        return loss + CONSTANTS.false_alarm_nats * alarms + CONSTANTS.replayed_share * with_failures
+        with_failures = spoilt + VERDICT_COSTS[1] * missed
+        return loss + VERDICT_COSTS[0] * alarms + robustness * with_failures
 
-    return min((replace(chain, suspicion=suspicion) for suspicion in CONSTANTS.suspicions), key=cost)
+    return min((replace(chain, suspicion=suspicion) for suspicion in SUSPICIONS), key=cost)
 
 
 def _tried(chain: Chain, parameters: Parameters, segments: Segments) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import date, timedelta
 from numbers import Real
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,11 @@ from consilience.core.arguments import per_row
 from consilience.core.batch import Batch
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.readings import Readings
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import FEW_SHARE, MOST_SHARE
+from consilience.models.data.training import FOLDS
+
+#: Whole recordings are held out if there are this many, and few rows lie in one that holds most of their class.
+FEWEST_RECORDINGS: Final = 3
 
 _A_STAMP = "Give every row a number, or every row a date, as from pandas.to_datetime."
 
@@ -143,7 +147,7 @@ def held_out_together(recordings: Recordings, labels: Integers) -> Integers | No
     counted = known if known.any() else np.ones_like(known)
     length, groups = recordings.rows, numbers
     while length > 1 and not _is_spread(groups[counted], np.maximum(labels[counted], 0)):
-        length = length // 2 if length < recordings.rows else max(recordings.rows // (2 * CONSTANTS.folds), 1)
+        length = length // 2 if length < recordings.rows else max(recordings.rows // (2 * FOLDS), 1)
         groups = np.cumsum(position % length == 0) - 1
     return recordings.restored(groups) if length > 1 else None
 
@@ -151,6 +155,6 @@ def held_out_together(recordings: Recordings, labels: Integers) -> Integers | No
 def _is_spread(groups: Integers, labels: Integers) -> bool:
     """Tell whether the other groups could teach about each one. A few rare classes may be left untaught."""
     cells, counts = np.unique(groups * (labels.max() + 1) + labels, return_counts=True)
-    untaught = counts > CONSTANTS.most_held_out * np.bincount(labels)[cells % (labels.max() + 1)]
-    is_varied = len(np.unique(groups)) >= CONSTANTS.fewest_recordings
-    return bool(is_varied and counts[untaught].sum() <= CONSTANTS.untaught_share * len(labels))
+    untaught = counts > MOST_SHARE * np.bincount(labels)[cells % (labels.max() + 1)]
+    is_varied = len(np.unique(groups)) >= FEWEST_RECORDINGS
+    return bool(is_varied and counts[untaught].sum() <= FEW_SHARE * len(labels))

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Final
 
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats, Integers
-from consilience.models.constants import CONSTANTS
 from consilience.models.sources.base import Source
 from consilience.models.time.chain import RUN_STAGES, Chain
+
+#: A lone run in training is a failure if it is this many times as long as all but a hundredth of the source's runs.
+FROZEN_RUN: Final = 10.0
 
 
 def repeat_chances(kinds: Integers, runs: Integers, marks: Integers, recording: Integers, sizes: list[int]) -> Floats:
@@ -24,11 +27,12 @@ def repeat_chances(kinds: Integers, runs: Integers, marks: Integers, recording: 
         ending = np.empty((size, stages))
         expected = np.full(size, (ends[:, 0].sum() + 0.5) / (tries[:, 0].sum() + 1))
         for stage in range(stages):
-            seen = (ends[:, stage] + CONSTANTS.run_rows * expected) / (tries[:, stage] + CONSTANTS.run_rows)
+            seen = (ends[:, stage] + expected) / (tries[:, stage] + 1)
             # Counts may only make a repeat likelier than expected. A state may have been seen in one restless hour,
             # and the longest runs in training all ended, which is no reason to think that a longer one cannot be.
             ending[:, stage] = np.minimum(seen, expected)
-            aged = ending[:, stage] * CONSTANTS.run_ageing
+            # The odds that a run ends are expected to halve each time that its length doubles.
+            aged = ending[:, stage] / 2
             expected = aged / (aged + 1 - ending[:, stage])
         blocks.append(1 - ending)
     return np.vstack(blocks)
@@ -41,7 +45,7 @@ def _is_frozen(run: Integers, mark: Integers) -> Booleans:
     """
     starts = np.flatnonzero(run == 0)
     lengths = np.diff(starts, append=len(run))
-    is_long = lengths >= CONSTANTS.frozen_run * np.quantile(lengths, 0.99, method="lower") if len(run) else lengths > 0
+    is_long = lengths >= FROZEN_RUN * np.quantile(lengths, 0.99, method="lower") if len(run) else lengths > 0
     readings, counts = np.unique(mark[starts][is_long], return_counts=True)
     return np.repeat(is_long & np.isin(mark[starts], readings[counts == 1]), lengths) & (run > 0)
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import Self
+from typing import Final, Self
 
 import numpy as np
 
 from consilience.core.numerics import Array, Booleans, Floats, Integers
-from consilience.models.constants import CONSTANTS
+from consilience.models.constants import TERM_GAIN
 from consilience.models.learning.failures import Simulator
 from consilience.models.learning.rows import most_kept
 from consilience.models.learning.significance import wins
@@ -18,6 +18,9 @@ from consilience.models.time.recordings import Recordings
 from consilience.models.trust.messages import LEAST_MESSAGE
 from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Reports
+
+#: Held-out recordings are cut to this length, which bounds the turns of learning's loops.
+SEGMENT_ROWS: Final = 128
 
 # Neighbouring rows gain and lose together, so standard errors are taken over blocks of this many.
 _BLOCK_ROWS = 16
@@ -73,7 +76,7 @@ class Segments:
     def wins(self, gains: Floats) -> bool:
         rows, segments = np.indices(gains.shape)
         blocks = rows // _BLOCK_ROWS * gains.shape[1] + segments
-        return wins(gains.ravel(), self.weights.ravel(), CONSTANTS.time_gain, blocks=blocks.ravel())
+        return wins(gains.ravel(), self.weights.ravel(), TERM_GAIN, blocks=blocks.ravel())
 
     def replayed(self, order: Integers, seed: int) -> Self:
         """Have up to half of the sources in each segment report on other times. `order` ranks them by name."""
@@ -98,7 +101,7 @@ def segments_of(
     """Lay the recordings end to end, and cut them into segments. Of too many, labelled ones are kept first."""
     rows, total = state.rows, recordings.rows
     # A single segment would go to a kernel, and small jobs compile nothing.
-    count = max(ceil(total / CONSTANTS.lane_rows), 2)
+    count = max(ceil(total / SEGMENT_ROWS), 2)
     length = ceil(total / count)
     positions = np.arange(count * length).reshape(count, length)
     weights = recordings.ordered(rows.weights * (rows.labels >= 0))[positions % total] * (positions < total)
