@@ -129,8 +129,9 @@ def test_a_freeze_among_the_training_rows_does_not_pass_for_a_habit():
 def test_a_row_without_neighbours_is_answered_as_without_time(fusion):
     X, _, _ = recorded(50, seed=7)
     alone = fusion.predict_proba(X)
-    for options in ({"sequences": np.arange(50)}, {"times": np.arange(50) * 1e6}):
-        np.testing.assert_allclose(fusion.predict_proba(X, **options), alone, atol=0.02)
+    np.testing.assert_allclose(fusion.predict_proba(X, sequences=np.arange(50)), alone, atol=0.02)
+    with pytest.warns(UserWarning, match="usual wait"):
+        np.testing.assert_allclose(fusion.predict_proba(X, times=np.arange(50) * 1e6), alone, atol=0.02)
 
 
 def test_a_gap_weakens_the_link_and_jitter_does_not(fusion):

@@ -5,7 +5,7 @@ from typing import Final
 
 import numpy as np
 
-from consilience.core.numerics import MISSING, Booleans, Floats, Integers
+from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers
 from consilience.models.trust.reports import Reports
 
 #: Few rows are copied until there are this many, within these bounds, so that the luck of the draw matters little.
@@ -48,19 +48,19 @@ class Simulator:
         kept = self.rng.integers(2, np.maximum((donors >= 0).sum(axis=0), 3))
         return np.where(self._picked(donors >= 0, kept), donors, MISSING)
 
-    def failed(self, donors: Integers, *, several: float, certain: Floats | float = 0.0, run: int = 1) -> Integers:
+    def failed(self, donors: Integers, *, several: float, certain: Array | float = 0.0, run: int = 1) -> Integers:
         """Have one source in each `run` of rows report on other rows; in the share `several`, up to half of them.
 
         In the share `certain` of its failures, a source is wholly certain of the other row's class.
         """
         reports, rng = self.reports, self.rng
-        present = (donors >= 0).reshape(len(donors), -1, run).any(axis=2)
+        present = np.asarray((donors >= 0).reshape(len(donors), -1, run).any(axis=2))
         most = np.maximum(present.sum(axis=0) // 2, 1)
         failed = self._picked(present, np.where(rng.random(len(most)) < 1 - several, 1, rng.integers(1, most + 1)))
         reported = np.cumsum(reports.present * reports.weights, axis=1)
         draws = self._uniform(present) * reported[:, -1:]
         starts = np.array([np.searchsorted(*pair, side="right") for pair in zip(reported, draws, strict=True)])
-        others = (starts[..., None] + np.arange(run)) % len(reports.labels)
+        others: Integers = (starts[..., None] + np.arange(run)) % len(reports.labels)
         others = np.where(
             (self._uniform(present) < certain)[..., None], len(reports.labels) + reports.labels[others], others
         )

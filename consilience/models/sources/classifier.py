@@ -81,7 +81,7 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         # A row's copy would give it away when it is left out, so copies become one row of their joint weight.
         keys = np.column_stack([X @ np.cos(np.arange(X.shape[1])), np.searchsorted(self.classes_, y), weights > 0])
         _, first, copy_of = np.unique(keys, return_index=True, return_inverse=True, axis=0)
-        weights = np.bincount(first[copy_of], weights, len(X))
+        weights = np.bincount(first[copy_of], weights, len(X)).astype(float)
         kept = weights > 0
         X, labels, weights = X[kept], keys[kept, 1].astype(np.intp), weights[kept] / weights[kept].mean()
         counts = np.bincount(labels, weights)

@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 from consilience.core.batch import Batch
 from consilience.core.numerics import Floats, Integers
 from consilience.core.wording import show
-from consilience.models.constants import AMPLE_ROWS, FEW_SHARE, NOTABLE_SHARE
+from consilience.models.constants import AMPLE_ROWS, FEW_SHARE, NOTABLE_SHARE, RARE_SHARE
 from consilience.models.learning.failures import DROPOUT_SHARE
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
@@ -211,14 +211,22 @@ def _with_reliance(chain: Chain, segments: Segments, alone: Floats) -> Chain:
 def _with_suspicion(
     chain: Chain, parameters: Parameters, sound: Segments, replayed: Segments, robustness: float
 ) -> Chain:
-    """Weigh what suspicion costs on the real rows against what it wins when some sources report on other times."""
+    """Weigh what suspicion costs on the real rows against what it wins when some sources report on other times.
 
-    def cost(candidate: Chain) -> float:
-        (loss, alarms), (spoilt, missed) = (_tried(candidate, parameters, segments) for segments in (sound, replayed))
-        with_failures = spoilt + VERDICT_COSTS[1] * missed
-        return loss + VERDICT_COSTS[0] * alarms + robustness * with_failures
-
-    return min((replace(chain, suspicion=suspicion) for suspicion in SUSPICIONS), key=cost)
+    One that costs the real rows more than a trifle is left out: it silences a good source, and would more under drift.
+    """
+    false_alarm, missed_failure = VERDICT_COSTS
+    trifle = RARE_SHARE * sound.mean(sound.losses(sound.row_posterior(parameters)))
+    costs = dict[float, float]()
+    for suspicion in SUSPICIONS:
+        candidate = replace(chain, suspicion=suspicion)
+        loss, alarms = _tried(candidate, parameters, sound)
+        if not costs:
+            most = loss + trifle
+        if loss <= most:
+            spoilt, missed = _tried(candidate, parameters, replayed)
+            costs[suspicion] = loss + false_alarm * alarms + robustness * (spoilt + missed_failure * missed)
+    return replace(chain, suspicion=min(costs, key=costs.__getitem__))
 
 
 def _tried(chain: Chain, parameters: Parameters, segments: Segments) -> tuple[float, float]:
