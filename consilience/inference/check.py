@@ -14,11 +14,8 @@ from consilience.core.readings import Readings
 from consilience.core.states import state_array
 from consilience.inference.graph import Graph
 from consilience.inference.observations import read_evidence
-from consilience.inference.reference import Reference
+from consilience.inference.reference import UNDERFLOW, Reference, normalised_row
 from consilience.inference.tempering import Normalisation
-
-# pgmpy multiplies plain floats, which lose precision below about e**-708.
-UNDERFLOW = -650.0
 
 
 def check_graph(graph: Graph, evidence: Any, nu: Any, normalise: Normalisation | None, smoothing: float) -> xr.Dataset:
@@ -96,14 +93,3 @@ def _vectors(readings: Readings, states: list[Any], smoothing: float) -> Floats:
             vectors[row] = smoothing / max(len(states) - 1, 1)
             vectors[row, states.index(value)] = 1 - smoothing if len(states) > 1 else 1
     return vectors
-
-
-def normalised_row(nu: dict[Hashable, float], normalise: Normalisation | None) -> dict[Hashable, float]:
-    """The definitions in `tempering`, written out for one row so that they are checked too."""
-    if normalise == "all" and sum(nu.values()) > 0:
-        return {name: value * len(nu) / sum(nu.values()) for name, value in nu.items()}
-    doubted = [value for value in nu.values() if value != 1]
-    if normalise == "rest" and len(doubted) < len(nu):
-        rest = max(len(nu) - sum(doubted), 0) / (len(nu) - len(doubted))
-        return {name: rest if value == 1 else value for name, value in nu.items()}
-    return nu

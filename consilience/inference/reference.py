@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
+#: pgmpy multiplies plain floats, which lose precision below about e**-708.
+UNDERFLOW = -650.0
 
 
 class Reference:
@@ -90,3 +92,14 @@ class Reference:
 def _in_numpy(values: Any) -> Vector:
     """Under its torch backend, pgmpy holds tensors, which may be on another device."""
     return np.array(values.tolist(), dtype=np.float64)
+
+
+def normalised_row(nu: dict[Hashable, float], normalise: str | None) -> dict[Hashable, float]:
+    """The definitions in `tempering`, written out for one row so that they are checked too."""
+    if normalise == "all" and sum(nu.values()) > 0:
+        return {name: value * len(nu) / sum(nu.values()) for name, value in nu.items()}
+    doubted = [value for value in nu.values() if value != 1]
+    if normalise == "rest" and len(doubted) < len(nu):
+        rest = max(len(nu) - sum(doubted), 0) / (len(nu) - len(doubted))
+        return {name: rest if value == 1 else value for name, value in nu.items()}
+    return nu

@@ -249,8 +249,11 @@ class BayesFusion(Fusion):
         from consilience.models.bridges.posterior import Rows
         from consilience.models.posterior import draw
 
-        model, state, batch = self._fitted(), self.training_, self._read(X)
-        labels, weights = encode_labels(read_labels(y, batch), model.classes), read_weights(sample_weight, batch)
+        model = self._fitted()
+        state = self.training_
+        batch = self._read(X)
+        labels = encode_labels(read_labels(y, batch), model.classes)
+        weights = read_weights(sample_weight, batch)
         raters = self.raters() if rater_sources(model, state) else None
         rows = Rows(batch=batch, labels=labels, weights=weights)
         with batch:

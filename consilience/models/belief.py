@@ -134,7 +134,8 @@ class BeliefFusion(Fusion):
         return plan(classes.tolist(), sources, rule=self.rule, options=options, budget=self.budget, **shape)
 
     def _settings(self, names: list[str], seed: int) -> Settings:
-        by_row, learned = self.correction in ("auto", "discount"), np.full(len(names), np.nan)
+        by_row = self.correction in ("auto", "discount")
+        learned = np.full(len(names), np.nan)
         return Settings(
             nu=learned if self.calibrate else np.ones(len(names)),
             fault_rate=learned if by_row or self.calibrate else np.zeros(len(names)),
@@ -147,7 +148,8 @@ class BeliefFusion(Fusion):
     def _learned(
         self, state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats
     ) -> FittedModel:
-        model, pipeline = learn(state, sources, classes, prior), self._pipeline(len(sources), classes)
+        model = learn(state, sources, classes, prior)
+        pipeline = self._pipeline(len(sources), classes)
         # A single row can put a class in a confusion set, so those are counted from every row.
         every_row = self.correction in ("confusion", "contextual_confusion")
         reports = state.held_out(state.rows if every_row else state.rows.bounded(state.settings.seed))

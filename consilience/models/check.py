@@ -71,7 +71,8 @@ def cross_check(
 def _check_rows(
     fusion: BayesFusion, batch: Batch, quiet: Batch, nu: Any, normalise: Normalisation | None
 ) -> xr.Dataset:
-    model, names = fusion.model_, list(fusion.sources_)
+    model = fusion.model_
+    names = list(fusion.sources_)
     result = fusion.infer(batch, nu, normalise=normalise)
     imputed = fusion.impute(quiet, nu, normalise=normalise)
     given = Exponents(nu, names, batch, "source").over(

@@ -44,9 +44,11 @@ def decide(result: xr.Dataset, cost: Any = None, abstain: float | None = None) -
     labels = probability["label"].to_numpy()
     expected = probability.to_numpy() @ cost_matrix(cost, labels.tolist())
     least = expected.min(axis=-1)
-    decision, abstained = labels[expected.argmin(axis=-1)], least > (np.inf if abstain is None else abstain)
+    decision = labels[expected.argmin(axis=-1)]
+    abstained = least > (np.inf if abstain is None else abstain)
     if abstain is not None:
-        decision, least = np.where(abstained, None, decision), np.minimum(least, abstain)
+        decision = np.where(abstained, None, decision)
+        least = np.minimum(least, abstain)
     dimensions = tuple(map(str, probability.dims[:-1]))
     variables = {
         "decision": labels_variable(dimensions, np.asarray(decision)),

@@ -155,7 +155,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             raise ValueError(
                 f"classes are {listing(classes)}, but were {listing(self.classes_)}. To add one, call fit."
             )
-        earlier, settings = self.model_, self._settings(list(self.sources_), self.training_.settings.seed)
+        earlier = self.model_
+        settings = self._settings(list(self.sources_), self.training_.settings.seed)
         state = replace(self.training_, settings=replace(settings, changed=self.training_.settings.changed))
         with self._read(X) as batch:
             sources, state = updated(earlier, state, batch, y, groups, sample_weight, forget)
@@ -211,7 +212,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         from its usual value towards 1, if it is more than halfway there, and further than in all but a few
         of the training rows. So a suspect can serve as an alarm.
         """
-        trust, fault = self._fitted().trust, result["fault"].transpose(..., "source")
+        trust = self._fitted().trust
+        fault = result["fault"].transpose(..., "source")
         doubts = doubt(fault.to_numpy(), trust)
         # The graph rounds differently from the rows that set the alarm, and a tie with them is no alarm.
         doubts = np.where(doubts > trust.alarm + 1e-9, doubts, 0)
@@ -242,7 +244,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             With `X`, also: the share of rows in which it is `missing`; `new_faults`, the share of its reports that
             have become unrelated to the class since training; and whether that is enough to call it `failing`.
         """
-        model, kept = self._fitted(), self.training_.held_out()
+        model = self._fitted()
+        kept = self.training_.held_out()
         variables = {
             "kind": [type(source).__name__ for source in model.sources.values()],
             "rows": self.training_.rows.rows_seen,

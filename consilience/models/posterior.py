@@ -31,7 +31,8 @@ def draw(
 ) -> xr.Dataset:
     """Return (chains, draws) draws: of the trust given the labels, and of the `raters` given their answers."""
     require_known(priors, (*TRUST, *SITES), noun="quantity with a prior", where="priors")
-    labelled, sites = (rows.labels >= 0).all(), {name: priors[name] for name in SITES if name in priors}
+    labelled = (rows.labels >= 0).all()
+    sites = {name: priors[name] for name in SITES if name in priors}
     if not _can_draw(raters, shape, rows.batch.ledger, required=bool(sites) or not labelled):
         raters = None
     reports = labelled_reports(model, state, rows)
@@ -67,12 +68,14 @@ def _can_draw(raters: xr.Dataset | None, shape: tuple[int, int], ledger: Ledger,
 
 def _moved_tables(model: FittedModel, state: TrainingState, drawn: xr.Dataset) -> dict[int, Floats]:
     """Move the prior and each voter's table, by node, as the draws move round their mean."""
-    moved, fitted = {}, model.network.tables
+    moved = {}
+    fitted = model.network.tables
     ratios = {name: (draws / draws.mean(["chain", "draw"])).fillna(1).to_numpy() for name, draws in drawn.items()}
     if np.array_equal(model.prior, state.class_shares):
         moved[0] = fitted[0] * ratios["prevalence"]
     for at, raters in rater_sources(model, state).items():
         if at in state.priors and at not in model.dependent and not drawn["is_rule"][raters.start]:
-            votes, leaf = state.priors[at].votes, model.leaves[at]
+            votes = state.priors[at].votes
+            leaf = model.leaves[at]
             moved[leaf] = fitted[leaf] * np.where(votes >= 0, ratios["confusion"][:, :, raters.start][..., votes], 1)
     return {node: table / table.sum(axis=-1, keepdims=True) for node, table in moved.items()}

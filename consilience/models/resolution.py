@@ -46,14 +46,16 @@ def resolve(
     unless `keep_order`. Without `calibrate`, as in naive Bayes, rows and weights are counted just as they come.
     """
     _require_declaration(declared or None if infer_rest else declared)
-    known, declared = declared or {}, None if infer_rest else declared
+    known = declared or {}
+    declared = None if infer_rest else declared
     require_labels_by_item(X, y, None if declared is None else list(declared))
     batch = read_sources(X, None if declared is None else list(declared), owner)
     names = list(map(str, batch.columns) if declared is None else declared)
     for name in set(names).intersection(_RESERVED):
         raise ValueError(f"No source can be called {show(name)}. If it is the target, drop it from X; else rename it.")
     require_within_limits(len(names), 0)
-    labels, readings = read_labels(y, batch), all_readings(batch, names)
+    labels = read_labels(y, batch)
+    readings = all_readings(batch, names)
     shown = read_classes(labels) if classes is None else sorted_classes(classes)
     order = pd.Index(shown).get_indexer(list(dict.fromkeys(classes))) if keep_order and classes is not None else None
     require_within_limits(len(names), len(shown))
@@ -65,14 +67,16 @@ def resolve(
         classes = np.concatenate([shown[order].astype(classes.dtype), classes[~pd.Index(classes).isin(shown)]])
     classifiers = sum(map(is_classifier, sources.values()))
     require_within_limits(len(names), len(classes), classifiers * len(classes))
-    codes, weights = encode_labels(labels, classes), read_weights(sample_weight, batch)
+    codes = encode_labels(labels, classes)
+    weights = read_weights(sample_weight, batch)
     sources |= {
         name: reconsidered(sources[name], readings[name], classes, codes) for name in names if name not in known
     }
     if calibrate:
         # Weights are counts of rows, so ones that were scaled to sum to 1 would leave everything to the priors.
         weights = weights / min(weights[weights > 0].mean(), 1)
-    groups, weighted = read_groups(groups, batch), bool(np.ptp(weights) > 0)
+    groups = read_groups(groups, batch)
+    weighted = bool(np.ptp(weights) > 0)
     rich = [readings[n].present() for n, s in sources.items() if s.needs_labels or s.ordered]
     if calibrate and groups is None and rich:
         weights = _merged_copies(list(readings.values()), np.any(rich, axis=0), codes, weights)

@@ -67,7 +67,8 @@ def changes(parameters: Parameters, old: Reports, new: Reports) -> dict[str, Arr
     """
     if not new.present.size or not old.present.size:
         raise ValueError("To look for changes, both X and the rows given to fit must hold at least one row.")
-    (sources, kept, classes), rng = old.probabilities.shape, np.random.default_rng(0)
+    sources, kept, classes = old.probabilities.shape
+    rng = np.random.default_rng(0)
     rows = min(kept, max(_WATCHED_CELLS // (sources**2 * classes), _FEWEST_WATCHED))
     # Weights differ after forgetting, and the old rows are compared with the same sources missing as the new.
     old = old.take(rng.choice(kept, rows, replace=False, p=old.weights / old.weights.sum()))
@@ -75,7 +76,8 @@ def changes(parameters: Parameters, old: Reports, new: Reports) -> dict[str, Arr
     old = _in_the_mix_of(new, old, parameters)
     (usual, usual_error), (now, error) = _disagreement(parameters, old), _disagreement(parameters, new)
     noise, missing = STRONG_EVIDENCE * np.hypot(error, usual_error), 1 - new.present.mean(axis=1)
-    seen, rises = ~np.isnan(now - usual), np.zeros((sources, sources))
+    seen = ~np.isnan(now - usual)
+    rises = np.zeros((sources, sources))
     if not (np.abs(now - usual) > noise).any():
         return {"missing": missing, "new_faults": np.where(seen, 0, np.nan), "failing": np.zeros(sources, dtype=bool)}
     for source, heard in enumerate(old.present):

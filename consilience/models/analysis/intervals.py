@@ -35,7 +35,8 @@ def intervals(
     bounds = bounds.rename(quantile="bound").assign_coords(bound=["lower", "median", "upper"]).transpose(..., "bound")
     if batch is None:
         return bounds
-    draws, out = list(_drawn_models(model, posterior)), np.empty((batch.rows, len(model.classes), len(shares)))
+    draws = list(_drawn_models(model, posterior))
+    out = np.empty((batch.rows, len(model.classes), len(shares)))
     step = max(1, _HELD_VALUES // (max(len(draws), len(names)) * len(model.classes)))
     for start in range(0, batch.rows, step):
         rows = slice(start, min(start + step, batch.rows))

@@ -23,7 +23,9 @@ def thresholds(
     That is the level which the true class reaches in the share `coverage` of the kept rows, when the same sources are
     hidden from them and each fold is fused by the one of the `models` that the other folds taught.
     """
-    kept, folds, prior = state.held_out(), state.rows.folds, next(iter(models.values())).prior
+    kept = state.held_out()
+    folds = state.rows.folds
+    prior = next(iter(models.values())).prior
     parts = [
         Messages(model.parameters, kept.take((folds == fold) & (kept.labels >= 0))) for fold, model in models.items()
     ]
@@ -37,7 +39,8 @@ def thresholds(
     keys = np.ascontiguousarray(np.packbits(present, axis=0).T)
     patterns, group = np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_inverse=True)
     group = group if len(patterns) <= _MAX_PATTERNS else present.sum(axis=0)
-    least, rng = np.empty((len(group), len(prior) if by_class else 1)), np.random.default_rng(0)
+    least = np.empty((len(group), len(prior) if by_class else 1))
+    rng = np.random.default_rng(0)
     for number in np.unique(group):
         rows = np.flatnonzero(group == number)
         wanted = present[:, rng.choice(rows, len(labels))]

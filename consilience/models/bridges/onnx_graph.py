@@ -23,7 +23,8 @@ Outputs = Callable[[FittedModel, Parameters, Reports, Mapping[str, Any]], dict[s
 
 
 def description(model: FittedModel) -> dict[str, Any]:
-    trust, sources = model.trust, []
+    trust = model.trust
+    sources = []
     usually_sound = (1 - trust.fault_rate) * (1 - trust.allowance)
     for (name, source), alarm, sound in zip(model.sources.items(), trust.alarm, usually_sound, strict=True):
         about = {"name": name, "kind": type(source).__name__, **source.description(name, model.classes)}
@@ -51,6 +52,7 @@ def graph(model: FittedModel, about: Mapping[str, Any], widths: Mapping[str, int
     by_source = [report_of(source.report_array(inputs[name])) for name, source in model.sources.items()]
     reports = Reports.of(by_source, parameters.tables, parameters.trust.class_shares)
     proto = ndonnx.build(inputs, outputs(model, parameters, reports, inputs))
-    proto.producer_name, proto.producer_version = "consilience", __version__
+    proto.producer_name = "consilience"
+    proto.producer_version = __version__
     proto.metadata_props.add(key=METADATA_KEY, value=json.dumps(about, default=str, allow_nan=False))
     return proto

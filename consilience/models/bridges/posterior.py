@@ -60,12 +60,14 @@ def draw_trust(
     moved: Mapping[int, Floats] | None = None,
 ) -> xr.Dataset:
     """Draw the trust and the tables. Some `fault_rates`, by source, and `moved` tables, by node, are drawn already."""
-    network, moved = model.network, moved or {}
+    network = model.network
+    moved = moved or {}
     sites, notes = sample(likelihood, method, shape, state.settings.seed)
     values = {quantity: likelihood.gather(quantity, sites, shape).numpy() for quantity in likelihood.priors}
     for source, rates in (fault_rates or {}).items():
         values["fault_rate"][..., source] = rates
-    variables, rng = dict[str, Any](), np.random.default_rng(state.settings.seed)
+    variables = dict[str, Any]()
+    rng = np.random.default_rng(state.settings.seed)
     prior = {0: state.rows.class_counts.sum()} if 0 in moved else {}
     for node, rows in (prior | _rows_behind(model, state)).items():
         # A table's posterior is a Dirichlet, whose mean is the fitted table.
@@ -94,7 +96,8 @@ def draw_trust(
 
 def _rows_behind(model: FittedModel, state: TrainingState) -> dict[int, Floats]:
     """For each node with a learned table, return how many rows each state of its parents had."""
-    counts, network = state.rows.counts, model.network
+    counts = state.rows.counts
+    network = model.network
     rows = {model.leaves[source]: seen.sum(axis=1) for source, seen in counts.items() if source not in model.dependent}
     counted = replace(network, tables=(state.rows.class_counts, *network.tables[1:]))
     for node in sorted(network.ancestry(model.leaves) - {0, *model.leaves}):
@@ -107,8 +110,11 @@ class TrustModel:
     """The likelihood of the labels, with one site for each unknown of each source. What the user fixed has none."""
 
     def __init__(self, model: FittedModel, state: TrainingState, reports: Reports, priors: Mapping[str, Any]) -> None:
-        trust, settings, names = model.trust, state.settings, np.array(list(model.sources))
-        one, apart = torch.tensor(1.0, dtype=torch.float64), ~np.isin(np.arange(len(names)), model.dependent)
+        trust = model.trust
+        settings = state.settings
+        names = np.array(list(model.sources))
+        one = torch.tensor(1.0, dtype=torch.float64)
+        apart = ~np.isin(np.arange(len(names)), model.dependent)
         defaults = {
             "nu": (distributions.Gamma(2 * one, 2 * one), np.isnan(settings.nu) & (trust.nu_all > 0) & apart),
             "fault_rate": (distributions.Beta(one, 4 * one), trust.is_classifier & np.isnan(settings.fault_rate)),
@@ -136,7 +142,8 @@ class TrustModel:
         self._rows = _tensors((reports, *Messages(parameters, reports).sent(reports.present)))
 
         # Fitting also weighed simulated failures, whose pull on the exponents just cancels that of the real rows.
-        kept, nu = state.held_out().labelled(), self._fitted["nu"].clone().requires_grad_()
+        kept = state.held_out().labelled()
+        nu = self._fitted["nu"].clone().requires_grad_()
         self._together(nu, *_tensors((kept, *Messages(parameters, kept).sent(kept.present)))).backward()
         self._pull = -nu.grad * reports.weights.sum() / max(kept.weights.sum(), 1)
 
@@ -154,7 +161,8 @@ class TrustModel:
         sites = {
             f"{q}{i}": pyro.sample(f"{q}{i}", prior) for q, free in self.priors.items() for i, prior in free.items()
         }
-        drawn, reports = {quantity: self.gather(quantity, sites) for quantity in self.priors}, self._rows[0]
+        drawn = {quantity: self.gather(quantity, sites) for quantity in self.priors}
+        reports = self._rows[0]
         pyro.factor("together", self._together(drawn["nu"], *self._rows) + self._pull @ drawn["nu"])
         trust = self._parameters.trust.moved(**drawn)
         alone = log_messages(trust, reports.probabilities, torch.ones_like(reports.present[0]))

@@ -44,7 +44,9 @@ class FusionModule(nn.Module):
 
     def __init__(self, model: FittedModel) -> None:
         super().__init__()
-        self._model, self.names, shares = model, list(model.sources), model.trust.class_shares
+        self._model = model
+        self.names = list(model.sources)
+        shares = model.trust.class_shares
         converted(model.parameters, self._register)
         # The shares of the classes under which each classifier's probabilities were made.
         priors = [getattr(source, "prior_", shares) for source in model.sources.values()]
@@ -77,7 +79,8 @@ class FusionModule(nn.Module):
         require_known(given, self.names, noun="source", where="The input")
         if not given:
             raise ValueError("The input holds no source. Give at least one.")
-        rows, parameters = len(next(iter(given.values()))), converted(self._model.parameters, self._tensor)
+        rows = len(next(iter(given.values())))
+        parameters = converted(self._model.parameters, self._tensor)
         reports = [self._report(position, given.get(name), rows) for position, name in enumerate(self.names)]
         return log_posterior(parameters, Reports.of(reports, parameters.tables, parameters.trust.class_shares))
 

@@ -49,7 +49,8 @@ class Study:
     @cached_property
     def counted(self) -> Floats:
         """The items' weights in the tables. Agreement can mislead, so it fades as the raters' labels become ample."""
-        given, labelled = self.answers.given(self.weights), self.labels >= 0
+        given = self.answers.given(self.weights)
+        labelled = self.labels >= 0
         seen = given @ self.answers.given(self.weights * labelled) / given.sum() if given.any() else labelled.sum()
         fade = min(1, AMPLE_ROWS / 2 * self.answers.classes / max(seen, 1)) ** 2
         return np.where(labelled, self.weights, self.weights * fade)
@@ -57,7 +58,8 @@ class Study:
     @cached_property
     def rules(self) -> Booleans:
         answers = self.answers
-        given, shape = answers.by_cell.T @ self.weights, (answers.raters, answers.classes)
+        given = answers.by_cell.T @ self.weights
+        shape = (answers.raters, answers.classes)
         found = find_rules(answers.cells, given, shape, self.weights.sum(), singly=self.single_rules)
         return found & ~np.isin(np.arange(answers.raters), list(self.known))
 
@@ -121,18 +123,23 @@ def agree(
     The classes keep their names because the search starts from the labels and the votes, with what the `others` say
     at the `start`. A rater whose entry in `exponents` is 0 is learned about, but not listened to.
     """
-    answers, weights, labelled = study.answers, study.counted[:, None], study.labels >= 0
+    answers = study.answers
+    weights = study.counted[:, None]
+    labelled = study.labels >= 0
     truth = np.eye(answers.classes)[study.labels[labelled]]
     beliefs = _first_beliefs(study, start, exponents)
     beliefs[labelled] = truth
     logits = None
     for _ in range(_MAX_ROUNDS):
         weighted = beliefs * weights
-        panel, prevalence = study.panel(weighted), prevalence_of(_column_sums(weighted))
+        panel = study.panel(weighted)
+        prevalence = prevalence_of(_column_sums(weighted))
         log_prior = np.log(prevalence if study.prevalence is None else study.prevalence)
         log_prior = log_prior if others is None else log_prior + others(weighted)
-        earlier, logits = logits, log_prior + study.log_likelihoods(panel, exponents)
-        before, beliefs = beliefs, normalised(logits if earlier is None else logits + _MOMENTUM * (logits - earlier))
+        earlier = logits
+        logits = log_prior + study.log_likelihoods(panel, exponents)
+        before = beliefs
+        beliefs = normalised(logits if earlier is None else logits + _MOMENTUM * (logits - earlier))
         beliefs[labelled] = truth
         if study.weights @ np.abs(beliefs - before) @ np.ones(answers.classes) < _SETTLED * study.weights.sum():
             break

@@ -69,7 +69,8 @@ class Answers:
     @cached_property
     def by_cell(self) -> csr_array:
         """The (items, cells) weights of the answers."""
-        order, ends = np.argsort(self.item, kind="stable"), np.bincount(self.item, minlength=self.items).cumsum()
+        order = np.argsort(self.item, kind="stable")
+        ends = np.bincount(self.item, minlength=self.items).cumsum()
         return csr_array((self.weight[order], self.cell[order], np.append(0, ends)), (self.items, len(self.cells)))
 
     @cached_property

@@ -53,7 +53,8 @@ def consensus(
     nu: Floats,
 ) -> Consensus:
     """Find the rows' classes and the sources' errors together, with each source's evidence raised to its `nu`."""
-    classes, known = len(training.classes), known_counts(sources, training)
+    classes = len(training.classes)
+    known = known_counts(sources, training)
     voters = [at for at, prior in priors.items() if is_voter(prior) and prior.pseudo_count is None]
     crowds = [source for source in sources if isinstance(source, Crowd) and source.answers_.any()]
     study = Study(
@@ -69,7 +70,8 @@ def consensus(
         return _of_one_crowd(crowds[0], reports[0], study)
     others = OtherSources(sources, reports, priors, training, nu, without=voters)
     found = agree(study, others if len(voters) < len(reports) else None, others.start(len(training.labels)), nu[voters])
-    weighted, learned = found.beliefs * study.counted[:, None], dict(priors)
+    weighted = found.beliefs * study.counted[:, None]
+    learned = dict(priors)
     tables = study.panel(found.hedged * study.counted[:, None]).tables()
     # The allowance for failure softens a column's votes too, which stands in for the sharing that is not seen.
     correlation = found.correlation / UNSEEN_SHARING
@@ -116,7 +118,9 @@ class OtherSources:
         without: Collection[int] = (),
     ) -> None:
         self._reports = {at: report for at, report in enumerate(reports) if at not in without}
-        self._priors, self._shares, self._nu = priors, training.class_shares, nu
+        self._priors = priors
+        self._shares = training.class_shares
+        self._nu = nu
         self._known = known_counts(sources, training)
         self._heard = {at: report.present for at, report in self._reports.items()}
         self._ratios = {
@@ -137,7 +141,8 @@ class OtherSources:
         return votes
 
     def __call__(self, weighted: Floats) -> Floats:
-        logits, prior_rows = np.zeros_like(weighted), AMPLE_ROWS
+        logits = np.zeros_like(weighted)
+        prior_rows = AMPLE_ROWS
         for at, heard in self._heard.items():
             if at in self._priors:
                 prior, report = self._priors[at], self._reports[at]
@@ -188,7 +193,8 @@ def expected_counts(report: Report, beliefs: Floats, states: int) -> Floats:
 
 def _borrowed(counts: Floats, answers: Floats, prior: TablePrior, is_rule: Booleans) -> Floats:
     """Return the least pseudo-counts that turn a voter's `counts` into its (classes, answers) table as a rater."""
-    named, rows = prior.votes >= 0, counts.sum(axis=1, keepdims=True)
+    named = prior.votes >= 0
+    rows = counts.sum(axis=1, keepdims=True)
     spoken = counts[:, named].sum(axis=1, keepdims=True)
     usual = LIKENESS * (rows.sum() + 1) / (spoken.sum() + 1)
     table = np.empty_like(counts)

@@ -25,7 +25,8 @@ def describe_raters(model: FittedModel, state: TrainingState) -> xr.Dataset:
     """Return the Dataset of `Fusion.raters`."""
     if not (numbers := rater_sources(model, state)):
         raise ValueError("This fusion has no raters: no Crowd, and no source whose values are classes. See summary().")
-    voters, classes = [at for at, prior in state.priors.items() if is_voter(prior)], model.classes
+    voters = [at for at, prior in state.priors.items() if is_voter(prior)]
+    classes = model.classes
     count = sum(map(len, numbers.values()))
     if count * len(classes) ** 2 > MAX_TABLE_ENTRIES:
         raise ValueError(
@@ -33,7 +34,8 @@ def describe_raters(model: FittedModel, state: TrainingState) -> xr.Dataset:
             f"{MAX_TABLE_ENTRIES:,} numbers."
         )
     columns, given = _panel_of_columns(state, voters)
-    column_tables, parts = columns.tables(), []
+    column_tables = columns.tables()
+    parts = []
     for at, (name, source) in enumerate(model.sources.items()):
         if isinstance(source, Crowd):
             panel = source.panel_
@@ -53,10 +55,12 @@ def describe_raters(model: FittedModel, state: TrainingState) -> xr.Dataset:
 
 def _panel_of_columns(state: TrainingState, voters: list[int]) -> tuple[Panel, Floats]:
     """Return the voters as a panel, and how many answers each gave."""
-    rows, classes = state.rows, len(state.class_shares)
+    rows = state.rows
+    classes = len(state.class_shares)
     counts = np.array([by_answer(rows.counts[at], state.priors[at]).T for at in voters]).reshape(-1, classes)
     cells = np.flatnonzero(counts.any(axis=1))
-    counts, rater = counts[cells], cells // classes
+    counts = counts[cells]
+    rater = cells // classes
     totals = np.bincount(rater, counts.sum(axis=1), len(voters))
     rules = find_rules(cells, counts.sum(axis=1), (len(voters), classes), rows.class_counts.sum() - 0.5, singly=True)
     unlabelled = 1 - min(1, rows.stands_for[rows.labels >= 0].sum() / rows.class_counts.sum())

@@ -63,10 +63,13 @@ class Panel:
 
         `doubt` is the share of the counts that rests on nothing but the rules' own votes.
         """
-        raters, classes = len(rules), counts.shape[1]
+        raters = len(rules)
+        classes = counts.shape[1]
         rater, answer = np.divmod(cells, classes)
-        names, is_rule = answer[:, None] == np.arange(classes), rules[rater]
-        right, wrong = np.zeros((raters, classes)), sums_by(rater, counts * ~names, raters)
+        names = answer[:, None] == np.arange(classes)
+        is_rule = rules[rater]
+        right = np.zeros((raters, classes))
+        wrong = sums_by(rater, counts * ~names, raters)
         right.flat[cells] = counts[names]
         answered = right + wrong
         # A rater who answers thousands of items is still one rater, and must not define the typical one.
@@ -101,7 +104,8 @@ class Panel:
         given = (self.cells[at] == rater * classes + answer)[:, None]
         # A rule that names another class is no longer the rater that was counted, and passes for a new one.
         known = ((rater >= 0) & ~self.rules[rater])[:, None]
-        names, counts = answer[:, None] == np.arange(classes), self.counts.take(at, axis=0) * given
+        names = answer[:, None] == np.arange(classes)
+        counts = self.counts.take(at, axis=0) * given
         right = (self.right.take(rater, axis=0) - without * names) * known
         wrong = (self.wrong.take(rater, axis=0) - without * ~names) * known
         centre = self.typical_hits * np.where(known, self.odds[rater, None], 1)
@@ -129,7 +133,8 @@ def sums_by(groups: Integers, values: Floats, size: int) -> Floats:
 
 def _typical(counts: Floats) -> tuple[Floats, Floats]:
     """Draw each class's pooled counts towards the hit rate of all classes, and towards even errors."""
-    right, errors = np.diag(counts), (counts + ERRORS_A_CLASS) * (1 - np.eye(len(counts)))
+    right = np.diag(counts)
+    errors = (counts + ERRORS_A_CLASS) * (1 - np.eye(len(counts)))
     overall = (right.sum() + USUAL_HITS[0]) / (counts.sum() + sum(USUAL_HITS))
     hits = (right + len(counts) * overall) / (counts.sum(axis=1) + len(counts))
     return hits, errors / errors.sum(axis=1, keepdims=True)
@@ -141,7 +146,8 @@ def _firing(counts: Floats, names: Booleans, class_counts: Floats, doubt: float)
     Rules overlap little, so their agreement says little about any one of them. Each is therefore drawn towards the
     precision of all: by as many firings as a rule has on average, where all the evidence is in `doubt`.
     """
-    fired, others = counts.sum(axis=1, keepdims=True), prevalence_of(class_counts) * ~names
+    fired = counts.sum(axis=1, keepdims=True)
+    others = prevalence_of(class_counts) * ~names
     precision = (counts[names].sum() + USUAL_HITS[0]) / (fired.sum() + sum(USUAL_HITS))
     common = np.where(names, precision, (1 - precision) * others / others.sum(axis=1, keepdims=True))
     borrowed = SKILL_ANSWERS + doubt * fired.mean()

@@ -40,7 +40,8 @@ def draw_raters(
     shape: tuple[int, int],
 ) -> tuple[xr.Dataset, dict[int, Floats]]:
     """Return draws of the `raters`' rates, and of the fault rate of each classifier that has a prior in `faults`."""
-    classes, answers = len(model.classes), rater_answers(model, state, rows.batch)
+    classes = len(model.classes)
+    answers = rater_answers(model, state, rows.batch)
     fitted = np.empty((0, classes, classes)) if raters is None else raters["confusion"].to_numpy()
     rules = np.zeros(answers.raters, dtype=bool)
     rules[: len(fitted)] = False if raters is None else raters["is_rule"]
@@ -57,7 +58,8 @@ def draw_raters(
     given["known"] = known_of_raters(model, state, answers.raters)
     tensors = {name: torch.tensor(values) for name, values in given.items()}
     size = classes * (len(answers.item) + answers.items + answers.raters * classes)
-    start, batch = _start(fitted, rules, state.class_shares, answers), _BATCH_VALUES // size
+    start = _start(fitted, rules, state.class_shares, answers)
+    batch = _BATCH_VALUES // size
     sites, notes = sample(lambda: program(**tensors, beside=beside()), method, shape, state.settings.seed, start, batch)
 
     prevalence, confusion = (part.numpy() for part in pyro.poutine.condition(program.parameters, sites)())
@@ -82,7 +84,9 @@ class _Beside:
     def __init__(
         self, model: FittedModel, state: TrainingState, rows: Rows, faults: Mapping[int, Any], fixed: Floats
     ) -> None:
-        self._priors, self._evidence, self._nu = faults, {}, {}
+        self._priors = faults
+        self._evidence = {}
+        self._nu = {}
         others = sorted(set(range(len(model.sources))).difference(rater_sources(model, state)))
         if others and (rows.labels < 0).any():
             reports = model.reports(rows.batch)

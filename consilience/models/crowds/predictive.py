@@ -23,7 +23,8 @@ def statistics(answers: Answers, weights: Floats) -> dict[str, Floats]:
     """
     each = weights[answers.item]
     agreeing, others = (count * each for count in answers.company())
-    shape, compared = (answers.raters, answers.classes), np.bincount(answers.item, others, answers.items) > 0
+    shape = (answers.raters, answers.classes)
+    compared = np.bincount(answers.item, others, answers.items) > 0
     given = np.bincount(answers.rater * answers.classes + answers.answer, each, shape[0] * shape[1]).reshape(shape)
     alike = np.count_nonzero(answers.votes, axis=1) == 1
     with np.errstate(invalid="ignore"):
@@ -38,18 +39,22 @@ def predictive_check(model: FittedModel, state: TrainingState, posterior: xr.Dat
     """Have the same raters answer as many new items once for each draw, and set the result beside the real one."""
     if not isinstance(posterior, xr.Dataset) or "confusion" not in posterior:
         raise ValueError("Give the Dataset that posterior returned, for a fusion with a Crowd or columns of votes.")
-    answers, raters = rater_answers(model, state, batch), posterior.sizes["rater"]
+    answers = rater_answers(model, state, batch)
+    raters = posterior.sizes["rater"]
     drawn = np.isin(answers.rater, np.flatnonzero(~posterior["is_rule"].to_numpy()))
-    answers, rng = replace(answers.take(drawn), raters=raters), np.random.default_rng(state.settings.seed)
+    answers = replace(answers.take(drawn), raters=raters)
+    rng = np.random.default_rng(state.settings.seed)
     confusion, prevalence = (
         posterior[name].transpose("chain", "draw", ...).to_numpy() for name in ("confusion", "prevalence")
     )
-    simulated, once = [], np.ones(answers.items)
+    simulated = []
+    once = np.ones(answers.items)
     for at in np.ndindex(prevalence.shape[:2]):
         labels = rng.choice(answers.classes, answers.items, p=prevalence[at] / prevalence[at].sum())
         said = _one_of_each(confusion[at][answers.rater, labels[answers.item]], rng)
         simulated.append(statistics(replace(answers, answer=said), once))
-    observed, predictive = statistics(answers, once), {}
+    observed = statistics(answers, once)
+    predictive = {}
     for name, dims in _DIMENSIONS.items():
         shape = prevalence.shape[:2] + np.shape(observed[name])
         predictive[name] = ("chain", "draw", *dims), np.reshape([one[name] for one in simulated], shape)

@@ -65,7 +65,8 @@ class RaterModel:
         self.item, self.rater = torch.tensor(item).long(), torch.tensor(rater).long()
         self.items = int(item.max(initial=-1)) + 1 if items is None else items
         self.raters = int(rater.max(initial=-1)) + 1 if raters is None else raters
-        self.classes, self.priors = classes, dict(priors or {})
+        self.classes = classes
+        self.priors = dict(priors or {})
 
     def __call__(
         self,
@@ -128,7 +129,9 @@ class RaterModel:
         import torch
         from pyro.distributions import Beta, Dirichlet
 
-        one, classes, raters = torch.tensor(1.0, dtype=torch.float64), self.classes, self.raters
+        one = torch.tensor(1.0, dtype=torch.float64)
+        classes = self.classes
+        raters = self.raters
         if not raters:
             return one.new_ones((0, classes, classes))
         hits = self._site("hits", Beta(one, one), raters, classes) if "hits" in self.priors else self._hits()
@@ -140,7 +143,8 @@ class RaterModel:
             borrowed = ERRORS_A_CLASS * (classes - 1) * typical[..., None, :, :]
             errors = self._site("errors", Dirichlet(borrowed), raters, classes)
         # Each row's errors skip its own class.
-        true, said = torch.arange(classes)[:, None], torch.arange(classes)
+        true = torch.arange(classes)[:, None]
+        said = torch.arange(classes)
         errors = errors[..., true, (said - (said > true).long()).clamp(max=classes - 2)]
         return torch.where(true == said, hits, (1 - hits) * errors)
 

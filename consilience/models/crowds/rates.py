@@ -21,8 +21,10 @@ def rates(confusion: Floats, prevalence: Floats) -> dict[str, Floats]:
     >>> [found[name].round(2).tolist() for name in ("accuracy", "sensitivity", "specificity")]
     [[0.85], [[0.9, 0.7]], [[0.7, 0.9]]]
     """
-    shares, sensitivity = prevalence[..., None, :], np.diagonal(confusion, axis1=-2, axis2=-1).copy()
-    right, said = shares * sensitivity, np.einsum("...k,...rka->...ra", prevalence, confusion)
+    shares = prevalence[..., None, :]
+    sensitivity = np.diagonal(confusion, axis1=-2, axis2=-1).copy()
+    right = shares * sensitivity
+    said = np.einsum("...k,...rka->...ra", prevalence, confusion)
     return {
         "accuracy": right.sum(axis=-1) / said.sum(axis=-1),
         "confusion": confusion,

@@ -28,8 +28,11 @@ def rater_sources(model: FittedModel, state: TrainingState) -> dict[int, range]:
 
 def rater_answers(model: FittedModel, state: TrainingState, batch: Batch) -> Answers:
     """List the answers of all the raters in a batch. Those who are new to a crowd are numbered last."""
-    numbers, names, classes = rater_sources(model, state), list(model.sources), len(model.classes)
-    parts, raters = [np.empty((3, 0), dtype=np.intp)], sum(map(len, numbers.values()))
+    numbers = rater_sources(model, state)
+    names = list(model.sources)
+    classes = len(model.classes)
+    parts = [np.empty((3, 0), dtype=np.intp)]
+    raters = sum(map(len, numbers.values()))
     for at, places in numbers.items():
         source = model.sources[names[at]]
         if isinstance(source, Crowd):
@@ -47,7 +50,8 @@ def rater_answers(model: FittedModel, state: TrainingState, batch: Batch) -> Ans
 
 def known_of_raters(model: FittedModel, state: TrainingState, raters: int) -> Floats:
     """Return the (raters, classes, answers) counts that the user gave from elsewhere."""
-    known, sources = np.zeros((raters, len(model.classes), len(model.classes))), list(model.sources.values())
+    known = np.zeros((raters, len(model.classes), len(model.classes)))
+    sources = list(model.sources.values())
     for at, places in rater_sources(model, state).items():
         if isinstance(source := sources[at], Crowd):
             for rater, counts in source.known_counts().items():

@@ -82,13 +82,17 @@ class Crowd(Source):
     ) -> Floats:
         """Fit, with whatever `others` say of the same rows. A labelled row's report is made without its own fold."""
         study = self._study(readings, training)
-        answers, weights = study.answers, study.counted[:, None]
+        answers = study.answers
+        weights = study.counted[:, None]
         found = agree(study, others, start)
         beliefs, hedged = found.beliefs * weights, found.hedged * weights
-        self.answers_, self.correlation_ = answers.given(training.weights), found.correlation
+        self.answers_ = answers.given(training.weights)
+        self.correlation_ = found.correlation
         self.most_raters_ = round(np.bincount(answers.item, 1 / answers.times).max(initial=0))
-        self.panel_, self.prevalence_ = study.panel(beliefs), prevalence_of(beliefs.sum(axis=0))
-        self._hedged, self._hedged_prior = study.panel(hedged), prevalence_of(hedged.sum(axis=0))
+        self.panel_ = study.panel(beliefs)
+        self.prevalence_ = prevalence_of(beliefs.sum(axis=0))
+        self._hedged = study.panel(hedged)
+        self._hedged_prior = prevalence_of(hedged.sum(axis=0))
         report = self._report(answers, self._hedged)
         for _, held in training.folds(training.labelled):
             others_only = np.isin(np.arange(len(hedged)), held, invert=True)
@@ -103,7 +107,8 @@ class Crowd(Source):
         return self._numbered(readings, *triples(readings))
 
     def _numbered(self, readings: Readings, item: Integers, raters: Coded, values: Coded) -> Answers:
-        answer, rater = values.positions(self._classes), raters.positions_however_spelt(self.raters_)
+        answer = values.positions(self._classes)
+        rater = raters.positions_however_spelt(self.raters_)
         if (unknown := values.positions(np.array(self.known_values(), dtype=object)) < 0).any():
             rows = np.isin(np.arange(len(readings.values)), item[unknown])
             readings.note(rows, _NO_CLASS, pd.unique(values.values()[unknown])[:100].tolist())
@@ -164,7 +169,8 @@ class Crowd(Source):
 
     def known_counts(self) -> dict[int, Floats]:
         """Return the (classes, answers) counts that were given, by the rater's position."""
-        classes, known = self._classes.tolist(), {}
+        classes = self._classes.tolist()
+        known = {}
         for rater, table in (self.pseudo_count or {}).items():
             counts = read_known(table, classes, classes, f"rater {show(rater)}")
             require_known(counts.columns, classes, noun="class", where=f"The pseudo_count of rater {show(rater)}")
@@ -175,14 +181,16 @@ class Crowd(Source):
         if not (self.pseudo_count is None or isinstance(self.pseudo_count, Mapping)):
             readings.refuse("is a Crowd, whose pseudo_count maps a rater to a table of counts, as in {'ann': table}.")
         item, raters, values = triples(readings)
-        self._classes, distinct = training.classes, values.distinct
+        self._classes = training.classes
+        distinct = values.distinct
         self._abstentions = distinct[Coded.of(distinct).positions(training.classes) < 0].astype(object)
         if len(distinct) and len(self._abstentions) == len(distinct):
             readings.refuse(f"has answers such as {show(distinct[0])}, none of which is a class. Spell them as in y.")
         if training.labelled.any() and (dropped := [value for value in self._abstentions if value != -1]):
             rows = np.isin(np.arange(len(training.labels)), item[values.positions(np.array(dropped, object)) >= 0])
             readings.note(rows, _NO_CLASS + " If they are classes, list them in classes=.", dropped[:100])
-        self.raters_, self.repetition_ = raters.distinct.astype(object), USUAL_REPETITION
+        self.raters_ = raters.distinct.astype(object)
+        self.repetition_ = USUAL_REPETITION
         require_known(self.pseudo_count or {}, self.raters_, noun="rater", where="pseudo_count")
         answers = self._numbered(readings, item, raters, values)
         if max(answers.items, len(answers.cells)) * answers.classes > MAX_CROWD_CELLS:

@@ -19,9 +19,11 @@ def cost_matrix(cost: Any, labels: list[Any]) -> Floats:
     if isinstance(cost, Mapping | pd.Series):
         for key, value in cost.items():
             if isinstance(key, tuple):
-                true, row = key[0], {key[1]: value}
+                true = key[0]
+                row = {key[1]: value}
             else:
-                true, row = key, dict(value) if isinstance(value, Mapping) else {o: value for o in labels if o != key}
+                true = key
+                row = dict(value) if isinstance(value, Mapping) else {o: value for o in labels if o != key}
             require_known([true, *row], labels, noun="class", where="cost")
             matrix[labels.index(true), [labels.index(decided) for decided in row]] = list(row.values())
     elif cost is not None:

@@ -101,7 +101,8 @@ def group_headers(headers: pd.Index, names: Sequence[str] | None) -> dict[str, d
     groups: dict[str, dict[Any, int]] = {}
     for position, header in enumerate(headers):
         if isinstance(header, tuple):
-            name, field = str(header[0]), header[1]
+            name = str(header[0])
+            field = header[1]
         else:
             text = str(header)
             cuts = [cut for cut, letter in enumerate(f"{text}.") if letter == "."]

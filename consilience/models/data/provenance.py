@@ -13,7 +13,8 @@ _MEND = "Use the same detectors and settings, or fit again."
 
 def recorded_reader(X: Any) -> dict[str, Any] | None:
     """Return the whole record. A table that has lost it, in a join or a file, gives only its `marks`."""
-    record, marks = X.attrs.get("reader") if isinstance(X, pd.DataFrame) else None, dict[str, int]()
+    record = X.attrs.get("reader") if isinstance(X, pd.DataFrame) else None
+    marks = dict[str, int]()
     # A lazy table would have to be worked out a second time to show its marks.
     for header in () if hasattr(type(X), "collect") else getattr(X, "columns", ()):
         if isinstance(header, str) and header.startswith(f"{MARK}."):

@@ -74,14 +74,17 @@ def shares_of(counts: Floats, *, shrink: bool) -> Floats:
     Every classifier's report is divided by these shares, which multiplies their noise. With `shrink`, a small sample's
     shares are drawn towards equal ones by as much of their spread as chance would explain (James and Stein).
     """
-    total, classes, ample = counts.sum(), len(counts), AMPLE_ROWS * len(counts)
+    total = counts.sum()
+    classes = len(counts)
+    ample = AMPLE_ROWS * len(counts)
     if total == 0:
         return np.full(classes, 1 / classes)
     # A class that a source names but no label shows counts as one row, so that it stays possible.
     shares = np.where(counts > 0, counts, min(1, counts[counts > 0].min()))
     shares /= shares.sum()
     if shrink and total < ample:
-        spread, chance = ((counts / total - 1 / classes) ** 2).sum(), (1 - 1 / classes) / total
+        spread = ((counts / total - 1 / classes) ** 2).sum()
+        chance = (1 - 1 / classes) / total
         pull = chance / max(spread, chance) * min(1, 2 - 2 * total / ample)
         shares += pull * (1 / classes - shares)
     return shares

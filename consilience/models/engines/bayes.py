@@ -59,7 +59,8 @@ class BayesEngine(Engine):
         posterior, likelihood = (compiled.program([Output(kind, 0)], prior) for kind in ("posterior", "log_normaliser"))
         forwards = compiled.forwards(prior) if model.dependent else None
         log_prior = log_of(model.prior if prior is None else prior)
-        result, log_likelihood = Result(batch, model), np.empty((batch.rows, 1))
+        result = Result(batch, model)
+        log_likelihood = np.empty((batch.rows, 1))
         joint = np.zeros(batch.rows)
         answer = overrides.weighted and overrides.weighted.probability
 
@@ -84,7 +85,8 @@ class BayesEngine(Engine):
     def impute(self, batch: Batch, overrides: Overrides) -> xr.Dataset:
         forwards = self._compiled.forwards()
         out = self._run(forwards, batch, overrides, np.empty((batch.rows, forwards.width)))
-        parts, values = self._compiled.predicted(forwards, out), {}
+        parts = self._compiled.predicted(forwards, out)
+        values = {}
         for (name, source), part in zip(self.model.sources.items(), parts, strict=False):
             typical = state_array(source.typical_readings()) if source.states_ else self.model.classes
             values[f"{name}_value"] = labels_variable("sample", typical[part.argmax(axis=1)])

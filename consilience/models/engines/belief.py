@@ -22,7 +22,8 @@ from consilience.models.trust.messages import Messages
 class BeliefEngine(Engine):
     def __init__(self, model: FittedModel) -> None:
         assert model.belief is not None
-        self.model, self.rule = model, model.belief
+        self.model = model
+        self.rule = model.belief
 
     def probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
         out = np.empty((batch.rows, len(self.model.classes)))
@@ -40,13 +41,15 @@ class BeliefEngine(Engine):
         out, best = np.empty((batch.rows, classes)), np.empty((batch.rows, min(n, classes)), dtype=np.intp)
 
         def keep(rows: slice, inputs: MassInputs, fused: Floats, probability: Floats, conflict: Booleans) -> None:
-            out[rows], best[rows] = probability, _ranking(probability, inputs)[:, :n]
+            out[rows] = probability
+            best[rows] = _ranking(probability, inputs)[:, :n]
 
         self._run(batch, 1, keep)
         return out, best
 
     def infer(self, batch: Batch) -> xr.Dataset:
-        result, in_conflict = Result(batch, self.model), np.empty(batch.rows, dtype=bool)
+        result = Result(batch, self.model)
+        in_conflict = np.empty(batch.rows, dtype=bool)
         belief, plausibility, pignistic = np.empty((3, *result.probability.shape))
 
         def keep(rows: slice, inputs: MassInputs, fused: Floats, probability: Floats, conflict: Booleans) -> None:

@@ -28,14 +28,18 @@ class CompiledModel:
     """
 
     def __init__(self, model: FittedModel) -> None:
-        self.model, trust = model, model.trust
-        tables, states, ports = list(model.network.tables), list(model.network.states), []
+        self.model = model
+        trust = model.trust
+        tables = list(model.network.tables)
+        states = list(model.network.states)
+        ports = []
         self._offsets = np.zeros(len(model.leaves), dtype=np.int64)
         for at, (leaf, source) in enumerate(zip(model.leaves, model.sources.values(), strict=True)):
             if trust.is_classifier[at] or not trust.allowance[at]:
                 ports.append(Port(leaf, bool(trust.is_classifier[at]), source.smoothing))
                 continue
-            alone, self._offsets[at] = smoothed(tables[leaf], source.smoothing), len(states[leaf])
+            alone = smoothed(tables[leaf], source.smoothing)
+            self._offsets[at] = len(states[leaf])
             # The last columns are the declared table, from which a forward message is read.
             blocks = [
                 allowed(alone.T, trust.allowance[at], trust.failure_shares).T,
@@ -47,7 +51,8 @@ class CompiledModel:
             ports.append(Port(leaf))
         ports += [Port(model.network.numbers[f"({term.name})"], soft=True) for term in model.terms]
         self.terms_width = sum(term.width for term in model.terms)
-        self._network, self.ports = replace(model.network, states=tuple(states), tables=tuple(tables)), tuple(ports)
+        self._network = replace(model.network, states=tuple(states), tables=tuple(tables))
+        self.ports = tuple(ports)
         self._programs: dict[tuple[Output, ...], Program] = {}
         self.posterior = self.program([Output("posterior", 0)])
         self._calibrated = np.flatnonzero(trust.is_classifier & (trust.floor + trust.allowance > 0)).tolist()
@@ -77,7 +82,8 @@ class CompiledModel:
 
     def sent(self, observed: Observations, nu: Floats, log_prior: Floats) -> Sent:
         """Return what the sources say about the class, in a model that has no dependent ones."""
-        (table, starts), rows = self._state_messages, observed.codes.shape[1]
+        table, starts = self._state_messages
+        rows = observed.codes.shape[1]
         chosen = observed.codes[: len(starts)] + starts[:, None]
         if scored := np.flatnonzero(self.model.trust.is_classifier).tolist():
             messages = np.empty((len(table) + rows * len(scored), len(log_prior)))
@@ -97,7 +103,8 @@ class CompiledModel:
         self, batch: Batch, rows: slice, overrides: Overrides, given: Exponents | None
     ) -> tuple[Observations, Floats]:
         """Return the evidence and the exponents of one chunk. `given` has the exponents of the `overrides`, as read."""
-        model, weighted = self.model, overrides.weighted
+        model = self.model
+        weighted = overrides.weighted
         names = list(model.sources)
         observed = self.posterior.blank(rows.stop - rows.start)
         reports = weighted.kept(rows) if weighted else [model.report(at, n, batch, rows) for at, n in enumerate(names)]
@@ -159,7 +166,8 @@ class CompiledModel:
 
     def vectors(self, observed: Observations, position: int) -> Floats:
         """Write out the evidence of one source as a likelihood for each state of its declared leaf, or NaN."""
-        model, codes = self.model, observed.codes[position]
+        model = self.model
+        codes = observed.codes[position]
         if self.ports[position].soft:
             vectors = observed.likelihoods[:, self.posterior.spans[position]]
         else:

@@ -17,7 +17,8 @@ def explain_dependent(
 
     Such a source's message is the ratio of the posterior with it to the posterior without it.
     """
-    model, (rows, classes) = compiled.model, fused.shape
+    model = compiled.model
+    rows, classes = fused.shape
     exponents = np.broadcast_to(nu.T, (rows, len(nu))).copy()
     messages, fault = np.empty((rows, len(nu), classes)), np.zeros((rows, len(model.dependent)))
     apart = np.setdiff1d(np.arange(len(nu)), model.dependent)
@@ -35,7 +36,8 @@ def explain_dependent(
         # The exponent has had its effect in that ratio.
         exponents[:, source] = exponents[:, source] > 0
         # A leaf's table is a diagonal on a floor, and the floor is what faults put there.
-        table, evidence = model.network.tables[model.leaves[source]], compiled.vectors(observed, source)
+        table = model.network.tables[model.leaves[source]]
+        evidence = compiled.vectors(observed, source)
         floor = table.min(axis=0) if len(table) > 1 else model.trust.fault_rate[[source]]
         expected = (predicted[source] * evidence).sum(axis=1)
         np.divide(evidence @ floor, expected, out=fault[:, at], where=expected > 0)

@@ -37,12 +37,14 @@ class Result:
         best, second, self._entropy[rows] = rank(self.probability[rows])
         if ranked is not None:
             best[:], second[:] = ranked[:, :2].T
-        self._decision[rows], self._present[rows] = self._model.classes[best], sent.present
+        self._decision[rows] = self._model.classes[best]
+        self._present[rows] = sent.present
         self._conflict[rows], self._support[rows], self.fault[rows] = explain(sent, self._model.trust, best, second)
         return best, second
 
     def dataset(self, given: Exponents | None = None) -> xr.Dataset:
-        unfamiliar, names = np.zeros(self._present.shape, dtype=bool), list(self._model.sources)
+        unfamiliar = np.zeros(self._present.shape, dtype=bool)
+        names = list(self._model.sources)
         for name, rows in self._batch.ledger.unfamiliar:
             unfamiliar[rows, names.index(str(name))] = True
         variables = {

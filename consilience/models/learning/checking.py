@@ -35,7 +35,8 @@ _USELESS = (
 
 def better_source(parameters: Parameters, reports: Reports) -> int | None:
     """Return the best source, if it clearly beats the fusion by itself, with the prior where it is missing."""
-    messages, rows = Messages(parameters, reports), np.arange(len(reports.labels))
+    messages = Messages(parameters, reports)
+    rows = np.arange(len(reports.labels))
     alone = (
         np.where(reports.present, messages.alone[:, rows, reports.labels], 0) + np.log(parameters.prior)[reports.labels]
     )
@@ -46,7 +47,8 @@ def better_source(parameters: Parameters, reports: Reports) -> int | None:
 
 def following(trust: Trust, best: int) -> Trust:
     """Let the `best` source answer as if alone wherever it reports. The others are fused where it does not."""
-    is_best, count = np.arange(len(trust.nu_all)) == best, len(trust.nu_all)
+    is_best = np.arange(len(trust.nu_all)) == best
+    count = len(trust.nu_all)
     return replace(
         trust,
         nu_all=np.where(is_best, 1, _FAINT),

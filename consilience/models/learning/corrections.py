@@ -31,7 +31,8 @@ _POWERS = np.geomspace(0.7, 8, 15)
 def learn_belief_rule(
     parameters: Parameters, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
 ) -> BeliefRule:
-    rule, labelled = _corrected(parameters, reports, pipeline, correction, calibrate=calibrate), reports.labelled()
+    rule = _corrected(parameters, reports, pipeline, correction, calibrate=calibrate)
+    labelled = reports.labelled()
     if not calibrate or not len(labelled.labels) or len(labelled.present) < 2:
         return rule
     # A rare class is drawn more often than its share, and weighed down again.
@@ -49,12 +50,14 @@ def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
     reports, parameters = messages.reports, messages.parameters
     fewer = reports.present & (np.random.default_rng(0).random(reports.present.shape) < 0.6)
     pignistic = np.concatenate([rule.fused(messages, present) for present in (reports.present, fewer)])
-    heard, labels = np.append(reports.present.sum(axis=0), fewer.sum(axis=0)), np.tile(reports.labels, 2)
+    heard = np.append(reports.present.sum(axis=0), fewer.sum(axis=0))
+    labels = np.tile(reports.labels, 2)
     weights = (
         reports.weights / reports.weights.mean() * (parameters.prior / parameters.trust.class_shares)[reports.labels]
     )
     weights = np.append(weights, weights * DROPOUT_SHARE) * (heard > 1)
-    logs, truth = np.log(pignistic + LEAST_MESSAGE), np.eye(pignistic.shape[1])[labels]
+    logs = np.log(pignistic + LEAST_MESSAGE)
+    truth = np.eye(pignistic.shape[1])[labels]
     company = np.log(np.maximum(heard, 1) / 2)
     spreads = np.append([1.0, 0.5], np.full(pignistic.shape[1], BIAS_SD))
 
@@ -67,7 +70,8 @@ def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
 
     # A bias that is only noise would overturn the rule's close calls, so it must earn its place.
     classes = pignistic.shape[1]
-    without_bias, bounds = np.append(spreads[:2], np.zeros(classes)), [(-4, 4)] * 2 + [(None, None)] * classes
+    without_bias = np.append(spreads[:2], np.zeros(classes))
+    bounds = [(-4, 4)] * 2 + [(None, None)] * classes
     plain, biased = (
         minimize(loss, np.zeros_like(spreads), args=(choice,), method="L-BFGS-B", jac=True, bounds=bounds)
         for choice in (without_bias, spreads)
@@ -124,7 +128,8 @@ def _sharpened(rule: BeliefRule, messages: Messages) -> BeliefRule:
     most of the loss is the Brier score that the answer would have if it were sharpened as best suits it.
     """
     reports = messages.reports
-    truth, weights = np.eye(len(messages.parameters.prior))[reports.labels], reports.weights / reports.weights.mean()
+    truth = np.eye(len(messages.parameters.prior))[reports.labels]
+    weights = reports.weights / reports.weights.mean()
 
     def brier(probability: Floats) -> float:
         return float(weights @ ((probability - truth) ** 2).sum(axis=1))
@@ -152,7 +157,8 @@ def _is_better(candidate: BeliefRule, current: BeliefRule, messages: Messages) -
 
 def _contexts(probabilities: Floats, labels: Integers, weights: Floats) -> tuple[Kind, Floats]:
     """Choose among discounting, reinforcement and negating, each half of the rows judging the other's fit."""
-    contours, truth = contours_of(probabilities), labels[:, None] == np.arange(probabilities.shape[1])
+    contours = contours_of(probabilities)
+    truth = labels[:, None] == np.arange(probabilities.shape[1])
     half = np.random.default_rng(0).random(len(weights)) < 0.5
 
     def held_out_loss(kind: Kind, rows: Booleans) -> float:

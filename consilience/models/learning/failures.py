@@ -81,9 +81,11 @@ def simulate(
 
     Rows with one source are left out: nothing is fused.
     """
-    real, simulator = real_rows(reports), Simulator(reports, order, rng)
+    real = real_rows(reports)
+    simulator = Simulator(reports, order, rng)
     copies = int(np.clip(SIMULATED_ROWS // max(len(real.labels), 1), *SIMULATED_COPIES))
-    dropout, certain = DROPOUT_SHARE, CERTAIN_SHARE * is_classifier[:, None]
+    dropout = DROPOUT_SHARE
+    certain = CERTAIN_SHARE * is_classifier[:, None]
     parts = [(real.donors, (1 - robustness) * (1 - dropout))]
     parts += [(simulator.dropped(real.donors), dropout / (copies // 2)) for _ in range(copies // 2)]
     for _ in range(copies if robustness else 0):

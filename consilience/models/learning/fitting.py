@@ -109,7 +109,9 @@ def learn(
 
 
 def _plain_trust(state: TrainingState, counted: Mapping[int, Floats]) -> Trust:
-    settings, shares, faults = state.settings, state.class_shares, state.expected_faults.copy()
+    settings = state.settings
+    shares = state.class_shares
+    faults = state.expected_faults.copy()
     for source, table in counted.items():
         # A rule's silence is no report, and so no fault.
         spoken = table.shape[1] - state.priors[source].silent

@@ -23,13 +23,15 @@ class Objective:
 
     def __init__(self, probabilities: Floats, trust: Trust, scenarios: Scenarios, leniency: float = 0.0) -> None:
         self._trust, self._scenarios, self._leniency = trust, scenarios, leniency
-        self._shares, self._overlap = trust.class_shares[:, None], overlap_heard(trust, scenarios.donors >= 0)
+        self._shares = trust.class_shares[:, None]
+        self._overlap = overlap_heard(trust, scenarios.donors >= 0)
         self._heard = scenarios.donors >= 0
         self._logs, self._centred, self._donors, self._gathers = [], [], [], []
         for source, (values, donors) in enumerate(zip(probabilities, scenarios.donors, strict=True)):
             # Votes and levels repeat, and each distinct report needs working out only once.
             values = np.vstack([values, np.eye(values.shape[1])])
-            logs, used = safe_log(values + trust.floor[source]), np.maximum(donors, 0)
+            logs = safe_log(values + trust.floor[source])
+            used = np.maximum(donors, 0)
             # A sum with unrelated factors tells reports apart, and is much quicker to sort than whole rows are.
             keys = logs @ np.cos(np.arange(logs.shape[1]))
             _, first, which = np.unique(keys[used], return_index=True, return_inverse=True)
@@ -42,7 +44,9 @@ class Objective:
             )
 
     def __call__(self, values: Values) -> tuple[float, Values]:
-        labels, weights, (most, few) = self._scenarios.labels, self._scenarios.weights, values["nu"]
+        labels = self._scenarios.labels
+        weights = self._scenarios.weights
+        most, few = values["nu"]
         nu = self._heard / (self._overlap / most[:, None] + (1 - self._overlap) / few[:, None])
         shifted = np.flatnonzero(self._trust.is_classifier).tolist() if "class_shift" in values else []
         shifts = {source: values["class_shift"][at] / most[source] for at, source in enumerate(shifted)}
@@ -53,7 +57,8 @@ class Objective:
         for exponent, message in zip(nu, sent, strict=True):
             logits += exponent * message
         logits -= logits.max(axis=0)
-        odds, truth = np.exp(logits), (labels, np.arange(len(labels)))
+        odds = np.exp(logits)
+        truth = (labels, np.arange(len(labels)))
         surprise = np.log(odds.sum(axis=0)) - logits[truth]
         pull = weights * np.exp(-self._leniency * surprise)
         loss = (weights - pull).sum() / self._leniency if self._leniency else pull @ surprise
@@ -87,7 +92,8 @@ class Objective:
         self, source: int, values: Values, step: tuple[Floats, ...], by_log: Floats, gradient: Values
     ) -> Floats:
         """Carry the gradient back through `_forward`, and return that of the logarithms of the factors."""
-        (ratios, factors, evidence, message), shares = step, self._shares
+        ratios, factors, evidence, message = step
+        shares = self._shares
         allowance, rate = values["allowance"][source], values["fault_rate"][source]
         by_message = np.divide(by_log, message, order="C")
         total = by_message.sum(axis=0)

@@ -39,7 +39,8 @@ class Unknown:
             values = expit(logit(self.centre) + step)
             slopes = values * (1 - values)
         else:
-            values, slopes = self.centre + step, np.ones_like(step)
+            values = self.centre + step
+            slopes = np.ones_like(step)
         return np.where(self.free, values, self.centre), slopes * self.free
 
     def by_step(self, gradient: Floats, slopes: Floats) -> Floats:

@@ -29,7 +29,8 @@ def error_correlations(reports: Reports) -> Floats:
             reports.probabilities[:, of_class] - (mean / np.where(total > 0, total, 1)[:, None])[:, None]
         )
     residuals *= np.sqrt(weights)[..., None]
-    flat, present = residuals.reshape(sources, rows * classes), reports.present.astype(float)
+    flat = residuals.reshape(sources, rows * classes)
+    present = reports.present.astype(float)
     # Each variance is taken over the rows that the pair shares.
     variances = (residuals**2).sum(axis=2) @ present.T
     scale = np.sqrt(variances * variances.T)
@@ -41,7 +42,8 @@ def error_correlations(reports: Reports) -> Floats:
 def with_overlap(trust: Trust, correlations: Floats) -> Trust:
     """Keep each source's closest others. What is cut joins the spread."""
     order = np.argsort(-correlations, axis=1, kind="stable")
-    ranked, most = np.take_along_axis(correlations, order, axis=1), CLOSEST_SOURCES
+    ranked = np.take_along_axis(correlations, order, axis=1)
+    most = CLOSEST_SOURCES
     # Sources that tie at the cut all go, so that the order of declaration changes nothing.
     kept = ranked > (ranked[:, most : most + 1] if len(ranked) > most else 0)
     width = max(kept.sum(axis=1).max(), 1)

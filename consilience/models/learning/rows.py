@@ -71,7 +71,8 @@ class TrainingRows:
 
     def bounded(self, seed: int) -> Self:
         """Thin the kept rows by priority sampling (Duffield et al. 2007), which keeps weighted sums unbiased."""
-        limit, stands_for = most_kept(len(self.reports), len(self.class_counts)), self.stands_for
+        limit = most_kept(len(self.reports), len(self.class_counts))
+        stands_for = self.stands_for
         # Labelled rows go first: only they can teach the exponents.
         # A rare class keeps more than its share, or it might keep no row at all.
         favour = np.where(self.labels >= 0, (self.class_counts[self.labels] + 1) ** -0.5, 1)
@@ -93,7 +94,9 @@ class TrainingRows:
 
         The counts of each such class shrink to one row.
         """
-        rows, counts, reports = (self.labels < 0) | classes[self.labels], dict(self.counts), list(self.reports)
+        rows = (self.labels < 0) | classes[self.labels]
+        counts = dict(self.counts)
+        reports = list(self.reports)
         for source in np.flatnonzero(stale).tolist():
             reports[source] = reports[source].without(rows)
             if source in counts:
@@ -103,7 +106,8 @@ class TrainingRows:
         return forgotten.take(np.any([report.present for report in reports], axis=0))
 
     def __add__(self, new: "TrainingRows") -> "TrainingRows":
-        pairs, by_row = zip(self.reports, new.reports, strict=True), ("labels", "folds", "weights", "stands_for")
+        pairs = zip(self.reports, new.reports, strict=True)
+        by_row = ("labels", "folds", "weights", "stands_for")
         return TrainingRows(
             class_counts=self.class_counts + new.class_counts,
             counts={source: counts + new.counts[source] for source, counts in self.counts.items()},

@@ -44,7 +44,8 @@ class TrainingState:
         rows = rows or self.rows
         likelihoods, by_source = list(rows.reports), list(rows.reports)
         for source, prior in self.priors.items():
-            report, values = rows.reports[source], np.full((len(rows.labels), len(self.class_shares)), np.nan)
+            report = rows.reports[source]
+            values = np.full((len(rows.labels), len(self.class_shares)), np.nan)
             if prior.silent:
                 report = by_source[source] = report.without(report.values == len(prior.votes) - 1)
             for fold in np.unique(rows.folds):

@@ -92,9 +92,11 @@ def _counted(weights: Floats) -> Floats:
 def _fit_alone(reports: Reports, settings: Settings, trust: Trust, effective_share: float) -> Trust:
     """Calibrate each classifier by itself, and find its fault rate. Only real rows count here."""
     sharpness, bias, fault_rate = trust.sharpness.copy(), trust.bias.copy(), trust.fault_rate.copy()
-    shifts, classes = dict[int, Floats](), len(trust.class_shares)
+    shifts = dict[int, Floats]()
+    classes = len(trust.class_shares)
     for source in np.flatnonzero(trust.is_classifier & reports.present.any(axis=1)).tolist():
-        at, heard = slice(source, source + 1), reports.present[source]
+        at = slice(source, source + 1)
+        heard = reports.present[source]
         single = replace(reports, by_source=(), probabilities=reports.probabilities[at], present=reports.present[at])
         single = single.take(heard)
         # Where a source is missing says nothing, so its rows are weighed as if it had reported in all.
@@ -116,7 +118,8 @@ def _fit_alone(reports: Reports, settings: Settings, trust: Trust, effective_sha
 
 def _calibration(single: Reports, trust: Trust, calibrate: bool, learn_faults: bool) -> Values:
     """Fit one classifier's sharpness, bias and fault rate, and a class shift if it has its classes mixed up."""
-    objective, classes = Objective(single.probabilities, trust, real_rows(single)), len(trust.class_shares)
+    objective = Objective(single.probabilities, trust, real_rows(single))
+    classes = len(trust.class_shares)
     fixed = {"allowance": np.zeros(1), "nu": np.ones((2, 1)), "fault_rate": trust.fault_rate}
 
     # A classifier may have been trained with more of a rare class than these rows hold.
@@ -148,9 +151,11 @@ def _is_mislabelled(single: Reports, shares: Floats) -> bool:
     """
     weights = single.weights / shares[single.labels]
     logs = np.log(single.probabilities[0] + RARE_SHARE / len(shares))
-    classes, votes = len(shares), (logs - np.average(logs, axis=0, weights=weights)).argmax(axis=1)
+    classes = len(shares)
+    votes = (logs - np.average(logs, axis=0, weights=weights)).argmax(axis=1)
     single = replace(single, weights=weights / weights.mean())
-    half, renamed = np.random.default_rng(0).random(len(votes)) < 0.5, votes.copy()
+    half = np.random.default_rng(0).random(len(votes)) < 0.5
+    renamed = votes.copy()
     for rows in (half, ~half):
         counts = States(votes[rows]).counts(single.labels[rows], single.weights[rows], (classes, classes))
         renamed[~rows] = (counts + np.eye(classes) / 2).argmax(axis=0)[votes[~rows]]
@@ -161,7 +166,8 @@ def _is_mislabelled(single: Reports, shares: Floats) -> bool:
 def _fit_together(reports: Reports, settings: Settings, trust: Trust, effective_share: float) -> Trust:
     """Fit the exponents, the allowance and the class shift, on real rows and simulated failures."""
     reports = replace(reports, weights=effective_share * _counted(reports.weights))
-    free, tuned = np.isnan(settings.nu), trust.is_classifier & settings.calibrate
+    free = np.isnan(settings.nu)
+    tuned = trust.is_classifier & settings.calibrate
     correlations = error_correlations(reports)
     trust, classes = with_overlap(trust, correlations), len(trust.class_shares)
     # A silenced source is absent from the rows, so any exponent serves for it here.

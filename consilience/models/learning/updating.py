@@ -31,9 +31,11 @@ def updated(
     stale = _stale_sources(model, state, new)
     if isinstance(forget, str):
         # A class that the new rows do not show has nothing to replace its old ones.
-        kept, forgets = state.rows.forgetting(stale, new.class_counts > 0), bool(stale.any())
+        kept = state.rows.forgetting(stale, new.class_counts > 0)
+        forgets = bool(stale.any())
     else:
-        kept, forgets = state.rows.faded(1.0 - forget), forget > 0
+        kept = state.rows.faded(1.0 - forget)
+        forgets = forget > 0
     priors = {at: replace(prior, borrowed=None) if forgets else prior for at, prior in state.priors.items()}
     settings = replace(state.settings, changed=state.settings.changed or (forgets and bool(stale.any())))
     return sources, replace(state, rows=kept + new, priors=priors, settings=settings)
@@ -41,13 +43,16 @@ def updated(
 
 def _extended(model: FittedModel, state: TrainingState, batch: Batch) -> tuple[dict[str, Source], TrainingState]:
     """Let the sources take in readings that they never saw, and make room in the counts for any new states."""
-    readings, counts, reports = all_readings(batch, list(model.sources)), {}, list(state.rows.reports)
+    readings = all_readings(batch, list(model.sources))
+    counts = {}
+    reports = list(state.rows.reports)
     sources = {name: source.extended(readings[name]) for name, source in model.sources.items()}
     for at, (old, new) in enumerate(zip(model.sources.values(), sources.values(), strict=True)):
         if old.states_ and new.states_:
             positions = {name: position for position, name in enumerate(new.states_)}
             moved = np.array([*(positions.get(name, 0) for name in old.states_), MISSING])
-            counts[at], reports[at] = np.zeros((len(model.classes), len(positions))), States(moved[reports[at].values])
+            counts[at] = np.zeros((len(model.classes), len(positions)))
+            reports[at] = States(moved[reports[at].values])
             np.add.at(counts[at].T, moved[:-1], state.rows.counts[at].T)
     priors = table_priors(sources, model.classes, learned=state.settings.calibrate)
     priors |= {at: old for at, old in state.priors.items() if np.array_equal(old.votes, priors[at].votes)}
@@ -79,7 +84,8 @@ def _stale_sources(model: FittedModel, state: TrainingState, new: TrainingRows) 
     Each source is judged by itself, within each class, and by its message, which knows nothing of the prior. So neither
     missing sources nor another mix of classes passes for a change.
     """
-    parameters, stale = replace(model.parameters, terms=(), dependent=None), np.zeros(len(model.sources), dtype=bool)
+    parameters = replace(model.parameters, terms=(), dependent=None)
+    stale = np.zeros(len(model.sources), dtype=bool)
     old, fresh = state.held_out().labelled(), state.held_out(new, counted=False).labelled()
     if min(len(old.labels), len(fresh.labels)) < AMPLE_ROWS:
         return stale
@@ -105,7 +111,8 @@ def _is_worse(before: tuple[Floats, Integers, Floats], after: tuple[Floats, Inte
     totals, sizes = np.bincount(strata, weights, count), np.bincount(strata, minlength=count)
     usual = np.bincount(strata, weights * losses, count) / np.where(totals > 0, totals, 1)
     compared = sizes[new_strata] > 1
-    excess, new_sizes = (new_losses - usual[new_strata])[compared], np.bincount(new_strata[compared], minlength=count)
+    excess = (new_losses - usual[new_strata])[compared]
+    new_sizes = np.bincount(new_strata[compared], minlength=count)
     if len(excess) < AMPLE_ROWS:
         return False
     error = (losses - usual[strata]).std() * np.linalg.norm(new_sizes / len(excess) / np.sqrt(np.maximum(sizes, 1)))

@@ -24,8 +24,10 @@ class Service:
         self._name, self._function, self._index, self._batch_size = name, function, index, batch_size
         self._parts: list[Array] = []
         self._fields: tuple[Any, ...] | None = None
-        self._order, self._count = np.full(len(index), -1), 0
-        self._failures, self._rng = 0, np.random.default_rng(0)
+        self._order = np.full(len(index), -1)
+        self._count = 0
+        self._failures = 0
+        self._rng = np.random.default_rng(0)
         self.sent: Integers = np.zeros(len(index), dtype=int)
         self.failed: Booleans = np.zeros(len(index), dtype=bool)
         self.errors: list[str] = []
@@ -69,7 +71,8 @@ class Service:
         return True
 
     def _keep(self, rows: Integers, answer: Any) -> None:
-        subject, asked = f"The function of source {show(self._name)}", self._index[rows]
+        subject = f"The function of source {show(self._name)}"
+        asked = self._index[rows]
         is_records = isinstance(answer, list) and any(isinstance(one, dict) for one in answer)
         column = column_of(pd.DataFrame([one or {} for one in answer]) if is_records else answer, subject)
         if not is_records and column.index is not None and _names_rows(column.index, asked):
@@ -85,7 +88,8 @@ class Service:
             # A batch has only the fields that some row of it has, such as a confidence.
             fields = tuple(dict.fromkeys([*self._fields, *column.fields]))
             self._parts = [_in_fields(part, self._fields, fields) for part in self._parts]
-            values, self._fields = _in_fields(values, column.fields, fields), fields
+            values = _in_fields(values, column.fields, fields)
+            self._fields = fields
         self._fields = self._fields or column.fields
         self._order[rows] = self._count + np.arange(len(rows))
         self._count += len(rows)

@@ -67,7 +67,9 @@ class Planner:
         reports = replace(reports, weights=reports.weights * (model.prior / shares)[reports.labels])
         if np.count_nonzero(~prices.free) > ALL_SUBSETS:
             reports = _thinned(reports, shares, max(_CELLS // reports.probabilities[:, 0].size, _FEWEST_ROWS))
-        self._model, self._cost, self._messages = model, cost, Messages(model.parameters, reports)
+        self._model = model
+        self._cost = cost
+        self._messages = Messages(model.parameters, reports)
         # What a plan pays is counted with the tables that it will really use, since whole states may change sides.
         final = Reports.of(reports.by_source, model.parameters.tables, shares).probabilities
         self._final = Messages(model.parameters, replace(reports, probabilities=final))
@@ -92,11 +94,13 @@ class Planner:
 
     def at(self, money: float, first: int | None = None) -> Outcome:
         """Minimise mistakes plus `money` times the price. `first` fixes the first move."""
-        moves, weights = [part.moves for part in self._parts], [np.zeros((1, 1))] * len(self._parts)
+        moves = [part.moves for part in self._parts]
+        weights = [np.zeros((1, 1))] * len(self._parts)
         moves[0] = moves[0] if first is None else np.array([first])
         # For each set, where each row ends up from there, as a position in the flat (sets, rows) arrays: first when
         # it is held out, and then under the final tables.
-        ends, rows = dict[int, Integers](), np.tile(np.arange(len(self._weights)), (2, 1))
+        ends = dict[int, Integers]()
+        rows = np.tile(np.arange(len(self._weights)), (2, 1))
         total = self._stopping[0] + money * self._stopping[1]
         for at, part in reversed(list(enumerate(self._parts))):
             options = [at * rows.shape[1] + rows if move == STOP else ends[move] for move in moves[at].tolist()]
@@ -106,13 +110,16 @@ class Planner:
                 weights[at] = np.pad(part.solver @ costs.T, [(0, 0), (1, 0)])
                 # Each row chooses by a regression without it. Where nothing is known yet, all must choose alike.
                 held_out = weights[at].T[1:] @ part.features - part.leverage * (len(part.features) > 1) * costs
-                predicted, least = np.stack([held_out, weights[at].T[1:] @ part.final_features], axis=1), np.zeros(1)
+                predicted = np.stack([held_out, weights[at].T[1:] @ part.final_features], axis=1)
+                least = np.zeros(1)
                 for option, cost in zip(options[1:], predicted, strict=True):
-                    ends[at], least = np.where(cost < least, option, ends[at]), np.minimum(cost, least)
+                    ends[at] = np.where(cost < least, option, ends[at])
+                    least = np.minimum(cost, least)
         end_held_out, end_final = ends[0]
         prices = self._stopping[1, end_final]
         right, mistakes = self._stopping[2:].take(end_held_out, axis=1)
-        spent, policy = prices @ self._weights, Policy(sets=self.sets, moves=tuple(moves), weights=tuple(weights))
+        spent = prices @ self._weights
+        policy = Policy(sets=self.sets, moves=tuple(moves), weights=tuple(weights))
         error = min(float(np.linalg.norm((prices - spent) * self._weights)) / 2, _MOST_RESERVE * spent)
         return Outcome(
             policy, spent, (spent + error) * (1 - _ROUNDING), right @ self._weights, mistakes @ self._weights
@@ -170,8 +177,10 @@ class Planner:
         return float(-self._weights @ np.log((self._fused(asked) * self._truth).sum(axis=1) + 1e-6))
 
     def _prepared(self, asked: Booleans, price: float, moves: Integers) -> _Set:
-        reports, described = self._messages.reports, np.ones((len(self._weights), 1))
-        stopping, final = np.zeros((4, len(described))), described
+        reports = self._messages.reports
+        described = np.ones((len(self._weights), 1))
+        stopping = np.zeros((4, len(described)))
+        final = described
         if STOP in moves:
             probability = self._fused(asked)
             decided = (probability @ self._cost).argmin(axis=1)
@@ -205,7 +214,8 @@ def context(
     model: FittedModel, reports: Sequence[Report] | dict[int, Report], asked: Booleans, rows: int = 0
 ) -> Floats:
     """Return the one-hot states of the `context_sources`, where the (sources, rows) array says they were `asked`."""
-    sources, parts = list(model.sources.values()), [np.empty((rows or len(reports[0].values), 0))]
+    sources = list(model.sources.values())
+    parts = [np.empty((rows or len(reports[0].values), 0))]
     for at in context_sources(model):
         parts.append((reports[at].values[:, None] == np.arange(len(sources[at].states_ or ()))) & asked[at, :, None])
     return np.hstack(parts)

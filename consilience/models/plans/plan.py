@@ -122,7 +122,8 @@ class Plan:
         services = {name: Service(name, function, whole.index, batch_size) for name, function in functions.items()}
         # A source that is neither in the table nor a function cannot be asked, and is not paid for.
         absent = np.array([name not in whole.columns and name not in services for name in names])
-        asked, open_rows = np.zeros((whole.rows, len(names)), dtype=bool), np.arange(whole.rows)
+        asked = np.zeros((whole.rows, len(names)), dtype=bool)
+        open_rows = np.arange(whole.rows)
         while len(open_rows):
             known = self._bought(whole, services, asked).take(open_rows)
             wanted = self._next(known, asked[open_rows] | absent, quiet=True)
@@ -130,7 +131,9 @@ class Plan:
             asked[open_rows, wanted] = True
             for name, service in services.items():
                 service.ask(open_rows[wanted == names.index(name)])
-        bought, failed, sent = self._bought(whole, services, asked), np.zeros_like(asked), asked.astype(int)
+        bought = self._bought(whole, services, asked)
+        failed = np.zeros_like(asked)
+        sent = asked.astype(int)
         for name, service in services.items():
             failed[:, names.index(name)] = service.failed
             sent[:, names.index(name)] = service.sent
@@ -174,7 +177,8 @@ class Plan:
         return replace(whole, columns=columns, ledger=Ledger("Source", whole.ledger.index))
 
     def _next(self, batch: Batch, asked: Booleans, *, quiet: bool = False) -> Integers:
-        names, present = list(self.model.sources), np.empty(asked.shape[::-1], dtype=bool)
+        names = list(self.model.sources)
+        present = np.empty(asked.shape[::-1], dtype=bool)
         batch.ledger.quiet = quiet
         probability = self._engine.probabilities(batch, present)
         # A reading that the fusion sets aside has been bought all the same.
@@ -194,7 +198,8 @@ def make_plan(model: FittedModel, reports: Reports, prices: Any, budget: float |
         raise ValueError("Give a budget, the mean price of a row, or an error_cost, the price of a mistake.")
     if budget is not None and not is_amount(budget):
         raise ValueError(f"budget is {show(budget)}. Give the mean price of a row, 0 or more.")
-    priced, classes = Prices.of(prices, list(model.sources)), model.classes.tolist()
+    priced = Prices.of(prices, list(model.sources))
+    classes = model.classes.tolist()
     if error_cost is not None and not isinstance(error_cost, Collection) and not is_amount(error_cost):
         raise ValueError(f"error_cost is {show(error_cost)}. Give the price of a mistake, or one for each kind.")
     cost = error_cost * cost_matrix(None, classes) if is_amount(error_cost) else cost_matrix(error_cost, classes)

@@ -30,9 +30,11 @@ class Policy:
 
     def sources(self, asked: Booleans, described: Floats) -> Integers:
         """Return the source to ask next in each row, or STOP. The free ones come first."""
-        position, wanted = self.position(asked), np.tile(self.sets[0], (len(asked), 1))
+        position = self.position(asked)
+        wanted = np.tile(self.sets[0], (len(asked), 1))
         for at in np.unique(position[position >= 0]).tolist():
-            rows, weights = position == at, self.weights[at]
+            rows = position == at
+            weights = self.weights[at]
             moves = self.moves[at][(described[rows, : len(weights)] @ weights).argmin(axis=1)]
             wanted[rows] = self.sets[np.where(moves == STOP, at, moves)]
         wanted &= ~asked

@@ -24,7 +24,8 @@ def routes(messages: Messages, prices: Prices, loss: Callable[[Booleans], float]
     and so pass over a source that others repeat. One ranks sources by the `loss` without them, which brings those that
     help only together to the front.
     """
-    free, priced = prices.free, np.flatnonzero(~prices.free)
+    free = prices.free
+    priced = np.flatnonzero(~prices.free)
     if len(priced) <= ALL_SUBSETS:
         sets = np.tile(free, (2 ** len(priced), 1))
         sets[:, priced] = list(product([False, True], repeat=len(priced)))
@@ -50,7 +51,9 @@ def _by_explained(messages: Messages, prices: Prices, thrift: float) -> list[int
     columns[:-1] *= reports.present[..., None]
     columns = (columns * np.sqrt(reports.weights)[:, None]).reshape(len(columns), -1)
     moments: Floats = columns @ columns.T
-    ridge, asked, order = 1e-6 * moments[-1, -1] + 1e-300, np.zeros(len(columns) - 1, dtype=bool), []
+    ridge = 1e-6 * moments[-1, -1] + 1e-300
+    asked = np.zeros(len(columns) - 1, dtype=bool)
+    order = []
     while not asked.all():
         added = prices.spent(asked | np.eye(len(asked), dtype=bool)) - prices.spent(asked)
         worth = moments[-1, :-1] ** 2 / (np.diag(moments)[:-1] + ridge) / np.maximum(added, 1e-9) ** thrift

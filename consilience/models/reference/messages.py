@@ -30,7 +30,8 @@ class SmallNetwork:
         """Add a node for being at fault, and one that copies the last node or, at fault, is drawn from `shares`."""
         last = len(self._tables) - 1
         self._parents += [(), (last, last + 1)]
-        copied, unrelated = np.eye(len(shares)), np.tile(shares, (len(shares), 1))
+        copied = np.eye(len(shares))
+        unrelated = np.tile(shares, (len(shares), 1))
         self._tables += [np.array([1 - rate, rate]), np.stack([copied, unrelated], axis=1)]
 
     def observe(self, likelihoods: Floats) -> None:

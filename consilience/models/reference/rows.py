@@ -8,9 +8,8 @@ from scipy.special import expit, softmax
 
 from consilience.core.batch import Batch
 from consilience.core.numerics import Floats
-from consilience.inference.check import UNDERFLOW, normalised_row
 from consilience.inference.exchange import to_pgmpy
-from consilience.inference.reference import Reference
+from consilience.inference.reference import UNDERFLOW, Reference, normalised_row
 from consilience.inference.tempering import Normalisation
 from consilience.models.reference.messages import SmallNetwork, classifier_message, state_likelihoods, state_message
 from consilience.models.reference.terms import PLAIN_TERMS, SourceInRow
@@ -86,7 +85,8 @@ class PlainRow:
 
     def allowing_for_unknown(self, posterior: Floats) -> Floats:
         """Spread evenly the chance, 0.2 at first, that the row is of no known class."""
-        network, most_say = SmallNetwork(2), 0.0
+        network = SmallNetwork(2)
+        most_say = 0.0
         for at, readings in self._readings.items():
             if self._sources[at].recognises and (odds := self._sources[at].recognition(readings)[0][0]):
                 say = min(self._model.trust.nu_alone[at] if np.isnan(self._given[at]) else self._given[at], 1)
@@ -101,7 +101,8 @@ class PlainRow:
 
     def forward_and_fault(self, source: int) -> tuple[Floats, float]:
         """Return what the other sources predict for a source's states, and its `fault`. Both may be NaN."""
-        trust, table = self._model.trust, self._model.network.tables[self._model.leaves[source]]
+        trust = self._model.trust
+        table = self._model.network.tables[self._model.leaves[source]]
         others = self._without_terms.forward(self._leaves[source])
         if source not in self._messages:
             return others @ table, 0.0

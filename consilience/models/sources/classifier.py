@@ -83,12 +83,15 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
         _, first, copy_of = np.unique(keys, return_index=True, return_inverse=True, axis=0)
         weights = np.bincount(first[copy_of], weights, len(X)).astype(float)
         kept = weights > 0
-        X, labels, weights = X[kept], keys[kept, 1].astype(np.intp), weights[kept] / weights[kept].mean()
+        X = X[kept]
+        labels = keys[kept, 1].astype(np.intp)
+        weights = weights[kept] / weights[kept].mean()
         counts = np.bincount(labels, weights)
         self.log_prior_ = np.log(counts / counts.sum())
         self.rooted_ = _tamed_by_a_root(X)
         X = _rooted(X, self.rooted_)
-        self.mean_, spread = X.mean(axis=0), X.std(axis=0)
+        self.mean_ = X.mean(axis=0)
+        spread = X.std(axis=0)
         self.scale_ = np.where(spread > 1e-12 * np.abs(self.mean_), spread, 1)
         X = (X - self.mean_) / self.scale_
         rows = self._choose_landmarks(labels)
@@ -146,7 +149,8 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
                 linear[blocks == block] = X[blocks == block] @ self.coef_ + self.intercept_
             self._fit_linear(X, labels, weights)
         else:
-            linear, blocks = self._fit_linear(X, labels, weights), np.arange(len(X))
+            linear = self._fit_linear(X, labels, weights)
+            blocks = np.arange(len(X))
         scores = np.array([linear[rows], self._fit_kernel(X[rows], labels[rows], blocks[rows])])
         # A class that is all in one block says nothing of how well the others would predict it.
         pairs = np.unique(np.column_stack([labels, blocks])[rows], axis=0)
@@ -156,7 +160,8 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
     def _choose_landmarks(self, labels: Integers) -> Integers:
         """Take the same share of every class, but its first rows before any other's later ones."""
         shuffled = np.random.default_rng(self.random_state).permutation(len(labels))
-        by_class, sizes = shuffled[np.argsort(labels[shuffled], kind="stable")], np.bincount(labels)
+        by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        sizes = np.bincount(labels)
         rank = np.arange(len(labels)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         return np.sort(by_class[np.argsort(rank / np.repeat(sizes, sizes), kind="stable")[: self.landmarks]])
 
@@ -185,7 +190,8 @@ class KernelDiscriminant(ClassifierMixin, BaseEstimator):
     def _fit_kernel(self, X: Floats, labels: Integers, blocks: Integers) -> Floats:
         """Fit the ridge regression, and return each row's predictions with its block left out."""
         distances = _manhattan(X, X)
-        self.landmarks_, self.width_ = X, _WIDTH * float(distances.mean()) or 1.0
+        self.landmarks_ = X
+        self.width_ = _WIDTH * float(distances.mean()) or 1.0
         nearest = np.where(distances > 0, distances, distances.max()).min(axis=1)
         self.reach_ = float(np.quantile(nearest, _WITHIN_REACH)) or np.inf
         gram = np.exp(-distances / self.width_) + _RIDGE * np.eye(len(X))

@@ -90,15 +90,18 @@ class Likeness:
         if len(classes) < 2:
             return None
         distances = euclidean_distances(vectors[rows], squared=True)
-        width, targets = _WIDTH * float(distances.mean()), np.eye(len(classes))[labels]
+        width = _WIDTH * float(distances.mean())
+        targets = np.eye(len(classes))[labels]
         inverse = np.linalg.inv(np.exp(-distances / width) + _RIDGE * np.eye(len(rows)))
         folds = training.fold_numbers(rows)
         # A row says nothing of known classes if its fold holds all of its class.
         accompanied = ((folds[:, None] == folds) & (labels[:, None] == labels)).sum(axis=1) < sizes[labels]
         if not accompanied.any():
             return None
-        known, unknown = _held_out(inverse, targets, folds)[accompanied], _held_out(inverse, targets, labels)
-        scores, truth = np.append(known, unknown), np.arange(len(known) + len(unknown)) < len(known)
+        known = _held_out(inverse, targets, folds)[accompanied]
+        unknown = _held_out(inverse, targets, labels)
+        scores = np.append(known, unknown)
+        truth = np.arange(len(known) + len(unknown)) < len(known)
         scale = scores.std() or 1
         # Each row counts ten times, which weakens the default penalty.
         line = LogisticRegression(class_weight="balanced").fit(scores[:, None] / scale, truth, np.full(len(truth), 10))
@@ -132,7 +135,8 @@ def _chosen(rows: Integers, vectors: Floats, training: Training) -> Integers:
 
 def _held_out(inverse: Floats, targets: Floats, blocks: Integers) -> Floats:
     """Return each row's highest output from a regression without its block, by the identity for a block inverse."""
-    dual, best = inverse @ targets, np.empty(len(blocks))
+    dual = inverse @ targets
+    best = np.empty(len(blocks))
     for block in np.unique(blocks):
         rows = blocks == block
         best[rows] = (targets[rows] - np.linalg.solve(inverse[np.ix_(rows, rows)], dual[rows])).max(axis=1)

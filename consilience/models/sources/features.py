@@ -80,7 +80,8 @@ class Features(Source):
     def classes_named(self, readings: Readings, classes: Array) -> list[Any]:
         if not estimators.is_frozen(self.estimator):
             return []
-        named, shown = [class_named(label, classes) for label in self.estimator.classes_.tolist()], classes.tolist()
+        named = [class_named(label, classes) for label in self.estimator.classes_.tolist()]
+        shown = classes.tolist()
         foreign = [label for label in named if label not in shown]
         if foreign and not set(shown) <= set(named):
             readings.refuse(
@@ -94,8 +95,10 @@ class Features(Source):
 
     def fit_report(self, readings: Readings, training: Training) -> Floats:
         readings = self._fit(readings, training)
-        values, present = readings.values, readings.present()
-        reports, trained = np.full((len(values), self._class_count), np.nan), present & training.labelled
+        values = readings.values
+        present = readings.present()
+        reports = np.full((len(values), self._class_count), np.nan)
+        trained = present & training.labelled
         trained &= self.reports_held_out
         for seen, held_out in training.folds(trained):
             reports[held_out] = self._train(readings, training, seen, self.estimator_).ratios(values[held_out])
@@ -108,7 +111,8 @@ class Features(Source):
 
     def report_held_out(self, readings: Readings) -> Floats:
         """A row that the classifier was trained on gets the report that it had out of fold."""
-        reports, present = self.report(readings), readings.present()
+        reports = self.report(readings)
+        present = readings.present()
         if len(self._seen) and present.any():
             hashes = self._read(readings, self._final.form).hashes()
             at = np.minimum(np.searchsorted(self._seen, hashes), len(self._seen) - 1)
@@ -122,7 +126,8 @@ class Features(Source):
         return reports
 
     def report(self, readings: Readings) -> Floats:
-        reports, present = np.full((len(readings.values), self._class_count), np.nan), readings.present()
+        reports = np.full((len(readings.values), self._class_count), np.nan)
+        present = readings.present()
         if present.any() and self.estimator_ is not None:
             values = self._read(readings, self._final.form).values
             if self.range_ is not None:
@@ -142,7 +147,8 @@ class Features(Source):
 
     def reference_report(self, readings: Readings) -> Floats:
         """The check starts from the classifier's own probabilities."""
-        final, missing = self._final, np.full(self._class_count, np.nan)
+        final = self._final
+        missing = np.full(self._class_count, np.nan)
         if self.estimator_ is None or not readings.present()[0]:
             return missing
         values = self._read(readings, final.form).values
@@ -185,11 +191,14 @@ class Features(Source):
         template = KernelDiscriminant() if self.estimator is None else self.estimator
         if isinstance(template, type) or not hasattr(template, "__sklearn_tags__") or not is_classifier(template):
             readings.refuse(f"has the estimator {template!r}. Give a classifier, such as RandomForestClassifier().")
-        self._template, self._takes_gaps = estimators.prepared(template, training.seed), estimators.takes_gaps(template)
-        self._fields, self._class_count = readings.fields, len(training.classes)
+        self._template = estimators.prepared(template, training.seed)
+        self._takes_gaps = estimators.takes_gaps(template)
+        self._fields = readings.fields
+        self._class_count = len(training.classes)
         self._form = None if self.estimator is None else Form.of(readings)
         self._width = _cells(readings, self._form).shape[1]
-        readings, self._seen = self._read(readings, self._form), np.empty(0, np.uint64)
+        readings = self._read(readings, self._form)
+        self._seen = np.empty(0, np.uint64)
         taught = readings.present() & training.labelled
         self.range_ = Range.of(readings.values[taught]) if readings.values.dtype == np.float64 else None
         self._final = self._train(readings, training, np.flatnonzero(taught))
@@ -217,7 +226,8 @@ class Features(Source):
         """Fit a classifier on some rows. For a fold, the `final` one is that whose reports it stands in for."""
         values, labels, weights = readings.values[rows], training.labels[rows], training.weights[rows]
         weights = weights if training.weighted else np.ones(len(rows))
-        frozen, fills = not self.reports_held_out, values.dtype == np.float64 and not self._takes_gaps
+        frozen = not self.reports_held_out
+        fills = values.dtype == np.float64 and not self._takes_gaps
         counts = training.class_shares if frozen else np.bincount(labels, weights, self._class_count).astype(float)
         if np.count_nonzero(counts) < 2 or not len(rows):
             return Trained(None, None, training.classes, counts, self._form)

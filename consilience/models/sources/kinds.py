@@ -37,7 +37,8 @@ def infer_kind(readings: Readings, classes: Array, kinds: Sequence[type[Source]]
     if readings.is_sparse():
         return Features()
     if readings.values.ndim == 2 and readings.values.shape[1] > 1:
-        values, named = readings.numbers()[present], named_classes(readings, classes)
+        values = readings.numbers()[present]
+        named = named_classes(readings, classes)
         if named is None:
             about_classes = values.shape[1] == len(classes) or not len(classes)
         else:

@@ -19,7 +19,8 @@ def read_known(table: Any, classes: Sequence[Any], answers: Sequence[Any], subje
 
     A DataFrame or a nested mapping names its own rows and columns. An array follows `classes` and `answers`.
     """
-    subject, mend = f"The pseudo_count of {subject}", "Give counts with a row a true class and a column an answer."
+    subject = f"The pseudo_count of {subject}"
+    mend = "Give counts with a row a true class and a column an answer."
     try:
         named = pd.DataFrame.from_dict(dict(table), orient="index") if isinstance(table, Mapping) else table
         values = np.asarray(named, dtype=float)

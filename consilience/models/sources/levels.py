@@ -25,12 +25,15 @@ def smooth_levels(counts: Floats, patterns: Sequence[tuple[Floats, float]], leve
     The first `ordered` of each run are neighbours. Each of the `patterns` is a table, and the log probability that it
     costs to fit it.
     """
-    rows, classes = counts.sum(axis=0), counts.sum(axis=1, keepdims=True) + 0.5
+    rows = counts.sum(axis=0)
+    classes = counts.sum(axis=1, keepdims=True) + 0.5
     distances = np.abs(np.arange(levels)[:, None] - np.arange(levels)).astype(float)
     distances[ordered:, :ordered] = distances[:ordered, ordered:] = np.inf
     # Only cells with rows in them are judged, and one row is taken out of each.
     label, state = np.nonzero(counts)
-    one, best, chosen = np.minimum(counts[label, state], 1), -np.inf, np.ones_like(counts)
+    one = np.minimum(counts[label, state], 1)
+    best = -np.inf
+    chosen = np.ones_like(counts)
     for table, cost in patterns:
         chances = classes * table / (classes * table).sum(axis=0)
         for width in _WIDTHS[: np.searchsorted(_WIDTHS, ordered / 2, side="right")]:
@@ -42,14 +45,16 @@ def smooth_levels(counts: Floats, patterns: Sequence[tuple[Floats, float]], leve
             scores = np.log(np.maximum(held_out, 1e-300)) @ counts[label, state] - cost - _LEAN
             if scores.max() > best:
                 worth = _WORTH[scores.argmax()]
-                best, chosen = scores.max(), chances * (seen + worth) / (expected + worth)
+                best = scores.max()
+                chosen = chances * (seen + worth) / (expected + worth)
     table = chosen / chosen.sum(axis=0) * (rows + 1 / len(rows))
     return table / table.sum(axis=1, keepdims=True)
 
 
 def graded_pattern(counts: Floats, by_answer: Floats, votes: Integers, levels: int) -> Floats:
     """Spread a table `by_answer` over levels of confidence, each of which moves the odds that an answer is right."""
-    classes, rows = counts.sum(axis=1, keepdims=True) + 0.5, counts.sum(axis=0).reshape(-1, levels)
+    classes = counts.sum(axis=1, keepdims=True) + 0.5
+    rows = counts.sum(axis=0).reshape(-1, levels)
     chances = np.repeat(classes * by_answer / (classes * by_answer).sum(axis=0), levels, axis=1)
     names = votes == np.arange(len(counts))[:, None]
     usual, right = ((x * names).sum(axis=0).reshape(-1, levels) for x in (chances, counts))

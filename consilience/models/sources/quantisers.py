@@ -38,7 +38,8 @@ def uniform_edges(values: Floats, weights: Floats, levels: int, cap: float) -> F
     def bound(share: float, among: slice) -> float:
         return float(percentiles(values[among], weights[among], share))
 
-    low, high = 0.0 if values[0] >= 0 else bound(1 - cap / 100, slice(None)), bound(cap / 100, slice(None))
+    low = 0.0 if values[0] >= 0 else bound(1 - cap / 100, slice(None))
+    high = bound(cap / 100, slice(None))
     if low == high:
         start, stop = np.searchsorted(values, high), np.searchsorted(values, high, side="right")
         low = bound(1 - cap / 100, slice(start)) if start > 0 else low
@@ -84,7 +85,8 @@ def fitted_edges(values: Floats, labels: Integers, weights: Floats) -> Floats:
 
 def _cuts(values: Floats, labels: Integers, weights: Floats, most: int) -> list[float]:
     """Split sorted values while a split tells more about the class than it costs to state (Fayyad and Irani 1993)."""
-    classes, distinct = labels.max() + 1, np.cumsum(np.append(0, np.diff(values) > 0))
+    classes = labels.max() + 1
+    distinct = np.cumsum(np.append(0, np.diff(values) > 0))
     runs = distinct // (1 + distinct[-1] * classes // _MOST_CELLS)
     counts = np.bincount(runs * classes + labels, weights / weights.mean(), (runs[-1] + 1) * classes)
     below = np.vstack([np.zeros(classes), counts.reshape(-1, classes).cumsum(axis=0)])
@@ -93,10 +95,12 @@ def _cuts(values: Floats, labels: Integers, weights: Floats, most: int) -> list[
         seen = np.maximum(seen, 0)
         return xlogy(seen.sum(axis=-1), seen.sum(axis=-1)) - xlogy(seen, seen).sum(axis=-1)
 
-    cuts, parts = list[float](), [(0, len(below) - 1)]
+    cuts = list[float]()
+    parts = [(0, len(below) - 1)]
     while parts and len(cuts) < most:
         start, stop = parts.pop(0)
-        inner, whole = below[start + 1 : stop], below[stop] - below[start]
+        inner = below[start + 1 : stop]
+        whole = below[stop] - below[start]
         gains = nats(whole) - nats(inner - below[start]) - nats(below[stop] - inner)
         if len(gains) and gains.max() > np.log(len(gains)) + np.count_nonzero(whole) * np.log(3):
             cut = start + 1 + int(gains.argmax())

@@ -58,5 +58,6 @@ class Range:
         """Take in labelled rows, if enough of them are unfamiliar to show a new normal and not a few slips."""
         if self.unfamiliar(values).sum() < AMPLE_ROWS:
             return self
-        low, high = np.fmin(self.low, np.fmin.reduce(values)), np.fmax(self.high, np.fmax.reduce(values))
+        low = np.fmin(self.low, np.fmin.reduce(values))
+        high = np.fmax(self.high, np.fmax.reduce(values))
         return type(self)(low=low, high=high, reach=self.reach)

@@ -126,7 +126,8 @@ class Scores(Source):
         values = readings.numbers()[0]
         if np.isnan(values).any() or (self.positive is None and (values == self._nothing).all()):
             return np.full(len(self._classes), np.nan)
-        values, prior = values[self._columns(readings, len(values))], self.prior_
+        values = values[self._columns(readings, len(values))]
+        prior = self.prior_
         if self.positive is not None:
             values = np.append(values, {"probability": max(1 - values[0], 0), "logit": 0, "likelihood": 1}[self.kind])
             prior = np.array([prior[self._positive], 1 - prior[self._positive]])

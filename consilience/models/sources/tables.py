@@ -50,7 +50,8 @@ class TablePrior:
     def table(self, counts: Floats) -> Floats:
         """Return how often each class gives each state."""
         if self.graded_levels:
-            levels, votes = self.graded_levels, self.votes[:: self.graded_levels]
+            levels = self.graded_levels
+            votes = self.votes[:: self.graded_levels]
             by_answer = TablePrior(votes, None).table(counts.reshape(len(counts), -1, levels).sum(axis=2))
             pattern = graded_pattern(counts, by_answer, self.votes, levels)
             return smooth_levels(counts, [(pattern, 0)], levels, levels - 1)
@@ -117,7 +118,8 @@ def _bells(counts: Floats) -> Floats:
 def _evidence(counts: Floats, pattern: Floats) -> Floats:
     """Return the log probability of the counts under each strength of a Dirichlet prior round `pattern`."""
     classes, states = np.nonzero(counts)
-    prior, totals = _STRENGTHS[:, None] * pattern[classes, states], counts.sum(axis=1)
+    prior = _STRENGTHS[:, None] * pattern[classes, states]
+    totals = counts.sum(axis=1)
     evidence = (gammaln(prior + counts[classes, states]) - gammaln(prior)).sum(axis=1)
     evidence -= (gammaln(_STRENGTHS[:, None] + totals) - gammaln(_STRENGTHS[:, None])).sum(axis=1)
     # A few rows cannot choose, so lean towards one row a state.

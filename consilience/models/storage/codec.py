@@ -63,7 +63,9 @@ class Decoder:
     """Builds only plain data, the `records`, and what skops knows to be safe or the user has `trusted`."""
 
     def __init__(self, records: Mapping[str, Record], pools: Mapping[str, Array], trusted: Collection[str]) -> None:
-        self._records, self._pools, self._trusted = records, pools, list(trusted)
+        self._records = records
+        self._pools = pools
+        self._trusted = list(trusted)
 
     def untrusted(self, value: Any) -> set[str]:
         """List the types that need the user's consent, without building anything."""

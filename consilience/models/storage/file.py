@@ -63,7 +63,8 @@ def _groups(obj: Any) -> tuple[xr.Dataset, xr.Dataset]:
     elif type(obj) is Plan:
         face = obj.curve()
     elif isinstance(obj, Fusion) and type(obj).__name__ in RECORDS:
-        coordinates, trust = {"source": list(obj.sources_), "label": list(map(str, obj.classes_))}, obj.model_.trust
+        coordinates = {"source": list(obj.sources_), "label": list(map(str, obj.classes_))}
+        trust = obj.model_.trust
         variables = {"nu": ("source", trust.nu_all), "fault_rate": ("source", trust.fault_rate)}
         face = xr.Dataset(variables | {"prior": ("label", obj.prior_)}, coordinates)
     else:
@@ -124,12 +125,14 @@ def load(path: PathLike, *, trusted: Collection[str] = ()) -> Any:
             f"{path} holds types that are not known to be safe. If you trust its maker, load it with "
             f"trusted={untrusted}, or on the command line with --trust {','.join(untrusted)}."
         )
-    saved_with, installed = face.attrs.get("scikit_learn_version"), version("scikit-learn")
+    saved_with = face.attrs.get("scikit_learn_version")
+    installed = version("scikit-learn")
     mend = "" if saved_with == installed else f". Install scikit-learn {saved_with}, which saved it, or fit it again"
     with _blaming(f"{path} cannot be restored", mend), warnings.catch_warnings():
         # Each classifier is tested as it is restored, which says more than its version does.
         warnings.simplefilter("ignore", InconsistentVersionWarning)
-        stored, kind = decoder.decode(manifest), face.attrs["consilience_kind"]
+        stored = decoder.decode(manifest)
+        kind = face.attrs["consilience_kind"]
         if kind not in ("Dataset", "DataArray"):
             require_consistent(stored)
             return stored

@@ -24,7 +24,8 @@ def flatten(result: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
     }
     variables, notes = {}, {}
     for name, variable in result.variables.items():
-        values, note = variable.to_numpy(), dict[str, Any](attrs=variable.attrs)
+        values = variable.to_numpy()
+        note = dict[str, Any](attrs=variable.attrs)
         if isinstance(variable.dtype, pd.DatetimeTZDtype):
             # netCDF holds times in UTC.
             values = pd.DatetimeIndex(values).tz_convert(None).to_numpy()
@@ -39,7 +40,8 @@ def flatten(result: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
             note |= {"labels": [value for _, value in positions], "codes": np.array(codes, dtype=int)}
             values = np.array(["" if value is None else str(value) for value in values.flat]).reshape(values.shape)
         values = values.astype(str) if values.dtype.kind == "O" else values
-        variables[legal[name]], notes[name] = ([legal[dim] for dim in variable.dims], values), note
+        variables[legal[name]] = ([legal[dim] for dim in variable.dims], values)
+        notes[name] = note
     flat = xr.Dataset(
         variables, attrs={k: v for k, v in result.attrs.items() if isinstance(k, str) and isinstance(v, str)}
     )
@@ -48,7 +50,9 @@ def flatten(result: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
 
 
 def restore(flat: xr.Dataset, notes: dict[str, Any]) -> xr.Dataset:
-    names, data, coordinates = notes["names"], dict[Any, Any](), dict[Any, Any]()
+    names = notes["names"]
+    data = dict[Any, Any]()
+    coordinates = dict[Any, Any]()
     for legal, variable in flat.variables.items():
         note = notes["variables"][names[legal]]
         values: Array = variable.to_numpy()

@@ -44,7 +44,8 @@ def _rows(parts: Parts) -> TrainingRows:
 
 def _trust(parts: Parts, state: TrainingState) -> Trust:
     parts, (sources, classes) = dict(parts), parts["bias"].shape
-    shifts, overlap = [parts.pop("confusion"), parts.pop("confusion_alone")], parts.pop("overlap")
+    shifts = [parts.pop("confusion"), parts.pop("confusion_alone")]
+    overlap = parts.pop("overlap")
     size = classes if any(matrix is not None for matrices in shifts for matrix in matrices) else 0
     shift, alone = np.array([[np.zeros((size, size)) if m is None else m for m in matrices] for matrices in shifts])
     counts = np.diff(overlap["bounds"])
@@ -74,7 +75,8 @@ def _fusion(parts: Parts) -> Any:
         class_shares=experience["mix"],
         expected_faults=experience["expected_faults"],
     )
-    trust, belief = _trust(parts.get("trust") or experience["trust"], state), None
+    trust = _trust(parts.get("trust") or experience["trust"], state)
+    belief = None
     if "graph_" in parts:
         network = parts["graph_"].network
     else:
@@ -102,8 +104,11 @@ def _table(state: TrainingState, source: int, fault_rate: float) -> Floats:
 
 
 def _smoothing(counts: Floats, prior: TablePrior) -> Floats:
-    total, totals, strengths = counts.sum(), counts.sum(axis=1), 2.0 ** np.arange(-1, 14)[:, None]
-    pooled, names = (counts.sum(axis=0) + 1 / counts.shape[1]) / (total + 1), prior.votes == np.c_[: len(counts)]
+    total = counts.sum()
+    totals = counts.sum(axis=1)
+    strengths = 2.0 ** np.arange(-1, 14)[:, None]
+    pooled = (counts.sum(axis=0) + 1 / counts.shape[1]) / (total + 1)
+    names = prior.votes == np.c_[: len(counts)]
     chance = totals @ names @ pooled
     skill = np.clip((counts[names].sum() - chance + 1) / (total - chance + 2), 0, 1) * names.any(axis=1, keepdims=True)
     shares = np.vstack([(counts + pooled) / (counts + pooled).sum(axis=1, keepdims=True), pooled])
@@ -111,7 +116,8 @@ def _smoothing(counts: Floats, prior: TablePrior) -> Floats:
     squares = (scores - (shares @ scores)[:, None]) ** 2
     logs = -squares / (2 * (shares * squares).sum(axis=1, keepdims=True) + 0.01)
     bells = 0.99 * softmax(logs[:-1] - logs[-1] + np.log(pooled), axis=1) + 0.01 * pooled
-    patterns, seen = np.array([skill * names + (1 - skill) * pooled, bells][: 1 + prior.ordered]), counts > 0
+    patterns = np.array([skill * names + (1 - skill) * pooled, bells][: 1 + prior.ordered])
+    seen = counts > 0
     added = strengths * patterns[:, None, seen]
     evidence = (gammaln(added + counts[seen]) - gammaln(added)).sum(axis=2)
     lean = np.log(strengths[:, 0] / len(pooled)) ** 2 / 18

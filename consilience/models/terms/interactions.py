@@ -128,7 +128,8 @@ class InteractionTerm:
     def fit(cls, held_out: HeldOut) -> Self | None:
         """Train one network for each fold, on the other folds."""
         parameters, reports, sources, classes, settings = held_out
-        rows, folds = len(reports.labels), np.unique(reports.folds)
+        rows = len(reports.labels)
+        folds = np.unique(reports.folds)
         enough = rows >= max(FEWEST_ROWS, AMPLE_ROWS * len(classes)) and len(folds) > 1
         # It would learn to rule out a class that no row shows.
         enough &= len(np.unique(reports.labels)) == len(classes)
@@ -175,7 +176,8 @@ def _cross_validated(
     examples: Examples, shares: Floats, reports: Reports, class_shares: Floats, rng: np.random.Generator
 ) -> list[MLP]:
     """Return a network for each fold, or none if they show no gain. `shares` weighs each copy of the rows."""
-    folds, fold_of = np.unique(reports.folds), np.tile(reports.folds, len(shares))
+    folds = np.unique(reports.folds)
+    fold_of = np.tile(reports.folds, len(shares))
     weights = np.outer(shares, reports.weights).ravel()
     favour = class_shares[examples.labels] ** -0.5
     networks = list[MLP]()

@@ -93,16 +93,17 @@ def train(examples: Examples, training: Floats, validation: Floats, favour: Floa
     for weights in net.weights[:-1]:
         weights[:] = rng.normal(scale=np.sqrt(1 / len(weights)), size=weights.shape)
     mean.flat[:] = net.flat
-    chances, undo = (
-        np.cumsum(training * favour),
-        (training @ favour / training.sum() / favour / _BATCH).astype(np.float32),
-    )
+    chances = np.cumsum(training * favour)
+    undo = (training @ favour / training.sum() / favour / _BATCH).astype(np.float32)
     validating = np.flatnonzero(validation)
     kept = np.minimum(validation[validating] * favour[validating] * _VALIDATION_ROWS / (validation @ favour), 1)
     chosen = rng.random(len(validating)) < kept
-    held_out, held_weights = examples.take(validating[chosen]), (validation[validating] / kept)[chosen]
+    held_out = examples.take(validating[chosen])
+    held_weights = (validation[validating] / kept)[chosen]
     first, second = np.zeros((2, len(net.flat)), np.float32)
-    least, waited, rate = held_weights @ best.losses(held_out), 0, LEARNING_RATE
+    least = held_weights @ best.losses(held_out)
+    waited = 0
+    rate = LEARNING_RATE
     for step in range(1, MOST_STEPS + 1):
         drawn = chances.searchsorted(rng.uniform(0, chances[-1], _BATCH), side="right")
         net.gradient(examples.take(drawn), undo[drawn], gradient)
@@ -116,7 +117,8 @@ def train(examples: Examples, training: Floats, validation: Floats, favour: Floa
             if loss < least:
                 if loss <= 0.999 * least:
                     waited = 0
-                best.flat[:], least = mean.flat, loss
+                best.flat[:] = mean.flat
+                least = loss
             if waited >= max(_PATIENCE, step / _STEPS_A_CHECK / 4):
                 break
     return best

@@ -61,7 +61,8 @@ def _search_tree(codes: Mapping[str, Integers], labels: Integers) -> list[Any]:
 
         if len(codes) < 2 or not (labels >= 0).any():
             raise ValueError("structure='tan' needs labels, and at least two Category or Measurement sources.")
-        data, rng = pd.DataFrame({CLASS_NODE: labels, **codes})[labels >= 0], np.random.default_rng(0)
+        data = pd.DataFrame({CLASS_NODE: labels, **codes})[labels >= 0]
+        rng = np.random.default_rng(0)
 
         def filled(column: pd.Series) -> Any:
             """The search takes no gaps. Another row's value from the same class invents no dependence."""

@@ -27,7 +27,9 @@ def with_structure(model: FittedModel, skeleton: Network, state: TrainingState) 
 
     The edges account for such a source's dependence, so its exponent is 1 unless one is given.
     """
-    names, settings, rows = list(model.sources), state.settings, state.rows
+    names = list(model.sources)
+    settings = state.settings
+    rows = state.rows
     dependent = np.isin(names, np.array(skeleton.names, dtype=str))
     # The learned tables already hold whatever faults the training rows had. This is for faults still to come.
     rates = np.nan_to_num(settings.fault_rate, nan=USUAL_FAULT_RATE)
@@ -62,9 +64,11 @@ def _first_guess(
     skeleton: Network, alone: Mapping[str, Floats], state: TrainingState, sources: Mapping[str, Source]
 ) -> tuple[Network, list[Any]]:
     """Start each source from its table given the class `alone`. The pseudo-counts draw sparse rows back to that."""
-    tables, pseudo_counts = [state.class_shares], list[Any]([1.0])
+    tables = [state.class_shares]
+    pseudo_counts = list[Any]([1.0])
     for node, name in enumerate(map(str, skeleton.names[1:]), start=1):
-        shape, parents = skeleton.shape(skeleton.family(node)), skeleton.parents[node]
+        shape = skeleton.shape(skeleton.family(node))
+        parents = skeleton.parents[node]
         if name not in alone:
             base = np.full(shape[-1], 1 / shape[-1])
         elif 0 in parents:

@@ -25,7 +25,8 @@ def plain_probabilities(engine: TimeEngine, batch: Batch) -> Floats:
                 "shorter stretches."
             )
     ordered, trace = engine.trace(batch)
-    weights, network = trace.weighted.weights.T, message_network(model)
+    weights = trace.weighted.weights.T
+    network = message_network(model)
     fitted = np.full(len(model.sources), np.nan)
     plain = [PlainRow(model, network, ordered, row, fitted, None, weights[row]) for row in range(batch.rows)]
     alone = np.array([row.posterior() for row in plain]).reshape(trace.alone.shape)

@@ -18,7 +18,10 @@ def unrolled(chain: Chain, classes: Sequence[Any], links: Sequence[float], sourc
     Row t has the class `label[t]`. Each of the `sources` has there its condition, `<source>_health[t]`, and a leaf
     `<source>[t]` that shows the class while the source is sound, and otherwise its condition.
     """
-    names, states, parents, tables = list[str](), list[tuple[Any, ...]](), list[Scope](), list[Floats]()
+    names = list[str]()
+    states = list[tuple[Any, ...]]()
+    parents = list[Scope]()
+    tables = list[Floats]()
 
     def add(name: str, values: Sequence[Any], above: Sequence[str], table: Floats) -> None:
         parents.append(tuple(map(names.index, above)))
@@ -31,7 +34,9 @@ def unrolled(chain: Chain, classes: Sequence[Any], links: Sequence[float], sourc
         add(f"{name}[{row}]", values, [f"{name}[{row - 1}]"] if row else [], table)
 
     shown = np.zeros((len(classes), 3, len(classes) + 2))
-    shown[:, 0, :-2], shown[:, 1, -2], shown[:, 2, -1] = np.eye(len(classes)), 1, 1
+    shown[:, 0, :-2] = np.eye(len(classes))
+    shown[:, 1, -2] = 1
+    shown[:, 2, -1] = 1
     for row, link in enumerate(links):
         add_link(CLASS_NODE, row, classes, chain.prior, chain.transitions, link)
         for source in sources:

@@ -81,7 +81,8 @@ def run_chain(
     prior: Floats | None = None,
 ) -> Trace:
     """Filter the `stretches`, whose states are brought up to date, or smooth the whole batch if there are none."""
-    chain, (count, sources) = monitor.chain, observed.present.shape
+    chain = monitor.chain
+    count, sources = observed.present.shape
     whole = [(slice(0, count), StreamState.blank(chain))] if stretches is None else stretches
     links = monitor.links(observed, steps, whole)
     if stretches is None:

@@ -17,7 +17,8 @@ def episodes(health: Floats, recordings: Recordings, index: pd.Index, sources: l
 
     `health` is (rows, sources, 3) and `index` names its rows, in the order of the `recordings`.
     """
-    failed, begins = (health[..., 0] < 0.5).T, recordings.begins
+    failed = (health[..., 0] < 0.5).T
+    begins = recordings.begins
     ends = np.roll(begins, -1)
     source, first = np.nonzero(failed & (begins | ~np.roll(failed, 1, axis=1)))
     last = np.nonzero(failed & (ends | ~np.roll(failed, -1, axis=1)))[1]

@@ -29,7 +29,8 @@ def step_outputs(
 ) -> dict[str, Any]:
     """The state is the filter's, flattened, and then each source's last reading. All zeros start a recording."""
     xp = array_namespace(inputs["state"])
-    readings, first = [inputs[name] for name in model.sources], first_state(model.chain)
+    readings = [inputs[name] for name in model.sources]
+    first = first_state(model.chain)
     parts = [*(part.ravel() for part in first), *(np.full(values.shape[1], np.nan) for values in readings)]
     flat = xp.where(inputs["state"][:, :1] > 0, inputs["state"], like(readings[0], np.concatenate(parts)))
     cut = [flat[:, start:stop] for start, stop in pairwise(accumulate(map(len, parts), initial=0))]

@@ -27,9 +27,12 @@ def count_runs(marks: Integers, present: Booleans, begins: Booleans, last: Integ
             before = -1 if begins[row] else run[source]
             now = (before + 1) * (marks[row, source] == last[source])
             if present[row, source]:
-                runs[row, source], run[source], last[source] = now, now, marks[row, source]
+                runs[row, source] = now
+                run[source] = now
+                last[source] = marks[row, source]
             else:
-                runs[row, source], run[source] = -1, before
+                runs[row, source] = -1
+                run[source] = before
     return runs
 
 
@@ -65,11 +68,18 @@ def _filter_health(
     health: Floats,
 ) -> None:
     """The work is laid out by condition, source and class, so that most loops are long and unbroken."""
-    rows, (classes, sources) = len(runs), (np.uintp(joint.shape[0]), np.uintp(joint.shape[1]))
-    now, spare = joint.T.copy().reshape(3, -1), np.empty((3, joint.size // 3))
+    rows = len(runs)
+    classes, sources = (np.uintp(joint.shape[0]), np.uintp(joint.shape[1]))
+    now = joint.T.copy().reshape(3, -1)
+    spare = np.empty((3, joint.size // 3))
     by_class, spare_by_class = now.reshape(-1, len(prior)), spare.reshape(-1, len(prior))
-    spread, totals, heard = np.empty(joint.size // 3), np.empty(joint.size // 3), evidence.reshape(rows + 1, -1)
-    belief, before, moves, linked = np.empty(classes), np.empty(classes), np.empty_like(transitions), -1.0
+    spread = np.empty(joint.size // 3)
+    totals = np.empty(joint.size // 3)
+    heard = evidence.reshape(rows + 1, -1)
+    belief = np.empty(classes)
+    before = np.empty(classes)
+    moves = np.empty_like(transitions)
+    linked = -1.0
     for turn in range(rows):
         row = np.uintp(rows - 1 - turn if backwards else turn)
         if np.isnan(link[row, 0]):
@@ -91,7 +101,10 @@ def _filter_health(
         for label in range(classes):
             before[label] = now[0, label] + now[1, label] + now[2, label]
         for source in range(sources):
-            overlap, steady, run, first = 0.0, steadiness[source] * linked, runs[row, 0, source], source * classes
+            overlap = 0.0
+            steady = steadiness[source] * linked
+            run = runs[row, 0, source]
+            first = source * classes
             for label in range(classes):
                 overlap += heard[row + _ONE, first + label] * heard[row, first + label] * shares[label]
             frozen = 1.0 * (run < 0)
@@ -158,12 +171,14 @@ def _share_the_class(now: Floats, spread: Floats, totals: Floats, belief: Floats
         belief[label] = before[label]
     total = 1.0
     for first in range(0, sources, _SOURCES_AT_A_TIME):
-        scale, total = 1 / total, 0.0
+        scale = 1 / total
+        total = 0.0
         for label in range(classes):
             product, inverse = belief[label] * scale, 1 / before[label]
             for source in range(np.uintp(first), min(np.uintp(first + _SOURCES_AT_A_TIME), sources)):
                 product *= totals[source * classes + label] * inverse
-            belief[label], total = product, total + product
+            belief[label] = product
+            total = total + product
     for label in range(classes):
         share = belief[label] / total
         for source in range(sources):
@@ -190,7 +205,8 @@ def _sum_over_classes(now: Floats, health: Floats, row: np.uintp) -> None:
 def filter_class(
     evidence: Floats, link: Floats, transitions: Floats, prior: Floats, belief: Floats, backwards: bool, out: Floats
 ) -> None:
-    rows, moved = len(link), np.empty(len(prior))
+    rows = len(link)
+    moved = np.empty(len(prior))
     for turn in range(rows):
         row = rows - 1 - turn if backwards else turn
         if np.isnan(link[row, 0]):
@@ -230,7 +246,9 @@ def likeliest_path(evidence: Floats, link: Floats, transitions: Floats, prior: F
     best, reached, came_from = np.ones(classes), np.empty(classes), np.empty((rows, classes), np.int16)
     for row in range(rows):
         for label in range(classes):
-            top, origin, fresh = -1.0, 0, (1 - link[row]) * prior[label]
+            top = -1.0
+            origin = 0
+            fresh = (1 - link[row]) * prior[label]
             for earlier in range(classes):
                 way = best[earlier] * (link[row] * transitions[earlier, label] + fresh)
                 origin += (way > top) * (earlier - origin)
@@ -238,7 +256,9 @@ def likeliest_path(evidence: Floats, link: Floats, transitions: Floats, prior: F
             reached[label], came_from[row, label] = top, origin
         _hear(reached, evidence, row)
         best, reached = reached, best
-    path, label = np.empty(rows, np.int64), int(best.argmax())
+    path = np.empty(rows, np.int64)
+    label = int(best.argmax())
     for row in range(rows - 1, -1, -1):
-        path[row], label = label, came_from[row, label]
+        path[row] = label
+        label = came_from[row, label]
     return path

@@ -46,7 +46,8 @@ _NEVER = 1e-100
 
 def in_recordings(problem: Problem, sequences: Any, times: Any) -> tuple[Problem, Recordings]:
     """Read the recordings, and have them held out whole, unless the user has given groups."""
-    recordings, training = read_recordings(sequences, times, problem.batch), problem.training
+    recordings = read_recordings(sequences, times, problem.batch)
+    training = problem.training
     for name, source in problem.sources.items():
         if obstacle := source.obstacle("time"):
             raise ValueError(f"Source {show(name)} is {obstacle}")
@@ -68,8 +69,11 @@ def carried_over(earlier: FittedModel, model: FittedModel) -> Chain | None:
 
 def learn_chain(model: FittedModel, state: TrainingState, batch: Batch, recordings: Recordings) -> Chain:
     """`state` holds all rows of the `batch`, in its order."""
-    rows, settings, interval = state.rows, state.settings, recordings.interval()
-    parameters, steps = replace(model.parameters, prior=state.class_shares), recordings.steps(interval)
+    rows = state.rows
+    settings = state.settings
+    interval = recordings.interval()
+    parameters = replace(model.parameters, prior=state.class_shares)
+    steps = recordings.steps(interval)
     # In training a rule's silence is a state of its own, but in prediction it is a missing reading.
     reports = [
         report.without(report.values == len(source.states_ or ()) - 1) if source.silent_ else report
@@ -140,7 +144,8 @@ def _persistence_and_response(parameters: Parameters, segments: Segments, alone:
 
     A slow source, such as a room's temperature, has a response near 0: its disagreement is no sign of failure.
     """
-    evidence, linked = segments.evidence(parameters), segments.steps < 1.5
+    evidence = segments.evidence(parameters)
+    linked = segments.steps < 1.5
     overlap = (evidence[1:] * evidence[:-1]) @ parameters.trust.class_shares
     known = segments.weights > 0
     if known.sum() < 2 * AMPLE_ROWS:
@@ -165,7 +170,8 @@ def _with_transitions(
     chain: Chain, labels: Integers, weights: Floats, steps: Floats, segments: Segments, alone: Floats
 ) -> Chain:
     """Count the pairs of neighbouring labels, and by Baum and Welch's method the pairs that lack a label."""
-    classes, neighbours = len(chain.prior), np.flatnonzero(steps < 1.5)
+    classes = len(chain.prior)
+    neighbours = np.flatnonzero(steps < 1.5)
     is_known = (labels[neighbours] >= 0) & (labels[neighbours - 1] >= 0)
     later = neighbours[is_known]
     pairs = np.bincount(labels[later - 1] * classes + labels[later], weights[later], classes**2).reshape(classes, -1)
@@ -179,7 +185,8 @@ def _with_transitions(
     evidence = np.where(known[..., None], np.arange(classes) == segments.labels[..., None], alone / chain.prior)
     evidence = np.maximum(evidence, LEAST_MESSAGE)
     for _ in range(_ROUNDS_OF_EM):
-        link, start = step.links(chain, segments.steps)[0], np.tile(chain.prior, (known.shape[1], 1))
+        link = step.links(chain, segments.steps)[0]
+        start = np.tile(chain.prior, (known.shape[1], 1))
         past = sweeps.filter_class(chain, evidence, link, start.copy())[:-1][open_pairs]
         future = (sweeps.filter_class(chain.backwards(), evidence, link, start, backwards=True) * evidence)[1:][
             open_pairs

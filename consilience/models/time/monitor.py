@@ -32,7 +32,8 @@ class StreamState:
 
     @classmethod
     def blank(cls, chain: Chain) -> Self:
-        first, zeros = step.first_state(chain), np.zeros(len(chain.response), dtype=np.int64)
+        first = step.first_state(chain)
+        zeros = np.zeros(len(chain.response), dtype=np.int64)
         return cls(belief=first.belief, health=first.health, evidence=first.evidence, run=zeros - 1, marks=zeros)
 
 
@@ -63,7 +64,9 @@ class Monitor:
     """Has the sources of a model report on a batch, and works out their health by filtering or by smoothing."""
 
     def __init__(self, model: FittedModel, chain: Chain) -> None:
-        self.model, self.chain, trust = model, chain, model.trust
+        self.model = model
+        self.chain = chain
+        trust = model.trust
         self._classifiers = np.flatnonzero(trust.is_classifier)
         self._calibration = trust.take(self._classifiers)
         self._width = len(model.sources) * len(model.classes)
@@ -77,7 +80,8 @@ class Monitor:
                 self._evidence[first : first + len(table)] = evidence[0]
 
     def observe(self, batch: Batch) -> Observed:
-        model, shape = self.model, (batch.rows, len(self.model.sources))
+        model = self.model
+        shape = (batch.rows, len(self.model.sources))
         kinds, marks = np.empty(shape, np.int32), np.zeros(shape, np.int64)
         likelihoods, evidence = np.empty((2, len(self._classifiers), batch.rows, len(model.classes)))
         scored = dict(zip(self._classifiers.tolist(), likelihoods, strict=True))
@@ -86,13 +90,15 @@ class Monitor:
             for at, (name, source) in enumerate(model.sources.items()):
                 report = model.report(at, name, batch, rows)
                 if at in scored:
-                    scored[at][rows], kinds[rows, at] = report.values, report.values.argmax(axis=1)
+                    scored[at][rows] = report.values
+                    kinds[rows, at] = report.values.argmax(axis=1)
                 else:
                     kinds[rows, at] = report.values
                 if name in batch.columns:
                     marks[rows, at] = fingerprints(source, report, batch, name, rows)
             if scored:
-                evidence[:, rows], missing = self._calibrated(likelihoods[:, rows]), np.isnan(likelihoods[:, rows, 0])
+                evidence[:, rows] = self._calibrated(likelihoods[:, rows])
+                missing = np.isnan(likelihoods[:, rows, 0])
                 kinds[rows, self._classifiers] = np.where(missing.T, MISSING, kinds[rows, self._classifiers])
 
         if batch.rows == 1:
@@ -125,19 +131,24 @@ class Monitor:
 
     def smoothed(self, observed: Observed, links: Links) -> Floats:
         """Return the (rows, sources, 3) health given whole recordings. The two directions run at once."""
-        blank, shares = StreamState.blank(self.chain), self.model.trust.class_shares
+        blank = StreamState.blank(self.chain)
+        shares = self.model.trust.class_shares
         runs = sweeps.count_runs(observed.marks, links.new, links.begins, blank.marks, blank.run)
-        parts, health = list(self._chunks(slice(0, len(runs)))), np.empty((*runs.shape, 3))
-        swept_once, lock = set[int](), Lock()
+        parts = list(self._chunks(slice(0, len(runs))))
+        health = np.empty((*runs.shape, 3))
+        swept_once = set[int]()
+        lock = Lock()
 
         def sweep(directions: slice) -> None:
             backwards = bool(directions.start)
-            chain, joint = self.chain.backwards() if backwards else self.chain, blank.health.copy()
+            chain = self.chain.backwards() if backwards else self.chain
+            joint = blank.health.copy()
             for part in reversed(parts) if backwards else parts:
                 before = (
                     self._evidence_alone(observed, slice(part.start - 1, part.start)) if part.start else blank.evidence
                 )
-                signs, found = self._signs(observed, links, part, runs[part], before), np.empty_like(health[part])
+                signs = self._signs(observed, links, part, runs[part], before)
+                found = np.empty_like(health[part])
                 sweeps.filter_health(chain, shares, signs, joint, found[:, None], backwards=backwards)
                 with lock:
                     is_second = part.start in swept_once

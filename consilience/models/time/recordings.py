@@ -88,7 +88,8 @@ def read_recordings(sequences: Any, times: Any, batch: Batch) -> Recordings:
     if isinstance(sequences, str) and sequences in batch.columns:
         raise ValueError(f"sequences is {sequences!r}, which names a column. Take that column out of X, and give it.")
     if sequences is None or np.isscalar(sequences):
-        numbers, names = np.zeros(batch.rows, dtype=int), np.array([sequences][: batch.rows], dtype=object)
+        numbers = np.zeros(batch.rows, dtype=int)
+        names = np.array([sequences][: batch.rows], dtype=object)
     else:
         ids = per_row(sequences, "sequences", batch)
         numbers, names = pd.factorize(ids.values)
@@ -115,11 +116,14 @@ def read_recordings(sequences: Any, times: Any, batch: Batch) -> Recordings:
 def read_time(time: Any) -> tuple[float, bool]:
     """Read one time stamp, as `read_recordings` would."""
     if isinstance(time, timedelta | np.timedelta64):
-        seconds, dated = pd.Timedelta(time).total_seconds(), True
+        seconds = pd.Timedelta(time).total_seconds()
+        dated = True
     elif isinstance(time, date | np.datetime64) and not pd.isna(time):
-        seconds, dated = pd.Timestamp(time).timestamp(), True
+        seconds = pd.Timestamp(time).timestamp()
+        dated = True
     else:
-        seconds, dated = float(time) if isinstance(time, Real) else np.nan, False
+        seconds = float(time) if isinstance(time, Real) else np.nan
+        dated = False
     if not np.isfinite(seconds):
         raise ValueError(f"time is {time!r}. Give a number, or a date such as datetime.now().")
     return seconds, dated
@@ -142,10 +146,13 @@ def held_out_together(recordings: Recordings, labels: Integers) -> Integers | No
     The groups are whole recordings if they can be. While there are too few, or one holds nearly all rows of some class,
     the longest are cut into runs.
     """
-    labels, numbers = recordings.ordered(labels), recordings.numbers
-    known, position = labels >= 0, np.arange(recordings.rows) - recordings.starts[numbers]
+    labels = recordings.ordered(labels)
+    numbers = recordings.numbers
+    known = labels >= 0
+    position = np.arange(recordings.rows) - recordings.starts[numbers]
     counted = known if known.any() else np.ones_like(known)
-    length, groups = recordings.rows, numbers
+    length = recordings.rows
+    groups = numbers
     while length > 1 and not _is_spread(groups[counted], np.maximum(labels[counted], 0)):
         length = length // 2 if length < recordings.rows else max(recordings.rows // (2 * FOLDS), 1)
         groups = np.cumsum(position % length == 0) - 1

@@ -16,7 +16,8 @@ FROZEN_RUN: Final = 10.0
 
 def repeat_chances(kinds: Integers, runs: Integers, marks: Integers, recording: Integers, sizes: list[int]) -> Floats:
     """Return the `repeats` of a chain, from (rows, sources) `kinds`, `runs` and `marks`. `sizes` counts the kinds."""
-    blocks, stages = [], len(RUN_STAGES) + 1
+    blocks = []
+    stages = len(RUN_STAGES) + 1
     for kind, run, mark, size in zip(kinds.T, runs.T, marks.T, sizes, strict=True):
         heard = np.flatnonzero(run >= 0)
         heard = heard[~_is_frozen(run[heard], mark[heard])]

@@ -53,7 +53,8 @@ class Segments:
     def health(self, chain: Chain, parameters: Parameters) -> Floats:
         """Return each source's health given its whole segment."""
         signs = sweeps.HealthEvidence(self.evidence(parameters), self.kinds, self.runs, *step.links(chain, self.steps))
-        shares, start = parameters.trust.class_shares, step.first_state(chain, self.labels.shape[1]).health
+        shares = parameters.trust.class_shares
+        start = step.first_state(chain, self.labels.shape[1]).health
         health = sweeps.filter_health(chain, shares, signs, start.copy())
         return sweeps.smooth_health(
             chain, health, sweeps.filter_health(chain.backwards(), shares, signs, start, backwards=True)
@@ -99,7 +100,8 @@ def segments_of(
     state: TrainingState, recordings: Recordings, steps: Floats, kinds: Integers, runs: Integers
 ) -> Segments:
     """Lay the recordings end to end, and cut them into segments. Of too many, labelled ones are kept first."""
-    rows, total = state.rows, recordings.rows
+    rows = state.rows
+    total = recordings.rows
     # A single segment would go to a kernel, and small jobs compile nothing.
     count = max(ceil(total / SEGMENT_ROWS), 2)
     length = ceil(total / count)

@@ -51,7 +51,8 @@ class State(NamedTuple):
 
 def first_state(chain: Chain, recordings: int = 1) -> State:
     """Return the state before any row, in NumPy."""
-    sources, belief = len(chain.response), np.tile(chain.prior, (recordings, 1))
+    sources = len(chain.response)
+    belief = np.tile(chain.prior, (recordings, 1))
     health = belief[:, :, None, None] * np.tile(chain.health_prior, (sources, 1))
     evidence = np.ones((recordings, sources, len(chain.prior)))
     return State(np.zeros(recordings), belief, health, evidence, np.zeros((recordings, sources)))
@@ -69,14 +70,16 @@ def step(
     steps : (recordings,) array
         The time since the last row, as a multiple of the usual `chain.interval`.
     """
-    xp, trust = array_namespace(state.belief), parameters.trust
+    xp = array_namespace(state.belief)
+    trust = parameters.trust
     link, health_link = (state.begun * share for share in links(chain, steps))
     present = xp.permute_dims(reports.present, (1, 0))
     evidence = xp.permute_dims(evidence_alone(trust, reports.probabilities, reports.present), (1, 0, 2))
     # A record that is sent again has the time stamp of the one before it, and no reading that differs.
     resent = ((steps == 0) & (state.begun > 0) & xp.any(present, axis=1) & xp.all(repeated | ~present, axis=1))[:, None]
     run = xp.where(present & ~resent, xp.where(repeated, state.run + 1, 0.0), state.run)
-    runs, kinds = xp.where(present, run, -1.0), xp.stack([kind_of(report) for report in reports.by_source], axis=1)
+    runs = xp.where(present, run, -1.0)
+    kinds = xp.stack([kind_of(report) for report in reports.by_source], axis=1)
 
     said = sound_odds(chain, trust.class_shares, evidence, state.evidence, runs, link)
     joint = update_health(predict_health(chain, state.health, link, health_link), said, frozen_odds(chain, kinds, runs))
@@ -125,7 +128,8 @@ def sound_odds(chain: Chain, class_shares: Any, evidence: Any, before: Any, runs
     Only what the source's own last report did not foretell is news. So following a change of class counts for much,
     and going on agreeing for little. `runs` counts the repeats, and is 0 for a new reading and -1 for none.
     """
-    xp, steadiness = array_namespace(evidence), chain.steadiness * link[:, None]
+    xp = array_namespace(evidence)
+    steadiness = chain.steadiness * link[:, None]
     foretold = 1 - steadiness + steadiness * xp.sum(evidence * before * class_shares, axis=-1)
     news = evidence / foretold[..., None] - 1
     # Sound sources err for many rows on end, so only a new reading that fits the class counts in full.
@@ -144,11 +148,14 @@ def frozen_odds(chain: Chain, kinds: Any, runs: Any) -> Any:
 
 def predict_health(chain: Chain, joint: Any, link: Any, health_link: Any) -> Any:
     """Move each source's joint of class and condition on to the next row."""
-    xp, (_, classes, sources, conditions) = array_namespace(joint), joint.shape
-    flat, link = xp.reshape(joint, (-1, classes, sources * conditions)), link[:, None, None]
+    xp = array_namespace(joint)
+    _, classes, sources, conditions = joint.shape
+    flat = xp.reshape(joint, (-1, classes, sources * conditions))
+    link = link[:, None, None]
     fresh = chain.prior[:, None] * xp.sum(flat, axis=1, keepdims=True)
     flat = link * (xp.matrix_transpose(chain.transitions) @ flat) + (1 - link) * fresh
-    flat, link = xp.reshape(flat, (-1, classes * sources, conditions)), health_link[:, None, None]
+    flat = xp.reshape(flat, (-1, classes * sources, conditions))
+    link = health_link[:, None, None]
     fresh = chain.health_prior * xp.sum(flat, axis=2, keepdims=True)
     flat = link * (flat @ chain.health_transitions) + (1 - link) * fresh
     return xp.reshape(flat, (-1, classes, sources, conditions))
@@ -159,7 +166,8 @@ def update_health(joint: Any, sound_odds: Any, frozen_odds: Any) -> Any:
     xp = array_namespace(joint)
     sound = joint[..., 0] * xp.matrix_transpose(sound_odds)
     frozen = joint[..., 2] * frozen_odds[:, None, :]
-    before, after = xp.sum(joint[:, :, 0, :], axis=-1), sound + joint[..., 1] + frozen
+    before = xp.sum(joint[:, :, 0, :], axis=-1)
+    after = sound + joint[..., 1] + frozen
     belief = xp.exp(log_softmax(xp.log(before) + xp.sum(xp.log(after / before[..., None]), axis=-1)))
     return xp.stack([sound, joint[..., 1], frozen], axis=-1) * (belief[..., None] / after)[..., None]
 

@@ -36,8 +36,11 @@ class Stream:
     """
 
     def __init__(self, model: FittedModel, states: Mapping[Hashable, StreamState] | None = None) -> None:
-        self.model, self.states, self._chain = model, dict(states or {}), chain_of(model)
-        self._engine, self._monitor = BayesEngine(model), Monitor(model, self._chain)
+        self.model = model
+        self.states = dict(states or {})
+        self._chain = chain_of(model)
+        self._engine = BayesEngine(model)
+        self._monitor = Monitor(model, self._chain)
         self._first_waits: list[float] = []
         coordinates = {"source": list(model.sources), "label": model.classes, "condition": list(CONDITIONS)}
         variables = {
@@ -86,7 +89,8 @@ class Stream:
         if times is not None:
             require_clock(self._chain, dated=recordings.dated)
         seconds = np.full(batch.rows, np.nan) if recordings.times is None else recordings.times
-        names, steps = recordings.names.tolist(), recordings.steps(self._chain.interval)
+        names = recordings.names.tolist()
+        steps = recordings.steps(self._chain.interval)
         steps[recordings.starts] = list(map(self._steps_to, names, seconds[recordings.starts]))
         spans = zip(names, recordings.starts, recordings.stops, strict=True)
         stretches = [(slice(start, stop), self._state(name)) for name, start, stop in spans]

@@ -39,13 +39,15 @@ def count_runs(marks: Integers, present: Booleans, begins: Booleans, last: Integ
     if kernels := KERNELS.for_work(8 * marks.size):
         return kernels.count_runs(marks, present, begins, last, run)
     marks, present = np.vstack([last, marks]), np.vstack([run >= 0, present])
-    rows, sources = np.arange(len(marks))[:, None], np.arange(len(run))
+    rows = np.arange(len(marks))[:, None]
+    sources = np.arange(len(run))
     latest = np.maximum.accumulate(np.where(present, rows, -1))
     begun = np.maximum.accumulate(rows[1:] * begins[:, None])
     repeated = present[1:] & (latest[:-1] >= begun) & (marks[latest[:-1], sources] == marks[1:])
     total = np.maximum(run, 0) + np.cumsum(repeated, axis=0)
     runs = total - np.maximum.accumulate(total * (present[1:] & ~repeated))
-    last[:], run[:] = marks[latest[-1], sources], np.where(latest[-1] >= begun[-1], runs[-1], -1)
+    last[:] = marks[latest[-1], sources]
+    run[:] = np.where(latest[-1] >= begun[-1], runs[-1], -1)
     return np.where(present[1:], runs, -1).astype(np.int32)
 
 
@@ -105,7 +107,8 @@ def filter_class(
         if np.isnan(link[row, 0]):
             beliefs[row] = now
         elif backwards:
-            beliefs[row], now = now, step.predict_class(chain, step.normalised(now * evidence[row]), link[row])
+            beliefs[row] = now
+            now = step.predict_class(chain, step.normalised(now * evidence[row]), link[row])
         else:
             beliefs[row] = now = step.normalised(step.predict_class(chain, now, link[row]) * evidence[row])
     belief[:] = now
@@ -136,8 +139,11 @@ def likeliest_path(chain: Chain, alone: Floats, link: Floats) -> Integers:
     best, came_from = np.zeros(len(chain.prior)), np.empty(evidence.shape, dtype=np.int16)
     for row, (share, heard) in enumerate(zip(link, log_of(evidence), strict=True)):
         ways = best[:, None] + log_of(share * moves + (1 - share) * chain.prior)
-        came_from[row], best = ways.argmax(axis=0), ways.max(axis=0) - ways.max() + heard
-    path, label = np.empty(len(link), dtype=np.int64), best.argmax()
+        came_from[row] = ways.argmax(axis=0)
+        best = ways.max(axis=0) - ways.max() + heard
+    path = np.empty(len(link), dtype=np.int64)
+    label = best.argmax()
     for row in reversed(range(len(link))):
-        path[row], label = label, came_from[row, label]
+        path[row] = label
+        label = came_from[row, label]
     return path

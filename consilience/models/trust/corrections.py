@@ -101,7 +101,8 @@ class BeliefRule:
 
     def _tempered(self, messages: Messages, present: Booleans, sharpness: float) -> Floats:
         """Raise each message to its exponent. Discounting takes the place of the allowance here."""
-        trust, heard = messages.parameters.trust, np.maximum(present.sum(axis=0), 1)
+        trust = messages.parameters.trust
+        heard = np.maximum(present.sum(axis=0), 1)
         nu, alone = exponents(trust, present)
         logits = log_messages(replace(trust, allowance=0 * trust.allowance), messages.reports.probabilities, alone)
         # A rule that does not count copies twice needs only the exponents' ratios.

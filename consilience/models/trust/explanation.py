@@ -55,8 +55,10 @@ def explain(sent: Sent, trust: Trust, best: Integers, second: Integers) -> tuple
     `others_i` is the posterior without source i. The allowance is 0 for a source that is alone, and `fault` is cut
     off at 1.
     """
-    (rows, sources), classes = sent.present.shape, sent.messages.shape[-1]
-    table, nu = sent.messages.reshape(-1, classes), np.broadcast_to(sent.nu, (rows, sources))
+    rows, sources = sent.present.shape
+    classes = sent.messages.shape[-1]
+    table = sent.messages.reshape(-1, classes)
+    nu = np.broadcast_to(sent.nu, (rows, sources))
     chosen = np.arange(rows * sources, dtype=np.int32).reshape(rows, sources) if sent.chosen is None else sent.chosen
     conflict, support, fault = np.empty(rows), np.empty((rows, sources)), np.empty((rows, sources))
     if kernels := _KERNELS.for_work(_WORK_OF_AN_ENTRY * rows * sources * classes):
@@ -70,7 +72,8 @@ def explain(sent: Sent, trust: Trust, best: Integers, second: Integers) -> tuple
         )
         if kernels.explain(*given, *known, best, second, conflict, support, fault):
             return conflict, support, fault
-    log_prior, block = np.broadcast_to(sent.log_prior, (rows, classes)), max(1, _BLOCK_ENTRIES // (sources * classes))
+    log_prior = np.broadcast_to(sent.log_prior, (rows, classes))
+    block = max(1, _BLOCK_ENTRIES // (sources * classes))
     for start in range(0, rows, block):
         at = slice(start, start + block)
         part = Sent(table[chosen[at]], sent.present[at], nu[at], log_prior[at])
@@ -89,14 +92,16 @@ def _explain_block(sent: Sent, trust: Trust, best: Integers, second: Integers) -
 
 def _conflict_and_fault(sent: Sent, trust: Trust) -> tuple[Any, Any]:
     """This much is in the array API, for exported models."""
-    xp, (messages, present, nu, log_prior, _) = array_namespace(sent.messages), sent
+    xp = array_namespace(sent.messages)
+    messages, present, nu, log_prior, _ = sent
     voiced = present & (nu > 0)
     company = xp.sum(xp.astype(voiced, nu.dtype), axis=1) - 1
     peak = xp.max(messages, axis=2, keepdims=True)
     scaled = messages - xp.where(peak > -xp.inf, peak, 0.0)
     # Zeros are counted apart from the sum of logarithms, so that one source can be taken out again exactly.
     vetoing = voiced[..., None] & (messages == -xp.inf)
-    vetoes, terms = xp.astype(vetoing, nu.dtype), xp.where(voiced[..., None] & ~vetoing, nu[..., None] * scaled, 0.0)
+    vetoes = xp.astype(vetoing, nu.dtype)
+    terms = xp.where(voiced[..., None] & ~vetoing, nu[..., None] * scaled, 0.0)
     agreement = xp.max(xp.where(xp.sum(vetoes, axis=1) > 0, -xp.inf, xp.sum(terms, axis=1)), axis=1)
     conflict = xp.where(company > 0, 1 - xp.exp(agreement / company), 0.0)
 
@@ -104,7 +109,8 @@ def _conflict_and_fault(sent: Sent, trust: Trust) -> tuple[Any, Any]:
     others = xp.where(xp.sum(vetoes, axis=1, keepdims=True) > vetoes, -xp.inf, others)
     peak = xp.max(others, axis=2)
     others, scaled = xp.exp(others - peak[..., None]), xp.exp(scaled)
-    rate, allowance = trust.fault_rate, xp.where(company[:, None] > 0, trust.allowance, 0.0)
+    rate = trust.fault_rate
+    allowance = xp.where(company[:, None] > 0, trust.allowance, 0.0)
     unrelated = rate * (scaled @ trust.class_shares) + (1 - rate) * allowance * (scaled @ trust.failure_shares)
     fault = unrelated * xp.sum(others, axis=2) / xp.sum(others * scaled, axis=2)
     # Where the others contradict each other, they say nothing of this source.

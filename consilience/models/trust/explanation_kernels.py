@@ -41,14 +41,21 @@ def rank(probability: Floats, best: Integers, second: Integers, entropy: Floats)
             flat[at] = -given[at] * log(given[at]) if given[at] > 0 else 0.0
         for row in range(len(block)):
             # No branch depends on the probabilities: it would be mispredicted.
-            top, next_best, highest, next_highest, total = 0, 0, block[row, 0], -1.0, terms[row, 0]
+            top = 0
+            next_best = 0
+            highest = block[row, 0]
+            next_highest = -1.0
+            total = terms[row, 0]
             for label in range(1, block.shape[1]):
-                p, total = block[row, label], total + terms[row, label]
+                p = block[row, label]
+                total = total + terms[row, label]
                 wins, places = p > highest, p > next_highest
                 next_best += places * (label - next_best) + wins * (top - label)
                 top += wins * (label - top)
                 highest, next_highest = max(highest, p), max(next_highest, min(highest, p))
-            best[first + row], second[first + row], entropy[first + row] = top, next_best, max(total, 0.0)
+            best[first + row] = top
+            second[first + row] = next_best
+            entropy[first + row] = max(total, 0.0)
 
 
 @kernel
@@ -72,10 +79,14 @@ def explain(
 
     `chosen`, `present` and `nu` are (sources, rows), and `log_prior` has one row or all.
     """
-    table, (sources, rows), worked = _scaled(messages, shares, failure_shares), chosen.shape, True
+    table = _scaled(messages, shares, failure_shares)
+    sources, rows = chosen.shape
+    worked = True
     entries, weights = np.empty((sources, _BLOCK_ROWS), np.uintp), np.empty((sources, _BLOCK_ROWS))
     predicted, faults = np.empty((sources, _BLOCK_ROWS)), np.empty(_BLOCK_ROWS)
-    voices, agreement, fallible = np.empty(_BLOCK_ROWS), np.empty(_BLOCK_ROWS), fault_rate + allowance > 0
+    voices = np.empty(_BLOCK_ROWS)
+    agreement = np.empty(_BLOCK_ROWS)
+    fallible = fault_rate + allowance > 0
     for first in range(0, rows, _BLOCK_ROWS):
         count = min(_BLOCK_ROWS, rows - first)
         voices[:] = 0.0
@@ -94,7 +105,9 @@ def explain(
         for row in range(count):
             conflicts[row] = 1 - exp(agreement[row] / (voices[row] - 1)) if voices[row] > 1 else 0.0
         for source in range(sources):
-            rate, allowed, too_sharp = fault_rate[source], allowance[source], False
+            rate = fault_rate[source]
+            allowed = allowance[source]
+            too_sharp = False
             for row in range(count):
                 entry, weight = entries[source, row], weights[source, row]
                 ahead, behind = table.logs[entry, np.uintp(tops[row])], table.logs[entry, np.uintp(nexts[row])]
@@ -117,7 +130,8 @@ def explain(
 
 @kernel
 def _scaled(messages: Floats, shares: Floats, failure_shares: Floats) -> _Table:
-    count, classes = len(messages) + 1, len(shares)
+    count = len(messages) + 1
+    classes = len(shares)
     width = classes if classes < _MANY_CLASSES else -(-classes // _VECTOR) * _VECTOR
     logs, values, negated = np.zeros((count, width)), np.empty((count, width)), np.empty(classes)
     span, under_shares, under_failures = np.zeros(count), np.empty(count), np.empty(count)
@@ -147,7 +161,9 @@ def _predict_along_classes(
     predicted: Floats,
 ) -> None:
     """Find the largest log product of the messages, and what the others predict for each source's message."""
-    logs, values, classes = table.logs, table.values, log_prior.shape[1]
+    logs = table.logs
+    values = table.values
+    classes = log_prior.shape[1]
     total = np.empty(logs.shape[1])
     for row in range(count):
         total[:classes], total[classes:] = 0.0, -np.inf
@@ -190,7 +206,8 @@ def _predict_across_rows(
     predicted: Floats,
 ) -> None:
     """The same, with the rows as the innermost loop."""
-    logs, (sources, classes) = table.logs, (len(entries), table.logs.shape[1])
+    logs = table.logs
+    sources, classes = (len(entries), table.logs.shape[1])
     messages, total = np.empty((sources, classes, count)), np.zeros((classes, count))
     top, sums = np.full(count, LOWEST_LOG), np.empty(count)
     agreement[:] = LOWEST_LOG

@@ -96,7 +96,8 @@ def _calibrate(
     shift_alone: Floats,
     shift: Floats,
 ) -> None:
-    classes, inverse = len(shares), 1 / shares
+    classes = len(shares)
+    inverse = 1 / shares
     block = max(1, _BLAS_WORK // classes**2)
     centred, r, terms = np.empty((min(block, len(alone)), classes)), np.empty(classes), np.empty(classes)
     for first in range(0, len(alone), block):
@@ -105,14 +106,16 @@ def _calibrate(
             values, lone = likelihoods[first + row, column:], alone[first + row]
             for label in range(classes):
                 terms[label] = values[label] * shares[label]
-            scale, power = 1 / total_of(terms), sharpness_alone if lone else sharpness
+            scale = 1 / total_of(terms)
+            power = sharpness_alone if lone else sharpness
             if np.isnan(scale):
                 centred[row] = 0.0
                 continue
             for label in range(classes):
                 centred[row, label] = terms[label] * scale - shares[label]
                 r[label] = power * log(terms[label] * scale + floor) + bias[label]
-            peak, doubt = largest(r), 0.0 if lone else allowance
+            peak = largest(r)
+            doubt = 0.0 if lone else allowance
             for label in range(classes):
                 r[label] = exp(r[label] - peak) * inverse[label]
                 terms[label] = r[label] * failure_shares[label]
@@ -122,7 +125,8 @@ def _calibrate(
         shifts = centred[:rows] @ shift if len(shift) else centred[:0]
         lone_shifts = centred[:rows] @ shift_alone if len(shift_alone) else centred[:0]
         for row in range(rows):
-            values, chosen = likelihoods[first + row, column:], lone_shifts if alone[first + row] else shifts
+            values = likelihoods[first + row, column:]
+            chosen = lone_shifts if alone[first + row] else shifts
             if len(chosen):
                 for label in range(classes):
                     values[label] *= exp(chosen[row, label])

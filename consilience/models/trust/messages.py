@@ -36,7 +36,8 @@ def allowed(likelihoods: Any, allowance: Any, failure_shares: Any) -> Any:
 
 def evidence(trust: Trust, probabilities: Any, alone: Any) -> Any:
     """Return the (sources, rows, classes) evidence, given the rows in which a source would be `alone`."""
-    xp, alone = array_namespace(probabilities), alone[:, None]
+    xp = array_namespace(probabilities)
+    alone = alone[:, None]
     sharpness = xp.where(alone, trust.sharpness_alone[:, None, None], trust.sharpness[:, None, None])
     logits = sharpness * safe_log(probabilities + trust.floor[:, None, None]) + trust.bias[:, None, :]
     ratios = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True)) / trust.class_shares
@@ -59,7 +60,8 @@ def log_messages(trust: Trust, probabilities: Any, alone: Any, least: float = LE
 def overlap_heard(trust: Trust, heard: Any) -> Any:
     """Return the share of each source's overlap that is among those `heard`. Both are (sources, rows)."""
     xp = array_namespace(heard)
-    heard, (sources, closest) = xp.astype(heard, trust.overlap.dtype), trust.overlap.shape
+    heard = xp.astype(heard, trust.overlap.dtype)
+    sources, closest = trust.overlap.shape
     share = trust.overlap_spread[:, None] * (xp.sum(heard, axis=0) - heard) / max(sources - 1, 1)
     for rank in range(closest):
         share = share + trust.overlap[:, rank, None] * xp.take(heard, trust.overlap_with[:, rank], axis=0)
@@ -83,7 +85,8 @@ def exponents(trust: Trust, presence: Any) -> tuple[Any, Any]:
 
 def combine(parameters: Parameters, reports: Reports, messages: Any, nu: Any) -> Any:
     """Return the (rows, classes) log posterior: what the compiled graph gives, for libraries that cannot run it."""
-    xp, tempered = array_namespace(messages), nu[..., None] * messages
+    xp = array_namespace(messages)
+    tempered = nu[..., None] * messages
     logits = safe_log(parameters.prior) + xp.sum(tempered, axis=0)
     if (dependent := parameters.dependent) is not None:
         # What a dependent source would say by itself gives way to what they say together.

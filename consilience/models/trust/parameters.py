@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats
 from consilience.core.records import stored
-from consilience.models.data.settings import Settings
 from consilience.models.trust.dependence import DependentSources
 from consilience.models.trust.reports import Reports
+
+if TYPE_CHECKING:
+    from consilience.models.data.settings import Settings
 
 
 @stored(
@@ -137,7 +139,7 @@ class HeldOut(NamedTuple):
     reports: Reports
     sources: Sequence[Any]
     classes: list[Any]
-    settings: Settings
+    settings: "Settings"
 
 
 class Term(Protocol):
