@@ -29,6 +29,7 @@ SECTIONS = [
     "belief_speed",
     "scaling",
     "streaming",
+    "constants",
 ]
 PEERS = ["numpy", "scikit-learn", "pgmpy", "pyagrum", "pybelief", "evidencelib", "onnxruntime", "crowd-kit"]
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from array_api_compat import array_namespace
 from scipy.special import softmax
 
 import consilience as cs
@@ -78,3 +79,18 @@ def majority_accuracy(answers, y):
     votes = pd.crosstab(answers["item"], answers["answer"])
     leaders = votes.eq(votes.max(axis=1), axis=0).to_numpy()
     return np.mean((leaders * (votes.columns.to_numpy() == y[votes.index].to_numpy()[:, None])).sum(1) / leaders.sum(1))
+
+
+class Thermostat(cs.Source):
+    """Says whether the second of two temperatures is below, near or above the first."""
+
+    def fit(self, readings, training):
+        self.states_ = ["below", "near", "above"]
+        return self
+
+    def report_array(self, values):
+        xp, gap = array_namespace(values), values[:, 1] - values[:, 0]
+        return xp.where(xp.isnan(gap), -1, xp.astype(gap > -1, xp.int64) + xp.astype(gap > 1, xp.int64))
+
+    def description(self, name, classes):
+        return {"fields": ["inside", "outside"], "example": [0, 0]}

@@ -1,4 +1,4 @@
-"""Trace a fitted model into an ONNX graph. The formulas are those of the sources and `trust`, run on ndonnx arrays."""
+"""Trace a fitted model into an ONNX graph. The formulas of the sources and of `trust` run on ndonnx arrays."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -78,7 +78,11 @@ def _network_fits(network: Network) -> bool:
 
 def _policy_fits(policy: Policy) -> bool:
     pairs = zip(policy.moves, policy.weights, strict=True)
-    return all(are_positions(moves, len(policy.sets)) and weights.shape[1:] == moves.shape for moves, weights in pairs)
+    # A regression has either a constant or all the features.
+    is_even = len({len(weights) for weights in policy.weights} - {1}) <= 1
+    return is_even and all(
+        are_positions(moves, len(policy.sets)) and weights.shape[1:] == moves.shape for moves, weights in pairs
+    )
 
 
 def _graph_parts(graph: Graph) -> dict[str, Any]:

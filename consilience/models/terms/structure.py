@@ -78,7 +78,7 @@ def _search_tree(codes: Mapping[str, Integers], labels: Integers) -> list[Any]:
 def _parents(
     edges: list[Any], latents: Mapping[str, int], names: list[str], codes: Mapping[str, Integers]
 ) -> dict[str, list[str]]:
-    """Return the parents of the class and of each joined node, parents first."""
+    """Return the parents of the class and of each node that an edge touches, parents first."""
     where = "structure (which calls the class 'label', and needs its latent nodes declared)"
     require_known((node for edge in edges for node in edge), [*names, *latents, CLASS_NODE], noun="source", where=where)
     if taken := {*latents, *(f"{name}_report" for name in names)}.intersection([*names, CLASS_NODE]):
