@@ -45,6 +45,6 @@ class Labels:
         for node, array in zip(nodes, values, strict=True):
             name, index, coordinate = self._coordinates[node]
             indexes[name], coordinates[name] = index, coordinate
-            variables[self._names[node]] = xr.Variable((*leading, name), array, fastpath=True)
+            variables[self._names[node]] = xr.Variable((*leading, name), array)
         variables |= {name: (leading, array) for name, array in others.items()}
         return xr.Dataset(variables, xr.Coordinates(coordinates, indexes))

@@ -305,12 +305,10 @@ def _holds_words(column: Column, declared: "cs.Source | None", classes: Mapping[
     if len(column.texts) > 2 * len(classes) + len(GAPS) and declared is None:
         return False
     words = cells.vocabulary(column)
-    if has_long_integers(words) and (
-        words <= classes.keys() or isinstance(declared, cs.Category | cs.Answer | cs.Crowd)
-    ):
+    if has_long_integers(words) and (words <= classes.keys() or (declared is not None and declared.worded)):
         return True
     is_vote = words <= classes.keys() and any(isinstance(label, str) for label in classes.values())
-    return is_vote or (declared is not None and declared.exact_states and bool(cells.non_numbers(column).any()))
+    return is_vote or (declared is not None and declared.worded and bool(cells.non_numbers(column).any()))
 
 
 def _warn_of_placeholders(name: str, numbers: Any) -> None:

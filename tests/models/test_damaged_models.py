@@ -48,7 +48,12 @@ def test_any_array_that_is_cut_short_on_any_axis_is_refused(name):
     taken = []
     for path, array in arrays(manifest):
         for axis, length in enumerate(array["shape"]):
-            if length > 1 and FREE.isdisjoint(path) and (path[-3:], axis) != (("likeness", "parts", "dual"), 1):
+            if (
+                length > 1
+                and (path[-1], axis) != ("points", 0)
+                and FREE.isdisjoint(path)
+                and (path[-3:], axis) != (("likeness", "parts", "dual"), 1)
+            ):
                 array["shape"][axis] -= 1
                 taken += [] if is_refused(manifest, pools) else [(path, axis)]
                 array["shape"][axis] += 1

@@ -68,7 +68,7 @@ class Crowd(Source):
         The same for one rater's repeated answers to an item.
     """
 
-    threadsafe = needs_others = True
+    threadsafe = worded = needs_others = True
 
     def __init__(self, *, pseudo_count: Any = None) -> None:
         self.pseudo_count = pseudo_count

@@ -43,7 +43,7 @@ class Answer(Source):
         The edges between the levels of confidence.
     """
 
-    threadsafe = True
+    threadsafe = worded = True
     range_: Range | None = None
 
     @classmethod

@@ -39,8 +39,9 @@ class Source(BaseEstimator, ABC):
     exact_states: ClassVar[bool] = False
     #: Whether it can tell, by `recognition`, that a row is of none of the classes.
     recognises: ClassVar[bool] = False
-    #: Whether its readings are numbers, so that a word among them is a slip.
+    #: Whether its readings are numbers, so that a word among them is a slip; or are words, even if made of digits.
     numeric: ClassVar[bool] = False
+    worded: ClassVar[bool] = False
     #: The names of the states, after `fit`, if the reports are states.
     states_: Sequence[Any] | None = None
     #: Whether the states are levels of one quantity, in order.

@@ -48,7 +48,7 @@ class Category(Source):
         The chance that a reading is really any of the other values. Buonanno et al. (2021) use 1e-5.
     """
 
-    threadsafe = exact_states = True
+    threadsafe = worded = exact_states = True
     _abstentions: tuple[int, ...] = ()
 
     def __init__(
