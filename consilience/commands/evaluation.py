@@ -27,6 +27,8 @@ _MOST_COUNTED_ROWS = 1_000_000
 def evaluate(
     reading: Reading, plan: Learning, images: Images, folder: Path, folds: int, prices: Path | None, screen: Terminal
 ) -> None:
+    if plan.hierarchy:
+        raise ValueError("evaluate takes no --hierarchy. Fit with it, and compare what predict gives on other rows.")
     timed = bool(reading.sequence or reading.time)
     if timed and (plan.weight or plan.target is None):
         raise ValueError("To evaluate with --sequence or --time, give --target, and leave out --weight.")

@@ -61,6 +61,10 @@ class Learning:
     classes: Annotated[
         str, Option(metavar="CLASS,...", help="All the classes, if the labels do not show them, in the order to use.")
     ] = ""
+    hierarchy: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A table with a column for each level of the classes, such as family and species."),
+    ] = None
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="A batch, site or subject, whose rows are held out together.")
     ] = None

@@ -18,7 +18,7 @@ from consilience.core.files import protect
 from consilience.core.wording import listing, require_known
 from consilience.models.data.inputs import of_sources
 from consilience.models.fusion import Fusion
-from consilience.models.resolution import resolve
+from consilience.tables.hierarchies import read_hierarchy, with_hierarchy
 from consilience.tables.layouts import Request
 from consilience.tables.reading import Roles, TrainingTable, read_training
 
@@ -68,11 +68,15 @@ def read(
     fusion, images = _fusion(plan), ImageOptions(**asdict(given))
     kinds = source_kinds(plan.kind or (), request.ignore)
     for output in outputs:
-        protect([*request.paths, *map(file_of, filter(None, [plan.model, images.read]))], output)
+        protect(
+            [*request.paths, *filter(None, [plan.hierarchy]), *map(file_of, filter(None, [plan.model, images.read]))],
+            output,
+        )
     if images.read:
-        if plan.weight or plan.classes or request.sequence or request.time:
+        if plan.weight or plan.classes or plan.hierarchy or request.sequence or request.time:
             raise ValueError(
-                "--weight, --classes, --sequence and --time go with a table of readings, and not with --read."
+                "--weight, --classes, --hierarchy, --sequence and --time go with a table of readings, and not "
+                "with --read."
             )
         table, preset = _from_images(request, plan, images, outputs, progress, sketches)
         fusion = preset if plan.preset else fusion
@@ -86,17 +90,26 @@ def read(
         raise ValueError(
             "The belief engine answers row by row. Leave out --sequence and --time, or use --engine bayes."
         )
+    if plan.hierarchy and plan.classes:
+        raise ValueError("--hierarchy already lists the classes. Leave out --classes.")
+    hierarchy, names = (
+        read_hierarchy(plan.hierarchy, request.dialect) if plan.hierarchy else (None, split(plan.classes))
+    )
     roles = Roles(
         target=plan.target,
         group=plan.group,
         weight=plan.weight,
-        classes=split(plan.classes),
+        classes=names,
         kinds=dict(fusion.sources or {}) | kinds,
         only_declared=bool(fusion.sources),
     )
     with progress.status("Reading"):
         table = read_training(request, roles)
-    problem = resolve(table.X, table.y, table.kinds, classes=table.classes, infer_rest=True)
+    if hierarchy is not None:
+        table, columns = with_hierarchy(table, hierarchy)
+        if columns:
+            request.journal.remark(f"Read as labels, being levels of the hierarchy: {listing(columns)}.")
+    problem = fusion._resolved(table.X, table.y, table.kinds, classes=table.classes, infer_rest=True)
     return table, fusion.set_params(sources=problem.sources)
 
 

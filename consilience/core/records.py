@@ -5,7 +5,7 @@ one. A last word such as "<classes" says that the entries are positions on that 
 "classes" hold for a whole file, and any other for one record and those inside it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from inspect import signature
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +20,7 @@ class Record(NamedTuple):
     """How objects of one class are stored: as the named values that `parts` gives and `build` takes.
 
     `shapes` has each attribute that was learned, with its shape if it has one. `fits` tests what shapes cannot say.
+    `apart` gives those of its parts that have other classes than the rest of the file.
     """
 
     cls: type
@@ -27,6 +28,7 @@ class Record(NamedTuple):
     build: Callable[[dict[str, Any]], Any]
     shapes: Mapping[str, str] = {}
     fits: Callable[[Any], Any] = lambda _: True
+    apart: Callable[[Any], Iterable[Any]] = lambda _: ()
 
 
 #: Each record, under its name in a file.
@@ -83,12 +85,12 @@ def stored_estimator(fits: Callable[[Any], Any] = lambda _: True, /, **learned: 
 def require_consistent(value: Any) -> None:
     """Refuse a restored object whose arrays do not fit each other. Kernels would read beyond their ends."""
     records = {record.cls: record for record in RECORDS.values()}
-    shared = dict[str, int]()
+    apart = set[int]()
 
-    def visit(value: Any, outer: dict[str, int]) -> None:
+    def visit(value: Any, outer: dict[str, int], shared: dict[str, int]) -> None:
         if isinstance(value, dict | list | tuple):
             for part in value.values() if isinstance(value, dict) else value:
-                visit(part, outer)
+                visit(part, outer, {} if id(part) in apart else shared)
         elif record := records.get(type(value)):
             sizes = dict(outer)
             parts = {name: vars(value).get(name) for name in record.shapes}
@@ -99,11 +101,12 @@ def require_consistent(value: Any) -> None:
                     and not _has_shape(part, record.shapes[name], sizes, shared)
                 ):
                     raise ValueError(f"the part {name!r} of its {record.cls.__name__} does not fit the others")
-            visit(parts, sizes)
+            apart.update(map(id, record.apart(value)))
+            visit(parts, sizes, shared)
             if not record.fits(value):
                 raise ValueError(f"the parts of its {record.cls.__name__} do not fit each other")
 
-    visit(value, {})
+    visit(value, {}, {})
 
 
 def _has_shape(part: Any, shape: str, sizes: dict[str, int], shared: dict[str, int]) -> bool:

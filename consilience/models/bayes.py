@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from consilience.core.arguments import read_weights
@@ -27,11 +30,13 @@ from consilience.models.engines.overrides import Overrides
 from consilience.models.fusion import Fusion
 from consilience.models.learning.fitting import learn
 from consilience.models.learning.state import TrainingState
-from consilience.models.model import FittedModel
+from consilience.models.model import CLASS_NODE, FittedModel
 from consilience.models.registry import TERMS
 from consilience.models.sources.base import Source
-from consilience.models.terms.structure import edges_and_latents, skeleton_in, skeleton_of
-from consilience.models.terms.structure_learning import with_structure
+from consilience.models.sources.problem import Problem
+from consilience.models.terms.declaration import Declaration, require_states
+from consilience.models.terms.structure import prepared, skeleton_in, skeleton_of, subjects_of
+from consilience.models.terms.structure_learning import learn_structure
 from consilience.models.time.chain import Chain
 from consilience.models.time.declaration import unrolled
 from consilience.models.time.engine import TimeEngine, chain_of, require_fitted_exponents
@@ -55,14 +60,16 @@ class BayesFusion(Fusion):
     ----------
     sources : mapping from name to source, optional
         By default the kinds are inferred from `X`; `summary` shows them.
-    structure : pgmpy DAG, list of edges or "tan", optional
-        Edges among `Category` and `Measurement` sources and latent causes. The class, "label", is a parent of every
-        source, unless the edges mention it themselves. "tan" has pgmpy search for a tree over those sources.
+    structure : pgmpy DiscreteBayesianNetwork or DAG, list of edges or "tan", optional
+        The network, whose class node is "label". A table that it has is kept, and one that it lacks is learned. A
+        source of any kind may hang under any nodes, and one that it leaves out hangs under the class. If no edge
+        mentions the class, that is a parent of every source. "tan" has pgmpy search for a tree of sources.
     latent_states : int or mapping
-        The number of states of each latent node. A node is latent if the DAG's `latents` or this mapping names it.
+        The number of states of each latent node that no table or classifier describes. In a list of edges, a node is
+        latent only if this mapping names it.
     prior : "learn", "uniform", mapping or array
         The mix of classes where the model is used, by class or in the order of `classes_`.
-        "learn" takes that of the training rows.
+        "learn" takes that of the training rows, unless the network declares it.
     nu : "learn", float or mapping
         The exponents. Learned ones follow which sources are present; given ones are used as they are.
     fault_rate : "learn", float or mapping
@@ -74,7 +81,7 @@ class BayesFusion(Fusion):
         better against a wrong source, and costs a little accuracy when none is wrong.
     joint : bool
         Add a term for what sources say only together, if held-out rows show that it helps. It is tried only when
-        `nu` and the calibration are learned, and there is no `structure`.
+        `nu` and the calibration are learned.
     random_state : int, RandomState or None
 
     Attributes
@@ -328,27 +335,49 @@ class BayesFusion(Fusion):
             robustness=float(self.robustness),
             order=np.argsort(np.argsort(names)),
             seed=seed,
-            joint=bool(self.joint and self.calibrate and np.isnan(nu).all() and self.structure is None),
+            joint=bool(self.joint and self.calibrate and np.isnan(nu).all()),
         )
 
-    def _prepare(self, sources: Mapping[str, Source]) -> None:
-        """Edges multiply the sizes of tables, so a source that they may join keeps few states."""
-        searched = self.structure is None or isinstance(self.structure, str)
-        edges = [] if searched else edges_and_latents(self.structure, self.latent_states)[0]
-        for name, source in sources.items():
-            if isinstance(self.structure, str) or any(name in edge for edge in edges):
+    @property
+    def _declaration(self) -> Declaration | None:
+        is_searched = isinstance(self.structure, str) and self.structure == "tan"
+        return None if self.structure is None or is_searched else Declaration.of(self.structure, self.latent_states)
+
+    def _resolved(self, X: Any, y: Any, sources: Mapping[str, Source] | None, **options: Any) -> Problem:
+        if (declaration := self._declaration) is None:
+            problem = super()._resolved(X, y, sources, **options)
+            # Edges multiply the sizes of tables, and a search may join any two sources.
+            for source in problem.sources.values() if self.structure is not None else ():
                 source.coarsen()
+            return problem
+        if options.get("classes") is None and (states := declaration.states.get(CLASS_NODE)):
+            options |= {"classes": list(states), "keep_order": True}
+            if y is not None and not set(shown := pd.Series(np.ravel(y), dtype=object).dropna().unique()) <= set(
+                states
+            ):
+                require_states(states, shown.tolist(), "The network", CLASS_NODE)
+        problem = super()._resolved(X, y, sources, **options, subjects=partial(subjects_of, declaration))
+        return prepared(problem, declaration, sources or ())
 
     def _learned(
-        self, state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats
-    ) -> FittedModel:
+        self, state: TrainingState, sources: Mapping[str, Source], classes: Array, problem: Problem | None
+    ) -> tuple[FittedModel, TrainingState]:
         if self.structure is None:
-            return learn(state, sources, classes, prior, TERMS)
-        skeleton = skeleton_of(self.structure, self.latent_states, sources, classes, state.rows)
-        return with_structure(learn(state, sources, classes, prior, may_fall_back=False), skeleton, state)
+            return learn(state, sources, classes, self._prior(state, classes), TERMS), state
+        if problem is None:
+            skeleton = skeleton_in(self.model_, sources)
+        else:
+            skeleton = skeleton_of(self._declaration, problem, state.rows)
+        if not self._learns_prior and skeleton.network.parents[skeleton.network.numbers[CLASS_NODE]]:
+            raise ValueError(
+                "The class has parents, whose tables settle its prior. Leave prior out, or give it to infer."
+            )
+        return learn_structure(
+            state, sources, classes, None if self._learns_prior else self._prior(state, classes), skeleton
+        )
 
     def _relearned(self, state: TrainingState) -> FittedModel:
-        if not self.model_.dependent:
+        if self.structure is None:
             return super()._relearned(state)
-        model = learn(state, self.model_.sources, self.classes_, self.prior_, may_fall_back=False)
-        return with_structure(model, skeleton_in(self.model_), state)
+        without_terms = replace(state, settings=replace(state.settings, joint=False))
+        return self._learned(without_terms, self.model_.sources, self.classes_, None)[0]

@@ -7,7 +7,7 @@ from typing import Any, Self, get_args
 import numpy as np
 import xarray as xr
 
-from consilience.core.numerics import Array, Floats
+from consilience.core.numerics import Array
 from consilience.core.wording import require_choice
 from consilience.evidence.chains import Approximation
 from consilience.evidence.construction import Construction
@@ -20,6 +20,8 @@ from consilience.models.learning.fitting import learn
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 from consilience.models.sources.base import Source
+from consilience.models.sources.problem import Problem
+from consilience.models.terms.interactions import InteractionTerm
 from consilience.models.trust.corrections import Correction
 
 
@@ -146,12 +148,17 @@ class BeliefFusion(Fusion):
         )
 
     def _learned(
-        self, state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats
-    ) -> FittedModel:
-        model = learn(state, sources, classes, prior)
+        self, state: TrainingState, sources: Mapping[str, Source], classes: Array, problem: Problem | None
+    ) -> tuple[FittedModel, TrainingState]:
+        groups = {at: own for at, source in enumerate(sources.values()) if (own := source.class_groups()) is not None}
+        # Reports at different levels overlap, so what they say together is learned too.
+        settings = replace(state.settings, joint=bool(groups) and state.settings.calibrate)
+        model = learn(
+            replace(state, settings=settings), sources, classes, self._prior(state, classes), [InteractionTerm]
+        )
         pipeline = self._pipeline(len(sources), classes)
         # A single row can put a class in a confusion set, so those are counted from every row.
         every_row = self.correction in ("confusion", "contextual_confusion")
         reports = state.held_out(state.rows if every_row else state.rows.bounded(state.settings.seed))
-        rule = learn_belief_rule(model.parameters, reports, pipeline, self.correction, calibrate=self.calibrate)
-        return replace(model, belief=rule)
+        rule = learn_belief_rule(model.parameters, reports, pipeline, self.correction, groups, calibrate=self.calibrate)
+        return replace(model, belief=rule), state

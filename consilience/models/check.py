@@ -35,7 +35,7 @@ def cross_check(
 
     The arguments are those of the model's `infer`. For a graph, the questions are the posterior and the forward message
     of every node, and the log-likelihood. For a fusion, the path starts from the readings, or from a classifier's raw
-    output, and the questions are the `probability`, `fault` and `log_likelihood` of `infer`, and `impute`.
+    output, and the questions are the `probability`, `fault` and `log_likelihood` of `infer`, `impute` and `marginals`.
     Recordings of up to 50 rows are unrolled, and checked for the `probability`, given the sources' health.
     pgmpy takes milliseconds for each question, so give it a sample of a long batch.
 
@@ -78,8 +78,11 @@ def _check_rows(
     given = Exponents(nu, names, batch, "source").over(
         np.full((len(names), batch.rows), np.nan), names, slice(0, batch.rows)
     )
+    # `marginals` takes no exponents.
+    marginals = fusion.marginals(quiet) if model.hidden and nu is None and normalise is None else xr.Dataset()
+    others = [name for name in marginals if not (model.hierarchy and name in model.hierarchy.levels)]
     network = message_network(model)
-    posterior, forward, fault = np.zeros((3, batch.rows, 1 + len(names)))
+    posterior, forward, fault = np.zeros((3, batch.rows, 1 + len(names) + len(others)))
     likelihood, checked = np.zeros(batch.rows), np.ones(batch.rows, dtype=bool)
     for row, ours in enumerate(result["log_likelihood"].to_numpy()):
         plain = PlainRow(model, network, quiet, row, given[:, row], normalise, np.ones(len(names)))
@@ -89,6 +92,8 @@ def _check_rows(
         theirs = plain.log_likelihood()
         likelihood[row] = 0 if ours == theirs else abs(ours - theirs)
         posterior[row, 0] = abs(result["probability"].values[row] - plain.allowing_for_unknown(plain.posterior())).max()
+        for at, node in enumerate(others if ours > -np.inf else (), start=1 + len(names)):
+            posterior[row, at] = abs(marginals[node].values[row] - plain.marginal(node)).max()
         for at, name in enumerate(names):
             predicted, at_fault = plain.forward_and_fault(at)
             # Where the other sources rule out every class, or this one's report, pgmpy has no answer to compare with.
@@ -99,7 +104,7 @@ def _check_rows(
     if not checked.all():
         batch.ledger.remarks.append(f"{(~checked).sum()} rows are too improbable for pgmpy to compute; see `checked`.")
     errors = {"posterior_error": posterior, "forward_error": forward, "fault_error": fault}
-    nodes = [model.network.names[node] for node in (0, *model.leaves)]
+    nodes = [model.network.names[node] for node in (0, *model.leaves)] + others
     return _differences(errors | {"log_likelihood_error": likelihood}, nodes, checked, batch)
 
 

@@ -11,13 +11,13 @@ from consilience.core.wording import show
 from consilience.models.data.costs import cost_matrix
 
 
-def decide(result: xr.Dataset, cost: Any = None, abstain: float | None = None) -> xr.Dataset:
+def decide(result: xr.Dataset | xr.DataArray, cost: Any = None, abstain: float | None = None) -> xr.Dataset:
     """Choose in each row the label of least expected cost, `sum_true probability[true] * cost[true, label]`.
 
     Parameters
     ----------
-    result : Dataset
-        From a fusion's `infer`.
+    result : Dataset or DataArray
+        From a fusion's `infer`; or one node of what `marginals` or a graph's `infer` returns, as `result["rain"]`.
     cost : optional
         By default a right answer costs 0 and a wrong one 1. Change some of those with a mapping `{(true, decided):
         cost}` or `{true: {decided: cost}}`, or `{true: cost}` for any error on that class. Or give a DataFrame or array
@@ -36,8 +36,16 @@ def decide(result: xr.Dataset, cost: Any = None, abstain: float | None = None) -
     >>> decide(result, cost={("ill", "well"): 10})["decision"].item()
     'ill'
     """
-    if not isinstance(result, xr.Dataset) or "probability" not in result:
-        raise TypeError(f"decide needs the Dataset that infer returns, not a {type(result).__name__}.")
+    if isinstance(result, xr.DataArray) and (states := {f"{result.name}_state", "label"}.intersection(result.dims)):
+        result = xr.Dataset({"probability": result.rename(dict.fromkeys(states - {"label"}, "label"))})
+    if not isinstance(result, xr.Dataset):
+        raise TypeError(
+            f"decide needs the Dataset that infer returns, or one node of it, not a {type(result).__name__}."
+        )
+    if "probability" not in result:
+        nodes = [name for name in result if f"{name}_state" in result.dims]
+        mend = f" Give it one node, as in result[{show(nodes[0])}]." if nodes else ""
+        raise TypeError(f"decide needs the Dataset that a fusion's infer returns, with its probability.{mend}")
     if abstain is not None and (isinstance(abstain, bool) or not (isinstance(abstain, Real) and abstain >= 0)):
         raise ValueError(f"abstain is {show(abstain)}. Give the cost of giving no answer, a number such as 0.1.")
     probability = result["probability"].transpose(..., "label")

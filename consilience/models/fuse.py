@@ -1,6 +1,6 @@
 """Fuse scores and votes as they stand, with no labels and no fit."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import xarray as xr
 
 from consilience.core.readings import Readings
 from consilience.core.wording import listing
+from consilience.models.constants import AMPLE_ROWS
 from consilience.models.data.inputs import all_readings, read_sources
 from consilience.models.data.labels import sorted_classes
 from consilience.models.data.settings import by_source, read_shares
@@ -25,7 +26,7 @@ from consilience.models.trust.parameters import Trust
 DEFAULT_RELIABILITY = 0.99
 
 
-def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "uniform") -> xr.Dataset:
+def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "uniform", classes: Any = None) -> xr.Dataset:
     """Fuse class probabilities and votes, taking them as calibrated and independent.
 
     Parameters
@@ -36,6 +37,8 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
         The chance that a report is about the class at all. It is below 1 by default, so that no source has a veto.
     prior : "uniform", mapping or array
         The mix of classes, which the sources are taken to have been trained on too.
+    classes : sequence or hierarchy, optional
+        As in `BayesFusion.fit`. In a hierarchy, a source may name any level, and the answer is over the finest.
 
     Returns
     -------
@@ -54,7 +57,9 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
     scored = {name for name in names if readings[name].values.ndim == 2 and readings[name].values.shape[1] > 1}
     votes = [vote for name in names if name not in scored for vote in _votes(readings[name])]
     shown = sorted_classes(prior.keys() if isinstance(prior, Mapping | pd.Series) else [])
-    if not any(readings[name].fields for name in scored):
+    if classes is None:
+        _require_shared_classes(readings, scored)
+    if classes is None and not any(readings[name].fields for name in scored):
         width = max((readings[name].values.shape[1] for name in scored), default=0)
         if width and isinstance(prior, Mapping | pd.Series) and list(prior.keys()) != shown.tolist():
             raise ValueError(
@@ -67,21 +72,48 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
                 "The votes name fewer than two classes. List the classes, as in prior={'car': 1, 'bus': 1}."
             )
     kinds: dict[str, Source] = {name: Scores() if name in scored else Category() for name in names}
-    training = resolve(X, None, kinds, classes=shown if len(shown) else None).training
-    classes = training.classes
+    named = classes if classes is not None or not len(shown) else shown
+    training = resolve(X, None, kinds, classes=named, keep_order=classes is not None).training
+    classes, hierarchy = training.classes, training.hierarchy
     shares = read_shares(prior, classes.tolist(), "prior")
     if not shares.all():
         raise ValueError("prior has a share of 0, but the scores are divided by it. Give every class a positive share.")
     training = replace(training, class_shares=shares)
-    sources = {n: (Scores() if n in scored else Category(classes.tolist())).fit(readings[n], training) for n in names}
+    # A voter in a hierarchy is as likely to name one level as another.
+    levels = np.vstack([classes.astype(object), *(hierarchy.ancestors if hierarchy else ())])
+    values = pd.unique(levels.ravel()).tolist()
+    naming = np.mean(
+        [pd.Index(values, dtype=object).get_indexer(level)[:, None] == np.arange(len(values)) for level in levels],
+        axis=0,
+    )
+    sources = {n: (Scores() if n in scored else Category(values)).fit(readings[n], training) for n in names}
     fault_rate = 1 - np.nan_to_num(by_source(reliability, names, "reliability", most=1), nan=DEFAULT_RELIABILITY)
-    tables = [with_faults(np.eye(len(classes)), rate, shares) for rate in fault_rate]
+    tables = [
+        with_faults(np.eye(len(classes)) if n in scored else naming, rate, shares)
+        for n, rate in zip(names, fault_rate, strict=True)
+    ]
     trust = Trust.plain(shares, np.isin(names, list(scored)), np.ones(len(names)), fault_rate)
     model = FittedModel(
         sources=sources, classes=classes, network=network_of(classes, shares, sources, tables), trust=trust
     )
     with batch:
         return BayesEngine(model).infer(batch)
+
+
+def _require_shared_classes(readings: Mapping[str, Readings], scored: Collection[str]) -> None:
+    """Refuse a source that names none of the others' classes. A few votes may differ by chance."""
+    named = {name: set(map(str, readings[name].fields or ())) for name in scored}
+    for name in readings.keys() - scored:
+        votes = set(map(str, _votes(readings[name])))
+        named[name] = votes if len(votes) > 1 and readings[name].present().sum() >= AMPLE_ROWS else set()
+    for name in sorted((name for name in readings if named[name]), key=lambda name: len(named[name])):
+        others = set().union(*(own for other, own in named.items() if other != name))
+        if others and others.isdisjoint(named[name]):
+            readings[name].refuse(
+                f"names {listing(sorted(named[name]))}, and shares no class with the other sources, which name "
+                f"{listing(sorted(others))}. Spell them alike or, if some are coarser classes, give the hierarchy as "
+                "classes={coarse: [fine, ...]}."
+            )
 
 
 def _votes(readings: Readings) -> list[Any]:

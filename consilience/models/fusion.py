@@ -1,5 +1,6 @@
 """What every fusion shares: its sources, its input, and scikit-learn's conventions."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
@@ -17,10 +18,13 @@ from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
 from consilience.core.labelled import labels_variable
 from consilience.core.numerics import Array, Floats
+from consilience.core.readings import Ledger
 from consilience.core.wording import listing, require_count, show
+from consilience.inference.graph import distributions
 from consilience.models.analysis import diagnosis, sets
 from consilience.models.crowds.description import describe_raters
 from consilience.models.crowds.fitting import fit_by_agreement, with_unlabelled_rows
+from consilience.models.data.hierarchy import Hierarchy
 from consilience.models.data.labels import read_labels
 from consilience.models.data.provenance import recorded_reader
 from consilience.models.data.settings import Settings, read_shares
@@ -28,6 +32,7 @@ from consilience.models.data.training import shares_of
 from consilience.models.engines.base import Engine
 from consilience.models.engines.recognition import allowing_for_unknown, recognise
 from consilience.models.learning.checking import remarks_on
+from consilience.models.learning.coarse_labels import finest_labels
 from consilience.models.learning.fitting import counted_state, cross_fitted, fit_sources, learn
 from consilience.models.learning.rows import most_kept
 from consilience.models.learning.state import TrainingState
@@ -36,6 +41,8 @@ from consilience.models.model import FittedModel
 from consilience.models.plans.plan import Plan, make_plan
 from consilience.models.resolution import resolve
 from consilience.models.sources.base import Source
+from consilience.models.sources.problem import Problem
+from consilience.models.terms.structure import projected, with_own_reports
 from consilience.models.time.learning import carried_over, in_recordings, learn_chain
 from consilience.models.trust.explanation import doubt
 
@@ -59,16 +66,34 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
     @abstractmethod
     def _learned(
-        self, state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats
-    ) -> FittedModel:
-        """Learn a model from the `state`, which holds all the training rows at hand."""
+        self, state: TrainingState, sources: Mapping[str, Source], classes: Array, problem: Problem | None
+    ) -> tuple[FittedModel, TrainingState]:
+        """Learn a model from the `state`, which holds all rows at hand. In `partial_fit` there is no `problem`."""
+
+    def _prior(self, state: TrainingState, classes: Array) -> Floats:
+        return state.class_shares if self._learns_prior else read_shares(self.prior, classes.tolist(), "prior")
+
+    @property
+    def _learns_prior(self) -> bool:
+        return isinstance(self.prior, str) and self.prior == "learn"
 
     def _relearned(self, state: TrainingState) -> FittedModel:
         """Learn the tables and the trust of the fitted model again, from some of its rows."""
         return learn(state, self.model_.sources, self.classes_, self.prior_)
 
-    def _prepare(self, sources: Mapping[str, Source]) -> None:
-        """Suit the fusion's copies of the sources to its settings, before they are fitted."""
+    def _resolved(self, X: Any, y: Any, sources: Mapping[str, Source] | None, **options: Any) -> Problem:
+        """Read the rows, and settle the classes and each source's kind. The `options` are those of `resolve`."""
+        return resolve(X, y, sources, calibrate=bool(self.calibrate), owner=type(self).__name__, **options)
+
+    def _finest(self, batch: Batch, y: Any) -> Any:
+        """Replace each coarse label by a class under it."""
+        if self.model_.hierarchy is None:
+            return y
+        quiet = replace(batch, ledger=Ledger("Source", None, quiet=True))
+        labels = finest_labels(
+            self.model_, self.training_, quiet, read_labels(y, batch).values, self._engine.probabilities(quiet)
+        )
+        return pd.Series(labels, batch.index, object)
 
     def _require_time(self) -> None:
         raise ValueError(
@@ -120,6 +145,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         Rows whose label is None or NaN, or all rows if there is no `y`, teach through the sources' agreement.
         Rows of one of the `groups`, such as a batch, site or subject, are always held out together.
         `classes` lists the classes in the order that `classes_` is to have; any other value of a vote is an abstention.
+        It may be a hierarchy: a nested mapping such as `{family: [species, ...]}`, or a DataFrame with a column for
+        each level. `classes_` is then its finest level, and a label, a vote or a score may name any level.
         `sequences` gives each row the id of its recording, within which rows are in time order, and `times` its time
         stamp, a number or a date. A `BayesFusion` then also learns how the class carries over from row to row.
         """
@@ -151,6 +178,7 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             raise ValueError(f"forget is {show(forget)}. Give 'auto', or a share from 0 to 1.")
         if "model_" not in vars(self):
             return self._fit(X, y, groups, sample_weight, classes)
+        classes = hierarchy.classes if (hierarchy := Hierarchy.of(classes)) else classes
         if classes is not None and not set(classes) <= set(self.classes_.tolist()):
             raise ValueError(
                 f"classes are {listing(classes)}, but were {listing(self.classes_)}. To add one, call fit."
@@ -159,8 +187,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         settings = self._settings(list(self.sources_), self.training_.settings.seed)
         state = replace(self.training_, settings=replace(settings, changed=self.training_.settings.changed))
         with self._read(X) as batch:
-            sources, state = updated(earlier, state, batch, y, groups, sample_weight, forget)
-        model, state = self._learn(state, sources, earlier.classes)
+            sources, state = updated(earlier, state, batch, self._finest(batch, y), groups, sample_weight, forget)
+        model, state = self._learn(state, sources, earlier.classes, earlier.hierarchy)
         return self._adopt(replace(model, reader=earlier.reader, chain=carried_over(earlier, model)), state)
 
     def predict_proba(self, X: Any, *, sequences: Any = None, times: Any = None, look_ahead: bool = True) -> Floats:
@@ -185,12 +213,17 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         times: Any = None,
         look_ahead: bool = True,
     ) -> float:
-        """Return the accuracy on the labelled rows. As in `fit`, a labelled `y` is aligned by index."""
+        """Return the accuracy on the labelled rows. As in `fit`, a labelled `y` is aligned by index.
+
+        In a hierarchy, any class under a coarse label is right.
+        """
         with self._read(X) as batch:
             labels = read_labels(y, batch)
             known = labels.present()
             best = self._engine_for(batch, sequences, times, look_ahead).ranked(batch, 1)[1][known, 0]
         right = self.classes_[best].astype(object) == labels.values[known]
+        if hierarchy := self.model_.hierarchy:
+            right = hierarchy.covers(labels.values[known])[best, np.arange(len(best))]
         return float(np.average(right, weights=read_weights(sample_weight, batch)[known]))
 
     def top(self, X: Any, n: int = 5) -> xr.Dataset:
@@ -204,6 +237,26 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
             "probability": (("sample", "rank"), np.take_along_axis(probability, order, axis=1)),
         }
         return xr.Dataset(variables, {"rank": 1 + np.arange(order.shape[1])}).assign_coords(batch.coordinate())
+
+    def marginals(self, X: Any) -> xr.Dataset:
+        """Return the posterior of each node that is neither the class nor a source, over `sample` and `<node>_state`.
+
+        Those are the other nodes of a `structure`, and the coarser levels of a hierarchy. The levels of a mapping are
+        called "level_1", which is the coarsest, "level_2" and so on.
+        """
+        model = self._fitted()
+        if not model.hidden:
+            raise ValueError("This fusion has no further nodes. Give it a structure, or a hierarchy as classes.")
+        with self._read(X) as batch:
+            parts = self._engine.marginals(batch)
+            if model.hierarchy:
+                probability = allowing_for_unknown(self._engine.probabilities(batch), model, batch)
+                parts |= {
+                    model.network.numbers[level]: probability @ table for level, _, table in model.hierarchy.tables()
+                }
+        return distributions(model.network, list(parts), list(parts.values()), "sample").assign_coords(
+            batch.coordinate()
+        )
 
     def suspect(self, result: xr.Dataset) -> xr.DataArray:
         """Name the source that the others contradict in each row of a `result`, or None.
@@ -366,29 +419,29 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         keep_order: bool = False,
         sequences: Any = None,
         times: Any = None,
+        refine_labels: bool = True,
     ) -> Self:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         options: dict[str, Any] = {"classes": classes, "groups": groups, "sample_weight": sample_weight, "seed": seed}
-        problem = resolve(
-            X,
-            y,
-            self.sources,
-            **options,
-            keep_order=keep_order,
-            calibrate=bool(self.calibrate),
-            owner=type(self).__name__,
-        )
+        problem = self._resolved(X, y, self.sources, **options, keep_order=keep_order)
+        hierarchy = problem.training.hierarchy
+        if refine_labels and hierarchy and hierarchy.is_coarse(read_labels(y, problem.batch).values).any():
+            # A first fit, to which coarse labels are missing, says which class under each is likely.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                first = clone(self)._fit(X, y, groups, sample_weight, hierarchy, refine_labels=False)
+            problem = self._resolved(X, first._finest(problem.batch, y), self.sources, **options)
         recordings = None
         if sequences is not None or times is not None:
             self._require_time()
             problem, recordings = in_recordings(problem, sequences, times)
         self._require_feasible(len(problem.sources), problem.training.classes)
-        self._prepare(problem.sources)
         settings = self._settings(list(problem.sources), seed)
         with problem.batch as batch:
-            reports = fit_by_agreement(problem, fit_sources(problem))
+            own_reports = fit_sources(problem)
+            reports = fit_by_agreement(problem, projected(own_reports, problem))
             state = with_unlabelled_rows(counted_state(problem, reports, settings), problem)
-            model, kept = self._learn(state, problem.sources, problem.training.classes)
+            state = with_own_reports(state, own_reports, problem)
+            model, kept = self._learn(state, problem.sources, problem.training.classes, hierarchy, problem)
             chain = recordings and learn_chain(model, replace(kept, rows=state.rows), batch, recordings)
             if settings.calibrate or np.isnan([settings.nu, settings.fault_rate]).any():
                 batch.ledger.remarks += remarks_on(model, kept)
@@ -400,12 +453,14 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         return self
 
     def _learn(
-        self, state: TrainingState, sources: Mapping[str, Source], classes: Array
+        self,
+        state: TrainingState,
+        sources: Mapping[str, Source],
+        classes: Array,
+        hierarchy: Hierarchy | None,
+        problem: Problem | None = None,
     ) -> tuple[FittedModel, TrainingState]:
         """Return the model, and the state with only those rows that are to be kept."""
         state = replace(state, class_shares=shares_of(state.rows.class_counts, shrink=state.settings.calibrate))
-        learn_prior = isinstance(self.prior, str) and self.prior == "learn"
-        prior = state.class_shares if learn_prior else read_shares(self.prior, classes.tolist(), "prior")
-        return self._learned(state, sources, classes, prior), replace(
-            state, rows=state.rows.bounded(state.settings.seed)
-        )
+        model, state = self._learned(state, sources, classes, problem)
+        return model.with_hierarchy(hierarchy), replace(state, rows=state.rows.bounded(state.settings.seed))

@@ -1,7 +1,7 @@
 """The fitted model: every number that prediction needs, and nothing of the training rows."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -11,14 +11,16 @@ import numpy as np
 from consilience.core.arrays import safe_log
 from consilience.core.batch import Batch
 from consilience.core.numerics import MISSING, Array, Booleans, Floats
+from consilience.core.wording import show
 from consilience.inference.graph import Graph
 from consilience.inference.network import Network
 from consilience.inference.schedule import smoothed
+from consilience.models.data.hierarchy import Hierarchy
 from consilience.models.data.inputs import read_sources
 from consilience.models.data.provenance import recorded_reader, require_same_reader
 from consilience.models.sources.base import Source
 from consilience.models.trust.corrections import BeliefRule
-from consilience.models.trust.dependence import DependentSources
+from consilience.models.trust.dependence import DependentSources, Leaf, Subject
 from consilience.models.trust.messages import Messages
 from consilience.models.trust.parameters import Parameters, Term, Trust
 from consilience.models.trust.reports import Likelihoods, Report, Reports, States, report_of
@@ -30,7 +32,7 @@ CLASS_NODE = "label"
 class FittedModel:
     """Fitted sources, the network that holds the prior and their tables, and the trust in each.
 
-    The class is node 0 of the `network`. Each source has a leaf, called by its name. If edges join the source, that
+    The class is node 0 of the `network`. Each source has a leaf, called by its name. If the source has children, that
     name is a node of its own, and the leaf below it is `<name>_report`. Each of the `terms` has one more leaf.
     Only the belief engine has a `belief`, and only a model that was fitted on recordings a `chain`.
     """
@@ -45,6 +47,12 @@ class FittedModel:
     reader: dict[str, Any] | None = None
     #: What was learned of time. Only the package `time` reads it.
     chain: Any = None
+    hierarchy: Hierarchy | None = None
+    #: What each dependent source speaks of, and the nodes whose tables the user gave.
+    subjects: Mapping[int, Subject] = field(default_factory=dict)
+    kept: tuple[Hashable, ...] = ()
+    #: The same network as it was declared, if the class has parents there. In `network` their edges are reversed.
+    declared: Network | None = None
 
     @property
     def prior(self) -> Floats:
@@ -52,49 +60,96 @@ class FittedModel:
 
     @cached_property
     def dependent(self) -> tuple[int, ...]:
-        """The positions of the sources that edges join."""
-        network = self.network
-        return tuple(at for at, name in enumerate(self.sources) if network.numbers[name] not in network.leaves)
+        """The positions of the sources that are more than a learned leaf below the class."""
+        parents = self.network.parents
+        return tuple(at for at, leaf in enumerate(self.leaves) if at in self.subjects or parents[leaf] != (0,))
 
     @cached_property
     def leaves(self) -> tuple[int, ...]:
-        names = [f"{name}_report" if at in self.dependent else name for at, name in enumerate(self.sources)]
-        return tuple(self.network.numbers[name] for name in names)
+        numbers = self.network.numbers
+        return tuple(
+            numbers[name if numbers[name] in self.network.leaves else f"{name}_report"] for name in self.sources
+        )
+
+    @cached_property
+    def hidden(self) -> tuple[int, ...]:
+        """The nodes that are neither the class, nor a source's, nor a term's."""
+        taken = {CLASS_NODE, *self.sources, *(f"({term.name})" for term in self.terms)}
+        return tuple(n for n, name in enumerate(self.network.names) if name not in taken and n not in self.leaves)
+
+    def speaks_of_class(self, source: int) -> bool:
+        """Tell whether a classifier's columns are the classes."""
+        return self.network.parents[self.leaves[source]][0] == 0
 
     @cached_property
     def parameters(self) -> Parameters:
         """The same model as plain arrays, for `trust.messages`."""
+        network, sources = self.network, list(self.sources.values())
         tables: list[Any] = [
-            None
-            if source.states_ is None
-            else np.ascontiguousarray(smoothed(self.network.tables[leaf], source.smoothing).T)
-            for source, leaf in zip(self.sources.values(), self.leaves, strict=True)
+            None if source.states_ is None else np.ascontiguousarray(smoothed(network.tables[leaf], source.smoothing).T)
+            for source, leaf in zip(sources, self.leaves, strict=True)
         ]
         dependent = None
-        if self.dependent:
-            dependent = DependentSources.of(self.network, {at: self.leaves[at] for at in self.dependent}, tables)
-            for source, leaf in zip(dependent.sources, dependent.leaves, strict=True):
-                evidence = [safe_log(leaf) if other is leaf else 0 * other[:1] for other in dependent.leaves]
-                tables[source] = np.exp(dependent.log_message(evidence))
+        if nodes := {source: self.leaves[source] for source in self.dependent}:
+            leaves = [
+                Leaf.of(network.tables[leaf], self._own_trust(at), sources[at].smoothing) for at, leaf in nodes.items()
+            ]
+            dependent = DependentSources.of(network, nodes, leaves)
+            for at, (source, leaf) in enumerate(zip(nodes, leaves, strict=True)):
+                if not (leaf.scored and self.speaks_of_class(source)):
+                    tables[source] = dependent.by_itself(at, safe_log(smoothed(leaf.table.T, leaf.smoothing).T))
         return Parameters(
             prior=self.prior, trust=self.trust, tables=tuple(tables), dependent=dependent, terms=self.terms
         )
 
-    def with_term(self, term: Term) -> "FittedModel":
-        network = Network(
-            names=(*self.network.names, f"({term.name})"),
-            states=(*self.network.states, self.network.states[0]),
-            parents=(*self.network.parents, (0,)),
-            tables=(*self.network.tables, np.eye(len(self.classes))),
+    def _own_trust(self, source: int) -> Trust:
+        """Return the trust in one dependent source, with its own states for classes."""
+        trust = self.trust.take([source])
+        if trust.is_classifier[0] and self.speaks_of_class(source):
+            return trust
+        none = np.zeros(self.network.sizes[self.leaves[source]])
+        subject = self.subjects.get(source, Subject(shares=none, failure_shares=none, bias=none))
+        no_shift: dict[str, Any] = dict.fromkeys(("class_shift", "class_shift_alone"), np.zeros((1, 0, 0)))
+        return replace(
+            trust,
+            class_shares=subject.shares,
+            failure_shares=subject.failure_shares,
+            bias=subject.bias[None],
+            **no_shift,
         )
-        return replace(self, terms=(*self.terms, term), network=network)
+
+    def with_term(self, term: Term) -> "FittedModel":
+        grown = self._with_child(f"({term.name})", self.network.states[0], CLASS_NODE, np.eye(len(self.classes)))
+        return replace(grown, terms=(*self.terms, term))
+
+    def with_hierarchy(self, hierarchy: Hierarchy | None) -> "FittedModel":
+        """Hang each coarser level below the next finer one."""
+        model, finer, above = (
+            replace(self, hierarchy=hierarchy),
+            CLASS_NODE,
+            np.eye(len(self.classes) * bool(hierarchy)),
+        )
+        for level, names, table in hierarchy.tables() if hierarchy else ():
+            if level in self.network.names or level == "sample":
+                raise ValueError(
+                    f"The hierarchy's level {show(level)} has the name of a source or node. Rename one of them."
+                )
+            model = model._with_child(level, tuple(names), finer, np.sign(above.T @ table))
+            finer, above = level, table
+        return model
+
+    def _with_child(self, name: str, states: tuple[Any, ...], parent: str, table: Floats) -> "FittedModel":
+        def grown(network: Network) -> Network:
+            parents = (*network.parents, (network.numbers[parent],))
+            return Network((*network.names, name), (*network.states, states), parents, (*network.tables, table))
+
+        return replace(self, network=grown(self.network), declared=self.declared and grown(self.declared))
 
     def graph(self) -> Graph:
         """Return a graph of its own, so that whatever is done to it leaves the model as it is."""
-        network = self.network
-        inner = {name for node, name in enumerate(network.names[1:], 1) if node not in network.leaves}
+        network = self.declared or self.network
         copied = replace(network, tables=tuple(table.copy() for table in network.tables))
-        return Graph(copied, None, latents=inner.difference(self.sources))
+        return Graph(copied, None, latents=[self.network.names[node] for node in self.hidden])
 
     def read(self, X: Any, owner: str = "the fusion") -> Batch:
         if isinstance(X, Batch):
@@ -114,7 +169,7 @@ class FittedModel:
         if name in batch.columns:
             return report_of(self.sources[name].report(batch.readings(name, rows)))
         if self.trust.is_classifier[position]:
-            return Likelihoods(np.full((rows.stop - rows.start, len(self.classes)), np.nan))
+            return Likelihoods(np.full((rows.stop - rows.start, self.network.sizes[self.leaves[position]]), np.nan))
         return States(np.full(rows.stop - rows.start, MISSING))
 
     def reports(self, batch: Batch, rows: slice | None = None) -> Reports:
@@ -131,15 +186,8 @@ class FittedModel:
         return all(self.sources[str(name)].threadsafe for name in batch.columns)
 
 
-def network_of(
-    classes: Array, prior: Floats, sources: Mapping[str, Source], tables: Sequence[Floats], inner: Network | None = None
-) -> Network:
-    """Give each source a leaf, below the class or below its node in `inner`, which holds what edges join."""
+def network_of(classes: Array, prior: Floats, sources: Mapping[str, Source], tables: Sequence[Floats]) -> Network:
+    """Return the naive network, in which each source is a leaf below the class."""
     labels = tuple(classes.tolist())
-    inner = inner or Network((CLASS_NODE,), (labels,), ((),), (prior,))
-    return Network(
-        names=(*inner.names, *(f"{name}_report" if name in inner.names else name for name in sources)),
-        states=(*inner.states, *(tuple(source.states_ or labels) for source in sources.values())),
-        parents=(*inner.parents, *((inner.numbers.get(name, 0),) for name in sources)),
-        tables=(prior, *inner.tables[1:], *tables),
-    )
+    states = (tuple(source.states_ or labels) for source in sources.values())
+    return Network((CLASS_NODE, *sources), (labels, *states), ((), *[(0,)] * len(sources)), (prior, *tables))

@@ -1,6 +1,7 @@
 """Resolve the kinds of the sources and the classes: the first step of every fit, experiment and command."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ import pandas as pd
 from sklearn.base import clone
 
 from consilience.core.arguments import read_weights
-from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.core.states import state_array
 from consilience.core.wording import show
 from consilience.models.constants import AMPLE_ROWS, FEW_SHARE, NOTABLE_SHARE, TELLING_ROWS
+from consilience.models.data.hierarchy import Hierarchy
 from consilience.models.data.inputs import all_readings, read_sources
 from consilience.models.data.labels import encode_labels, read_classes, read_groups, read_labels, sorted_classes
 from consilience.models.data.long_form import require_labels_by_item
@@ -39,11 +42,14 @@ def resolve(
     keep_order: bool = False,
     calibrate: bool = True,
     owner: str = "the fusion",
+    subjects: Callable[[Mapping[str, Readings], Array], Mapping[str, Array]] = lambda *_: {},
 ) -> Problem:
     """Infer the kinds, unless they are `declared`, and find the classes.
 
     A source that is not declared beside others that are is an error, unless `infer_rest`. Given `classes` are sorted,
     unless `keep_order`. Without `calibrate`, as in naive Bayes, rows and weights are counted just as they come.
+    A hierarchy as `classes` keeps its order, and its coarse labels count as missing here. From the readings and the
+    classes so far, `subjects` gives the states of which a source speaks, if those are not the classes.
     """
     _require_declaration(declared or None if infer_rest else declared)
     known = declared or {}
@@ -56,22 +62,28 @@ def resolve(
     require_within_limits(len(names), 0)
     labels = read_labels(y, batch)
     readings = all_readings(batch, names)
+    if hierarchy := Hierarchy.of(classes):
+        classes, keep_order = hierarchy.classes, True
+        labels = replace(labels, values=hierarchy.refined(labels.values, None, np.random.default_rng(seed)))
     shown = read_classes(labels) if classes is None else sorted_classes(classes)
     order = pd.Index(shown).get_indexer(list(dict.fromkeys(classes))) if keep_order and classes is not None else None
     require_within_limits(len(names), len(shown))
+    named = state_array([*shown.tolist(), *hierarchy.coarse_names]) if hierarchy else shown
+    apart = subjects(readings, shown)
     sources = {
-        name: clone(known[name]) if name in known else infer_kind(readings[name], shown, SOURCES) for name in names
+        name: clone(known[name]) if name in known else infer_kind(readings[name], apart.get(name, named), SOURCES)
+        for name in names
     }
-    classes = find_classes(shown, labels, sources, readings, complete=classes is not None)
+    of_the_class = {name: source for name, source in sources.items() if name not in apart}
+    classes = shown if hierarchy else find_classes(shown, labels, of_the_class, readings, complete=classes is not None)
     if order is not None:
         classes = np.concatenate([shown[order].astype(classes.dtype), classes[~pd.Index(classes).isin(shown)]])
     classifiers = sum(map(is_classifier, sources.values()))
     require_within_limits(len(names), len(classes), classifiers * len(classes))
     codes = encode_labels(labels, classes)
     weights = read_weights(sample_weight, batch)
-    sources |= {
-        name: reconsidered(sources[name], readings[name], classes, codes) for name in names if name not in known
-    }
+    for name in [name for name in of_the_class if name not in known]:
+        sources[name] = reconsidered(sources[name], readings[name], named if hierarchy else classes, codes)
     if calibrate:
         # Weights are counts of rows, so ones that were scaled to sum to 1 would leave everything to the priors.
         weights = weights / min(weights[weights > 0].mean(), 1)
@@ -82,7 +94,7 @@ def resolve(
         weights = _merged_copies(list(readings.values()), np.any(rich, axis=0), codes, weights)
     counts = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes)).astype(float)
     if (codes < 0).any():
-        counts += scored_counts(sources, readings, classes, weights * (codes < 0))
+        counts += scored_counts(of_the_class, readings, classes, weights * (codes < 0), hierarchy)
     shares = shares_of(counts, shrink=calibrate)
     training = Training(
         classes=classes,
@@ -93,6 +105,7 @@ def resolve(
         steady=calibrate,
         seed=seed,
         class_shares=shares,
+        hierarchy=hierarchy,
     )
     return Problem(batch=batch, readings=readings, sources=sources, training=training)
 

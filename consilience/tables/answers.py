@@ -12,6 +12,7 @@ import xarray as xr
 import consilience as cs
 from consilience.core.labelled import labels_variable
 from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.models.data.hierarchy import Hierarchy
 from consilience.tables.streaming import NewRows
 
 if TYPE_CHECKING:
@@ -86,12 +87,28 @@ def answers(
         result = result.assign_coords(rank=1 + np.arange(order.shape[1]))
         result["top_label"] = labels_variable(("sample", "rank"), classes[order])
         result["top_probability"] = ("sample", "rank"), np.take_along_axis(probability, order, axis=1)
+    if hierarchy := fusion.model_.hierarchy:
+        result = _with_levels(result, hierarchy, heard & recognised)
     if rows.carried is not None and rows.carried.shape[1]:
         result = result.assign_coords(column=list(rows.carried.columns))
         result["carried"] = labels_variable(("sample", "column"), rows.carried.to_numpy(object))
     if rows.ids is None:
         return result.assign_coords(sample=first_row + np.arange(len(best)))
     return result.assign_coords(sample=rows.ids.to_numpy(object)).assign_attrs(id=str(rows.ids.name))
+
+
+def _with_levels(result: xr.Dataset, hierarchy: Hierarchy, answered: Booleans) -> xr.Dataset:
+    """Add the likeliest name at each coarser level. A row that abstains on its class may be sure of these."""
+    levels, names, chances = [], [], []
+    for level, own, table in hierarchy.tables():
+        probability = result["probability"].to_numpy() @ table
+        levels.append(level)
+        names.append(np.where(answered, np.array(own, dtype=str)[probability.argmax(axis=1)], ""))
+        chances.append(np.where(answered, probability.max(axis=1), np.nan))
+    return result.assign_coords(level=levels).assign(
+        level_decision=(("sample", "level"), np.column_stack(names)),
+        level_probability=(("sample", "level"), np.column_stack(chances)),
+    )
 
 
 def _decisions(result: xr.Dataset, best: Integers, policy: Policy) -> tuple[Integers, Booleans]:
@@ -164,6 +181,10 @@ def as_table(result: xr.Dataset) -> pd.DataFrame:
         columns["set"] = _listed(result["in_set"].to_numpy() & (heard > 0)[:, None], labels)
     if len(labels) <= _FEW_CLASSES:
         columns |= {f"p_{label}": numbers(probability[:, at]) for at, label in enumerate(labels)}
+    for level in result.indexes.get("level", ()):
+        name = level if level not in columns else f"{level}_level"
+        columns[name] = result["level_decision"].sel(level=level).to_numpy()
+        columns[f"{name}_probability"] = numbers(result["level_probability"].sel(level=level).to_numpy())
     for name in result.indexes.get("column", ()):
         columns[_unused(name, columns)] = result["carried"].sel(column=name).to_numpy()
     if "id" in result.attrs:

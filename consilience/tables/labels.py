@@ -32,7 +32,11 @@ def read_labels(column: Column, cells: Cells, listed: dict[str, Any] | None = No
     words = cells.vocabulary(column)
     if listed:
         unlisted = column.texts.map(cells.key).isin(words - listed.keys()).to_numpy(bool)
-        cells.refuse(column, unlisted, "which is not among --classes. Correct it, or list it there or with --missing")
+        cells.refuse(
+            column,
+            unlisted,
+            "which is not among --classes or --hierarchy. Correct it, or list it there or with --missing",
+        )
         return pd.Series(cells.words(column, dict(listed), listed), column.cells.index, object)
     cells.ask_about_case(column)
     if len(words) > ENOUGH_TO_TELL and cells.is_numeric(column) and any(re.search("[.,]", word) for word in words):

@@ -76,7 +76,7 @@ class TrainingTable:
     groups: pd.Series | None = None
     weights: pd.Series | None = None
     timing: Timing | None = None
-    classes: list[Any] | None = None
+    classes: Any = None
     kinds: Mapping[str, "cs.Source"] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
 

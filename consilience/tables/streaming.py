@@ -50,7 +50,9 @@ def read_new(request: Request, fusion: "Fusion", carry: Sequence[str] = ()) -> I
     if crowd_names(fusion.sources_):
         request = replace(request, crowds={}, is_crowd=lambda *_: True)
     cells, layout = request.cells(request.dialect), Layout()
-    classes = {cells.key(label): label for label in fusion.classes_.tolist()}
+    hierarchy = fusion.model_.hierarchy
+    names = [*fusion.classes_.tolist(), *(hierarchy.coarse_names if hierarchy else ())]
+    classes = {cells.key(label): label for label in names}
 
     def is_source(key: str) -> bool:
         return bool(declared_layout([key], fusion.sources_))

@@ -58,10 +58,12 @@ def test_fault_and_support_are_given_the_other_sources(fusion):
     best, second = np.argsort(-result["probability"].values)[rows].T[:2]
     change = np.log(result["probability"].values / without)
     assert_allclose(result["support"].sel(source="top")[rows], change[rows, best] - change[rows, second])
-    said = X_new["top"][rows].astype(int)
-    usual = X["top"].value_counts(normalize=True)[said].to_numpy()
-    expected = 0.02 * usual / fusion.impute(X_new[:40], nu=1)["top"].values[rows, said]
-    assert_allclose(result["fault"].sel(source="top")[rows], expected, rtol=0.05)
+    # The same report is the more likely a fault, the less the other sources lead one to expect it.
+    # Only the allowance for new failures keeps the two from being in exact inverse proportion.
+    said = X_new["top"][rows].astype(int).to_numpy()
+    expected = fusion.impute(X_new[:40], nu=1)["top"].values[rows, said]
+    unrelated = pd.Series(result["fault"].sel(source="top")[rows] * expected).groupby(said)
+    assert_allclose(unrelated.min(), unrelated.max(), rtol=0.3)
     odd = fusion.infer({"left": [1], "right": [1], "top": [2], "radar": [1]})["fault"]
     assert odd.sel(source=CAMERAS).idxmax("source") == "top"
 
@@ -83,9 +85,7 @@ def test_an_edge_lets_sources_say_together_what_neither_says_alone():
     ("structure", "message"),
     [
         ([("left", "rihgt")], "'rihgt'.*Did you mean 'right'"),
-        ([("left", "scores")], "only Category and Measurement sources, not 'scores'"),
         ([("left", "right"), ("right", "left")], "cycle through"),
-        ([("left", "label")], "can have no parent"),
         ("tree", "list of .parent, child. pairs"),
     ],
 )

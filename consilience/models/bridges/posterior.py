@@ -11,7 +11,7 @@ import xarray as xr
 from consilience.core.arrays import converted
 from consilience.core.batch import Batch
 from consilience.core.extras import needing
-from consilience.core.numerics import Floats, Integers
+from consilience.core.numerics import MISSING, Floats, Integers
 from consilience.core.states import state_array
 from consilience.core.wording import require_known, show
 from consilience.inference.program import Program
@@ -78,7 +78,8 @@ def draw_trust(
             f"{network.names[n]}_state" if n else "label": state_array(network.states[n]) for n in network.family(node)
         }
         variables[f"{network.names[node]}_table"] = xr.DataArray(drawn, axes, ("chain", "draw", *axes))
-        if node in model.leaves and np.isnan(state.settings.fault_rate[source := model.leaves.index(node)]):
+        source = model.leaves.index(node) if node in model.leaves else MISSING
+        if source != MISSING and source not in model.dependent and np.isnan(state.settings.fault_rate[source]):
             unlikely = tables.unlikely_cells(table, state.class_shares, rows.sum())
             values["fault_rate"][..., source] = tables.fault_share(drawn, state.class_shares, unlikely)
     r_hat, ess = convergence(np.stack([values["nu"], values["fault_rate"]], axis=-1))
@@ -96,11 +97,12 @@ def draw_trust(
 
 def _rows_behind(model: FittedModel, state: TrainingState) -> dict[int, Floats]:
     """For each node with a learned table, return how many rows each state of its parents had."""
-    counts = state.rows.counts
-    network = model.network
+    counts, network = state.rows.counts, model.network
     rows = {model.leaves[source]: seen.sum(axis=1) for source, seen in counts.items() if source not in model.dependent}
     counted = replace(network, tables=(state.rows.class_counts, *network.tables[1:]))
-    for node in sorted(network.ancestry(model.leaves) - {0, *model.leaves}):
+    nodes = network.ancestry(model.leaves) - {0, *model.leaves}
+    nodes |= {network.numbers[name] for at, name in enumerate(model.sources) if at in counts and at in model.dependent}
+    for node in sorted(node for node in nodes if network.names[node] not in model.kept):
         shares = Program(counted, (), (Output("cavity", node),)).unconditional
         rows[node] = state.rows.class_counts.sum() * shares.reshape(network.tables[node].shape).sum(axis=-1)
     return rows
@@ -117,8 +119,11 @@ class TrustModel:
         apart = ~np.isin(np.arange(len(names)), model.dependent)
         defaults = {
             "nu": (distributions.Gamma(2 * one, 2 * one), np.isnan(settings.nu) & (trust.nu_all > 0) & apart),
-            "fault_rate": (distributions.Beta(one, 4 * one), trust.is_classifier & np.isnan(settings.fault_rate)),
-            "sharpness": (distributions.LogNormal(0 * one, one / 2), trust.is_classifier & settings.calibrate),
+            "fault_rate": (
+                distributions.Beta(one, 4 * one),
+                trust.is_classifier & np.isnan(settings.fault_rate) & apart,
+            ),
+            "sharpness": (distributions.LogNormal(0 * one, one / 2), trust.is_classifier & settings.calibrate & apart),
         }
         self.rows = len(reports.labels)
         self.priors: dict[str, dict[int, Any]] = {}

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from consilience.core.arrays import converted
 from consilience.core.extras import needing
 from consilience.core.numerics import Array
@@ -33,7 +31,8 @@ class FusionModule(nn.Module):
 
     Call it with a mapping from source name to tensor, to get the (rows, classes) log posterior:
 
-    - for `Scores` or `Features`, (rows, classes) probabilities, with a row of NaN where missing;
+    - for `Scores` or `Features`, (rows, classes) probabilities, with a row of NaN where missing. For a
+      classifier of another node, the columns are that node's states;
     - for `Category` or `Measurement`, (rows,) positions in its `states_`, with -1 where missing.
 
     An absent source is missing. `inputs` makes such a mapping from any `X`. The module's parameters are the fusion's
@@ -49,9 +48,12 @@ class FusionModule(nn.Module):
         shares = model.trust.class_shares
         converted(model.parameters, self._register)
         # The shares of the classes under which each classifier's probabilities were made.
-        priors = [getattr(source, "prior_", shares) for source in model.sources.values()]
-        self._priors = np.array([prior if len(prior) == len(shares) else shares for prior in priors])
-        self.register_buffer("source_priors", torch.tensor(self._priors))
+        self._priors = []
+        for at, source in enumerate(model.sources.values()):
+            usual = model.subjects[at].shares if at in model.subjects else shares
+            prior = getattr(source, "prior_", usual)
+            self._priors.append(prior if len(prior) == len(usual) else usual)
+            self.register_buffer(f"source_prior_{at}", torch.tensor(self._priors[at]))
 
     def _register(self, name: str, values: Array) -> None:
         if name in _SCALES:
@@ -86,12 +88,12 @@ class FusionModule(nn.Module):
 
     def _report(self, position: int, values: Tensor | None, rows: int) -> Report:
         is_classifier = self._model.trust.is_classifier[position]
-        shape = (rows, len(self.prior)) if is_classifier else (rows,)
+        shape = (rows, len(self._priors[position])) if is_classifier else (rows,)
         values = self.prior.new_full(shape, torch.nan if is_classifier else -1) if values is None else values
         if values.shape != shape:
             name = show(self.names[position])
             raise ValueError(f"Source {name} has the shape {tuple(values.shape)}, but {shape} was expected.")
         if not is_classifier:
             return States(values.long())
-        ratios = values.nan_to_num(1).to(self.prior.dtype) / self.source_priors[position]
+        ratios = values.nan_to_num(1).to(self.prior.dtype) / getattr(self, f"source_prior_{position}")
         return Likelihoods(ratios.masked_fill(values.isnan().any(dim=1, keepdim=True), torch.nan))

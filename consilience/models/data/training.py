@@ -9,6 +9,7 @@ import numpy as np
 
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.models.constants import AMPLE_ROWS
+from consilience.models.data.hierarchy import Hierarchy
 
 FOLDS: Final = 5
 
@@ -32,6 +33,8 @@ class Training:
         Whether the fusion calibrates and smooths. If not, as in naive Bayes, a source keeps to its plainest form.
     class_shares : (K,) array
         The share of each class. None is 0.
+    hierarchy : Hierarchy or None
+        The coarser classes, if there are any, which a source may name too.
     """
 
     classes: Array
@@ -42,6 +45,7 @@ class Training:
     steady: bool = True
     seed: int = 0
     class_shares: Floats
+    hierarchy: Hierarchy | None = None
 
     @cached_property
     def labelled(self) -> Booleans:

@@ -24,3 +24,7 @@ class Engine(ABC):
         probability = self.probabilities(batch)
         best = probability.argmax(axis=1)[:, None] if n == 1 else np.argsort(-probability, axis=1, kind="stable")[:, :n]
         return probability, best
+
+    def marginals(self, batch: Batch) -> dict[int, Floats]:
+        """Return the posterior of each node of a declared network that is neither the class nor a source."""
+        return {}

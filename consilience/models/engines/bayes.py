@@ -21,7 +21,6 @@ from consilience.inference.schedule import Output
 from consilience.inference.tempering import require_normalisation
 from consilience.models.engines.base import Engine
 from consilience.models.engines.compiled import CompiledModel
-from consilience.models.engines.dependence import explain_dependent
 from consilience.models.engines.overrides import Overrides, WeightedReports
 from consilience.models.engines.result import Result
 from consilience.models.model import FittedModel
@@ -57,7 +56,6 @@ class BayesEngine(Engine):
     def infer(self, batch: Batch, overrides: Overrides = _AS_FITTED, prior: Floats | None = None) -> xr.Dataset:
         model, compiled = self.model, self._compiled
         posterior, likelihood = (compiled.program([Output(kind, 0)], prior) for kind in ("posterior", "log_normaliser"))
-        forwards = compiled.forwards(prior) if model.dependent else None
         log_prior = log_of(model.prior if prior is None else prior)
         result = Result(batch, model)
         log_likelihood = np.empty((batch.rows, 1))
@@ -66,17 +64,15 @@ class BayesEngine(Engine):
 
         def explain(rows: slice, observed: Observations, nu: Floats) -> None:
             likelihood.run(observed, None, log_likelihood[rows])
-            if forwards is None:
-                best, second = result.explain(rows, compiled.sent(observed, nu, log_prior), answer=answer)
-            else:
-                sent, fault = explain_dependent(compiled, posterior, forwards, observed, nu, result.probability[rows])
-                best, second = result.explain(rows, sent, answer=answer)
-                result.fault[rows, model.dependent] = fault
+            sent, faults = compiled.sent_with_dependent(observed, nu, log_prior)
+            best, second = result.explain(rows, sent, answer=answer)
+            for source, fault in faults.items():
+                result.fault[rows, source] = fault
             for port in range(len(model.sources), len(compiled.ports)):
                 logs = safe_log(observed.likelihoods[:, posterior.spans[port]])
                 joint[rows] += nu[port] * (logs[np.arange(len(best)), best] - logs[np.arange(len(best)), second])
 
-        width = len(model.leaves) * len(log_prior) + forwards.width if forwards else 2 * posterior.soft_width
+        width = 2 * posterior.soft_width + (posterior.cost if model.dependent else 0)
         self._run(posterior, batch, overrides, result.probability, explain, width)
         return result.dataset(self._exponents(batch, overrides)).assign(
             joint=("sample", joint), log_likelihood=("sample", log_likelihood[:, 0])
@@ -87,10 +83,18 @@ class BayesEngine(Engine):
         out = self._run(forwards, batch, overrides, np.empty((batch.rows, forwards.width)))
         parts = self._compiled.predicted(forwards, out)
         values = {}
-        for (name, source), part in zip(self.model.sources.items(), parts, strict=False):
-            typical = state_array(source.typical_readings()) if source.states_ else self.model.classes
+        for (name, source), leaf, part in zip(self.model.sources.items(), self.model.leaves, parts, strict=True):
+            typical = state_array(source.typical_readings() if source.states_ else self.model.network.states[leaf])
             values[f"{name}_value"] = labels_variable("sample", typical[part.argmax(axis=1)])
         return self._labelled(parts, "sample").assign(values).assign_coords(batch.coordinate())
+
+    def marginals(self, batch: Batch) -> dict[int, Floats]:
+        levels = self.model.hierarchy.levels if self.model.hierarchy else ()
+        if not (nodes := [node for node in self.model.hidden if self.model.network.names[node] not in levels]):
+            return {}
+        program = self._compiled.program([Output("posterior", node) for node in nodes])
+        out = self._run(program, batch, _AS_FITTED, np.empty((batch.rows, program.width)))
+        return {node: out[:, columns] for node, columns in zip(nodes, program.columns, strict=True)}
 
     def context(self, certain: Floats) -> xr.Dataset:
         forwards = self._compiled.forwards(certain)

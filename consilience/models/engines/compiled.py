@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from consilience.inference.schedule import Output, Port, smoothed
 from consilience.inference.tempering import normalised
 from consilience.models.engines.overrides import Overrides
 from consilience.models.model import FittedModel
-from consilience.models.trust.explanation import Sent
+from consilience.models.trust.explanation import Sent, with_dependent
 from consilience.models.trust.messages import KERNELS, allowed, evidence, exponents, log_messages
 from consilience.models.trust.parameters import TermInputs
 from consilience.models.trust.reports import Likelihoods, Report, Reports
@@ -23,8 +24,8 @@ from consilience.models.trust.reports import Likelihoods, Report, Reports
 class CompiledModel:
     """The programs that answer for a model. Port i of each belongs to source i, and the last ones to the terms.
 
-    A classifier's evidence is worked out row by row. That of a state is worked out once, here: its leaf gets a column
-    for each state's message in company, followed by one for each message alone.
+    The evidence of a classifier or a dependent source is worked out row by row. That of any other state is worked out
+    once, here: its leaf gets a column for each state's message in company, followed by one for each message alone.
     """
 
     def __init__(self, model: FittedModel) -> None:
@@ -35,8 +36,9 @@ class CompiledModel:
         ports = []
         self._offsets = np.zeros(len(model.leaves), dtype=np.int64)
         for at, (leaf, source) in enumerate(zip(model.leaves, model.sources.values(), strict=True)):
-            if trust.is_classifier[at] or not trust.allowance[at]:
-                ports.append(Port(leaf, bool(trust.is_classifier[at]), source.smoothing))
+            is_soft = bool(trust.is_classifier[at]) or at in model.dependent
+            if is_soft or not trust.allowance[at]:
+                ports.append(Port(leaf, is_soft, source.smoothing))
                 continue
             alone = smoothed(tables[leaf], source.smoothing)
             self._offsets[at] = len(states[leaf])
@@ -55,7 +57,8 @@ class CompiledModel:
         self.ports = tuple(ports)
         self._programs: dict[tuple[Output, ...], Program] = {}
         self.posterior = self.program([Output("posterior", 0)])
-        self._calibrated = np.flatnonzero(trust.is_classifier & (trust.floor + trust.allowance > 0)).tolist()
+        self._scored = [at for at in np.flatnonzero(trust.is_classifier).tolist() if at not in model.dependent]
+        self._calibrated = [at for at in self._scored if trust.floor[at] + trust.allowance[at] > 0]
         self._adapts = bool(self._calibrated or trust.allowance.any() or (trust.nu_all != trust.nu_alone).any())
 
     def program(self, outputs: list[Output], prior: Floats | None = None) -> Program:
@@ -81,17 +84,28 @@ class CompiledModel:
         return log_of(np.vstack(tables)), np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
 
     def sent(self, observed: Observations, nu: Floats, log_prior: Floats) -> Sent:
-        """Return what the sources say about the class, in a model that has no dependent ones."""
+        """Return what the sources say about the class. The entries of dependent ones mean nothing."""
         table, starts = self._state_messages
         rows = observed.codes.shape[1]
         chosen = observed.codes[: len(starts)] + starts[:, None]
-        if scored := np.flatnonzero(self.model.trust.is_classifier).tolist():
+        if scored := self._scored:
             messages = np.empty((len(table) + rows * len(scored), len(log_prior)))
             messages[: len(table)] = table
             backwards = self.program([Output("backward", self.ports[position].node) for position in scored])
             backwards.run(observed, None, messages[len(table) :].reshape(rows, -1))
             table, chosen[scored] = messages, np.arange(len(table), len(messages)).reshape(rows, -1).T
         return Sent(table, observed.codes[: len(starts)].T >= 0, nu[: len(starts)].T, log_prior, chosen.T)
+
+    def sent_with_dependent(self, observed: Observations, nu: Floats, log_prior: Floats) -> tuple[Sent, dict[int, Any]]:
+        """Return what all sources say about the class, and the fault of each dependent one."""
+        sent, dependent = self.sent(observed, nu, log_prior), self.model.parameters.dependent
+        if dependent is None or sent.chosen is None:
+            return sent, {}
+        # The last message is flat, and stands in for a missing one.
+        table = np.vstack([sent.messages, np.zeros(len(log_prior))])
+        messages = table[np.where(sent.present, sent.chosen, -1).clip(max=len(table) - 1)]
+        evidence = [observed.likelihoods[:, self.posterior.spans[port]] for port in dependent.sources]
+        return with_dependent(Sent(messages, sent.present, sent.nu, log_prior), dependent, evidence)
 
     def predicted(self, forwards: Program, out: Floats) -> list[Floats]:
         """Split the answer of `forwards` into what the other sources predict for each source."""
@@ -109,7 +123,9 @@ class CompiledModel:
         observed = self.posterior.blank(rows.stop - rows.start)
         reports = weighted.kept(rows) if weighted else [model.report(at, n, batch, rows) for at, n in enumerate(names)]
         for port, report in enumerate(reports):
-            if isinstance(report, Likelihoods):
+            if port in model.dependent:
+                observed.codes[port] = np.where(report.present, 0, MISSING)
+            elif isinstance(report, Likelihoods):
                 observed.likelihoods[:, self.posterior.spans[port]] = report.values
                 observed.codes[port] = MISSING * np.isnan(report.values[:, 0])
             else:
@@ -121,11 +137,14 @@ class CompiledModel:
             # A source that is turned down is that much less present, for the other sources and for the terms.
             usual = np.where(model.trust.nu_all > 0, np.minimum(model.trust.nu_all, 1), 1)[:, None]
             presence = presence * np.minimum(given.over(usual, names, rows) / usual, 1)
-        if self._adapts or model.terms:
+        if self._adapts or model.terms or model.dependent:
             nu, alone = self._adapt(Observations(observed.codes[: len(names)], observed.likelihoods), presence)
         nu = nu if given is None else given.over(nu, names, rows)
         nu = nu if overrides.normalise is None else normalised(nu, present, overrides.normalise)
         nu = nu if weighted is None else nu * weighted.weights[:, rows]
+        if dependent := model.parameters.dependent:
+            for port, leaf in zip(dependent.sources, dependent.leaves, strict=True):
+                observed.likelihoods[:, self.posterior.spans[port]] = leaf.evidence(reports[port], alone)
         if not model.terms:
             return observed, nu
         nu = np.vstack([nu * present, np.zeros((len(model.terms), len(alone)))])

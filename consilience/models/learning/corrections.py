@@ -29,9 +29,15 @@ _POWERS = np.geomspace(0.7, 8, 15)
 
 
 def learn_belief_rule(
-    parameters: Parameters, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
+    parameters: Parameters,
+    reports: Reports,
+    pipeline: Pipeline,
+    correction: Correction | None,
+    groups: dict[int, Integers],
+    *,
+    calibrate: bool,
 ) -> BeliefRule:
-    rule = _corrected(parameters, reports, pipeline, correction, calibrate=calibrate)
+    rule = _corrected(parameters, reports, pipeline, correction, groups, calibrate=calibrate)
     labelled = reports.labelled()
     if not calibrate or not len(labelled.labels) or len(labelled.present) < 2:
         return rule
@@ -81,7 +87,13 @@ def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
 
 
 def _corrected(
-    parameters: Parameters, reports: Reports, pipeline: Pipeline, correction: Correction | None, *, calibrate: bool
+    parameters: Parameters,
+    reports: Reports,
+    pipeline: Pipeline,
+    correction: Correction | None,
+    groups: dict[int, Integers],
+    *,
+    calibrate: bool,
 ) -> BeliefRule:
     reports, sources, by_row = reports.labelled(), len(reports.present), correction in ("auto", "discount")
     rule = BeliefRule(
@@ -89,6 +101,7 @@ def _corrected(
         sharpness=1.0 if calibrate else None,
         reliability=None if by_row else np.ones(sources),
         tempers_prior=True,
+        groups=groups,
     )
     if not len(reports.labels):
         if not by_row and correction is not None:

@@ -33,7 +33,7 @@ def fit_sources(problem: Problem) -> dict[str, Report]:
     """Fit each source that needs nothing of the others, and return its held-out reports on the problem's rows."""
     training = problem.training
     return {
-        name: report_of(source.fit_report(problem.readings[name], training))
+        name: report_of(source.fit_report(problem.readings[name], problem.trainings.get(name, training)))
         for name, source in problem.sources.items()
         if not source.needs_others and (training.labelled.any() or not source.needs_labels)
     }

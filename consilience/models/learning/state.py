@@ -1,6 +1,6 @@
 """The training state: what `partial_fit` and the analyses need beyond the fitted model. Prediction never sees it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from consilience.models.trust.reports import Likelihoods, Reports
 def _counts_fit_priors(state: "TrainingState") -> bool:
     shapes = {at: (len(state.class_shares), len(prior.votes)) for at, prior in state.priors.items()}
     in_range = (are_positions(state.rows.reports[at].values, states) for at, (_, states) in shapes.items())
+    scored = {at: report.values.shape[1] for at, report in enumerate(state.rows.reports) if at not in shapes}
+    if any(width != len(state.projections.get(at, state.class_shares)) for at, width in scored.items()):
+        return False
     return shapes == {at: counts.shape for at, counts in state.rows.counts.items()} and all(in_range)
 
 
@@ -29,6 +32,8 @@ class TrainingState:
     settings: Settings
     class_shares: Floats
     expected_faults: Floats
+    #: The (states, classes) table of each classifier that speaks of another node than the class.
+    projections: dict[int, Floats] = field(default_factory=dict)
 
     def frequencies(self, source: int, left_out: Floats | float = 0.0) -> Floats:
         """Return how often each class gives each state of a source, with some of its counts `left_out`."""
@@ -53,7 +58,7 @@ class TrainingState:
                 table = self.table(source, rows.counted(source, rows.folds == fold) * counted)
                 values[held] = smoothed(table, prior.smoothing).T[report.values[held]]
             likelihoods[source] = Likelihoods(values)
-        reports = Reports.of(likelihoods, [None] * len(likelihoods), self.class_shares)
+        reports = Reports.of(likelihoods, list(map(self.projections.get, range(len(likelihoods)))), self.class_shares)
         return replace(
             reports,
             by_source=tuple(by_source),

@@ -64,21 +64,42 @@ def state_message(model: "FittedModel", source: int, likelihoods: Floats, *, alo
 
 
 def classifier_message(model: "FittedModel", source: int, likelihoods: Floats, *, alone: bool) -> Floats:
+    trust = model.trust
+    message = calibrated(model, source, likelihoods, trust.fault_rate[source], alone=alone)
+    # Only the log-likelihood sees the scale, which calibration sets to a mean of 1.
+    return message if trust.floor[source] + trust.allowance[source] else message * (likelihoods @ trust.class_shares)
+
+
+def dependent_evidence(model: "FittedModel", source: int, likelihoods: Floats, *, alone: bool) -> Floats:
+    """Return the evidence on a dependent source's own states. Its real faults are in its leaf's table."""
+    if model.trust.is_classifier[source]:
+        return calibrated(model, source, likelihoods, 0, alone=alone, own_states=not model.speaks_of_class(source))
+    network = SmallNetwork(len(likelihoods))
+    if model.trust.allowance[source] and not alone:
+        network.add_fault(model.trust.allowance[source], model.subjects[source].failure_shares)
+    network.observe(likelihoods)
+    return network.message()
+
+
+def calibrated(
+    model: "FittedModel", source: int, likelihoods: Floats, fault_rate: float, *, alone: bool, own_states: bool = False
+) -> Floats:
     """The class may be lost to a real fault, is weighed by the class shift, and may be lost to a new failure."""
     trust = model.trust
-    shares = trust.class_shares
+    shares, failure_shares, bias = trust.class_shares, trust.failure_shares, trust.bias[source]
+    shift = (trust.class_shift_alone if alone else trust.class_shift)[source]
+    if own_states:
+        subject = model.subjects[source]
+        shares, failure_shares, bias, shift = subject.shares, subject.failure_shares, subject.bias, shift[:0]
     posterior = likelihoods * shares / (likelihoods @ shares)
     sharpness = (trust.sharpness_alone if alone else trust.sharpness)[source]
     floored = posterior + trust.floor[source]
-    calibrated = (floored / floored.max()) ** sharpness * np.exp(trust.bias[source])
-    shift = (trust.class_shift_alone if alone else trust.class_shift)[source]
+    sharpened = (floored / floored.max()) ** sharpness * np.exp(bias)
     network = SmallNetwork(len(shares))
-    network.add_fault(trust.fault_rate[source], shares)
+    network.add_fault(fault_rate, shares)
     if shift.size:
         network.observe(np.exp((posterior - shares) @ shift))
-    network.add_fault(0 if alone else trust.allowance[source], trust.failure_shares)
-    network.observe(calibrated / shares)
+    network.add_fault(0 if alone else trust.allowance[source], failure_shares)
+    network.observe(sharpened / shares)
     message = network.message()
-    # Only the log-likelihood sees the scale, which calibration sets to a mean of 1.
-    mean = 1 if trust.floor[source] + trust.allowance[source] else likelihoods @ shares
-    return message * mean / (message @ shares)
+    return message / (message @ shares)

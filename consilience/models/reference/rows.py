@@ -1,5 +1,6 @@
 """One row of a fusion, from its readings to its answer. pgmpy does all the combining."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,22 +10,30 @@ from scipy.special import expit, softmax
 from consilience.core.batch import Batch
 from consilience.core.numerics import Floats
 from consilience.inference.exchange import to_pgmpy
+from consilience.inference.network import Network
 from consilience.inference.reference import UNDERFLOW, Reference, normalised_row
 from consilience.inference.tempering import Normalisation
-from consilience.models.reference.messages import SmallNetwork, classifier_message, state_likelihoods, state_message
+from consilience.models.reference.messages import (
+    SmallNetwork,
+    calibrated,
+    classifier_message,
+    dependent_evidence,
+    state_likelihoods,
+    state_message,
+)
 from consilience.models.reference.terms import PLAIN_TERMS, SourceInRow
 
 if TYPE_CHECKING:
     from consilience.models.model import FittedModel
 
 
-def message_network(model: "FittedModel") -> Any:
-    """Return the model's network in pgmpy, with each leaf a plain copy of its parent, so that it takes a message."""
-    network = model.network
+def message_network(model: "FittedModel", network: Network | None = None) -> Any:
+    """Return the network as declared, in pgmpy. Each leaf is a copy of its parents, so that it takes a message."""
+    network = network or model.declared or model.network
     states, tables = list(network.states), list(network.tables)
-    for leaf in model.leaves:
-        states[leaf] = states[network.parents[leaf][0]]
-        tables[leaf] = np.eye(len(states[leaf]))
+    for leaf in (network.numbers[model.network.names[leaf]] for leaf in model.leaves):
+        states[leaf] = tuple(range(network.size(network.parents[leaf])))
+        tables[leaf] = np.eye(len(states[leaf])).reshape(*network.shape(network.parents[leaf]), -1)
     return to_pgmpy(replace(network, states=tuple(states), tables=tuple(tables)))
 
 
@@ -83,6 +92,9 @@ class PlainRow:
         posterior = self._whole.posterior(self._model.network.names[0])
         return self._model.prior if np.isnan(posterior).any() else posterior
 
+    def marginal(self, node: Hashable) -> Floats:
+        return self._whole.posterior(node)
+
     def allowing_for_unknown(self, posterior: Floats) -> Floats:
         """Spread evenly the chance, 0.2 at first, that the row is of no known class."""
         network = SmallNetwork(2)
@@ -104,16 +116,21 @@ class PlainRow:
         trust = self._model.trust
         table = self._model.network.tables[self._model.leaves[source]]
         others = self._without_terms.forward(self._leaves[source])
+        forward = others @ table.reshape(len(others), -1)
         if source not in self._messages:
-            return others @ table, 0.0
+            return forward, 0.0
         message, rate = self._messages[source], trust.fault_rate[source]
+        allowance = trust.allowance[source] * (np.count_nonzero(list(self._nu.values())) > 1)
         if source in self._model.dependent:
-            unrelated = self._likelihoods(source) @ table.min(axis=0) if len(table) > 1 else rate
+            # Faults are the part of the table that is the same whatever the parents are.
+            floor = table.reshape(len(others), -1).min(axis=0) * (rate if len(others) == 1 else 1)
+            evidence = dependent_evidence(self._model, source, self._likelihoods(source), alone=self._alone)
+            failing = allowance and allowance * evidence @ self._model.subjects[source].failure_shares
+            unrelated = floor @ evidence + (1 - floor.sum()) * failing
         else:
-            allowance = trust.allowance[source] * (np.count_nonzero(list(self._nu.values())) > 1)
             unrelated = message @ (rate * trust.class_shares + (1 - rate) * allowance * trust.failure_shares)
         expected = others @ message
-        return others @ table, min(unrelated / expected, 1) if expected > 0 else np.nan
+        return forward, min(unrelated / expected, 1) if expected > 0 else np.nan
 
     def _report(self, at: int) -> Any:
         source, readings = self._sources[at], self._readings[at]
@@ -143,13 +160,26 @@ class PlainRow:
         return report if source.states_ is None else state_likelihoods(report, len(source.states_), source.smoothing)
 
     def _message(self, at: int, *, alone: bool) -> Floats:
+        if at in self._model.dependent:
+            table = self._model.network.tables[self._model.leaves[at]]
+            return (table @ dependent_evidence(self._model, at, self._likelihoods(at), alone=alone)).ravel()
         message = classifier_message if self._sources[at].states_ is None else state_message
         return message(self._model, at, self._likelihoods(at), alone=alone)
 
     def _for_terms(self, at: int) -> SourceInRow:
-        shares = self._model.trust.class_shares
+        """A term hears each source by itself, as a message about the class."""
+        model, shares = self._model, self._model.trust.class_shares
         if at not in self._reports:
             return SourceInRow(0, shares, np.zeros(len(shares)), 0.0)
-        by_itself = self._reports[at] if self._sources[at].states_ is None else self._message(at, alone=True)
-        tempered = self._nu[at] * np.log(np.maximum(self._messages[at] / (self._messages[at] @ shares), 1e-12))
+        if self._sources[at].states_ is None and model.speaks_of_class(at):
+            by_itself = self._reports[at]
+        else:
+            message = (model.network.tables[model.leaves[at]] @ self._likelihoods(at)).ravel()
+            flat = replace(model.network, tables=(np.full(len(shares), 1 / len(shares)), *model.network.tables[1:]))
+            by_itself = Reference(message_network(model, flat), {self._leaves[at]: message}, {}).posterior(
+                flat.names[0]
+            )
+        rate = model.trust.fault_rate[at] * model.trust.is_classifier[at]
+        message = calibrated(model, at, by_itself, rate, alone=self._alone)
+        tempered = self._nu[at] * np.log(np.maximum(message, 1e-12))
         return SourceInRow(self._reports[at], shares * by_itself / (shares @ by_itself), tempered, self._presence[at])

@@ -28,6 +28,7 @@ FIELDS = "answer", "confidence"
     answers="answers_",
     edges="edges_: edges",
     range="range_",
+    hierarchy="hierarchy_",
 )
 class Answer(Source):
     """A vote with a confidence, as services and language models report: the fields `answer` and `confidence`.
@@ -53,6 +54,7 @@ class Answer(Source):
     def fit(self, readings: Readings, training: Training) -> Self:
         answers, confidences = _fields(readings)
         self.answers_ = Category().fit(answers, training)
+        self.hierarchy_ = self.answers_.hierarchy_
         used = np.flatnonzero(answers.present() & ~np.isnan(confidences) & (training.weights > 0))
         used = used[np.argsort(confidences[used])]
         levels = int(np.clip(np.sqrt(len(used) / TELLING_ROWS), 2, LEVELS[0]))

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from consilience.core.numerics import MISSING, Array, Floats
+from consilience.core.numerics import MISSING, Array, Floats, Integers
 from consilience.core.readings import Readings
+from consilience.models.data.hierarchy import Hierarchy
 from consilience.models.data.training import Training
 from consilience.models.sources.known import is_table
 from consilience.models.sources.tables import TablePrior
@@ -53,6 +54,8 @@ class Source(BaseEstimator, ABC):
     #: Whether the last state is silence: counted in training, so that a vote for only some classes has weight, but
     #: never reported.
     silent_: bool = False
+    #: The hierarchy of the classes, if some of its states name coarser ones.
+    hierarchy_: Hierarchy | None = None
     #: The count added to each cell of the table of states by class. None leaves it to the engine.
     pseudo_count: Any = None
     #: The chance that a reported state is really any of the others.
@@ -160,6 +163,7 @@ class Source(BaseEstimator, ABC):
             fine=self.fine_,
             graded_levels=self.graded_levels,
             silent=self.silent_,
+            covers=None if self.hierarchy_ is None else self.hierarchy_.covers(named),
         )
 
     @classmethod
@@ -170,6 +174,10 @@ class Source(BaseEstimator, ABC):
     def votes(self, readings: Readings) -> list[Readings]:
         """Return the single values that may name classes, once for each voter."""
         return []
+
+    def class_groups(self) -> Integers | None:
+        """Number the classes so that those which it never tells apart are equal, if it names coarser classes."""
+        return None if self.hierarchy_ is None else self.hierarchy_.finest_cover(self.known_values() or [])
 
     def known_values(self) -> Sequence[Any] | None:
         """Return the words or codes that it takes, after `fit`, if it takes no others."""

@@ -28,6 +28,7 @@ _SILENT = "(silent)"
     seen="_coder",
     silent="silent_",
     abstentions="_abstentions",
+    hierarchy="hierarchy_",
 )
 class Category(Source):
     """A vote, or any other categorical reading.
@@ -86,7 +87,9 @@ class Category(Source):
         is_partial = training.steady and 0 < len(named) < len(classes) and self._is_voter(values, training)
         self.silent_ = is_partial and has_gaps and named == states
         # With no label to show what an abstention means, it is silence.
-        idle = [at for at, state in enumerate(states) if state not in named]
+        coarse = set(training.hierarchy.coarse_names if training.hierarchy else ()).intersection(states)
+        self.hierarchy_ = training.hierarchy if coarse else None
+        idle = [at for at, state in enumerate(states) if state not in named and state not in coarse]
         if 0 < 2 * len(idle) <= len(states) and not (training.labelled.any() or is_table(self.pseudo_count)):
             self._abstentions = tuple(idle)
             self.silent_ = True

@@ -11,6 +11,7 @@ from consilience.core.numerics import MISSING, Array, Floats
 from consilience.core.readings import Readings
 from consilience.core.wording import listing
 from consilience.models.constants import AMPLE_ROWS, RARE_SHARE
+from consilience.models.data.hierarchy import Hierarchy
 from consilience.models.data.labels import sorted_classes
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
@@ -81,11 +82,17 @@ def _typed_like(names: set[Any], votes: list[Any]) -> set[Any]:
 
 
 def scored_counts(
-    sources: Mapping[str, Source], readings: Mapping[str, Readings], classes: Array, weights: Floats
+    sources: Mapping[str, Source],
+    readings: Mapping[str, Readings],
+    classes: Array,
+    weights: Floats,
+    hierarchy: Hierarchy | None = None,
 ) -> Floats:
     """Estimate the class counts of rows without labels: a calibrated classifier's probabilities average to them."""
     flat = np.full(len(classes), 1 / len(classes))
-    blank = Training(classes=classes, labels=np.full(len(weights), MISSING), weights=weights, class_shares=flat)
+    blank = Training(
+        classes=classes, labels=np.full(len(weights), MISSING), weights=weights, class_shares=flat, hierarchy=hierarchy
+    )
     means = []
     for name, source in sources.items():
         heard = readings[name].present() & (weights > 0)

@@ -60,12 +60,17 @@ def class_positions(readings: Readings, classes: Array, unnamed: Sequence[int] |
     return np.array([positions[label] for label in named])
 
 
-def for_all_classes(ratios: Any, known: Integers, classes: int, prior: Floats | None = None) -> Any:
-    """Spread likelihood ratios of the `known` classes over all. The rest get their mean under a `prior`, or 1."""
-    if np.array_equal(known, np.arange(classes)):
-        return ratios
-    xp = array_namespace(ratios)
+def column_of_each(known: Integers, classes: int) -> Integers:
+    """Return the column of each class, given the class of each column. A class with none gets their number."""
     columns = np.full(classes, len(known))
     columns[known] = np.arange(len(known))
+    return columns
+
+
+def for_all_classes(ratios: Any, columns: Integers, prior: Floats | None = None) -> Any:
+    """Give each class the likelihood ratio in its column. One with none gets their mean under a `prior`, or 1."""
+    if np.array_equal(columns, np.arange(ratios.shape[1])):
+        return ratios
+    xp = array_namespace(ratios)
     neutral = xp.ones_like(ratios[:, :1]) if prior is None else ratios @ like(ratios, prior[:, None])
     return xp.take(xp.concat([ratios, neutral], axis=1), like(ratios, columns), axis=1)

@@ -1,8 +1,10 @@
 """The rows and sources that a fusion is fitted on, and the limits on their size."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from consilience.core.batch import Batch
+from consilience.core.numerics import Floats
 from consilience.core.readings import Readings
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
@@ -14,12 +16,18 @@ MAX_TABLE_ENTRIES = 200_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """Aligned training rows, with a source of its own, not yet fitted, for each of the `readings`."""
+    """Aligned training rows, with a source of its own, not yet fitted, for each of the `readings`.
+
+    A source that speaks of another node than the class is fitted with its own entry in `trainings`. If it is a
+    classifier, `projections` has the (states, classes) table that turns its likelihoods into those of the class.
+    """
 
     batch: Batch
     readings: dict[str, Readings]
     sources: dict[str, Source]
     training: Training
+    trainings: Mapping[str, Training] = field(default_factory=dict)
+    projections: Mapping[str, Floats] = field(default_factory=dict)
 
 
 def require_within_limits(sources: int, classes: int, states: int = 0) -> None:

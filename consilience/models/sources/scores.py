@@ -1,5 +1,6 @@
 """A source that reports a score for each class."""
 
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -9,25 +10,38 @@ from scipy.special import expit, softmax
 from consilience.core.arrays import like
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
-from consilience.core.records import stored_estimator
+from consilience.core.records import are_positions, stored_estimator
+from consilience.core.states import state_array
 from consilience.core.wording import listing, require_known, show
 from consilience.models.data.settings import read_shares
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
-from consilience.models.sources.columns import class_named, class_positions, for_all_classes, named_classes
+from consilience.models.sources.columns import (
+    class_named,
+    class_positions,
+    column_of_each,
+    for_all_classes,
+    named_classes,
+)
 
 # Probabilities computed in single precision may pass 1 by this much.
 _MAX_PROBABILITY = 1 + 1e-6
 
 
 @stored_estimator(
-    shares="prior_: scored", classes="_classes: classes", scored="_known: scored <classes", detected="_positive"
+    lambda source: "prior_" not in vars(source) or are_positions(source._known, len(source._names)),
+    shares="prior_: scored",
+    classes="_classes: classes",
+    scored="_known: scored",
+    detected="_positive",
+    hierarchy="hierarchy_",
 )
 class Scores(Source):
     """Class scores from a model trained elsewhere. Give `fit` scores on rows that the model has not seen.
 
     Columns are matched to classes by name; a plain array is in the order of `classes_`. A class that has no column is
-    one that the source says nothing about. A row of NaN is missing; so is one with some NaN, with a warning.
+    one that the source says nothing about. In a hierarchy, a column may name a coarser class.
+    A row of NaN is missing; so is one with some NaN, with a warning.
 
     Parameters
     ----------
@@ -71,25 +85,54 @@ class Scores(Source):
     def fit(self, readings: Readings, training: Training) -> Self:
         if self.kind not in ("probability", "logit", "likelihood"):
             readings.refuse(f"has kind={self.kind!r}. Give 'probability', 'logit' or 'likelihood'.")
-        self._classes = classes = training.classes
+        self.__dict__.pop("_column_of_each", None)
+        self._classes, self.hierarchy_ = training.classes, training.hierarchy
+        names = self._names
         where = f"Source {show(readings.name)}"
-        known: Integers = np.arange(len(classes))
+        self._known: Integers = np.arange(len(self._classes))
         if self.positive is not None:
-            positive = class_named(self.positive, classes)
-            require_known([positive], classes.tolist(), noun="class", where=f"{where}, in positive=,")
-            self._positive = classes.tolist().index(positive)
+            positive = class_named(self.positive, names)
+            require_known([positive], names.tolist(), noun="class", where=f"{where}, in positive=,")
+            self._positive = names.tolist().index(positive)
         elif readings.present().any():
-            known = np.sort(class_positions(readings, classes, known))
-        self._known = known
-        shares = (
-            training.class_shares[known]
-            if self.prior is None
-            else read_shares(self.prior, list(classes[known]), f"{where}'s prior")
-        )
+            self._known = np.sort(class_positions(readings, names, self._known))
+        if self._scored.max() < len(self._classes):
+            self.hierarchy_ = None
+        if self.prior is not None:
+            shares = read_shares(self.prior, list(names[self._known]), f"{where}'s prior")
+        elif self.positive is not None:
+            shares = training.class_shares
+        else:
+            scored = len(self._known)
+            shares = np.bincount(self._column_of_each, training.class_shares, scored)[:scored].astype(float)
         if not shares.all():
-            readings.refuse("has a prior with a share of 0. Give each class that it was trained on a positive share.")
+            readings.refuse(
+                "has a prior with a share of 0, or a column for a coarse class all of whose classes have their own. "
+                "Give each class that it was trained on a positive share."
+            )
         self.prior_ = shares / shares.sum()
         return self
+
+    def class_groups(self) -> Integers | None:
+        return None if self.hierarchy_ is None else self._column_of_each
+
+    @property
+    def _names(self) -> Array:
+        """The classes, and then any coarser ones."""
+        return (
+            self._classes if self.hierarchy_ is None else state_array([*self._classes, *self.hierarchy_.coarse_names])
+        )
+
+    @property
+    def _scored(self) -> Integers:
+        """The position among the `_names` of each column."""
+        return self._known if self.positive is None else np.array([self._positive])
+
+    @cached_property
+    def _column_of_each(self) -> Integers:
+        if self.hierarchy_ is None:
+            return column_of_each(self._scored, len(self._classes))
+        return self.hierarchy_.finest_cover(self._names[self._scored].tolist())
 
     def report(self, readings: Readings) -> Floats:
         values = readings.numbers()
@@ -108,7 +151,7 @@ class Scores(Source):
             # A detector scores two classes: its own, and the rest.
             rest = xp.where(scores < 1, 1 - scores, 0.0) if self.kind == "probability" else xp.zeros_like(scores)
             scores = xp.concat([scores, rest + float(self.kind == "likelihood")], axis=1)
-            prior = np.array([prior[self._positive], 1 - prior[self._positive]])
+            prior = np.bincount(self._column_of_each, prior)
         if self.kind == "logit":
             peak = xp.max(scores, axis=1, keepdims=True)
             scores = xp.exp(scores - xp.where(peak > -xp.inf, peak, 0.0))
@@ -118,9 +161,7 @@ class Scores(Source):
             ratios = xp.where(totals > 0, scores, xp.nan)
         else:
             ratios = scores * (1 / totals) * like(values, 1 / prior)
-        if self.positive is not None:
-            return xp.take(ratios, like(values, 1 - np.eye(len(self._classes), dtype=int)[self._positive]), axis=1)
-        return for_all_classes(ratios, self._known, len(self._classes), prior)
+        return for_all_classes(ratios, self._column_of_each, prior)
 
     def reference_report(self, readings: Readings) -> Floats:
         values = readings.numbers()[0]
@@ -130,16 +171,13 @@ class Scores(Source):
         prior = self.prior_
         if self.positive is not None:
             values = np.append(values, {"probability": max(1 - values[0], 0), "logit": 0, "likelihood": 1}[self.kind])
-            prior = np.array([prior[self._positive], 1 - prior[self._positive]])
+            prior = np.bincount(self._column_of_each, prior)
         if self.kind != "likelihood":
             values = (softmax(values) if self.kind == "logit" else values / values.sum()) / prior
-        if self.positive is not None:
-            return np.where(np.arange(len(self._classes)) == self._positive, *values)
-        by_class = dict(zip(self._known, values, strict=True))
-        return np.array([by_class.get(label, prior @ values) for label in range(len(self._classes))])
+        return np.array([values[column] if column < len(values) else prior @ values for column in self._column_of_each])
 
     def description(self, name: str, classes: Array) -> dict[str, Any]:
-        fields = classes[self._known if self.positive is None else [self._positive]].tolist()
+        fields = self._names[self._scored].tolist()
         neutral = {"probability": 1 / max(len(fields), 2), "logit": 0, "likelihood": 1}[self.kind]
         return {"fields": fields, "scale": self.kind, "example": [neutral] * len(fields)}
 
@@ -160,13 +198,13 @@ class Scores(Source):
         """Return the columns in the order of the classes."""
         if self.positive is not None and width != 1:
             readings.refuse(f"has {width} columns, but positive= reads one score a row. Drop one or the other.")
-        if self.positive is not None or (readings.fields is None and width == len(self._classes) == len(self._known)):
+        if self.positive is not None or (readings.fields is None and width == len(self._known) > 1):
             return slice(None)
-        positions = class_positions(readings, self._classes, self._known)
+        positions = class_positions(readings, self._names, self._known)
         if not np.array_equal(np.sort(positions), self._known):
             readings.refuse(
-                f"has scores for {listing(self._classes[positions])}, but had them for "
-                f"{listing(self._classes[self._known])} in fit. Give the same columns."
+                f"has scores for {listing(self._names[positions])}, but had them for "
+                f"{listing(self._names[self._known])} in fit. Give the same columns."
             )
         return np.argsort(positions)
 

@@ -14,7 +14,7 @@ from consilience.models.sources.levels import graded_pattern, smooth_levels
 _STRENGTHS = 2.0 ** np.arange(-1, 14)
 
 
-@stored(votes="states <classes", borrowed="classes states")
+@stored(votes="states <classes", borrowed="classes states", covers="classes states")
 @dataclass(frozen=True)
 class TablePrior:
     """What is assumed of a table before counting.
@@ -33,6 +33,8 @@ class TablePrior:
         As in `Source`.
     borrowed : (classes, states) array, optional
         The pseudo-counts that a voter has from the other voters, if it was learned from their agreement.
+    covers : (classes, states) boolean array, optional
+        The classes under each state, if some states name coarser classes.
     nu : float
         The exponent that their agreement suggests, with all of them present.
     """
@@ -46,13 +48,17 @@ class TablePrior:
     silent: bool = False
     borrowed: Floats | None = None
     nu: float = 1.0
+    covers: Booleans | None = None
 
     def table(self, counts: Floats) -> Floats:
         """Return how often each class gives each state."""
         if self.graded_levels:
             levels = self.graded_levels
             votes = self.votes[:: self.graded_levels]
-            by_answer = TablePrior(votes, None).table(counts.reshape(len(counts), -1, levels).sum(axis=2))
+            covers = None if self.covers is None else self.covers[:, ::levels]
+            by_answer = TablePrior(votes, None, covers=covers).table(
+                counts.reshape(len(counts), -1, levels).sum(axis=2)
+            )
             pattern = graded_pattern(counts, by_answer, self.votes, levels)
             return smooth_levels(counts, [(pattern, 0)], levels, levels - 1)
         if self.fine and counts.shape[1] > 1:
@@ -81,20 +87,25 @@ class TablePrior:
         names = self.votes[unseen] == np.arange(len(counts))[:, None]
         shares = _pooled(counts.T)[:, None]
         skill = self._skill(counts)
+        covers = None if self.covers is None else self.covers[:, ~unseen]
         table = np.empty_like(counts)
-        table[:, ~unseen] = replace(self, votes=self.votes[~unseen]).table(counts[:, ~unseen])
+        table[:, ~unseen] = replace(self, votes=self.votes[~unseen], covers=covers).table(counts[:, ~unseen])
         table[:, unseen] = (skill * names / shares + 1 - skill) / (counts.sum() + 1) / unseen.sum()
         return table / table.sum(axis=1, keepdims=True)
 
     def _pattern(self, counts: Floats) -> Floats:
         """A voter that knows the class with some chance and else guesses; for other sources, pure guessing."""
-        names = self.votes == np.arange(len(counts))[:, None]
-        known = self._skill(counts) * names.any(axis=1, keepdims=True)
-        return known * names + (1 - known) * _pooled(counts)
+        right = self._is_right(len(counts)) * _pooled(counts)
+        totals = right.sum(axis=1, keepdims=True)
+        known = self._skill(counts) * (totals > 0)
+        return known * (right / np.where(totals > 0, totals, 1)) + (1 - known) * _pooled(counts)
+
+    def _is_right(self, classes: int) -> Booleans:
+        return self.votes == np.arange(classes)[:, None] if self.covers is None else self.covers
 
     def _skill(self, counts: Floats) -> float:
         """Return how much of the way from guessing to always being right the votes go: Cohen's kappa, smoothed."""
-        names = self.votes == np.arange(len(counts))[:, None]
+        names = self._is_right(len(counts))
         chance = counts.sum(axis=1) @ names @ _pooled(counts)
         return float(np.clip((counts[names].sum() - chance + 1) / (counts.sum() - chance + 2), 0, 1))
 
@@ -124,6 +135,12 @@ def _evidence(counts: Floats, pattern: Floats) -> Floats:
     evidence -= (gammaln(_STRENGTHS[:, None] + totals) - gammaln(_STRENGTHS[:, None])).sum(axis=1)
     # A few rows cannot choose, so lean towards one row a state.
     return evidence - np.log(_STRENGTHS / counts.shape[1]) ** 2 / 18
+
+
+def likeliest_prior(counts: Floats, pattern: Floats) -> Floats:
+    """Return the pseudo-counts, in proportion to a `pattern`, under which the `counts` are likeliest."""
+    flat, patterns = (table.reshape(-1, table.shape[-1]) for table in (counts, np.maximum(pattern, 1e-12)))
+    return _STRENGTHS[_evidence(flat, patterns).argmax()] * pattern
 
 
 def frequencies(counts: Floats, pseudo_counts: Floats) -> Floats:

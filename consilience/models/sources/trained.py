@@ -13,7 +13,7 @@ from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
 from consilience.core.records import RECORDS, stored
 from consilience.models.sources import estimators
-from consilience.models.sources.columns import class_named, for_all_classes
+from consilience.models.sources.columns import class_named, column_of_each, for_all_classes
 
 
 @stored()
@@ -95,7 +95,7 @@ class Trained:
             probabilities = self.classifier.probabilities(self.given(values))
         known = self.known
         ratios = probabilities * like(values, self.counts[known].sum() / self.counts[known])
-        return for_all_classes(ratios, known, len(self.classes))
+        return for_all_classes(ratios, column_of_each(known, len(self.classes)))
 
     def probe(self) -> Floats:
         """Score a few made-up rows, by which to tell that the classifier still works as it did."""

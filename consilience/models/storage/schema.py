@@ -24,7 +24,7 @@ from consilience.models.plans.plan import Plan
 from consilience.models.plans.policy import Policy
 from consilience.models.plans.prices import Prices
 from consilience.models.registry import TERMS
-from consilience.models.terms.structure import edges_and_latents
+from consilience.models.terms.declaration import Declaration
 
 __all__ = ["RECORDS"]
 
@@ -37,7 +37,7 @@ def _register_fusion(cls: type[Fusion]) -> None:
     def parts(fusion: Any) -> dict[str, Any]:
         found = plain.parts(fusion)
         if hasattr(found.get("structure"), "edges"):
-            found["structure"], found["latent_states"] = edges_and_latents(fusion.structure, fusion.latent_states)
+            found["structure"] = Declaration.of(fusion.structure, fusion.latent_states)
         return found
 
     RECORDS[cls.__name__] = plain._replace(
@@ -64,11 +64,16 @@ def _model(parts: dict[str, Any]) -> FittedModel:
 def _model_fits(model: FittedModel) -> bool:
     """Each leaf has its source's states, and a term or a chain has a place for each of those."""
     sources = model.sources.values()
-    sizes = [len(source.states_ or model.classes) for source in sources]
+    scored = {at: subject.shares for at, subject in model.subjects.items()}
+    sizes = [len(source.states_ or scored.get(at, model.classes)) for at, source in enumerate(sources)]
     is_classifier = [source.states_ is None for source in sources]
     leaves_fit = list(model.network.shape((0, *model.leaves))) == [len(model.classes), *sizes]
     parts = [*model.terms, *([model.chain] if model.chain else [])]
     return leaves_fit and model.trust.is_classifier.tolist() == is_classifier and all(p.suits(sizes) for p in parts)
+
+
+def _of_other_nodes(model: FittedModel) -> list[Any]:
+    return [source for at, source in enumerate(model.sources.values()) if at in model.subjects]
 
 
 def _network_fits(network: Network) -> bool:
@@ -114,7 +119,7 @@ stored(cost="classes classes", points="points 2", alone="sources")(Plan)
 stored(fees="fees", covers="fees sources")(Prices)
 stored("Policy", _policy_fits, sets="sets sources", moves="sets", weights="sets")(Policy)
 _MODEL = dict.fromkeys((field.name for field in fields(FittedModel)), "") | {"sources": "sources", "classes": "classes"}
-RECORDS["FittedModel"] = Record(FittedModel, _model_parts, _model, _MODEL, _model_fits)
+RECORDS["FittedModel"] = Record(FittedModel, _model_parts, _model, _MODEL, _model_fits, _of_other_nodes)
 RECORDS["Graph"] = Record(Graph, _graph_parts, _graph, {"network": ""})
 RECORDS["Confusion"] = Record(
     Confusion, lambda found: {"counts": found.counts}, lambda parts: Confusion(**parts), {"counts": "classes classes"}

@@ -24,7 +24,7 @@ from consilience.models.learning.failures import DROPOUT_SHARE, Simulator
 from consilience.models.learning.significance import wins
 from consilience.models.learning.trust import RESCALING_SD
 from consilience.models.terms.mlp import MLP, Examples, forward, train
-from consilience.models.trust.messages import Messages
+from consilience.models.trust.messages import Messages, combine
 from consilience.models.trust.parameters import HeldOut, Parameters, TermInputs
 from consilience.models.trust.reports import Reports
 
@@ -164,10 +164,8 @@ class InteractionTerm:
         shares = parameters.trust.class_shares
         messages, nu = Messages(parameters, reports).sent(reports.present)
         tempered = nu[..., None] * messages
-        values = (
-            *self._prepared(TermInputs(reports, tempered, 1.0 * (nu > 0), shares)),
-            np.log(shares) + tempered.sum(axis=0),
-        )
+        logits = combine(parameters, reports, messages, nu)
+        values = *self._prepared(TermInputs(reports, tempered, 1.0 * (nu > 0), shares)), logits
         features, parts, exponent, logits = (part.astype(np.float32) for part in values)
         return Examples(features, parts, exponent, logits, reports.labels)
 

@@ -51,6 +51,10 @@ def in_recordings(problem: Problem, sequences: Any, times: Any) -> tuple[Problem
     for name, source in problem.sources.items():
         if obstacle := source.obstacle("time"):
             raise ValueError(f"Source {show(name)} is {obstacle}")
+    for name in problem.projections:
+        raise ValueError(
+            f"Source {show(name)} classifies another node than the class, which cannot be fused over time."
+        )
     if len(recordings.starts) == recordings.rows:
         raise ValueError("Each row is a recording of its own. Give the rows of one recording the same id in sequences.")
     # Time stamps that never advance are refused here, before anything is fitted.

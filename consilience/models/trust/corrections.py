@@ -1,6 +1,6 @@
 """What each source tells the belief engine: probabilities to make a mass of, and how far to discount it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from consilience.evidence.pipeline import Pipeline
 from consilience.evidence.tuples import PIGNISTIC
 from consilience.models.trust.explanation import Sent, explain
 from consilience.models.trust.messages import LEAST_MESSAGE, Messages, exponents, log_messages
+from consilience.models.trust.parameters import TermInputs
 
 Correction = Literal["auto", "discount", "accuracy", "sincerity", "contextual", "confusion", "contextual_confusion"]
 
@@ -49,6 +50,9 @@ class BeliefRule:
         Turns pignistic probabilities into calibrated ones; see `calibrated`.
     tempers_prior : bool
         Whether the sharpness scales the prior too, without which soft messages could never lift a rare class.
+    groups
+        For each source that names coarser classes, a number for each class, which is equal for those that it cannot
+        tell apart. They get equal probabilities, and so its mass falls on their set.
     """
 
     pipeline: Pipeline
@@ -59,15 +63,20 @@ class BeliefRule:
     contexts: tuple[tuple[Kind, Floats], ...] = ()
     calibration: Floats | None = None
     tempers_prior: bool = False
+    groups: dict[int, Integers] = field(default_factory=dict)
 
     def inputs(self, messages: Messages, present: Booleans) -> MassInputs:
         trust, prior = messages.parameters.trust, messages.parameters.prior
         logs, nu = messages.sent(present)
         sent = Sent(logs.swapaxes(0, 1), present.T.copy(), nu.T.copy(), log_of(prior))
+        terms = [
+            term.message(TermInputs(messages.reports, nu[..., None] * logs, 1.0 * (nu > 0), trust.class_shares))
+            for term in messages.parameters.terms
+        ]
         if self.sharpness is None:
             probabilities = messages.reports.probabilities * (prior / trust.class_shares)
         else:
-            probabilities = self._tempered(messages, present, self.sharpness)
+            probabilities = self._tempered(messages, present, terms, self.sharpness)
         totals = probabilities @ np.ones(len(prior))
         probabilities = np.divide(probabilities.swapaxes(0, 1), np.where(totals > 0, totals, 1).T[..., None], order="C")
         sent.present[totals.T == 0] = False
@@ -77,13 +86,20 @@ class BeliefRule:
         for source, (kind, betas) in enumerate(self.contexts):
             contours = corrected_contours(contours_of(probabilities[:, source]), betas, kind) + LEAST_MESSAGE
             probabilities[:, source] = contours / contours.sum(axis=1, keepdims=True)
+        for source, groups in self.groups.items():
+            alike = groups[:, None] == groups
+            probabilities[:, source] = probabilities[:, source] @ (alike / alike.sum(axis=0))
         if self.reliability is not None:
             return MassInputs(probabilities, np.broadcast_to(self.reliability, sent.nu.shape), sent)
         unranked = np.zeros(len(sent.nu), dtype=np.intp)
         fault = explain(sent, trust, unranked, unranked)[2]
         # Doubt that falls on all sources alike points at none, and would only blur the answer.
         least = np.where(sent.present & (sent.nu > 0), fault, 1).min(axis=1, keepdims=True)
-        return MassInputs(probabilities, 1 - np.maximum(fault - least, 0), sent)
+        doubt = np.maximum(fault - least, 0)
+        for _, exponent in terms:
+            # A term has learned from rows with a wrong source, and has already turned that source down.
+            doubt *= 1 - exponent[:, None]
+        return MassInputs(probabilities, 1 - doubt, sent)
 
     def calibrated(self, pignistic: Floats, heard: Integers) -> Floats:
         """Where n > 1 sources are `heard`, return `softmax(exp(a) * (n / 2)**b * log(pignistic) + bias)`."""
@@ -99,7 +115,9 @@ class BeliefRule:
         heard = sent.present.sum(axis=1)
         return np.where(heard[:, None] > 0, self.calibrated(pignistic, heard), messages.parameters.prior)
 
-    def _tempered(self, messages: Messages, present: Booleans, sharpness: float) -> Floats:
+    def _tempered(
+        self, messages: Messages, present: Booleans, terms: list[tuple[Floats, Floats]], sharpness: float
+    ) -> Floats:
         """Raise each message to its exponent. Discounting takes the place of the allowance here."""
         trust = messages.parameters.trust
         heard = np.maximum(present.sum(axis=0), 1)
@@ -109,6 +127,10 @@ class BeliefRule:
         usual = 1.0 if self.pipeline.accumulates else np.maximum(nu.sum(axis=0) / heard, LEAST_MESSAGE)
         power = np.where(heard > 1, sharpness / usual, 1)
         logits *= (nu * power)[..., None]
+        for message, exponent in terms:
+            # What the sources say only together corrects the reports of those that name the finest classes.
+            takers = present & ~np.isin(np.arange(len(nu)), list(self.groups))[:, None]
+            logits += (power * exponent * takers / np.maximum(takers.sum(axis=0), 1))[..., None] * message
         # The sources share the prior among them, so that it counts once.
         logits += log_of(messages.parameters.prior) * ((power if self.tempers_prior else 1) / heard)[:, None]
         logits -= logits.max(axis=2, keepdims=True)

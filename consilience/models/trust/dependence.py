@@ -1,4 +1,7 @@
-"""The one message that dependent sources send together: the compiled graph's own schedule, run in the array API."""
+"""The one message that dependent sources send together: the compiled graph's own schedule, run in the array API.
+
+A source is dependent if the declared network gives it a table, a child, or any other parent than the class.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +11,15 @@ from typing import Any, Self
 import numpy as np
 from array_api_compat import array_namespace
 
-from consilience.core.arrays import safe_log
+from consilience.core.arrays import like, safe_log
+from consilience.core.numerics import Floats
+from consilience.core.records import stored
 from consilience.inference.network import Network, Scope
 from consilience.inference.plan import Plan
 from consilience.inference.schedule import Output, Port, SoftEntry, SumProduct
+from consilience.models.trust.messages import allowed, evidence
+from consilience.models.trust.parameters import Trust
+from consilience.models.trust.reports import Report, Reports
 
 
 @dataclass(frozen=True)
@@ -28,52 +36,123 @@ class Step:
     shape: tuple[int, ...]
 
 
+@stored(shares="own", failure_shares="own", bias="own")
 @dataclass(frozen=True, kw_only=True)
-class DependentSources:
-    """The `sources` whose leaves hang below further nodes, and the `steps` from those leaves to the class.
+class Subject:
+    """What a dependent source's states have in the place of the classes' `shares`, `failure_shares` and `bias`."""
 
-    Each of the `leaves` is a table of a source's states by those of its parent.
+    shares: Floats
+    failure_shares: Floats
+    bias: Floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leaf:
+    """How a dependent source reports.
+
+    Attributes
+    ----------
+    table : (states, states of the parents) array
+    parents : tuple
+        The number of states of each parent. The first is the node that the source speaks of.
+    unrelated : (states,) array
+        The part of the table that is the same whatever the parents are, and so is put down to faults.
+    trust
+        That of this source alone, with its own states for classes.
+    scored, smoothing
+        Whether it is a classifier, and if not, the chance that a reported state is really any other.
     """
 
+    table: Any
+    parents: tuple[int, ...]
+    unrelated: Any
+    trust: Trust
+    scored: bool
+    smoothing: float
+
+    @classmethod
+    def of(cls, table: Floats, trust: Trust, smoothing: float) -> Self:
+        states = table.shape[-1]
+        rows = table.reshape(-1, states)
+        # With one state there is nothing to compare a report with, and only the usual rate remains.
+        unrelated = rows.min(axis=0) if len(rows) > 1 else rows[0] * trust.fault_rate[0]
+        return cls(
+            table=np.ascontiguousarray(rows.T),
+            parents=table.shape[:-1],
+            unrelated=unrelated,
+            trust=trust,
+            scored=bool(trust.is_classifier[0]),
+            smoothing=smoothing if states > 1 else 0.0,
+        )
+
+    def evidence(self, report: Report, alone: Any) -> Any:
+        """Return the (rows, states) likelihoods, calibrated, and with the allowance unless the source is `alone`."""
+        xp, trust = array_namespace(self.table), self.trust
+        if self.scored:
+            return evidence(trust, Reports.of([report], [None], trust.class_shares).probabilities, alone)[0, ...]
+        states = self.table.shape[0]
+        shown = xp.astype(report.values[:, None] == like(self.table, np.arange(states)), self.table.dtype)
+        shown = (1 - self.smoothing) * shown + self.smoothing / max(states - 1, 1) * (1 - shown)
+        return allowed(shown, xp.where(alone, 0.0, trust.allowance)[:, None], trust.failure_shares)
+
+    def at_fault(self, evidence: Any, in_company: Any) -> Any:
+        """Return the part of the message `evidence @ table` that comes of a real fault, or of a new failure."""
+        xp = array_namespace(evidence)
+        failing = xp.where(in_company, self.trust.allowance * (evidence @ self.trust.failure_shares), 0.0)
+        part = evidence @ self.unrelated + failing * (1 - xp.sum(self.unrelated))
+        return part[:, None] * xp.ones_like(self.table[0, :])
+
+
+@dataclass(frozen=True, kw_only=True)
+class DependentSources:
+    """The positions of the dependent `sources`, their `leaves`, and the `steps` from those leaves to the class."""
+
     sources: tuple[int, ...]
-    leaves: tuple[Any, ...]
+    leaves: tuple[Leaf, ...]
     steps: tuple[Step, ...]
 
     @classmethod
-    def of(cls, network: Network, nodes: Mapping[int, int], tables: Sequence[Any]) -> Self:
-        """`nodes` has the leaf of each dependent source, and `tables` each source's table."""
+    def of(cls, network: Network, nodes: Mapping[int, int], leaves: Sequence[Leaf]) -> Self:
+        """`nodes` has the node of each dependent source's leaf."""
         network = replace(network, tables=(np.ones_like(network.tables[0]), *network.tables[1:]))
         plan = Plan(network, tuple(Port(leaf, soft=True) for leaf in nodes.values()), (Output("posterior", 0),))
-        positions: dict[Any, int] = {
-            message: message.port for message in plan.messages if isinstance(message, SoftEntry)
-        }
+        positions: dict[Any, int] = {m: m.port for m in plan.messages if isinstance(m, SoftEntry)}
         steps = list[Step]()
         for message in plan.messages:
             if isinstance(message, SumProduct):
                 order = (*(node for node in message.over if node not in message.scope), *message.scope)
                 logs = [_spread(safe_log(network.tables[n])[None], network.family(n), order) for n in message.tables]
+                log_table = sum(logs, np.zeros((1, *network.shape(order))))
                 inputs = tuple((positions[given], given.scope) for given in message.inputs)
                 positions[message] = len(nodes) + len(steps)
-                steps.append(
-                    Step(sum(logs, np.zeros((1, *network.shape(order)))), order, inputs, network.shape(message.scope))
-                )
-        return cls(sources=tuple(nodes), leaves=tuple(tables[source] for source in nodes), steps=tuple(steps))
+                steps.append(Step(log_table, order, inputs, network.shape(message.scope)))
+        return cls(sources=tuple(nodes), leaves=tuple(leaves), steps=tuple(steps))
 
-    def evidence(self, reports: Sequence[Any], nu: Any) -> list[Any]:
-        """Return each leaf's tempered log message, from all sources' reports and exponents."""
-        leaves = zip(self.sources, self.leaves, strict=True)
-        return [nu[source, :, None] * safe_log(reports[source].likelihoods(leaf)) for source, leaf in leaves]
+    def evidence(self, reports: Sequence[Report], nu: Any) -> list[Any]:
+        """Return each leaf's evidence, from all sources' reports and (sources, rows) exponents."""
+        alone = array_namespace(nu).sum(array_namespace(nu).astype(nu > 0, nu.dtype), axis=0) <= 1
+        return [leaf.evidence(reports[source], alone) for source, leaf in zip(self.sources, self.leaves, strict=True)]
 
-    def log_message(self, evidence: Sequence[Any]) -> Any:
-        """Return the (rows, classes) log-likelihood of the leaves' (rows, states of the parent) log messages."""
-        xp = array_namespace(evidence[0])
-        sent = list(evidence)
+    def tempered(self, evidence: Sequence[Any], nu: Any) -> list[Any]:
+        """Return each leaf's (rows, states of the parents) log message, times its exponent."""
+        leaves = zip(self.sources, self.leaves, evidence, strict=True)
+        return [nu[source, :, None] * safe_log(likelihoods @ leaf.table) for source, leaf, likelihoods in leaves]
+
+    def log_message(self, tempered: Sequence[Any]) -> Any:
+        """Return the (rows, classes) log-likelihood of the leaves' log messages."""
+        xp = array_namespace(tempered[0])
+        sent = [xp.reshape(logs, (-1, *leaf.parents)) for logs, leaf in zip(tempered, self.leaves, strict=True)]
         for step in self.steps:
             product = sum((_spread(sent[at], scope, step.nodes) for at, scope in step.inputs), step.log_table)
             product = xp.reshape(product, (-1, prod(step.log_table.shape) // prod(step.shape), *step.shape))
             peak = xp.max(product, axis=1)
             sent.append(peak + xp.log(xp.sum(xp.exp(product - peak[:, None, ...]), axis=1)))
         return sent[-1]
+
+    def by_itself(self, at: int, logs: Floats) -> Floats:
+        """Return the (rows, classes) likelihood of one leaf's log messages, with all other sources missing."""
+        flat = [np.zeros((1, leaf.table.shape[1])) for leaf in self.leaves]
+        return np.exp(self.log_message([*flat[:at], logs, *flat[at + 1 :]]))
 
 
 def _spread(values: Any, scope: Scope, order: Scope) -> Any:

@@ -1,5 +1,6 @@
 """Say who drove and who disputed each answer, from the messages that the sources send about the class."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy.special import entr
 from consilience.core.arrays import log_softmax, safe_log
 from consilience.core.compiling import Kernels
 from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.models.trust.dependence import DependentSources
 from consilience.models.trust.parameters import Parameters, Trust
 from consilience.models.trust.reports import Reports
 
@@ -121,29 +123,48 @@ def _conflict_and_fault(sent: Sent, trust: Trust) -> tuple[Any, Any]:
 def faults_of(parameters: Parameters, reports: Reports, messages: Any, nu: Any) -> Any:
     """Return the (rows, sources) `fault` in the array API, from the arguments of `messages.combine`."""
     xp = array_namespace(messages)
-    log_prior = safe_log(parameters.prior)
-    faults = {}
-    if (dependent := parameters.dependent) is not None:
-        tempered = nu[..., None] * messages
-        alone = sum(tempered[source, ...] for source in dependent.sources)
-        apart = log_prior + xp.sum(tempered, axis=0) - alone
-        leaves = dependent.evidence(reports.by_source, nu)
-        log_prior = log_prior + dependent.log_message(leaves) - alone
-        for at, (source, leaf) in enumerate(zip(dependent.sources, dependent.leaves, strict=True)):
-            likelihoods = reports.by_source[source].likelihoods(leaf)
-            choices = xp.zeros_like(likelihoods), safe_log(likelihoods)
-            without, heard = (dependent.log_message([*leaves[:at], own, *leaves[at + 1 :]]) for own in choices)
-            expected = xp.sum(xp.exp(log_softmax(apart + without) + heard - without), axis=1)
-            # A leaf's table is a diagonal on a floor, and the floor is what faults put there.
-            floor = xp.min(likelihoods, axis=1) if leaf.shape[1] > 1 else parameters.trust.fault_rate[source] * expected
-            faults[source] = xp.where(
-                reports.present[source, :] & (expected > 0), xp.clip(floor / expected, max=1.0), 0.0
-            )
     by_row = xp.permute_dims(messages, (1, 0, 2)), xp.matrix_transpose(reports.present), xp.matrix_transpose(nu)
-    fault = _conflict_and_fault(Sent(*by_row, log_prior), parameters.trust)[1]
-    if not faults:
-        return fault
+    sent = Sent(*by_row, safe_log(parameters.prior))
+    if (dependent := parameters.dependent) is None:
+        return _conflict_and_fault(sent, parameters.trust)[1]
+    sent, faults = with_dependent(sent, dependent, dependent.evidence(reports.by_source, nu))
+    fault = _conflict_and_fault(sent, parameters.trust)[1]
     return xp.stack([faults.get(source, fault[:, source]) for source in range(len(reports.by_source))], axis=1)
+
+
+def with_dependent(sent: Sent, dependent: DependentSources, evidence: Sequence[Any]) -> tuple[Sent, dict[int, Any]]:
+    """Put in what the dependent sources send, from their leaves' `evidence`, and return their faults too.
+
+    The message of such a source is the ratio of the posterior with it to the posterior without it.
+    """
+    xp = array_namespace(sent.nu)
+    nu = xp.matrix_transpose(xp.where(sent.present, sent.nu, 0.0))
+    in_company = xp.sum(xp.astype(nu > 0, nu.dtype), axis=0) > 1
+    messages = [sent.messages[:, source, :] for source in range(nu.shape[0])]
+    exponents = [nu[source, :] for source in range(nu.shape[0])]
+    apart = sent.log_prior
+    for source in sorted(set(range(nu.shape[0])).difference(dependent.sources)):
+        apart = apart + nu[source, :, None] * xp.where(nu[source, :, None] > 0, messages[source], 0.0)
+    leaves = dependent.tempered(evidence, nu)
+    together = dependent.log_message(leaves)
+    log_prior = sent.log_prior + together
+    faults = {}
+    for at, (source, leaf) in enumerate(zip(dependent.sources, dependent.leaves, strict=True)):
+        choices = 0 * leaves[at], safe_log(evidence[at] @ leaf.table), safe_log(leaf.at_fault(evidence[at], in_company))
+        without, heard, faulty = (dependent.log_message([*leaves[:at], own, *leaves[at + 1 :]]) for own in choices)
+        others = xp.where(apart > -xp.inf, apart, -1e30)
+        fault = xp.exp(_log_sum(others + faulty) - _log_sum(others + heard))
+        faults[source] = xp.where(sent.present[:, source], xp.clip(fault, max=1.0), 0.0)
+        # The exponent has had its effect in this ratio.
+        messages[source], exponents[source] = together - without, xp.astype(nu[source, :] > 0, nu.dtype)
+        # With this in the prior's place, taking any one source out of the product leaves the posterior without it.
+        log_prior = log_prior - messages[source]
+    return Sent(xp.stack(messages, axis=1), sent.present, xp.stack(exponents, axis=1), log_prior), faults
+
+
+def _log_sum(logs: Any) -> Any:
+    xp = array_namespace(logs)
+    return xp.max(logs, axis=1) - xp.max(log_softmax(logs), axis=1)
 
 
 def doubt(fault: Floats, trust: Trust) -> Floats:

@@ -91,7 +91,8 @@ def combine(parameters: Parameters, reports: Reports, messages: Any, nu: Any) ->
     if (dependent := parameters.dependent) is not None:
         # What a dependent source would say by itself gives way to what they say together.
         alone = sum(tempered[source, ...] for source in dependent.sources)
-        logits = logits - alone + dependent.log_message(dependent.evidence(reports.by_source, nu))
+        leaves = dependent.tempered(dependent.evidence(reports.by_source, nu), nu)
+        logits = logits - alone + dependent.log_message(leaves)
     for term in parameters.terms:
         presence = xp.astype(nu > 0, nu.dtype)
         message, exponent = term.message(TermInputs(reports, tempered, presence, parameters.trust.class_shares))

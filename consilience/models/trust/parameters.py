@@ -8,11 +8,11 @@ import numpy as np
 
 from consilience.core.numerics import Booleans, Floats
 from consilience.core.records import stored
-from consilience.models.trust.dependence import DependentSources
 from consilience.models.trust.reports import Reports
 
 if TYPE_CHECKING:
     from consilience.models.data.settings import Settings
+    from consilience.models.trust.dependence import DependentSources
 
 
 @stored(
@@ -115,7 +115,7 @@ class Parameters:
     prior: Any
     trust: Trust
     tables: tuple[Any, ...]
-    dependent: DependentSources | None = None
+    dependent: "DependentSources | None" = None
     terms: tuple["Term", ...] = ()
 
 

@@ -37,7 +37,7 @@ class States:
         return np.bincount(cells, weights[rows], shape[0] * shape[1]).reshape(shape).astype(float)
 
 
-@stored(values="rows classes")
+@stored(values="rows scored")
 @dataclass(frozen=True)
 class Likelihoods:
     """A classifier's (rows, classes) likelihoods, on any scale, with a row of NaN where it is missing."""
@@ -49,7 +49,8 @@ class Likelihoods:
         return ~array_namespace(self.values).isnan(self.values[:, 0])
 
     def likelihoods(self, table: Any) -> Any:
-        return self.values
+        """A classifier of another node has a (states, classes) table, and one of the class has None."""
+        return self.values if table is None else self.values @ table
 
     def without(self, rows: Booleans) -> "Likelihoods":
         return Likelihoods(np.where(rows[:, None], np.nan, self.values))
