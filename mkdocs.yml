@@ -14,6 +14,7 @@ nav:
       - tutorials/4-frozen-sensor.md
       - tutorials/5-budget.md
       - tutorials/6-web-page.md
+      - tutorials/7-your-network.md
       - by-hand.md
   - Guides:
       - existing-models.md

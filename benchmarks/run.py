@@ -18,6 +18,7 @@ SECTIONS = [
     "accuracy",
     "conflicting",
     "credible",
+    "hierarchies",
     "crowds",
     "classifiers",
     "sequences",
