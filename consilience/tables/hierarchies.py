@@ -26,7 +26,7 @@ def read_hierarchy(path: Path, dialect: Dialect) -> tuple[pd.DataFrame, list[str
     cells, spellings = Cells(str(path), own, Journal()), dict[str, Any]()
     table = pd.DataFrame(
         {header: cells.words(Column(as_text(frame[header])), spellings) for header in frame}, dtype=object
-    )
+    ).dropna(how="all", axis=1)
     is_outline = table.isna().cummin(axis=1) & table.iloc[:, -1].notna().to_numpy()[:, None]
     table = table.mask(is_outline, table.ffill())
     names = [str(name) for name in pd.unique(table.to_numpy().ravel()) if not pd.isna(name)]

@@ -124,7 +124,7 @@ def test_a_bad_hierarchy_is_named(classes, message):
 FILES = [
     "group,species\nbroadleaf,oak\nbroadleaf,beech\nbroadleaf,elm\nconifer,pine\nconifer,fir\n",
     "species;group\r\noak;broadleaf\r\nbeech;Broadleaf\r\nelm;broadleaf\r\n\r\npine;conifer\r\nfir;conifer\r\n",
-    "group,species\nbroadleaf,oak\n,beech\n,elm\nconifer,pine\n,fir\n",
+    "group,species,\nbroadleaf,oak,\n,beech,\n,elm,\nconifer,pine,\n,fir,\n",
 ]
 
 

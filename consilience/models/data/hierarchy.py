@@ -36,10 +36,9 @@ class Hierarchy:
             rows = [path + path[-1:] * (depth - len(path)) for path in paths]
             table = pd.DataFrame(rows, columns=[f"level_{level + 1}" for level in range(depth)], dtype=object)
         elif isinstance(classes, pd.DataFrame):
-            # The finest level has the most names, whichever way round the columns are. A gap ends a branch early.
-            table = classes.astype(object).dropna(how="all")
-            if table.shape[1] > 1 and table.iloc[:, 0].nunique() > table.iloc[:, -1].nunique():
-                table = table.iloc[:, ::-1]
+            # A finer level has more branches, in whatever order the columns are. A gap ends a branch early.
+            table = classes.astype(object).dropna(how="all").dropna(how="all", axis=1).drop_duplicates()
+            table = table.iloc[:, np.argsort((table.nunique() + table.isna().sum()).to_numpy(), kind="stable")]
             table = table.T.ffill().bfill().T.drop_duplicates()
         else:
             return classes if isinstance(classes, cls) else None
@@ -48,7 +47,10 @@ class Hierarchy:
         for coarser, finer in pairwise(table.to_numpy().T):
             parents = pd.Series(coarser).groupby(finer, sort=False).unique()
             for name, own in parents[parents.map(len) > 1].items():
-                raise ValueError(f"The hierarchy has {show(name)} under {listing(own)}. Put it under one of them.")
+                raise ValueError(
+                    f"The hierarchy has {show(name)} under {listing(own)}. Put it under one of them. "
+                    "A table may have no other columns than its levels."
+                )
         if table.iloc[:, -1].duplicated().any():
             raise ValueError("The hierarchy lists a class twice. List each once.")
         hierarchy = cls(tuple(map(str, table.columns[:-1])), table.to_numpy().T[:-1], state_array(table.iloc[:, -1]))
