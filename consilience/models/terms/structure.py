@@ -157,12 +157,9 @@ def _parents(declaration: Declaration, names: Collection[str]) -> dict[Any, tupl
     with_children = set().union(*parents.values())
     absent = [name for name in names if name not in parents]
     for node in parents.keys() - {CLASS_NODE, *names, *declaration.latents, *declaration.states}:
-        # A node that explains nothing, or whose name is nearly that of a source, is more likely a slip than latent.
-        if (
-            declaration.other_latents is None
-            or node not in with_children
-            or get_close_matches(str(node), absent, 1, 0.8)
-        ):
+        # While a source is left out, a node that explains nothing, or has nearly its name, is more likely a slip.
+        is_slip = absent and (node not in with_children or get_close_matches(str(node), absent, 1, 0.8))
+        if is_slip or declaration.other_latents is None:
             where = "structure (which calls the class 'label', and needs its latent nodes declared)"
             require_known([node], [*names, *declaration.latents, CLASS_NODE], noun="source", where=where)
     if taken := {*declaration.latents, *(f"{name}_report" for name in names)}.intersection([*names, CLASS_NODE]):
