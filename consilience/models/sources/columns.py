@@ -67,9 +67,12 @@ def column_of_each(known: Integers, classes: int) -> Integers:
     return columns
 
 
-def for_all_classes(ratios: Any, columns: Integers, prior: Floats | None = None) -> Any:
-    """Give each class the likelihood ratio in its column. One with none gets their mean under a `prior`, or 1."""
-    if np.array_equal(columns, np.arange(ratios.shape[1])):
+def for_all_classes(ratios: Any, columns: Integers, width: int, prior: Floats | None = None) -> Any:
+    """Give each class the likelihood ratio in its column. One with none gets their mean under a `prior`, or 1.
+
+    The `width` of the ratios is given, since an array that is being exported may not know its own.
+    """
+    if np.array_equal(columns, np.arange(width)):
         return ratios
     xp = array_namespace(ratios)
     neutral = xp.ones_like(ratios[:, :1]) if prior is None else ratios @ like(ratios, prior[:, None])

@@ -161,7 +161,7 @@ class Scores(Source):
             ratios = xp.where(totals > 0, scores, xp.nan)
         else:
             ratios = scores * (1 / totals) * like(values, 1 / prior)
-        return for_all_classes(ratios, self._column_of_each, prior)
+        return for_all_classes(ratios, self._column_of_each, len(prior), prior)
 
     def reference_report(self, readings: Readings) -> Floats:
         values = readings.numbers()[0]

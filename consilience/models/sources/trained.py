@@ -95,7 +95,7 @@ class Trained:
             probabilities = self.classifier.probabilities(self.given(values))
         known = self.known
         ratios = probabilities * like(values, self.counts[known].sum() / self.counts[known])
-        return for_all_classes(ratios, column_of_each(known, len(self.classes)))
+        return for_all_classes(ratios, column_of_each(known, len(self.classes)), len(known))
 
     def probe(self) -> Floats:
         """Score a few made-up rows, by which to tell that the classifier still works as it did."""
