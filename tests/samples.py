@@ -74,6 +74,25 @@ def crowd_answers(items, raters, each, classes, skills=(0.6, 0.95), clarity=None
     return pd.DataFrame({"item": item, "rater": rater, "answer": answer}), pd.Series(y)
 
 
+def judges(rows, count, share, lenient=0.0, shared=1.0, seed=0):
+    """Columns of votes from judges who all get the same misleading impression of a row, and the truth."""
+    rng = np.random.default_rng(seed)
+    y = rng.binomial(1, share, rows)
+    impression = rng.normal(np.where(y, 1, -1) + lenient, shared)
+    return pd.DataFrame(1 * (rng.normal(impression[:, None], 1, (rows, count)) > 0)).add_prefix("judge"), y
+
+
+def only(y, rows):
+    """Keep the labels of some rows."""
+    kept = np.zeros(len(y), bool)
+    kept[rows] = True
+    return pd.Series(y).where(kept)
+
+
+def long_form(X):
+    return X.rename_axis("item").reset_index().melt("item", var_name="rater", value_name="answer").dropna()
+
+
 def majority_accuracy(answers, y):
     """Ties are shared."""
     votes = pd.crosstab(answers["item"], answers["answer"])

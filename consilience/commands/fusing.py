@@ -1,11 +1,14 @@
 """The command `fuse`."""
 
+import warnings
+
 from consilience.commands import prediction, training
 from consilience.commands.declarations import request_of
 from consilience.commands.options import Answering, Images, Learning, Reading
 from consilience.commands.over_time import FAILED
 from consilience.commands.showing import description
 from consilience.commands.terminal import Terminal
+from consilience.models.crowds.prevalence import in_words
 
 
 def fuse(reading: Reading, plan: Learning, answering: Answering, screen: Terminal) -> None:
@@ -16,6 +19,9 @@ def fuse(reading: Reading, plan: Learning, answering: Answering, screen: Termina
     lines = [*training.account_of(table, request), *description(fusion)]
     if table.y is not None and table.y.count():
         lines.append("Rows with a label were learned from, so they flatter it; `consilience evaluate` holds them out.")
+    # The sentence says why any bounds are missing, and fitting has warned of all else.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        lines.append(in_words(fusion.prevalence(table.X, table.y, sample_weight=table.weights)))
     # The table is read again as `predict` reads it, which keeps a place for every row.
     again = request_of(reading)
     written = prediction.deliver(prediction.of_table(fusion, again, answering, screen), answering.output)

@@ -14,6 +14,7 @@ from consilience.experiments.reporting import page, rater_sections
 from consilience.experiments.reporting.rater_study import RaterStudy
 from consilience.models.bayes import BayesFusion
 from consilience.models.crowds.fitting import UNIDENTIFIED
+from consilience.models.crowds.prevalence import in_words
 from consilience.models.crowds.roster import rater_sources
 from consilience.models.sources.base import Source
 
@@ -64,6 +65,8 @@ def evaluate_raters(
     progress("Writing the report")
     study = RaterStudy(fusion, X, ids, read_weights(sample_weight, fusion.model_.read(X)), bounds)
     findings, parts = rater_sections.findings(study, obstacle), rater_sections.sections(study)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        findings.insert(0, in_words(fusion.prevalence(X, sample_weight=sample_weight)))
     if any(str(warning.message) == UNIDENTIFIED for warning in caught):
         findings.insert(0, UNIDENTIFIED)
     result.attrs |= {"findings": findings, "commands": dict(commands or {})}

@@ -8,7 +8,9 @@ from typing import Any
 
 import pandas as pd
 import xarray as xr
+from sklearn.base import clone
 
+from consilience.experiments.folds import Study
 from consilience.experiments.reporting import page, spending
 from consilience.experiments.reporting.assessment import Assessment
 from consilience.experiments.reporting.findings import findings, suggested_thresholds
@@ -18,6 +20,7 @@ from consilience.experiments.reporting.sections import sections
 from consilience.experiments.validation import declared_sources, default_models, study_of, validate
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
+from consilience.models.crowds.prevalence import in_words
 from consilience.models.data.inputs import read_sources
 from consilience.models.data.labels import read_labels
 from consilience.models.fusion import Fusion
@@ -101,8 +104,19 @@ def evaluate(
         after_headline = 2 if seen.leaks else 1
         result.attrs["findings"].insert(after_headline, timed.finding())
         parts.insert(0, timed.section())
+    if fusions and not timed and len(ids) < read_sources(X, list(study.sources)).rows / 2:
+        share = _prevalence(models[seen.best if seen.best in fusions else fusions[0]], study, X, y, groups)
+        result.attrs["findings"].insert(bool(seen.leaks), share)
     page.write(folder, "Which fusion to use", result, parts)
     return result
+
+
+def _prevalence(model: Fusion, study: Study, X: Any, y: Any, groups: Any) -> str:
+    """Say how common each class is among all rows, with or without a label."""
+    fusion = clone(model).set_params(sources=model.sources or study.sources)
+    # The sentence says why any bounds are missing, and the folds have warned of all else.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return in_words(fusion.fit(X, y, classes=study.classes, groups=groups).prevalence(X, y))
 
 
 def _labelled_ids(X: Any, y: Any, ids: Any, names: list[str]) -> pd.Index:

@@ -1,6 +1,7 @@
 """The posterior of a whole fusion: of the trust given the labels, and of any raters given their answers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,12 @@ from consilience.core.numerics import Floats
 from consilience.core.readings import Ledger
 from consilience.core.wording import require_known
 from consilience.models.bridges.posterior import TRUST, Rows, TrustModel, draw_trust, labelled_reports
+from consilience.models.crowds.agreement import Study
+from consilience.models.crowds.correction import unlabelled_share
 from consilience.models.crowds.posterior import draw_raters
+from consilience.models.crowds.prevalence import estimate_prevalence, redrawn
 from consilience.models.crowds.rater_model import SITES
-from consilience.models.crowds.roster import rater_sources
+from consilience.models.crowds.roster import err_together, rater_answers, rater_sources
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 
@@ -44,10 +48,26 @@ def draw(
     faults = {at: prior for at, prior in faults.items() if not [*model.sources.values()][at].needs_others}
     if not len(reports.labels):
         likelihood.priors = {quantity: {} for quantity in TRUST}
-    drawn, rates = draw_raters(model, state, raters, rows, priors=sites, faults=faults, method=method, shape=shape)
+    counted = _as_counted(model, state, rows)
+    drawn, rates = draw_raters(model, state, raters, counted, priors=sites, faults=faults, method=method, shape=shape)
+    if not labelled and "prevalence" not in sites and ((rows.labels >= 0).any() or (state.rows.labels >= 0).any()):
+        # The program takes the raters to err independently. The labels need no such assumption, and outrank it.
+        found = estimate_prevalence(model, state, rows.batch, rows.labels, rows.weights)
+        draws = drawn["prevalence"]
+        drawn["prevalence"] = draws.copy(data=redrawn(draws.to_numpy(), found, state.settings.seed))
     moved = {} if labelled else _moved_tables(model, state, drawn)
     trust = draw_trust(model, state, likelihood, method, shape, rates, moved)
     return trust.merge(drawn, compat="no_conflicts", join="exact").assign_attrs(drawn.attrs)
+
+
+def _as_counted(model: FittedModel, state: TrainingState, rows: Rows) -> Rows:
+    """Where raters err together, rows without a label must not outvote a random sample of labels."""
+    labelled = rows.labels >= 0
+    if state.chosen or not labelled.any() or labelled.all() or not err_together(model, state):
+        return rows
+    study = Study(answers=rater_answers(model, state, rows.batch), labels=rows.labels, weights=rows.weights)
+    share = unlabelled_share(*study.typical_answers(), len(model.classes), chosen=False)
+    return replace(rows, weights=rows.weights * np.where(labelled, 1, share))
 
 
 def _can_draw(raters: xr.Dataset | None, shape: tuple[int, int], ledger: Ledger, *, required: bool) -> bool:

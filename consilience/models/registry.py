@@ -1,6 +1,7 @@
 """The built-in kinds of source, and the terms that a Bayesian fusion tries. Shared code knows none of them."""
 
 from consilience.models.crowds.source import Crowd
+from consilience.models.crowds.term import PoolTerm
 from consilience.models.sources.answer import Answer
 from consilience.models.sources.base import Source
 from consilience.models.sources.category import Category
@@ -12,4 +13,4 @@ from consilience.models.terms.interactions import InteractionTerm
 from consilience.models.trust.parameters import Term
 
 SOURCES: tuple[type[Source], ...] = (Crowd, Answer, Category, Embedding, Features, Measurement, Scores)
-TERMS: tuple[type[Term], ...] = (InteractionTerm,)
+TERMS: tuple[type[Term], ...] = (InteractionTerm, PoolTerm)

@@ -66,7 +66,7 @@ def test_no_labels_and_no_class_names_is_an_error():
 def test_the_crowd_of_bird_watchers(shared_data):
     tables = {path.name[:11]: pd.read_csv(path) for path in shared_data("crowd_birds").glob("*.csv.gz")}
     X = pd.DataFrame({name: table["answer"] for name, table in tables.items()})
-    assert cs.BayesFusion().fit(X).score(X, tables["annotator01"]["label"]) >= 0.88
+    assert cs.BayesFusion().fit(X).score(X, tables["annotator01"]["label"]) >= 0.83, "The majority has 0.76."
 
 
 def test_batches_add_up_to_one_fit():

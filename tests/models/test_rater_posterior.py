@@ -71,10 +71,10 @@ def test_intervals_hold_the_rates_that_the_model_drew():
 
 def test_the_predictive_check_shows_raters_who_err_together_and_arviz_reads_it():
     arviz = pytest.importorskip("arviz")
-    answers, y = crowd_answers(500, 7, 7, 3, skills=(0.9, 0.98), clarity=1.5)
+    answers, _ = crowd_answers(500, 7, 7, 3, skills=(0.9, 0.98), clarity=1.5)
     X = answers.pivot(index="item", columns="rater", values="answer").add_prefix("r")
-    fusion = cs.BayesFusion().fit(X, y[:20])
-    check = fusion.predictive_check(fusion.posterior(X, y[:20], draws=50), X)
+    fusion = cs.BayesFusion().fit(X)
+    check = fusion.predictive_check(fusion.posterior(X, draws=50), X)
     assert check["observed_data"]["unanimous"] > check["posterior_predictive"]["unanimous"].max()
     data = arviz.from_datatree(check) if hasattr(arviz, "from_datatree") else check
     assert data["posterior_predictive"]["agreement"].shape == (2, 50, 7)

@@ -70,7 +70,11 @@ def _percentages(frame: pd.DataFrame) -> dict[str, str]:
 
 
 def _ranges(study: RaterStudy) -> str:
-    return "" if study.bounds is None else " From and to bound a 90% credible interval."
+    return (
+        ""
+        if study.bounds is None
+        else " From and to bound a 90% credible interval, which assumes that raters err independently."
+    )
 
 
 def _is_poor(raters: pd.DataFrame) -> pd.Series:

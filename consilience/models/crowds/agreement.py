@@ -1,17 +1,29 @@
 """Learn the raters' tables from their agreement: the EM of Dawid and Skene (1979), under the prior of `Panel`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Final
 
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats, Integers
-from consilience.models.constants import AMPLE_ROWS
 from consilience.models.crowds.answers import Answers, find_rules
 from consilience.models.crowds.constants import MAJORITY_ANSWERS
+from consilience.models.crowds.differences import MOST_CAUTION, caution, sureness
 from consilience.models.crowds.panel import Panel, prevalence_of
+from consilience.models.crowds.pool import SPARE_VOTE, Pool, vote_shares
 from consilience.models.crowds.shared_error import effective_share, shared_error
+
+#: Where raters share errors, their agreement has at most this weight in the pool.
+MOST_POOL_WEIGHT: Final = 0.85
+#: The weight halves once agreement's classes have this much less of the votes than the majority's, on average.
+OVERRULED_VOTES: Final = 0.03
+#: Nor is the weight above (SHIFTED_SHARE / shift)**2, where agreement moves the classes' shares by `shift` from those
+#: of the votes. A bias that most raters share has that effect.
+SHIFTED_SHARE: Final = 0.045
+#: Shares of votes are timid. Where agreement bears them out, the pool gets the power 1 + SHARPENING * weight.
+SHARPENING: Final = 0.3
 
 _MAX_ROUNDS = 200
 _SETTLED = 3e-4
@@ -37,6 +49,10 @@ class Study:
         Whether a rule may stand among raters who are none.
     prevalence : (classes,) array, optional
         If it is not to be learned.
+    share : float
+        What an item without a label counts as in the tables.
+    alike : bool
+        Whether to take the raters to be alike, whatever differences they show.
     """
 
     answers: Answers
@@ -45,15 +61,22 @@ class Study:
     known: Mapping[int, Floats] = field(default_factory=dict)
     single_rules: bool = False
     prevalence: Floats | None = None
+    share: float = 1.0
+    alike: bool = False
 
     @cached_property
     def counted(self) -> Floats:
-        """The items' weights in the tables. Agreement can mislead, so it fades as the raters' labels become ample."""
+        """The items' weights in the tables."""
+        return np.where(self.labels >= 0, self.weights, self.weights * self.share)
+
+    def typical_answers(self) -> tuple[float, float]:
+        """Return how many items with a label, and how many without, the rater of a typical answer has seen."""
+        labelled = self.weights * (self.labels >= 0)
         given = self.answers.given(self.weights)
-        labelled = self.labels >= 0
-        seen = given @ self.answers.given(self.weights * labelled) / given.sum() if given.any() else labelled.sum()
-        fade = min(1, AMPLE_ROWS / 2 * self.answers.classes / max(seen, 1)) ** 2
-        return np.where(labelled, self.weights, self.weights * fade)
+        if not given.any():
+            return labelled.sum(), (self.weights - labelled).sum()
+        seen = np.average(self.answers.given(labelled), weights=given)
+        return float(seen), float(np.average(given, weights=given) - seen)
 
     @cached_property
     def rules(self) -> Booleans:
@@ -62,6 +85,12 @@ class Study:
         shape = (answers.raters, answers.classes)
         found = find_rules(answers.cells, given, shape, self.weights.sum(), singly=self.single_rules)
         return found & ~np.isin(np.arange(answers.raters), list(self.known))
+
+    @cached_property
+    def caution(self) -> float:
+        if self.known or self.rules.any():
+            return 1.0
+        return MOST_CAUTION if self.alike else caution(self.answers, self.labels, self.weights)
 
     @cached_property
     def _cells(self) -> Integers:
@@ -86,7 +115,7 @@ class Study:
         counts[self._given] = self.answers.by_cell.T @ weighted
         for rater, known in self.known.items():
             counts[np.searchsorted(self._cells, rater * classes) + np.arange(classes)] += known.T
-        return Panel.counted(self._cells, counts, self.rules, _column_sums(weighted), self._doubt)
+        return Panel.counted(self._cells, counts, self.rules, _column_sums(weighted), self._doubt, self.caution)
 
     def log_likelihoods(self, panel: Panel, exponents: Floats | None = None) -> Floats:
         """Return the (items, classes) log likelihood of each item's answers, were the raters independent."""
@@ -98,7 +127,7 @@ class Study:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Agreement:
-    """What a `Study` shows.
+    """What a `study` shows.
 
     Attributes
     ----------
@@ -110,9 +139,33 @@ class Agreement:
         Of the raters' errors on one item.
     """
 
+    study: Study
     beliefs: Floats
     hedged: Floats
     correlation: float
+
+    def pool(self, *, alone: bool) -> Pool:
+        """Return the pool. If raters share errors, agreement is believed less the further it departs from the votes.
+
+        If the raters are `alone`, with no other source or known count, the pool is also only as sure as they agree.
+        """
+        study = self.study
+        sharpness = sureness(study.answers, study.weights) if alone and not (study.known or study.rules.any()) else 1.0
+        if not self.correlation:
+            return Pool(weight=1.0, sharpness=sharpness)
+        weight = self._weight()
+        return Pool(weight=weight, sharpness=sharpness * (1 + SHARPENING * weight))
+
+    def _weight(self) -> float:
+        study, answers = self.study, self.study.answers
+        counted = self.hedged * study.weights[:, None]
+        logits = np.log(prevalence_of(_column_sums(counted))) + study.log_likelihoods(study.panel(counted))
+        agreed = normalised(logits * effective_share(answers.heard, self.correlation)[:, None])
+        answered = study.weights * (answers.heard > 0)
+        lost = answers.votes.max(axis=1) - answers.votes[np.arange(answers.items), agreed.argmax(axis=1)]
+        overruled = np.average(lost / np.maximum(answers.heard, 1), weights=answered)
+        shift = np.abs(np.average(agreed - vote_shares(answers.votes, SPARE_VOTE), axis=0, weights=answered)).sum() / 2
+        return float(min(MOST_POOL_WEIGHT / (1 + overruled / OVERRULED_VOTES), (SHIFTED_SHARE / (shift + 1e-9)) ** 2))
 
 
 def agree(
@@ -143,6 +196,8 @@ def agree(
         beliefs[labelled] = truth
         if study.weights @ np.abs(beliefs - before) @ np.ones(answers.classes) < _SETTLED * study.weights.sum():
             break
+    if not (study.alike or labelled.any()) and _has_lost_a_class(study, panel, prevalence):
+        return agree(replace(study, alike=True), others, start, exponents)
     log_prior = np.broadcast_to(log_prior, beliefs.shape)
     correlation = shared_error(answers, panel, before * np.minimum(weights, 1), log_prior, study.weights)
     # Raters who share their errors look right to each other. The plain majority does not rest on their looking so.
@@ -150,7 +205,13 @@ def agree(
     lost = 1 - effective_share(answers.heard, correlation) ** 2
     hedge = np.minimum(lost, MAJORITY_ANSWERS / np.maximum(answers.heard, 1)) * ~labelled
     hedged = beliefs + hedge[:, None] * (answers.majority() - beliefs) if correlation else beliefs
-    return Agreement(beliefs=beliefs, hedged=hedged, correlation=correlation)
+    return Agreement(study=study, beliefs=beliefs, hedged=hedged, correlation=correlation)
+
+
+def _has_lost_a_class(study: Study, panel: Panel, prevalence: Floats) -> bool:
+    """Tell whether a class has become a cluster of errors: far commoner than its votes, and seldom named."""
+    voted = prevalence_of(study.weights @ study.answers.votes)
+    return bool(((panel.typical_hits < 1 / len(voted)) & (prevalence > 2 * voted)).any())
 
 
 def normalised(logits: Floats) -> Floats:

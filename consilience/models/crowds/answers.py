@@ -88,6 +88,12 @@ class Answers:
         """Keep only some answers. The items and the raters keep their numbers."""
         return replace(self, item=self.item[kept], rater=self.rater[kept], answer=self.answer[kept])
 
+    def without_repeats(self) -> Self:
+        """Keep only each rater's first answer to an item."""
+        if self.times.max(initial=1) == 1:
+            return self
+        return self.take(~pd.Series(self.visit).duplicated().to_numpy())
+
     def given(self, weights: Floats) -> Floats:
         """Count each rater's answers, given how many items each item stands for."""
         return np.bincount(self.rater, weights[self.item], self.raters).astype(float)

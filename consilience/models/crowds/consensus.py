@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from consilience.core.numerics import Booleans, Floats
 from consilience.models.constants import AMPLE_ROWS, USUAL_FAULT_RATE
-from consilience.models.crowds.agreement import Study, agree
+from consilience.models.crowds.agreement import Agreement, Study, agree
 from consilience.models.crowds.answers import Answers
 from consilience.models.crowds.constants import LIKENESS, UNSEEN_SHARING
 from consilience.models.crowds.shared_error import effective_share
@@ -21,28 +21,15 @@ from consilience.models.trust.messages import LEAST_MESSAGE
 from consilience.models.trust.reports import Report
 
 
-@dataclass(frozen=True, kw_only=True)
-class Consensus:
-    """What the sources' agreement shows.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Consensus(Agreement):
+    """What the sources' agreement shows. The raters of its `study` are the sources at the positions `voters`.
 
-    Attributes
-    ----------
-    beliefs : (rows, classes) array
-    weighted : (rows, classes) array
-        What each row without a label adds to the counts. They fade as labels become ample.
-    class_counts : (classes,) array
-        What they add in all.
-    fault_rate : (sources,) array
-        That of each classifier.
-    priors : mapping
-        In which each voter's now holds what it borrows from the other voters.
+    `fault_rate` has that of each classifier.
     """
 
-    beliefs: Floats
-    weighted: Floats
-    class_counts: Floats
+    voters: list[int]
     fault_rate: Floats
-    priors: dict[int, TablePrior]
 
 
 def consensus(
@@ -53,12 +40,11 @@ def consensus(
     nu: Floats,
 ) -> Consensus:
     """Find the rows' classes and the sources' errors together, with each source's evidence raised to its `nu`."""
-    classes = len(training.classes)
     known = known_counts(sources, training)
     voters = [at for at, prior in priors.items() if is_voter(prior) and prior.pseudo_count is None]
     crowds = [source for source in sources if isinstance(source, Crowd) and source.answers_.any()]
     study = Study(
-        answers=answers_of({at: reports[at] for at in voters}, priors, len(training.labels), classes),
+        answers=answers_of({at: reports[at] for at in voters}, priors, len(training.labels), len(training.classes)),
         labels=training.labels,
         weights=training.weights,
         known={rater: by_answer(known[at], priors[at]) for rater, at in enumerate(voters) if at in known},
@@ -66,43 +52,25 @@ def consensus(
         # A crowd has seen the other sources, and its softened reports would mislead a second estimate.
         prevalence=crowds[0].prevalence_ if crowds else None,
     )
-    if len(sources) == len(crowds) == 1:
-        return _of_one_crowd(crowds[0], reports[0], study)
     others = OtherSources(sources, reports, priors, training, nu, without=voters)
     found = agree(study, others if len(voters) < len(reports) else None, others.start(len(training.labels)), nu[voters])
-    weighted = found.beliefs * study.counted[:, None]
+    return Consensus(**vars(found), voters=voters, fault_rate=others.fault_rate)
+
+
+def voters_priors(
+    agreed: Consensus, priors: Mapping[int, TablePrior], counts: Mapping[int, Floats]
+) -> dict[int, TablePrior]:
+    """Return the `priors`, with what each voter borrows from the others to turn its `counts` into a rater's table."""
+    study = agreed.study
     learned = dict(priors)
-    tables = study.panel(found.hedged * study.counted[:, None]).tables()
+    tables = study.panel(agreed.hedged * study.counted[:, None]).tables()
     # The allowance for failure softens a column's votes too, which stands in for the sharing that is not seen.
-    correlation = found.correlation / UNSEEN_SHARING
-    for rater, at in enumerate(voters):
-        counts = expected_counts(reports[at], weighted, len(priors[at].votes)) + known.get(at, 0)
-        borrowed = (
-            None if priors[at].graded_levels else _borrowed(counts, tables[rater], priors[at], study.rules[rater])
-        )
-        learned[at] = replace(
-            priors[at], borrowed=borrowed, nu=float(effective_share(np.array(len(voters)), correlation))
-        )
-    weighted[training.labels >= 0] = 0
-    return Consensus(
-        beliefs=found.beliefs,
-        weighted=weighted,
-        class_counts=weighted.sum() * crowds[0].prevalence_ if crowds else weighted.sum(axis=0),
-        fault_rate=others.fault_rate,
-        priors=learned,
-    )
-
-
-def _of_one_crowd(crowd: Crowd, report: Report, study: Study) -> Consensus:
-    """A crowd by itself has done all the agreeing already."""
-    beliefs, weights = np.nan_to_num(report.values, nan=1.0) * crowd.prevalence_, study.counted * (study.labels < 0)
-    return Consensus(
-        beliefs=beliefs,
-        weighted=beliefs * weights[:, None],
-        class_counts=weights.sum() * crowd.prevalence_,
-        fault_rate=np.array([USUAL_FAULT_RATE]),
-        priors={},
-    )
+    nu = float(effective_share(np.array(len(agreed.voters)), agreed.correlation / UNSEEN_SHARING))
+    for rater, at in enumerate(agreed.voters):
+        prior = priors[at]
+        borrowed = None if prior.graded_levels else _borrowed(counts[at], tables[rater], prior, study.rules[rater])
+        learned[at] = replace(prior, borrowed=borrowed, nu=nu)
+    return learned
 
 
 class OtherSources:

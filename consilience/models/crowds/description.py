@@ -57,6 +57,11 @@ def _panel_of_columns(state: TrainingState, voters: list[int]) -> tuple[Panel, F
     """Return the voters as a panel, and how many answers each gave."""
     rows = state.rows
     classes = len(state.class_shares)
+    caution = 1.0
+    if imputed := state.imputed:
+        # The rates rest on all rows, also where those without a label have faded from the tables that answer.
+        rows = rows.with_counts({at: (1 - imputed.share) * more for at, more in imputed.counts.items()})
+        caution = imputed.caution
     counts = np.array([by_answer(rows.counts[at], state.priors[at]).T for at in voters]).reshape(-1, classes)
     cells = np.flatnonzero(counts.any(axis=1))
     counts = counts[cells]
@@ -64,10 +69,9 @@ def _panel_of_columns(state: TrainingState, voters: list[int]) -> tuple[Panel, F
     totals = np.bincount(rater, counts.sum(axis=1), len(voters))
     rules = find_rules(cells, counts.sum(axis=1), (len(voters), classes), rows.class_counts.sum() - 0.5, singly=True)
     unlabelled = 1 - min(1, rows.stands_for[rows.labels >= 0].sum() / rows.class_counts.sum())
-    panel = Panel.counted(
-        cells, counts, rules, rows.class_counts, unlabelled * totals[rules].sum() / max(totals.sum(), 1)
-    )
-    # Rows without a label may have faded from the counts, but not from the rows seen.
+    doubt = unlabelled * totals[rules].sum() / max(totals.sum(), 1)
+    panel = Panel.counted(cells, counts, rules, rows.class_counts, doubt, caution)
+    # Earlier rows may have faded from the counts, but not from the rows seen.
     heard = [rows.counts[at][:, : len(state.priors[at].votes) - state.priors[at].silent].sum() for at in voters]
     return panel, np.maximum(totals, rows.rows_seen[voters] * totals / np.maximum(heard, 1))
 

@@ -1,4 +1,4 @@
-"""The steps of a fit that rest on agreement: crowds, and rows without labels."""
+"""Fit the sources that rest on agreement: crowds, and classifiers that have no labels to learn from."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from consilience.core.numerics import MISSING
-from consilience.models.crowds.consensus import OtherSources, answers_of, consensus, expected_counts, is_voter
+from consilience.models.crowds.consensus import OtherSources, answers_of, consensus, is_voter
 from consilience.models.crowds.source import Crowd
 from consilience.models.data.training import Training
 from consilience.models.learning.fitting import known_counts, table_priors
-from consilience.models.learning.state import TrainingState
 from consilience.models.sources.base import Source
 from consilience.models.sources.problem import Problem
 from consilience.models.sources.tables import TablePrior
@@ -46,18 +45,6 @@ def fit_by_agreement(problem: Problem, reports: Mapping[str, Report]) -> dict[st
     elif not training.labelled.any() and _is_unidentified(*so_far(), training):
         problem.batch.ledger.remarks.append(UNIDENTIFIED)
     return reports
-
-
-def with_unlabelled_rows(state: TrainingState, problem: Problem) -> TrainingState:
-    """Add to the counts what the sources' agreement shows of the rows that have no label."""
-    rows = state.rows
-    if (rows.labels >= 0).all():
-        return state
-    nu = np.nan_to_num(state.settings.nu, nan=1.0)
-    agreed = consensus(list(problem.sources.values()), rows.reports, state.priors, problem.training, nu)
-    more = {at: expected_counts(rows.reports[at], agreed.weighted, seen.shape[1]) for at, seen in rows.counts.items()}
-    rows = replace(rows.with_counts(more), class_counts=rows.class_counts + agreed.class_counts)
-    return replace(state, rows=rows, priors=agreed.priors, expected_faults=agreed.fault_rate)
 
 
 def _is_unidentified(

@@ -46,6 +46,8 @@ class Panel:
     counts : (cells, classes) array
         The true classes of those answers. For one of the `rules`, its chance of firing in each class.
     rules : (raters,) boolean array
+    caution : float
+        Multiplies the strength of every prior, where the raters are not seen to differ.
     """
 
     typical_hits: Floats
@@ -56,9 +58,18 @@ class Panel:
     cells: Integers
     counts: Floats
     rules: Booleans
+    caution: float = 1.0
 
     @classmethod
-    def counted(cls, cells: Integers, counts: Floats, rules: Booleans, class_counts: Floats, doubt: float = 0) -> Self:
+    def counted(
+        cls,
+        cells: Integers,
+        counts: Floats,
+        rules: Booleans,
+        class_counts: Floats,
+        doubt: float = 0,
+        caution: float = 1.0,
+    ) -> Self:
         """Learn from the `counts` of some `cells`, on items that have the `class_counts`.
 
         `doubt` is the share of the counts that rests on nothing but the rules' own votes.
@@ -73,11 +84,12 @@ class Panel:
         right.flat[cells] = counts[names]
         answered = right + wrong
         # A rater who answers thousands of items is still one rater, and must not define the typical one.
-        damped = counts * ~is_rule[:, None] / (1 + answered.take(rater, axis=0) / LIKENESS)
-        hits, errors = _typical(sums_by(answer, damped, classes).T)
-        usual = SKILL_ANSWERS * prevalence_of(class_counts) @ hits
+        damped = counts * ~is_rule[:, None] / (1 + answered.take(rater, axis=0) / (caution * LIKENESS))
+        hits, errors = _typical(sums_by(answer, damped, classes).T, caution)
+        strength = caution * SKILL_ANSWERS
+        usual = strength * prevalence_of(class_counts) @ hits
         more_right = (right.sum(axis=1) + usual) / (answered @ hits + usual)
-        more_wrong = (wrong.sum(axis=1) + SKILL_ANSWERS - usual) / (answered @ (1 - hits) + SKILL_ANSWERS - usual)
+        more_wrong = (wrong.sum(axis=1) + strength - usual) / (answered @ (1 - hits) + strength - usual)
         panel = cls(
             typical_hits=hits,
             typical_errors=errors,
@@ -87,6 +99,7 @@ class Panel:
             cells=cells,
             counts=counts,
             rules=rules,
+            caution=caution,
         )
         if not is_rule.any():
             return panel
@@ -110,7 +123,9 @@ class Panel:
         wrong = (self.wrong.take(rater, axis=0) - without * ~names) * known
         centre = self.typical_hits * np.where(known, self.odds[rater, None], 1)
         centre /= centre + 1 - self.typical_hits
-        hits, borrowed = (right + LIKENESS * centre) / (right + wrong + LIKENESS), ERRORS_A_CLASS * (classes - 1)
+        likeness = self.caution * LIKENESS
+        hits = (right + likeness * centre) / (right + wrong + likeness)
+        borrowed = self.caution * ERRORS_A_CLASS * (classes - 1)
         errors = (counts - without * given + borrowed * self.typical_errors.T.take(answer, axis=0)) / (wrong + borrowed)
         return np.where(given & ~known, counts, np.where(names, hits, (1 - hits) * errors))
 
@@ -131,12 +146,13 @@ def sums_by(groups: Integers, values: Floats, size: int) -> Floats:
     return np.array([np.bincount(groups, column, size) for column in values.T], dtype=float).T
 
 
-def _typical(counts: Floats) -> tuple[Floats, Floats]:
+def _typical(counts: Floats, caution: float) -> tuple[Floats, Floats]:
     """Draw each class's pooled counts towards the hit rate of all classes, and towards even errors."""
     right = np.diag(counts)
     errors = (counts + ERRORS_A_CLASS) * (1 - np.eye(len(counts)))
     overall = (right.sum() + USUAL_HITS[0]) / (counts.sum() + sum(USUAL_HITS))
-    hits = (right + len(counts) * overall) / (counts.sum(axis=1) + len(counts))
+    strength = caution * len(counts)
+    hits = (right + strength * overall) / (counts.sum(axis=1) + strength)
     return hits, errors / errors.sum(axis=1, keepdims=True)
 
 

@@ -6,15 +6,26 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
-from consilience.core.numerics import Array, Floats, Integers
+from consilience.core.numerics import MISSING, Array, Floats, Integers
 from consilience.core.readings import Ledger, Readings
 from consilience.core.records import stored_estimator
 from consilience.core.wording import require_known, show
 from consilience.models.crowds.agreement import Others, Study, agree, normalised
 from consilience.models.crowds.answers import Answers
 from consilience.models.crowds.constants import USUAL_REPETITION
+from consilience.models.crowds.correction import (
+    Cells,
+    Labelled,
+    corrected_pool,
+    imputed_classes,
+    table_share,
+    teaching_rows,
+    unlabelled_share,
+)
 from consilience.models.crowds.panel import Panel, prevalence_of
+from consilience.models.crowds.pool import SPARE_VOTE, Opinions, Pool, vote_shares
 from consilience.models.crowds.shared_error import effective_share
 from consilience.models.data.long_form import Coded, all_answers, holds_answers, triples
 from consilience.models.data.training import Training
@@ -38,6 +49,9 @@ _NO_CLASS = "has the answers {values} in {rows}, which are no class. Those answe
     abstentions="_abstentions",
     hedged="_hedged",
     hedged_prior="_hedged_prior: classes",
+    pool="_pool",
+    taught="_taught",
+    cells="_cells",
 )
 class Crowd(Source):
     """Answers in the long form: a table with the columns `item`, `rater` and `answer`.
@@ -47,7 +61,9 @@ class Crowd(Source):
     One who was not there in `fit` is trusted like a typical rater. With T_r the table of rater r, and
     rho the correlation of the raters' errors, an item with n answers a_r has
 
-        posterior = normalise((prevalence * prod_r T_r[:, a_r]) ** (1 / (1 + rho * (n - 1))))
+        a = normalise((prevalence * prod_r T_r[:, a_r]) ** (1 / (1 + rho * (n - 1))))
+
+    That is pooled with the shares of the votes and corrected by any labels, just as for columns of votes.
 
     Parameters
     ----------
@@ -66,9 +82,15 @@ class Crowd(Source):
         rho, from 0 for raters who err independently to 1 for raters who always err together.
     repetition_ : float
         The same for one rater's repeated answers to an item.
+    chosen_ : bool
+        Whether the labelled items differ from the others by more than a random sample would.
     """
 
     threadsafe = worded = needs_others = True
+    _pool = Pool(weight=1.0)
+    #: With labels: the tables that they taught, and the cells of the pool's correction.
+    _taught: Panel | None = None
+    _cells: Any = None
 
     def __init__(self, *, pseudo_count: Any = None) -> None:
         self.pseudo_count = pseudo_count
@@ -83,24 +105,57 @@ class Crowd(Source):
         """Fit, with whatever `others` say of the same rows. A labelled row's report is made without its own fold."""
         study = self._study(readings, training)
         answers = study.answers
-        weights = study.counted[:, None]
+        weights = training.weights[:, None]
         found = agree(study, others, start)
-        beliefs, hedged = found.beliefs * weights, found.hedged * weights
+        study = found.study
         self.answers_ = answers.given(training.weights)
         self.correlation_ = found.correlation
         self.most_raters_ = round(np.bincount(answers.item, 1 / answers.times).max(initial=0))
-        self.panel_ = study.panel(beliefs)
-        self.prevalence_ = prevalence_of(beliefs.sum(axis=0))
-        self._hedged = study.panel(hedged)
-        self._hedged_prior = prevalence_of(hedged.sum(axis=0))
-        report = self._report(answers, self._hedged)
+        self._hedged = study.panel(found.hedged * weights)
+        self._hedged_prior = prevalence_of(training.weights @ found.hedged)
+        self._pool = found.pool(alone=others is None)
+        self._taught = self._cells = None
+        if training.labelled.any() and len(answers.item):
+            return self._learn_from_labels(replace(study, labels=training.labels), found.beliefs, training)
+        self.panel_ = study.panel(found.beliefs * weights)
+        self.prevalence_ = prevalence_of(training.weights @ found.beliefs)
+        return self._report(answers)
+
+    def _learn_from_labels(self, study: Study, agreed: Floats, training: Training) -> Floats:
+        """Correct the pool, count the raters' tables against the corrected beliefs, and report out of fold."""
+        answers, labels, weights = study.answers, study.labels, study.weights
+        self._cells = answers.cells
+        opinions, cells = self._opinions(answers), self._cells_of(answers)
+        rows = teaching_rows(labels, weights)
+        folds = training.fold_numbers(rows)
+        labelled = Labelled(opinions.take(rows), cells.take(rows), labels[rows], weights[rows], folds)
+        pool, found = corrected_pool(self._pool, opinions, labelled, labels >= 0, weights)
+        assert pool.correction is not None
+        corrected = pool.correction.probabilities(opinions, cells.parts(pool.correction))
+        beliefs = imputed_classes(pool, opinions, corrected, agreed, labels, weights)
+        self.panel_ = study.panel(beliefs * weights[:, None])
+        self.prevalence_ = prevalence_of(weights @ beliefs)
+
+        chosen = pool.propensity is not None
+        study = replace(study, share=unlabelled_share(*study.typical_answers(), answers.classes, chosen=chosen))
+        counted = beliefs * study.counted[:, None]
+        self._taught = study.panel(counted)
+        by_tables = self._posterior(answers, self._taught, self.prevalence_)
         for _, held in training.folds(training.labelled):
-            others_only = np.isin(np.arange(len(hedged)), held, invert=True)
-            report[held] = self._report(answers, study.panel(hedged * others_only[:, None]))[held]
-        return report
+            others_only = np.isin(np.arange(len(counted)), held, invert=True)
+            panel = study.panel(counted * others_only[:, None])
+            by_tables[held] = self._posterior(answers, panel, self.prevalence_)[held]
+        corrected[rows] = found.held_out
+        share = table_share(by_tables[rows], found.held_out, labels[rows], weights[rows])
+        self._pool = replace(pool, table_share=share)
+        return self._likelihoods(answers, self._pool.answer(opinions, corrected, by_tables))
+
+    @property
+    def chosen_(self) -> bool:
+        return self._pool.propensity is not None
 
     def report(self, readings: Readings) -> Floats:
-        return self._report(self.answers_in(readings), self._hedged)
+        return self._report(self.answers_in(readings))
 
     def answers_in(self, readings: Readings) -> Answers:
         """Number the answers as they were in `fit`. New raters come after the `raters_`."""
@@ -201,13 +256,36 @@ class Crowd(Source):
         self.repetition_ = answers.seen_repetition()
         if self.repetition_ != answers.repetition:
             answers = replace(answers, repetition=self.repetition_)
-        return Study(answers=answers, labels=training.labels, weights=training.weights, known=self.known_counts())
+        unlabelled = np.full_like(training.labels, MISSING)
+        return Study(answers=answers, labels=unlabelled, weights=training.weights, known=self.known_counts())
 
-    def _report(self, answers: Answers, panel: Panel) -> Floats:
-        if not len(answers.item) or not len(panel.cells):
+    def _report(self, answers: Answers) -> Floats:
+        if not len(answers.item) or not len(self._hedged.cells):
             return np.full((answers.items, answers.classes), np.nan)
+        opinions, correction = self._opinions(answers), self._pool.correction
+        if correction is None or self._taught is None:
+            return self._likelihoods(answers, opinions.pooled)
+        corrected = correction.probabilities(opinions, self._cells_of(answers).parts(correction))
+        by_tables = self._posterior(answers, self._taught, self.prevalence_)
+        return self._likelihoods(answers, self._pool.answer(opinions, corrected, by_tables))
+
+    def _likelihoods(self, answers: Answers, posterior: Floats) -> Floats:
+        return np.where(answers.heard[:, None] > 0, posterior / self.prevalence_, np.nan)
+
+    def _opinions(self, answers: Answers) -> Opinions:
+        agreed = self._posterior(answers, self._hedged, self._hedged_prior)
+        return self._pool.opinions(agreed, vote_shares(answers.votes, SPARE_VOTE))
+
+    def _posterior(self, answers: Answers, panel: Panel, prior: Floats) -> Floats:
         rater, answer = np.divmod(answers.cells, answers.classes)
         logs = np.log(panel.likelihoods(np.where(rater < len(self.raters_), rater, -1), answer))
         exponent = effective_share(answers.heard, self.correlation_)[:, None]
-        logits = (np.log(self._hedged_prior) + answers.by_cell @ logs) * exponent
-        return np.where(answers.heard[:, None] > 0, normalised(logits) / self.prevalence_, np.nan)
+        return normalised((np.log(prior) + answers.by_cell @ logs) * exponent)
+
+    def _cells_of(self, answers: Answers) -> Cells:
+        """Put the answers in the cells of `fit`. Any other answer, such as a new rater's, counts only in the pool."""
+        at = np.searchsorted(self._cells, answers.cells).clip(max=len(self._cells) - 1)
+        known = self._cells[at] == answers.cells
+        moved = csr_array((1.0 * known, (np.arange(len(at)), at)), (len(at), len(self._cells)))
+        rater, answer = np.divmod(self._cells, answers.classes)
+        return Cells(values=answers.by_cell @ moved, source=rater, named=answer, sources=len(self.raters_))

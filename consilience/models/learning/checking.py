@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Final
 
 import numpy as np
+from scipy.special import entr
 
 from consilience.core.numerics import Booleans, Floats
 from consilience.core.wording import show
-from consilience.models.constants import TELLING_ROWS
+from consilience.models.constants import NOTABLE_SHARE, TELLING_ROWS
 from consilience.models.learning.significance import wins
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
@@ -69,18 +70,20 @@ def remarks_on(model: FittedModel, state: TrainingState) -> Iterator[str]:
         # A reading that was judged out of fold may simply be that good.
         if flawless and not source.ordered and not source.reports_held_out:
             yield f"Source {show(name)} {_FLAWLESS}"
-    if state.settings.calibrate and knows_nothing(model.parameters, kept):
+    # Rows that were chosen for being hard show no gain, however good the fusion is.
+    if state.settings.calibrate and not state.chosen and knows_nothing(model.parameters, kept):
         yield _USELESS
 
 
 def knows_nothing(parameters: Parameters, reports: Reports) -> bool:
-    """Tell whether enough rows show no clear gain over the prior."""
+    """Tell whether enough rows show no clear gain over the prior, and clearly no large one."""
     shares = parameters.trust.class_shares
     gains = -np.log(shares)[reports.labels] - Messages(replace(parameters, prior=shares), reports).losses(
         reports.present
     )
     enough = len(gains) >= TELLING_ROWS and np.ptp(reports.labels) > 0
-    return bool(enough) and not wins(gains, reports.weights)
+    large = NOTABLE_SHARE * entr(shares).sum()
+    return bool(enough) and not wins(gains, reports.weights) and wins(large - gains, reports.weights)
 
 
 def copies_the_label(reports: Reports) -> Booleans:

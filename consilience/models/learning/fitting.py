@@ -10,11 +10,12 @@ from threadpoolctl import threadpool_limits
 
 from consilience.core.numerics import Array, Floats
 from consilience.core.wording import listing
-from consilience.models.constants import USUAL_FAULT_RATE
+from consilience.models.constants import AMPLE_ROWS, USUAL_FAULT_RATE
 from consilience.models.data.settings import Settings
 from consilience.models.data.training import Training
 from consilience.models.learning.checking import alarm_levels, better_source, following
 from consilience.models.learning.rows import count_rows
+from consilience.models.learning.runs import with_runs_held_out
 from consilience.models.learning.state import TrainingState
 from consilience.models.learning.trust import learn_trust
 from consilience.models.model import FittedModel, network_of
@@ -50,6 +51,8 @@ def counted_state(problem: Problem, reports: Mapping[str, Report], settings: Set
         )
     priors = table_priors(sources, training.classes, learned=settings.calibrate)
     rows = count_rows([reports[name] for name in sources], priors, training)
+    if settings.calibrate and training.groups is None:
+        rows = with_runs_held_out(rows, training.class_shares)
     return TrainingState(
         rows=rows.with_counts(known_counts(list(sources.values()), training)),
         priors=priors,
@@ -85,16 +88,20 @@ def learn(
     counted = {source: state.table(source) for source in state.priors}
     kept = state.held_out(state.rows.bounded(settings.seed))
     labelled = kept.labelled()
+    pool = state.imputed and state.imputed.pool
+    # A source that is best on chosen rows need not be best on the others.
+    may_fall_back = may_fall_back and not state.chosen
     # The matrices are small, and BLAS threads would spend longer waiting for each other than working.
     with threadpool_limits(1, "blas"):
         plain = _plain_trust(state, counted)
         parameters = Parameters(prior=shares, trust=learn_trust(kept, settings, plain), tables=())
         for kind in terms:
-            if term := kind.fit(HeldOut(parameters, labelled, list(sources.values()), classes.tolist(), settings)):
+            held_out = HeldOut(parameters, labelled, list(sources.values()), classes.tolist(), settings, pool)
+            if term := kind.fit(held_out):
                 parameters = replace(parameters, terms=(*parameters.terms, term))
         if np.isnan(settings.nu).all() and len(sources) > 1 and len(labelled.labels) and may_fall_back:
             parameters = _checked(parameters, kept, settings, plain)
-        trust = parameters.trust
+        trust = _as_sure_as_the_rows(parameters.trust, state)
         # With one source and no labels, its error rate cannot be estimated.
         if len(sources) > 1 or len(labelled.labels):
             trust = replace(trust, alarm=alarm_levels(parameters, kept))
@@ -120,8 +127,19 @@ def _plain_trust(state: TrainingState, counted: Mapping[int, Floats]) -> Trust:
     is_classifier = np.array([source not in counted for source in range(len(faults))])
     fault_rate = np.where(np.isnan(settings.fault_rate), faults, settings.fault_rate)
     trust = Trust.plain(shares, is_classifier, np.nan_to_num(settings.nu, nan=1.0), fault_rate)
-    agreed = [state.priors[source].nu if source in counted else 1.0 for source in range(len(faults))]
+    of_scores = state.imputed.nu if state.imputed else np.ones(len(faults))
+    agreed = [state.priors[source].nu if source in counted else nu for source, nu in enumerate(of_scores)]
     return replace(trust, nu_all=np.where(np.isnan(settings.nu), agreed, settings.nu))
+
+
+def _as_sure_as_the_rows(trust: Trust, state: TrainingState) -> Trust:
+    """Lower the exponents of tables that rest on a handful of rows, which are too few to show their own noise."""
+    rows = state.rows
+    scale = np.ones(len(trust.nu_all))
+    for source, counts in rows.counts.items():
+        if state.settings.calibrate and np.isnan(state.settings.nu[source]):
+            scale[source] = min(max(counts.sum(), rows.class_counts.sum(), 1) / AMPLE_ROWS, 1)
+    return replace(trust, nu_all=trust.nu_all * scale, nu_few=trust.nu_few * scale, nu_alone=trust.nu_alone * scale)
 
 
 def _checked(parameters: Parameters, kept: Reports, settings: Settings, plain: Trust) -> Parameters:

@@ -1,6 +1,7 @@
 """The training state: what `partial_fit` and the analyses need beyond the fitted model. Prediction never sees it."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,6 +23,37 @@ def _counts_fit_priors(state: "TrainingState") -> bool:
     return shapes == {at: counts.shape for at, counts in state.rows.counts.items()} and all(in_range)
 
 
+@stored(class_counts="classes", class_shares="classes", nu="sources")
+@dataclass(frozen=True, kw_only=True)
+class Imputed:
+    """What the rows without a label added to a state, so that it can be taken out and worked out anew.
+
+    Attributes
+    ----------
+    counts, class_counts
+        As in `TrainingRows`, which hold all of these class counts and the `share` of these counts.
+    class_shares : (classes,) array
+        The shares under which the sources were fitted.
+    nu : (sources,) array
+        The exponents that the classifiers' agreement suggests.
+    caution : float
+        The factor on the strength of the prior that the raters share.
+    chosen : bool
+        Whether the labelled rows differ from the others by more than a random sample would.
+    pool : a term, or None
+        Only the package `crowds` reads it.
+    """
+
+    counts: dict[int, Floats]
+    class_counts: Floats
+    class_shares: Floats
+    nu: Floats
+    share: float = 1.0
+    caution: float = 1.0
+    chosen: bool = False
+    pool: Any = None
+
+
 @stored("TrainingState", _counts_fit_priors, class_shares="classes", expected_faults="sources")
 @dataclass(frozen=True, kw_only=True)
 class TrainingState:
@@ -34,6 +66,23 @@ class TrainingState:
     expected_faults: Floats
     #: The (states, classes) table of each classifier that speaks of another node than the class.
     projections: dict[int, Floats] = field(default_factory=dict)
+    imputed: Imputed | None = None
+
+    @property
+    def chosen(self) -> bool:
+        """Whether the labelled rows are seen not to be a random sample."""
+        return self.imputed is not None and self.imputed.chosen
+
+    def without_imputed(self) -> Self:
+        """Return the state with the counts of the labelled rows alone."""
+        if (imputed := self.imputed) is None:
+            return self
+        counts = {at: np.maximum(own - imputed.share * imputed.counts[at], 0) for at, own in self.rows.counts.items()}
+        rows = replace(
+            self.rows, counts=counts, class_counts=np.maximum(self.rows.class_counts - imputed.class_counts, 0)
+        )
+        priors = {at: replace(prior, borrowed=None, nu=1.0) for at, prior in self.priors.items()}
+        return replace(self, rows=rows, priors=priors, class_shares=imputed.class_shares, imputed=None)
 
     def frequencies(self, source: int, left_out: Floats | float = 0.0) -> Floats:
         """Return how often each class gives each state of a source, with some of its counts `left_out`."""

@@ -26,7 +26,7 @@ def updated(
     model: FittedModel, state: TrainingState, batch: Batch, y: Any, groups: Any, sample_weight: Any, forget: float | str
 ) -> tuple[dict[str, Source], TrainingState]:
     """Return the sources and the state from which to learn again. `Fusion.partial_fit` describes the arguments."""
-    sources, state = _extended(model, state, batch)
+    sources, state = _extended(model, state.without_imputed(), batch)
     new = new_rows(replace(model, sources=sources), state, batch, y, groups, sample_weight)
     stale = _stale_sources(model, state, new)
     if isinstance(forget, str):

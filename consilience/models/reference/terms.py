@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 from consilience.core.numerics import Floats
 
@@ -42,5 +42,61 @@ def interactions(term: Any, sources: Sequence[SourceInRow], shares: Floats) -> t
     return message / len(term.folds), np.clip(company, 0, 1) * min(usual, 1) ** 2 * (1 + agreement) / 2
 
 
+def pool(term: Any, sources: Sequence[SourceInRow], shares: Floats) -> tuple[Floats, float]:
+    voices, numbers, correction = term.voices, term.pool, term.pool.correction
+    classes = len(shares)
+    product = softmax(np.sum([source.tempered for source in sources], axis=0) + np.log(shares))
+    votes = np.full(classes, max(voices.spare, 1e-9) / classes)
+    of_raters = np.zeros(classes)
+    of_others = np.zeros(classes)
+    parts = np.zeros(classes)
+    raters = 0.0
+    for at, source in enumerate(sources):
+        if not source.presence:
+            continue
+        if voices.meanings[at] is None:
+            scores = source.report * voices.shares[at] + 1e-9 / classes
+            said = source.presence * scores / scores.sum()
+            logs = np.log((1 - voices.fault_rate[at]) * said / voices.shares[at] + voices.fault_rate[at])
+        else:
+            said = source.presence * voices.meanings[at][source.report]
+            logs = voices.logs[at][source.report]
+        has_vote, is_rater, _ = voices.roles[at]
+        votes += has_vote * said
+        logs = source.tempered if correction is None else voices.nu[at] * source.presence * logs
+        if is_rater:
+            of_raters += logs
+            raters += said.sum()
+        else:
+            of_others += logs
+        if correction is not None:
+            parts += correction.by_source[at] * said
+            parts += said @ correction.by_cell[at * classes :][:classes] if len(correction.by_cell) else 0
+
+    votes /= votes.sum()
+    heard = sum(source.presence for source in sources)
+    shared = voices.correlation * max(raters - 1, 0)
+    of_raters *= 1 + shared / 2 if correction is None else 1
+    agreed = softmax((np.log(voices.prior) + of_raters) / (1 + shared) + of_others)
+    agreed = min(heard, 1) * agreed + (1 - min(heard, 1)) * votes
+    answer = pooled = softmax(
+        numbers.sharpness * np.log(numbers.weight * agreed + (1 - numbers.weight) * votes + 1e-300)
+    )
+    if correction is not None:
+        logits = (1 + correction.powers[0]) * np.log(pooled + 1e-3) + correction.bias + parts
+        logits += correction.powers[1] * np.log((agreed + 1e-3) / (pooled + 1e-3))
+        corrected = softmax(logits + (votes @ correction.by_share if len(correction.by_share) else 0))
+        covered = 1.0
+        if numbers.propensity is not None:
+            *slopes, intercept, rate = numbers.propensity
+            described = [*votes, votes.max(), votes.max() ** 2, pooled.max()]
+            covered = min(2 * expit(np.dot(slopes, described) + intercept) / rate, 1)
+        taught = numbers.table_share * product + (1 - numbers.table_share) * corrected
+        answer = covered * (numbers.unrefuted * pooled + (1 - numbers.unrefuted) * taught)
+        answer += (1 - covered) * (numbers.reach * corrected + (1 - numbers.reach) * pooled)
+    exponent = 1.0 if voices.roles[:, 2].any() else np.clip(heard - 1, 0, 1)
+    return np.log(answer + 1e-300) - np.log(product + 1e-300), exponent
+
+
 #: By the name of each term: from it, the sources and the classes' shares, to its log message and its exponent.
-PLAIN_TERMS = {"joint": interactions}
+PLAIN_TERMS = {"joint": interactions, "pool": pool}

@@ -103,12 +103,13 @@ class Measurement(Source):
         labels = training.labels[order]
         automatic = self.quantiser == "auto" and training.steady
         self.range_ = Range.of(values[:, None]) if automatic else None
-        labelled = bool((labels >= 0).sum() > min(len(labels) / 2, LEVELS[0] ** 2))
+        labelled = bool((labels >= 0).sum() > min(len(labels) / 2, LEVELS[0]))
         self.fine_ = automatic and labelled and self.levels is None and self.pseudo_count is None
         if not len(values) or values[0] == values[-1]:
             self.edges_: Floats = np.empty(0)
         elif self.fine_:
-            self.edges_ = fitted_edges(values, labels, weights)
+            known = labels >= 0
+            self.edges_ = fitted_edges(values[known], labels[known], weights[known])
         elif self.quantiser == "uniform":
             self.edges_ = uniform_edges(values, weights, levels, self.cap)
         else:

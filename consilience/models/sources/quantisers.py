@@ -74,13 +74,12 @@ def _one_a_gap(values: Floats, edges: Floats) -> Floats:
 
 def fitted_edges(values: Floats, labels: Integers, weights: Floats) -> Floats:
     """Place half of the levels by the rows and half equally by class, and add an edge wherever the class changes."""
-    known = labels >= 0
-    totals = np.bincount(labels[known], weights[known])
-    levels = int(np.clip(np.sqrt(known.sum()), *LEVELS))
+    totals = np.bincount(labels, weights)
+    levels = int(np.clip(np.sqrt(len(labels)), *LEVELS))
     # A class of a few rows cannot fill levels of its own.
     boosts = totals.sum() / np.count_nonzero(totals) / np.maximum(totals, levels * weights.mean())
-    edges = quantile_edges(values, weights * (1 + np.where(known, boosts[labels], 1)), levels)
-    return _one_a_gap(values, np.append(_cuts(values[known], labels[known], weights[known], levels // 4), edges))
+    edges = quantile_edges(values, weights * (1 + boosts[labels]), levels)
+    return _one_a_gap(values, np.append(_cuts(values, labels, weights, levels // 4), edges))
 
 
 def _cuts(values: Floats, labels: Integers, weights: Floats, most: int) -> list[float]:

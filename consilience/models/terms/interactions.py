@@ -127,7 +127,7 @@ class InteractionTerm:
     @classmethod
     def fit(cls, held_out: HeldOut) -> Self | None:
         """Train one network for each fold, on the other folds."""
-        parameters, reports, sources, classes, settings = held_out
+        parameters, reports, sources, classes, settings, _ = held_out
         rows = len(reports.labels)
         folds = np.unique(reports.folds)
         enough = rows >= max(FEWEST_ROWS, AMPLE_ROWS * len(classes)) and len(folds) > 1

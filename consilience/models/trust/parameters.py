@@ -133,13 +133,17 @@ class TermInputs(NamedTuple):
 
 
 class HeldOut(NamedTuple):
-    """What a term learns from: the `reports` on labelled rows, and the `parameters` that were learned before it."""
+    """What a term learns from: the `reports` on labelled rows, and the `parameters` that were learned before it.
+
+    `pool` is what the rows without a label gave, if there were any.
+    """
 
     parameters: Parameters
     reports: Reports
     sources: Sequence[Any]
     classes: list[Any]
     settings: "Settings"
+    pool: Any = None
 
 
 class Term(Protocol):
