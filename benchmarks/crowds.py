@@ -13,6 +13,7 @@ import consilience as cs
 from consilience.models.crowds.rates import rates
 
 SETS = ["CF", "MS", "SP", "ZC_all", "product", "face", "web", "trec", "bird", "rte"]
+FURTHER_SETS = ["CF_amt", "adult"]
 RULES = ["youtube_rules", "trec_rules"]
 METHODS = "Majority", "crowd-kit", "consilience"
 # Items, raters, answers an item, classes and trials.
@@ -50,13 +51,15 @@ def read(data, name):
 
 def accuracy(data):
     found = {}
-    for name in SETS:
+    for name in SETS + FURTHER_SETS:
         answers, truth = read(data, name)
         found[f"`{name}`"] = np.array([scored(method(answers), truth) for method in (majority, crowd_kit, ours)])
+    further = {f"`{name}`": found.pop(f"`{name}`") for name in FURTHER_SETS}
     every = np.array(list(found.values()))
     rows = {name: cells(own) for name, own in (found | {"Mean": every.mean(axis=0)}).items()}
     gaps = np.abs(every[..., 1] - every[..., 0]).mean(axis=0)
     rows["Mean gap to confidence"] = {method: f"{gap:.1f}" for method, gap in zip(METHODS, gaps, strict=True)}
+    rows |= {name: cells(own) for name, own in further.items()}
     return table(rows | {f"`{name}`": cells(rules(data, name)) for name in RULES}, "Set")
 
 

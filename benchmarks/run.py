@@ -20,6 +20,7 @@ SECTIONS = [
     "credible",
     "hierarchies",
     "crowds",
+    "labels",
     "classifiers",
     "sequences",
     "documents",
