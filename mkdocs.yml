@@ -15,6 +15,7 @@ nav:
       - tutorials/5-budget.md
       - tutorials/6-web-page.md
       - tutorials/7-your-network.md
+      - tutorials/8-judges.md
       - by-hand.md
   - Guides:
       - existing-models.md

@@ -144,7 +144,7 @@ class BayesFusion(Fusion):
 
     @property
     def joint_(self) -> bool:
-        return bool(self._fitted().terms)
+        return any(term.name == "joint" for term in self._fitted().terms)
 
     @property
     def transitions_(self) -> Floats:

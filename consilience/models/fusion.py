@@ -23,7 +23,9 @@ from consilience.core.wording import listing, require_count, show
 from consilience.inference.graph import distributions
 from consilience.models.analysis import diagnosis, sets
 from consilience.models.crowds.description import describe_raters
-from consilience.models.crowds.fitting import fit_by_agreement, with_unlabelled_rows
+from consilience.models.crowds.fitting import fit_by_agreement
+from consilience.models.crowds.prevalence import prevalence
+from consilience.models.crowds.unlabelled import with_unlabelled_rows
 from consilience.models.data.hierarchy import Hierarchy
 from consilience.models.data.labels import read_labels
 from consilience.models.data.provenance import recorded_reader
@@ -188,6 +190,8 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         state = replace(self.training_, settings=replace(settings, changed=self.training_.settings.changed))
         with self._read(X) as batch:
             sources, state = updated(earlier, state, batch, self._finest(batch, y), groups, sample_weight, forget)
+        if self.training_.imputed:
+            state = with_unlabelled_rows(state, sources, earlier.classes, pooled=earlier.chain is None)
         model, state = self._learn(state, sources, earlier.classes, earlier.hierarchy)
         return self._adopt(replace(model, reader=earlier.reader, chain=carried_over(earlier, model)), state)
 
@@ -328,6 +332,16 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         """
         return describe_raters(self._fitted(), self.training_)
 
+    def prevalence(self, X: Any, y: Any = None, level: float = 0.9, *, sample_weight: Any = None) -> xr.DataArray:
+        """Estimate the share of each class among rows like `X`, over `label` and `bound`: "lower", "estimate", "upper".
+
+        `y` has the labels of a random sample of the rows, and None elsewhere; those of `fit` will do. The sources
+        narrow the interval, which holds at the `level` however biased they are. With no labels, or labels that are
+        seen not to be a random sample, the bounds are NaN, and a warning and the attribute `note` say why.
+        """
+        with self._read(X) as batch:
+            return prevalence(self.model_, self.training_, batch, y, sample_weight, level)
+
     def predict_set(self, X: Any, coverage: float = 0.95, *, by_class: bool = False) -> xr.DataArray:
         """Mark, over `sample` and `label`, a set of classes that holds the true one in the share `coverage` of rows.
 
@@ -439,7 +453,9 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
         with problem.batch as batch:
             own_reports = fit_sources(problem)
             reports = fit_by_agreement(problem, projected(own_reports, problem))
-            state = with_unlabelled_rows(counted_state(problem, reports, settings), problem)
+            state = counted_state(problem, reports, settings)
+            # Over time a source's health turns it down, which a pool of votes would not heed.
+            state = with_unlabelled_rows(state, problem.sources, problem.training.classes, pooled=recordings is None)
             state = with_own_reports(state, own_reports, problem)
             model, kept = self._learn(state, problem.sources, problem.training.classes, hierarchy, problem)
             chain = recordings and learn_chain(model, replace(kept, rows=state.rows), batch, recordings)
