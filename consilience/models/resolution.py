@@ -64,7 +64,8 @@ def resolve(
     readings = all_readings(batch, names)
     if hierarchy := Hierarchy.of(classes):
         classes, keep_order = hierarchy.classes, True
-        labels = replace(labels, values=hierarchy.refined(labels.values, None, np.random.default_rng(seed)))
+        # Even a coarse label with one class under it is left out, or the labelled rows would favour such classes.
+        labels = replace(labels, values=np.where(hierarchy.is_coarse(labels.values), np.array(None), labels.values))
     shown = read_classes(labels) if classes is None else sorted_classes(classes)
     order = pd.Index(shown).get_indexer(list(dict.fromkeys(classes))) if keep_order and classes is not None else None
     require_within_limits(len(names), len(shown))

@@ -154,7 +154,7 @@ def test_frog_calls(shared_data):
     families = table[["family", "label"]]
     for engine, labels, least in [
         (cs.BayesFusion, fit["label"], 0.953),
-        (cs.BayesFusion, fit["label"].where(np.arange(len(fit)) % 2 == 0, fit["family"]), 0.945),
+        (cs.BayesFusion, fit["label"].where(np.arange(len(fit)) % 2 == 0, fit["family"]), 0.938),
         (cs.BeliefFusion, fit["label"], 0.938),
     ]:
         assert engine().fit(fit.iloc[:, 3:], labels, classes=families).score(test.iloc[:, 3:], test["label"]) >= least

@@ -93,17 +93,13 @@ class Hierarchy:
     def is_coarse(self, labels: Array) -> Booleans:
         return pd.Series(labels, dtype=object).isin(self.coarse_names).to_numpy()
 
-    def refined(self, labels: Array, probability: Floats | None, rng: np.random.Generator) -> Array:
-        """Put a class in the place of each coarse label: a draw from those under it, by the row's `probability`.
-
-        With no probability, a label that leaves a choice becomes None.
-        """
+    def refined(self, labels: Array, probability: Floats, rng: np.random.Generator) -> Array:
+        """Put a class in the place of each coarse label: a draw from those under it, by the row's `probability`."""
         rows = np.flatnonzero(self.is_coarse(labels))
-        possible = self.covers(labels[rows]).T
-        chances = np.cumsum(possible * (1 if probability is None else probability[rows] + 1e-12), axis=1)
-        drawn = self.classes.astype(object)[(chances > rng.random((len(rows), 1)) * chances[:, -1:]).argmax(axis=1)]
+        chances = np.cumsum(self.covers(labels[rows]).T * (probability[rows] + 1e-12), axis=1)
+        drawn = (chances > rng.random((len(rows), 1)) * chances[:, -1:]).argmax(axis=1)
         labels = labels.astype(object)
-        labels[rows] = drawn if probability is not None else np.where(possible.sum(axis=1) == 1, drawn, np.array(None))
+        labels[rows] = self.classes.astype(object)[drawn]
         return labels
 
 
