@@ -22,3 +22,9 @@ def log_of(values: Floats) -> Floats:
     """Take the logarithm of an array in which zeros are expected."""
     with np.errstate(divide="ignore"):
         return np.log(values)
+
+
+def draw_columns(chances: Floats, rng: np.random.Generator) -> Integers:
+    """Draw one column in each row, in proportion to the (rows, columns) `chances`."""
+    cumulative = chances.cumsum(axis=1)
+    return (cumulative > rng.random((len(chances), 1)) * cumulative[:, -1:]).argmax(axis=1)

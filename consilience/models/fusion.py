@@ -89,13 +89,12 @@ class Fusion(ClassifierMixin, BaseEstimator, ABC):
 
     def _finest(self, batch: Batch, y: Any) -> Any:
         """Replace each coarse label by a class under it."""
-        if self.model_.hierarchy is None:
+        hierarchy = self.model_.hierarchy
+        if hierarchy is None or not hierarchy.is_coarse(labels := read_labels(y, batch).values).any():
             return y
         quiet = replace(batch, ledger=Ledger("Source", None, quiet=True))
-        labels = finest_labels(
-            self.model_, self.training_, quiet, read_labels(y, batch).values, self._engine.probabilities(quiet)
-        )
-        return pd.Series(labels, batch.index, object)
+        finest = finest_labels(self.model_, self.training_, quiet, labels, self._engine.probabilities(quiet))
+        return pd.Series(finest, batch.index, object)
 
     def _require_time(self) -> None:
         raise ValueError(

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from consilience.core.batch import Batch
-from consilience.core.numerics import Floats, Integers
+from consilience.core.numerics import Floats, draw_columns
 from consilience.models.crowds.answers import Answers
 from consilience.models.crowds.roster import rater_answers
 from consilience.models.learning.state import TrainingState
@@ -51,7 +51,7 @@ def predictive_check(model: FittedModel, state: TrainingState, posterior: xr.Dat
     once = np.ones(answers.items)
     for at in np.ndindex(prevalence.shape[:2]):
         labels = rng.choice(answers.classes, answers.items, p=prevalence[at] / prevalence[at].sum())
-        said = _one_of_each(confusion[at][answers.rater, labels[answers.item]], rng)
+        said = draw_columns(confusion[at][answers.rater, labels[answers.item]], rng)
         simulated.append(statistics(replace(answers, answer=said), once))
     observed = statistics(answers, once)
     predictive = {}
@@ -66,7 +66,3 @@ def predictive_check(model: FittedModel, state: TrainingState, posterior: xr.Dat
         "observed_data": xr.Dataset({name: (dims, observed[name]) for name, dims in _DIMENSIONS.items()}, coordinates),
     }
     return xr.DataTree.from_dict(groups)
-
-
-def _one_of_each(chances: Floats, rng: np.random.Generator) -> Integers:
-    return (chances[:, :-1].cumsum(axis=1) < rng.random((len(chances), 1))).sum(axis=1)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array, hstack
 
-from consilience.core.numerics import MISSING, Array, Floats, Integers
+from consilience.core.numerics import MISSING, Array, Floats, Integers, draw_columns
 from consilience.models.crowds.consensus import Consensus, consensus, expected_counts, is_voter, voters_priors
 from consilience.models.crowds.correction import (
     Cells,
@@ -153,7 +153,7 @@ def _score_exponents(state: TrainingState, beliefs: Floats) -> Floats:
         return nu
     rng = np.random.default_rng(state.settings.seed)
     kept = rng.permutation(np.flatnonzero(rows.stands_for > 0))[: most_kept(len(scored), beliefs.shape[1])]
-    drawn = (beliefs[kept, :-1].cumsum(axis=1) < rng.random((len(kept), 1))).sum(axis=1)
+    drawn = draw_columns(beliefs[kept], rng)
     reports = Reports.of(_taken([rows.reports[at] for at in scored], kept), [None] * len(scored), state.class_shares)
     correlations = error_correlations(replace(reports, labels=drawn, weights=rows.stands_for[kept]))
     nu[scored] = 1 / (1 + correlations.sum(axis=1))

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.core.numerics import Array, Booleans, Floats, Integers, draw_columns
 from consilience.core.records import stored
 from consilience.core.states import state_array
 from consilience.core.wording import listing, show
@@ -96,8 +96,7 @@ class Hierarchy:
     def refined(self, labels: Array, probability: Floats, rng: np.random.Generator) -> Array:
         """Put a class in the place of each coarse label: a draw from those under it, by the row's `probability`."""
         rows = np.flatnonzero(self.is_coarse(labels))
-        chances = np.cumsum(self.covers(labels[rows]).T * (probability[rows] + 1e-12), axis=1)
-        drawn = (chances > rng.random((len(rows), 1)) * chances[:, -1:]).argmax(axis=1)
+        drawn = draw_columns(self.covers(labels[rows]).T * (probability[rows] + 1e-12), rng)
         labels = labels.astype(object)
         labels[rows] = self.classes.astype(object)[drawn]
         return labels
