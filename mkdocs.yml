@@ -19,33 +19,34 @@ nav:
       - tutorials/9-drift.md
       - tutorials/10-thermometers.md
       - tutorials/11-phone.md
-      - by-hand.md
   - Guides:
-      - existing-models.md
-      - trust.md
-      - shift.md
-      - numbers.md
-      - no-labels.md
-      - time.md
-      - prices.md
-      - deploying.md
-      - networks.md
-      - belief.md
-      - uncertainty.md
-      - images.md
-      - report.md
-      - experiments.md
-      - scaling.md
+      - guides/existing-models.md
+      - guides/trust.md
+      - guides/shift.md
+      - guides/numbers.md
+      - guides/time.md
+      - guides/prices.md
+      - guides/deploying.md
+      - guides/networks.md
+      - guides/belief.md
+      - guides/uncertainty.md
+      - guides/images.md
+      - guides/report.md
+      - guides/experiments.md
+      - guides/scaling.md
+      - guides/few-labels.md
+  - Theory:
+      - theory/by-hand.md
+      - theory/mathematics.md
+      - theory/publications.md
   - Reference:
-      - glossary.md
-      - fusing.md
-      - command-line.md
-      - api.md
-      - mathematics.md
-      - publications.md
-      - storage.md
-      - benchmarks.md
-      - architecture.md
+      - reference/glossary.md
+      - reference/fusing.md
+      - reference/command-line.md
+      - reference/api.md
+      - reference/storage.md
+      - reference/benchmarks.md
+      - reference/architecture.md
 markdown_extensions:
   - pymdownx.superfences
 plugins:

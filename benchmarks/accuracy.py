@@ -1,4 +1,4 @@
-"""Accuracy when sources are sound, missing or wrong, beside the plain rules. docs/benchmarks.md has the method."""
+"""Accuracy when sources are working, missing or wrong, beside the plain rules."""
 
 import time
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Rerun the benchmarks, and write their tables into docs/benchmarks.md."""
+"""Rerun the benchmarks, and write their tables into docs/reference/benchmarks.md."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "benchmarks.md"
 SECTIONS = [
     "league",
     "prices",

@@ -1,4 +1,4 @@
-"""Pyro's posterior round the fitted trust and tables. docs/uncertainty.md explains its likelihood."""
+"""Pyro's posterior round the fitted trust and tables. docs/guides/uncertainty.md explains its likelihood."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

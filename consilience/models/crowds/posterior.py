@@ -1,4 +1,4 @@
-"""The posterior of the prevalence and the raters' rates, from `RaterModel`. docs/uncertainty.md explains it."""
+"""The posterior of the prevalence and the raters' rates, from `RaterModel`. docs/guides/uncertainty.md explains it."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Each term for one row, written out from docs/mathematics.md."""
+"""Each term for one row, written out from docs/theory/mathematics.md."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,1 +1,1 @@
-"""Models and results as netCDF4 files. docs/storage.md describes the format."""
+"""Models and results as netCDF4 files. docs/reference/storage.md describes the format."""
