@@ -26,8 +26,9 @@ class Ledger:
     notes: list[tuple[Hashable, str, int, int, list[Any]]] = field(default_factory=list)
     #: The positions of rows in which a source's reading was set aside as unlike any in training.
     unfamiliar: list[tuple[Hashable, Integers]] = field(default_factory=list)
-    #: Warnings about the call as a whole, and the ledgers of any rows that were taken out of it.
-    remarks: list[str] = field(default_factory=list)
+    #: Warnings about the call as a whole. A string is issued as a `UserWarning`, and a `Warning` with its own class.
+    remarks: list[str | Warning] = field(default_factory=list)
+    #: The ledgers of any rows that were taken out of the call and handled separately.
     parts: list["Ledger"] = field(default_factory=list)
     #: Whether to give no warning, because a later call on the same rows will.
     quiet: bool = False
@@ -48,7 +49,7 @@ class Ledger:
         for name, problem, count, first, values in sorted(self.notes, key=lambda note: note[3]):
             total, earliest, seen = merged.get((name, problem), (0, first, []))
             merged[name, problem] = total + count, earliest, seen + values
-        texts = []
+        texts: list[str | Warning] = []
         for (name, problem), (count, first, values) in merged.items():
             rows = f"{count} row{'s' * (count != 1)} (first: {self.row(first)})"
             text = problem.format(rows=rows, values=listing(dict.fromkeys(values)))
