@@ -8,7 +8,7 @@ from typing import Final
 import numpy as np
 
 from consilience.core.batch import Batch
-from consilience.core.numerics import MISSING, Array, Floats, Integers
+from consilience.core.numerics import MISSING, Array, Integers
 from consilience.core.readings import Ledger
 from consilience.core.wording import listing, show
 from consilience.models.analysis import diagnosis
@@ -19,14 +19,7 @@ from consilience.models.learning.updating import held_out_reports
 from consilience.models.model import FittedModel
 from consilience.models.shift.adaptation import View, rows_of, unadapted
 from consilience.models.shift.cotraining import representatives
-from consilience.models.shift.detection import (
-    MOST_ROWS,
-    Baseline,
-    Finding,
-    posterior_of,
-    sample,
-    with_mix,
-)
+from consilience.models.shift.detection import MOST_ROWS, Baseline, Finding, posterior_of, sample
 from consilience.models.shift.fading import without_fading
 from consilience.models.trust.reports import Reports
 
@@ -43,6 +36,10 @@ UNLIKE = "These rows are unlike those of training"
 ADVICE = "The answers may be wrong more often than they say. Use the fusion that adapt(X) returns."
 
 
+class ShiftWarning(UserWarning):
+    """A batch differs enough from the training rows that `adapt` would change its answers."""
+
+
 def view_of(model: FittedModel, state: TrainingState, batch: Batch, labels: Integers, most: int = MOST_ROWS) -> View:
     """Have the sources report on a sample of the rows, which includes a sample of those that have a label."""
     labelled = np.flatnonzero(labels >= 0)
@@ -54,7 +51,7 @@ def view_of(model: FittedModel, state: TrainingState, batch: Batch, labels: Inte
 
 def rows_to_label(model: FittedModel, state: TrainingState, batch: Batch, count: int) -> Integers:
     """`Fusion.to_label` describes the answer."""
-    if problem := obstacle(replace(model, declared=None)):
+    if problem := _crowd_obstacle(model):
         raise ValueError(problem)
     most = max(MOST_CANDIDATES, 10 * count)
     view = view_of(*unadapted(model, state), batch, np.full(batch.rows, MISSING), most)
@@ -77,32 +74,22 @@ class Watch:
     def baseline(self) -> Baseline:
         return Baseline.of(self._model, self._state)
 
-    def look(self, batch: Batch, most: int = MOST_ROWS) -> tuple[Reports, Floats, Finding]:
-        """Return the reports on a sample of the rows, their posterior, and how they differ from training."""
-        model, part = self._model, batch.take(sample(batch.rows, most))
-        part.ledger.quiet = batch.ledger.quiet
-        reports = model.reports(part)
-        posterior = posterior_of(model, reports)
-        finding = self.baseline.examine(reports, posterior)
-        if finding.shift == "sources" and not any(source.needs_others for source in model.sources.values()):
-            # A classifier's own training rows only look new because it is too sure of them.
-            view = view_of(model, self._state, _quiet(part), np.full(part.rows, MISSING))
-            return view.reports, view.posterior, self.baseline.examine(view.reports, view.posterior)
-        return reports, posterior, finding
+    def remarks(self, batch: Batch, fewest: int = LONG_BATCH, finding: Finding | None = None) -> list[ShiftWarning]:
+        """Return a warning if the batch has at least `fewest` rows and `adapt` would change its answers.
 
-    def remarks(self, batch: Batch, fewest: int = LONG_BATCH) -> list[str]:
-        """Return a warning if the batch is long, and `adapt` would change its answers."""
+        A caller that has the `finding` of `changes` can pass it, so that the sources need not report again.
+        """
         model, state = self._model, self._state
         if batch.rows < fewest or not state.settings.calibrate or not len(state.rows.labels) or obstacle(model):
             return []
-        _, posterior, finding = self.look(_quiet(batch), WATCHED_ROWS)
-        # `adapt` has already said so of any sources that it found moved and did not learn anew.
-        said = state.adaptation.moved if state.adaptation and not state.adaptation.origin else ()
-        if moved := [name for name in compress(model.sources, finding.moved) if name not in said]:
-            return [f"{UNLIKE}: the reports of {listing(moved)} have moved. {ADVICE}"]
-        now, then = (with_mix(posterior, prior / state.class_shares) for prior in (finding.prior, model.prior))
-        if finding.shift == "classes" and np.mean(now.argmax(axis=1) != then.argmax(axis=1)) > NOTABLE_SHARE:
-            return [f"{UNLIKE}: they have another mix of classes. {ADVICE}"]
+        if finding is None:
+            _, finding = self._examine(_quiet(batch), WATCHED_ROWS)
+        # `adapt` has already warned of any drifted sources that it did not relearn.
+        known = state.adaptation.moved if state.adaptation and not state.adaptation.origin else ()
+        if moved := [name for name in compress(model.sources, finding.moved) if name not in known]:
+            return [ShiftWarning(f"{UNLIKE}: the reports of {listing(moved)} have moved. {ADVICE}")]
+        if finding.shift == "classes" and finding.changed_decisions > NOTABLE_SHARE:
+            return [ShiftWarning(f"{UNLIKE}: they have another mix of classes. {ADVICE}")]
         return []
 
     def changes(self, batch: Batch) -> tuple[dict[str, Array], Finding]:
@@ -110,19 +97,37 @@ class Watch:
         if not batch.rows or not len(self._state.rows.labels):
             raise ValueError("To look for changes, both X and the rows given to fit must hold at least one row.")
         baseline, model = self.baseline, self._model
-        reports, _, finding = self.look(batch, most_kept(len(model.sources), len(model.classes)))
+        reports, finding = self._examine(batch, most_kept(len(model.sources), len(model.classes)))
         old = replace(
             baseline.reports, weights=baseline.weights * (baseline.memberships @ (finding.mix / baseline.mix))
         )
         return diagnosis.changes(without_fading(model.parameters), old, reports) | {"moved": finding.moved}, finding
+
+    def _examine(self, batch: Batch, most: int) -> tuple[Reports, Finding]:
+        """Return the reports on a sample of at `most` so many rows, and how they differ from training."""
+        model, part = self._model, batch.take(sample(batch.rows, most))
+        part.ledger.quiet = batch.ledger.quiet
+        reports = model.reports(part)
+        finding = self.baseline.examine(reports, posterior_of(model, reports))
+        if finding.shift == "sources" and not _crowd_obstacle(model):
+            # A classifier is overconfident on its own training rows, which looks like drift. Held-out reports do not.
+            view = view_of(model, self._state, _quiet(part), np.full(part.rows, MISSING))
+            return view.reports, self.baseline.examine(view.reports, view.posterior)
+        return reports, finding
 
 
 def obstacle(model: FittedModel) -> str | None:
     """Say why a model cannot be adapted, if it cannot."""
     if model.declared is not None:
         return "The class has parents, whose tables settle its prior, so this fusion cannot adapt. Use partial_fit."
-    for name in (name for name, source in model.sources.items() if source.needs_others):
-        return f"Source {show(name)} is a Crowd, whose raters are learned from all their answers at once. Call fit."
+    return _crowd_obstacle(model)
+
+
+def _crowd_obstacle(model: FittedModel) -> str | None:
+    """Say which source cannot give held-out reports on a new batch, if there is one."""
+    for name, source in model.sources.items():
+        if source.needs_others:
+            return f"Source {show(name)} is a Crowd, whose raters are learned from all their answers at once. Call fit."
     return None
 
 

@@ -62,12 +62,17 @@ def balancing_ratios(posterior: Floats, shares: Floats, weights: Floats | None =
 
 
 class Finding(NamedTuple):
-    """The kind of `shift`, the sources that have `moved`, the batch's likeliest `mix`, and the `prior` to suit it."""
+    """How a batch differs from the training rows.
+
+    `moved` marks the sources that have drifted. `mix` is the batch's estimated class distribution, and `prior` is the
+    class prior to use for it. `changed_decisions` is the fraction of rows whose decision that prior would change.
+    """
 
     shift: Shift
     moved: Booleans
     mix: Floats
     prior: Floats
+    changed_decisions: float
 
 
 @dataclass(frozen=True)
@@ -111,22 +116,23 @@ class Baseline:
     def examine(self, reports: Reports, posterior: Floats) -> Finding:
         """Compare a batch with the training rows, given its `posterior_of`."""
         moved, explained = self._moved(reports)
-        posterior = with_mix(posterior, self.calibration)
+        calibrated = with_mix(posterior, self.calibration)
         mix = self.mix
         # Expectation maximisation (Saerens, Latinne and Decaestecker 2002).
         for _ in range(_MIX_ROUNDS):
-            counts = with_mix(posterior, mix / self.mix).sum(axis=0) + MIX_PRIOR_ROWS * self.mix
+            counts = with_mix(calibrated, mix / self.mix).sum(axis=0) + MIX_PRIOR_ROWS * self.mix
             mix = counts / counts.sum()
         # The likelihood ratio is deflated because the training rows' own mix and calibration are estimates too.
-        evidence = 2 * np.log(posterior @ (mix / self.mix)).sum() / (1 + len(posterior) / len(self.weights))
+        evidence = 2 * np.log(calibrated @ (mix / self.mix)).sum() / (1 + len(posterior) / len(self.weights))
         is_new_mix = evidence > chdtri(max(len(mix) - 1, 1), RARE_SHARE)
         # Sources that have moved can feign a new mix, so it is then believed only as far as it explains their reports.
         believed = (explained**2 if moved.any() else 1) * is_new_mix
         estimate = self.model.trust.class_shares * self.calibration * mix / self.mix
         prior = estimate**believed * self.model.prior ** (1 - believed)
-        return Finding(
-            "sources" if moved.any() else "classes" if is_new_mix else "none", moved, mix, prior / prior.sum()
-        )
+        prior /= prior.sum()
+        new, old = ((posterior * (p / self.model.trust.class_shares)).argmax(axis=1) for p in (prior, self.model.prior))
+        shift: Shift = "sources" if moved.any() else "classes" if is_new_mix else "none"
+        return Finding(shift, moved, mix, prior, np.count_nonzero(new != old) / max(len(new), 1))
 
     def _moved(self, reports: Reports) -> tuple[Booleans, float]:
         """Mark the sources that have moved, and return the share of all movement that a new mix explains."""
