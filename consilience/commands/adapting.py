@@ -11,23 +11,23 @@ import pandas as pd
 import consilience as cs
 from consilience.commands.options import Adapting
 from consilience.commands.over_time import as_one
+from consilience.commands.rewording import reworded
 from consilience.core.files import protect
 from consilience.core.numerics import Integers
-from consilience.core.wording import counted, listing
+from consilience.core.wording import counted
 from consilience.models.fusion import Fusion
-from consilience.tables.cells import Column
 from consilience.tables.headers import require
-from consilience.tables.labels import read_labels
 from consilience.tables.layouts import Request
 from consilience.tables.spelling import name_key
-from consilience.tables.streaming import NewRows, read_new
+from consilience.tables.streaming import NewRows, read_new, read_new_labels
 
 
 def require_consistent_options(options: Adapting, inputs: Sequence[Path], output: Path | None) -> None:
-    for name, given in (("--target", options.target), ("--save", options.save)):
-        if given and not options.adapt:
-            raise ValueError(f"In predict, {name} goes with --adapt. Give that too, or leave {name} out.")
+    if options.target and not (options.adapt or options.to_label):
+        raise ValueError("In predict, --target goes with --adapt or --to-label. Add one, or leave --target out.")
     if options.save:
+        if not options.adapt:
+            raise ValueError("In predict, --save goes with --adapt. Add that, or leave --save out.")
         protect(inputs, options.save)
         if output and output.resolve() == options.save.resolve():
             raise ValueError(f"--save and --output are both {output}. Give each a file of its own.")
@@ -47,31 +47,26 @@ def adapted_to_table(
     labels = None
     if options.target and rows.carried is not None:
         header = require(rows.carried, options.target, str(request.paths[0]))
-        labels = _labels(fusion, Column(rows.carried[header]), request)
+        labels = read_new_labels(rows.carried[header], request, fusion)
         rows = replace(rows, carried=rows.carried.drop(columns=header)) if is_added else rows
     # The answers will warn of the readings themselves.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         if options.to_label:
-            rows = replace(rows, to_label=_ranks(fusion, rows, labels, options.to_label))
+            ranks = _ranks(fusion, rows, labels, options.to_label)
+            rows = replace(rows, to_label=ranks)
+            request.journal.remark(
+                f"The column to_label numbers {counted(np.count_nonzero(ranks), 'row')} to label. Put the true classes "
+                "in a column of the input table, and run predict again with --adapt --target COLUMN."
+            )
         if options.adapt:
             fusion = fusion.adapt(rows.X, labels)
     if options.adapt:
         given = "" if labels is None else f"Read {counted(labels.count(), 'label')}. "
-        request.journal.remark(given + fusion.adaptation_.replace("to_label picks", "--to-label N marks"))
+        request.journal.remark(given + reworded(fusion.adaptation_))
     if options.save:
         cs.save(fusion, options.save)
         request.journal.remark(f"Saved the adapted model as {options.save}.")
     return fusion, iter([rows])
-
-
-def _labels(fusion: Fusion, column: Column, request: Request) -> pd.Series:
-    cells, hierarchy = request.cells(request.dialect), fusion.model_.hierarchy
-    names = [*fusion.classes_.tolist(), *(hierarchy.coarse_names if hierarchy else ())]
-    known = {cells.key(name): name for name in names}
-    unknown = column.texts.map(cells.key).isin(cells.vocabulary(column) - known.keys()).to_numpy(bool)
-    cells.refuse(column, unknown, f"which is none of the model's classes, {listing(fusion.classes_)}")
-    cells.journal.stop_at_problems(cells.source)
-    return read_labels(column, cells, known)
 
 
 def _ranks(fusion: Fusion, rows: NewRows, labels: pd.Series | None, count: int) -> Integers:

@@ -13,21 +13,20 @@ if TYPE_CHECKING:
     from consilience.detectors.reader import Findings, ImageReader
 
 
-class ImageOptions(Images):
-    """The options, with what follows from them. That is kept from `options`, which must load at once for --help."""
+def chosen_reader(images: Images) -> "ImageReader":
+    """Return the built-in reader that --read names, or the user's own from a Python file."""
+    from consilience.detectors import DocumentReader, ImageReader, LeafReader, PlantReader
 
-    def reader(self) -> "ImageReader":
-        from consilience.detectors import DocumentReader, ImageReader, LeafReader, PlantReader
+    built_in: dict[str, Any] = {"documents": DocumentReader, "leaves": LeafReader, "plants": PlantReader}
+    known = built_in.get(str(images.read).lower())
+    noun = "'documents', 'leaves', 'plants' or an image reader"
+    reader = known() if known else declared(str(images.read), "--read", ImageReader, noun)
+    return reader.set_params(models=images.models) if images.models and "models" in reader.get_params() else reader
 
-        built_in: dict[str, Any] = {"documents": DocumentReader, "leaves": LeafReader, "plants": PlantReader}
-        known = built_in.get(str(self.read).lower())
-        noun = "'documents', 'leaves', 'plants' or an image reader"
-        reader = known() if known else declared(str(self.read), "--read", ImageReader, noun)
-        return reader.set_params(models=self.models) if self.models and "models" in reader.get_params() else reader
 
-    def require_none(self) -> None:
-        if self.models or self.pictures:
-            raise ValueError("--models and --pictures go with images. Add --read documents, leaves or plants.")
+def refuse_image_options(images: Images) -> None:
+    if images.models or images.pictures:
+        raise ValueError("--models and --pictures go with images. Add --read documents, leaves or plants.")
 
 
 def read_images(reader: "ImageReader", files: pd.DataFrame, sketches: Sketches | None, console: Console) -> "Findings":

@@ -15,7 +15,7 @@ from consilience.commands import numbers
 from consilience.commands.adapting import adapted_to_table, require_consistent_options
 from consilience.commands.deciding import policy_of
 from consilience.commands.declarations import request_of
-from consilience.commands.images import ImageOptions, read_images
+from consilience.commands.images import chosen_reader, read_images, refuse_image_options
 from consilience.commands.options import Adapting, Answering, Images, Reading, split
 from consilience.commands.over_time import answered
 from consilience.commands.pictures import Sketches, drawing
@@ -28,7 +28,7 @@ from consilience.models.data.inputs import of_sources
 from consilience.models.data.provenance import require_same_reader
 from consilience.models.fusion import Fusion
 from consilience.models.number import NumberFusion
-from consilience.models.shift.batches import ADVICE, UNLIKE
+from consilience.models.shift.batches import ADVICE
 from consilience.tables.answers import NO_READING, Policy, answers
 from consilience.tables.layouts import Request
 from consilience.tables.streaming import NewRows, read_new
@@ -41,12 +41,12 @@ def predict(
     model: Path,
     trusted: Sequence[str],
     reading: Reading,
-    given: Images,
+    images: Images,
     answering: Answering,
     adapting: Adapting,
     screen: Terminal,
 ) -> None:
-    request, images = request_of(reading), ImageOptions(**asdict(given))
+    request = request_of(reading)
     check_output(answering.output, [model, *request.paths])
     require_consistent_options(adapting, [model, *request.paths], answering.output)
     fusion = load_trusting(model, trusted)
@@ -54,7 +54,7 @@ def predict(
         raise ValueError(f"{model} holds a {type(fusion).__name__}, but predict needs a model that fit made.")
     with drawing(images.pictures, screen.progress) as sketches:
         if isinstance(fusion, NumberFusion):
-            numbers.require_suitable(request, answering, given, **asdict(adapting))
+            numbers.require_suitable(request, answering, images, **asdict(adapting))
             parts = of_table(fusion, request, answering, screen)
         elif images.read or "name" in (fusion.reader_ or ()):
             if answering.carry or request.sequence or request.time:
@@ -63,7 +63,7 @@ def predict(
                 raise ValueError("--adapt and --to-label go with a table of readings. For images, use Python.")
             parts = _of_images(fusion, request, images, policy_of(answering, fusion), screen.progress, sketches)
         else:
-            images.require_none()
+            refuse_image_options(images)
             parts = of_table(fusion, request, answering, screen, adapting, watch=not adapting.adapt)
         summary = deliver(parts, answering.output)
         screen.say(*request.journal.lines(), *summary, aside=True)
@@ -122,34 +122,36 @@ def of_table(
 
 
 def _watched(fusion: Fusion, runs: Iterator[NewRows]) -> Iterator[NewRows]:
-    """Pass the runs on, and check the first once it has been answered. Over time, the answers name failures anyway."""
+    """Yield the chunks, and check the first for shift. Recordings are not checked: their answers name failures."""
     for number, rows in enumerate(runs):
         yield rows
-        if number or rows.timing is not None or len(fusion.sources_) < 2:
-            continue
-        # Whatever is wrong with the readings themselves has just been said.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            batch = fusion.model_.read(rows.X)
-            if batch.rows < TELLING_ROWS:
-                continue
-            changes, _ = fusion._watch.changes(batch)
-            remarks = fusion._watch.remarks(batch, TELLING_ROWS)
-        if changes["failing"].any():
-            failing = listing(compress(fusion.sources_, changes["failing"]))
-            remarks = [f"The sources disagree more than in training, above all {failing}. {ADVICE}"]
-        for remark in remarks:
-            warnings.warn(remark.replace(UNLIKE, "The table is unlike that of training"), stacklevel=1)
+        if number == 0 and rows.timing is None and len(fusion.sources_) > 1:
+            for text in _shift_warnings(fusion, rows):
+                warnings.warn(text, stacklevel=1)
+
+
+def _shift_warnings(fusion: Fusion, rows: NewRows) -> list[str]:
+    """Describe how some rows differ from the training rows, if they do."""
+    # Answering these rows has already warned of any bad readings.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        batch = fusion.model_.read(rows.X)
+        if batch.rows < TELLING_ROWS:
+            return []
+        changes, finding = fusion._watch.changes(batch)
+    if failing := list(compress(fusion.sources_, changes["failing"])):
+        return [f"The sources disagree more than in training, above all {listing(failing)}. {ADVICE}"]
+    return list(map(str, fusion._watch.remarks(batch, TELLING_ROWS, finding)))
 
 
 def _of_images(
-    fusion: Fusion, request: Request, images: ImageOptions, policy: Policy, progress: Console, sketches: Sketches | None
+    fusion: Fusion, request: Request, images: Images, policy: Policy, progress: Console, sketches: Sketches | None
 ) -> Iterator[xr.Dataset]:
     from consilience.detectors import LeafReader, PlantReader, reader_of
     from consilience.tables.manifests import read_manifest
 
     if not fusion.reader_:
         raise ValueError("This model was fitted on a table, so it cannot read images. Leave out --read.")
-    reader = images.reader() if images.read else None
+    reader = chosen_reader(images) if images.read else None
     # Only a reader from a file has settings of its own. The built-in names take theirs from the model.
     if reader is None or (":" not in str(images.read) and type(reader).__name__ == fusion.reader_.get("name")):
         reader = reader_of(fusion, models=images.models)

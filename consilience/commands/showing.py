@@ -84,6 +84,8 @@ def description(fusion: Fusion | NumberFusion, *, raters: bool = False) -> list[
     summary = fusion.summary().to_dataframe().reset_index()
     raters = raters or summary["accuracy"].isna().all() or (summary["kind"] == "Crowd").any()
     rated = [part if isinstance(part, str) else _table(part) for part in (rater_tables(fusion) if raters else [])]
+    # Without labels, or after adapting, some columns are empty.
+    summary = summary.dropna(axis=1, how="all")
     return [*parts, "", _table(summary), "", *_meanings(summary), "", *rated]
 
 

@@ -12,32 +12,16 @@ from typing import Any, Literal
 import typer
 from rich.console import Console
 
+from consilience.commands.rewording import reworded
+
 TRACEBACK_VARIABLE = "CONSILIENCE_TRACEBACK"
 _USERS_ERRORS = MemoryError, ModuleNotFoundError, OSError, ValueError
 _QUOTED = r"""(?<!\w)'[^']*'|"[^"]*\""""
 _ROWS = re.compile(r"(\d[\d,]*) rows?(?= \(first)")
-# The library speaks of Python's arguments, for which the command line has options.
-_OUR_WORDS = {
-    r"The fusion requires y to be passed, but the target y is None": "There is no --target,",
-    r"Use the fusion that adapt\(X\) returns": "Give --adapt to suit the model to these rows",
-    r"Argument 'y'": "The target",
-    r"Argument 'groups'": "The column of --group",
-    r"Argument 'sample_weight'": "The column of --weight",
-    r"\bclasses=(?:\[[^\]]*\]|\.\.\.)?": "--classes",
-    r"make it a missing value": "list it with --missing",
-    r"Scores\(positive=\.\.\.\)": "--kind NAME=scores:CLASS",
-    r"Scores\(kind='logit'\)": "--kind NAME=logits",
-    r"\b(Category|Measurement|Features|Scores)\((?:classifier)?\)": r"--kind NAME=\1",
-}
 # Of warnings that differ only in their source, this many are printed whole, and of so many more, the source.
 _MOST_ALIKE, _MOST_NAMED = 2, 20
-
-
-def _in_our_words(message: Any) -> str:
-    text = " ".join(str(message).split())
-    for theirs, ours in _OUR_WORDS.items():
-        text = re.sub(theirs, ours, text)
-    return text
+# A file or pipe has no width, so the names in a printed table need not be broken across lines there.
+_FILE_WIDTH = 1000
 
 
 def _topic_of(text: str) -> str:
@@ -52,6 +36,8 @@ class Terminal:
     def __init__(self) -> None:
         plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
         self.out, self.progress = Console(**plain), Console(stderr=True, **plain)
+        if not self.out.is_terminal:
+            self.out.width = _FILE_WIDTH
         #: The rows that like warnings count add up over the runs of one long file, and mean nothing over folds.
         self.warned_rows: Literal["first", "added", "omitted"] = "first"
         self._said: list[tuple[Console, Any]] = []
@@ -68,7 +54,7 @@ class Terminal:
             yield status.update if self.progress.is_terminal else self.progress.print
 
     def warn(self, message: Any, *_: Any, **__: Any) -> None:
-        text = _in_our_words(message)
+        text = reworded(message)
         if self.warned_rows == "omitted":
             text = re.sub(rf"{_ROWS.pattern} \(first: [^)]*\)", "some held-out rows", text)
         topic, subject = _topic_of(text), next(iter(re.findall(_QUOTED, text)), "")
@@ -96,14 +82,16 @@ class Terminal:
 @contextmanager
 def terminal() -> Iterator[Terminal]:
     """Run a command. An error that the user can mend is told apart from one of ours."""
+    from consilience.models.shift.batches import ShiftWarning
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class may have a name that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     own = Terminal()
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
-        # `predict` makes this check once for a whole table, and folds or spoilt rows are unlike training on purpose.
-        warnings.filterwarnings("ignore", "These rows are unlike those of training")
+        # `predict` checks the table for shift itself, and the corrupted rows of an evaluation are shifted on purpose.
+        warnings.simplefilter("ignore", ShiftWarning)
         warnings.showwarning = own.warn
         try:
             yield own
@@ -112,7 +100,7 @@ def terminal() -> Iterator[Terminal]:
         except Exception as error:
             if os.environ.get(TRACEBACK_VARIABLE):
                 raise
-            text = _in_our_words(error)
+            text = reworded(error)
             if not isinstance(error, _USERS_ERRORS):
                 text = (
                     f"consilience itself failed ({type(error).__name__}: {text}). That is a bug, and no fault of your "

@@ -1,6 +1,6 @@
 """The command `fit`, and the reading of a training table, which `fuse` and `evaluate` share."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from sklearn.base import clone
 import consilience as cs
 from consilience.commands import numbers
 from consilience.commands.declarations import declared, file_of, request_of, source_kinds
-from consilience.commands.images import ImageOptions, read_images
+from consilience.commands.images import chosen_reader, read_images, refuse_image_options
 from consilience.commands.options import Images, Learning, Reading, split
 from consilience.commands.pictures import Sketches, drawing
 from consilience.commands.showing import description
@@ -33,12 +33,8 @@ def fit(reading: Reading, plan: Learning, images: Images, output: Path, screen: 
         table, fusion = read(request, plan, images, [output], screen.progress, sketches)
         cs.save(fitted(fusion, table, screen.progress), output)
         screen.say(*account_of(table, request), *description(fusion))
-        hint = (
-            ""
-            if images.read or isinstance(fusion, NumberFusion)
-            else " To read a source as another kind, use --kind NAME=KIND."
-        )
-        screen.say(f"Saved {output}.{hint}")
+        has_kinds = isinstance(fusion, Fusion) and not images.read
+        screen.say(f"Saved {output}." + has_kinds * " To read a source as another kind, use --kind NAME=KIND.")
 
 
 def fitted(fusion: Fusion | NumberFusion, table: TrainingTable, progress: Console) -> Fusion | NumberFusion:
@@ -69,21 +65,20 @@ def chosen_fusion(plan: Learning) -> Fusion | NumberFusion:
 def read(
     request: Request,
     plan: Learning,
-    given: Images,
+    images: Images,
     outputs: list[Path],
     progress: Console,
     sketches: Sketches | None = None,
 ) -> tuple[TrainingTable, Fusion | NumberFusion]:
     """Read the training rows, and settle each source's kind: from --kind, the declared fusion, or its values."""
-    fusion, images = chosen_fusion(plan), ImageOptions(**asdict(given))
+    fusion = chosen_fusion(plan)
     kinds = source_kinds(plan.kind or (), request.ignore)
+    scripts = map(file_of, filter(None, [plan.model, images.read]))
+    inputs = [*request.paths, *filter(None, [plan.hierarchy]), *scripts]
     for output in outputs:
-        protect(
-            [*request.paths, *filter(None, [plan.hierarchy]), *map(file_of, filter(None, [plan.model, images.read]))],
-            output,
-        )
+        protect(inputs, output)
     if isinstance(fusion, NumberFusion):
-        numbers.require_suitable(request, plan, given)
+        numbers.require_suitable(request, plan, images)
         with progress.status("Reading"):
             table = read_training(request, Roles(plan.target, plan.group, plan.weight, numeric=True))
         return (table if table.y is None or table.y.count() else replace(table, y=None)), fusion
@@ -98,7 +93,7 @@ def read(
         known = dict(fusion.sources or preset.sources or {})
         require_known([*kinds, *known], preset.sources or (), noun="source", where="The declaration")
         return replace(table, X=of_sources(table.X, known)), fusion.set_params(sources=known | kinds)
-    images.require_none()
+    refuse_image_options(images)
     if plan.preset:
         raise ValueError("--preset goes with images. Add --read documents or --read leaves.")
     if (request.sequence or request.time) and not isinstance(fusion, cs.BayesFusion):
@@ -132,7 +127,7 @@ def read(
 def _from_images(
     request: Request,
     plan: Learning,
-    images: ImageOptions,
+    images: Images,
     outputs: list[Path],
     progress: Console,
     sketches: Sketches | None,
@@ -141,7 +136,7 @@ def _from_images(
     from consilience import presets
     from consilience.tables.manifests import read_manifest
 
-    reader: Any = images.reader()
+    reader: Any = chosen_reader(images)
     of_plants = str(images.read).lower() in ("leaves", "plants")
     parts = ("leaf", "bark") if of_plants else reader.parts
     manifest = read_manifest(request, parts, plan.target, plan.group, training=True, any_parts=of_plants)

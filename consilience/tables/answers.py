@@ -1,6 +1,5 @@
 """From a fusion's result to what the user acts on: a decision for each row, or the reason why there is none."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -53,9 +52,11 @@ def answers(
 
     Where `decided` is false, `problem` says why, and `decision` is empty text or a number below every class.
     """
-    X = fusion.model_.classified(rows.X) if policy.votes or policy.top or policy.coverage else rows.X
+    # Given a batch, `infer` does not check for shift, which `predict` does only once for a whole table.
+    read = fusion.model_.classified if policy.votes or policy.top or policy.coverage else fusion.model_.read
+    batch = read(rows.X)
     # Over time it takes the readings themselves to tell whether a source is frozen.
-    result = fusion.infer(X) if over_time is None else over_time(rows.X)
+    result = fusion.infer(batch) if over_time is None else over_time(rows.X)
     probability, classes = result["probability"].to_numpy(), fusion.classes_
     heard = result["present"].to_numpy().any(axis=1)
     best = pd.Index(classes).get_indexer(result["decision"].to_numpy())
@@ -79,13 +80,12 @@ def answers(
     if "health" not in result:
         # A suspect is an alarm, so a source that is often alone against the others is never one. It is listed here.
         result["disagreeing"] = ("sample", "source"), doubt(result["fault"].to_numpy(), fusion.model_.trust) > _HALFWAY
-    with warnings.catch_warnings():
-        # `infer` has warned of these readings.
-        warnings.filterwarnings("ignore", "Source ")
-        tied = "belief" in result and _has_ties(probability[heard], policy.top or 0)
-        own = fusion.source_probabilities(X).to_numpy() if policy.votes or tied else None
-        if policy.coverage is not None:
-            result["in_set"] = fusion.predict_set(X, policy.coverage, by_class=policy.by_class).variable
+    # `infer` has already warned of any bad readings.
+    batch.ledger.quiet = True
+    tied = "belief" in result and _has_ties(probability[heard], policy.top or 0)
+    own = fusion.source_probabilities(batch).to_numpy() if policy.votes or tied else None
+    if policy.coverage is not None:
+        result["in_set"] = fusion.predict_set(batch, policy.coverage, by_class=policy.by_class).variable
     if own is not None and policy.votes:
         result["vote"] = ("sample", "source"), np.where(np.isnan(own[..., 0]), "", classes.astype(str)[own.argmax(2)])
         result["vote_probability"] = ("sample", "source"), own.max(axis=2)

@@ -187,7 +187,7 @@ class Cells:
             unstated = words & column.matches(_UNSTATED_LIMIT)
             self.refuse(column, unstated, "a result beyond a limit. Write the limit as a number, as in <0.5")
             self.refuse(column, words & ~unstated, _NOT_A_NUMBER)
-        self._count_gaps(column, gaps)
+        self.count_as_missing(column, gaps)
         marks = self._marks[column.name] or set().union(*self._marks.values())
         mark = self.dialect.decimal or (min(marks) if len(marks) == 1 else None)
         if mark is None:
@@ -218,7 +218,7 @@ class Cells:
                 if cased_key_of(texts[at]) != cased_key_of(spelt):
                     change = f"{show(tidy(texts[at]))} as {show(spelt)}"
                     self.journal.changed("Read in another spelling", change, column.name, column.counts[at])
-        self._count_gaps(column, pd.isna(values))
+        self.count_as_missing(column, pd.isna(values))
         return values[column.codes]
 
     def ask_about_case(self, column: Column) -> None:
@@ -248,7 +248,7 @@ class Cells:
             others = f" (and {more:,} more)" if more else ""
             self.journal.problem(f"column {column.name!r} has {where}{others}, {reason}.")
 
-    def _count_gaps(self, column: Column, gaps: Booleans) -> None:
+    def count_as_missing(self, column: Column, gaps: Booleans) -> None:
         for at in np.flatnonzero(gaps):
             if text := tidy(column.texts[at]):
                 self.journal.changed("Read as missing", show(text), column.name, column.counts[at])

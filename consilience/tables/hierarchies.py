@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from consilience.models.data.hierarchy import Hierarchy
 from consilience.tables.cells import Cells, Column, Dialect
 from consilience.tables.formats import read_whole
 from consilience.tables.journal import Journal
@@ -39,10 +40,10 @@ def with_hierarchy(table: TrainingTable, hierarchy: pd.DataFrame) -> tuple[Train
 
     Return the names of such columns too. They fill in for any row that has no finer label.
     """
-    levels = sorted(hierarchy, key=lambda level: -hierarchy[level].nunique())
-    columns = [
-        name for level in levels for name in table.X if name_key(name) == name_key(level) and name not in table.kinds
-    ]
+    coarser = parsed.levels if (parsed := Hierarchy.of(hierarchy)) else ()
+    finest_first = [*hierarchy.columns.drop(list(coarser)), *reversed(coarser)]
+    undeclared = [name for name in table.X if name not in table.kinds]
+    columns = [name for level in finest_first for name in undeclared if name_key(name) == name_key(level)]
     y = table.y
     for name in columns:
         y = table.X[name].astype(object) if y is None else y.where(y.notna(), table.X[name])

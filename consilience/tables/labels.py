@@ -13,13 +13,23 @@ from consilience.core.wording import listing, show
 from consilience.models.sources.problem import MAX_CLASSES
 from consilience.tables.cells import Cells, Column
 from consilience.tables.columns import ENOUGH_TO_TELL
-from consilience.tables.spelling import GAPS, MINUS_SIGNS, WORDS_FOR_NONE, WORDS_FOR_UNKNOWN, gaps_with_meaning, is_slip
+from consilience.tables.spelling import (
+    GAPS,
+    MINUS_SIGNS,
+    WORDS_FOR_NONE,
+    WORDS_FOR_UNKNOWN,
+    gaps_with_meaning,
+    is_slip,
+    key_of,
+)
 
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}")
 # A word may be a slip for one that is this many times as common, if it comes no more often than this.
 _TIMES_COMMONER, _MOST_SLIPS = 5, 3
 # In a short table, more different numbers than this are many if most of them come only once.
 _MANY_AMONG_FEW_ROWS = 6
+_OUTAGES = "unavailable", "unknown"
+_UNLISTED = "which is not among --classes or --hierarchy. Correct it, or list it there or with --missing"
 
 
 def spelt_classes(names: Sequence[str], cells: Cells) -> dict[str, Any]:
@@ -30,17 +40,26 @@ def spelt_classes(names: Sequence[str], cells: Cells) -> dict[str, Any]:
     return {key: int(key) for key in classes} if all(map(_WHOLE.fullmatch, classes)) else classes
 
 
-def read_labels(column: Column, cells: Cells, listed: dict[str, Any] | None = None) -> pd.Series:
-    """Return each row's class, or None. The classes may be `listed`, by their keys."""
+def without_outages(column: Column, cells: Cells, listed: Collection[str]) -> Column:
+    """Blank the states that a logger writes while a device is offline, unless the user has made them classes."""
     words = cells.vocabulary(column)
-    if listed:
-        unlisted = column.texts.map(cells.key).isin(words - listed.keys()).to_numpy(bool)
-        cells.refuse(
-            column,
-            unlisted,
-            "which is not among --classes or --hierarchy. Correct it, or list it there or with --missing",
-        )
-        return pd.Series(cells.words(column, dict(listed), listed), column.cells.index, object)
+    # "unavailable" is a real state beside "available".
+    outages = {w for w in _OUTAGES if w not in {*listed, *cells.kept} and w.removeprefix("un") not in words}
+    is_outage = column.texts.map(key_of).isin(outages).to_numpy(bool)
+    cells.count_as_missing(column, is_outage)
+    return Column(column.cells.mask(is_outage[column.codes])) if is_outage.any() else column
+
+
+def read_listed_labels(column: Column, cells: Cells, listed: dict[str, Any], complaint: str = _UNLISTED) -> pd.Series:
+    """Return each row's class among those `listed` by key, or None. Any other word is a problem."""
+    unlisted = cells.vocabulary(column) - listed.keys()
+    cells.refuse(column, column.texts.map(cells.key).isin(unlisted).to_numpy(bool), complaint)
+    return pd.Series(cells.words(column, dict(listed), listed), column.cells.index, object)
+
+
+def read_labels(column: Column, cells: Cells) -> pd.Series:
+    """Return each row's class, or None. The classes are whatever the column holds."""
+    words = cells.vocabulary(column)
     cells.ask_about_case(column)
     numbers = {word: int(word) for word in words if _WHOLE.fullmatch(word)}
     if len(numbers) == len(words) > 1 and not cells.kept & set(column.texts.str.lower()):

@@ -47,8 +47,8 @@ class Request:
     transposed: bool = False
     held: dict[str, pd.Series] = field(default_factory=dict)
 
-    def cells(self, dialect: Dialect) -> Cells:
-        return Cells(str(self.paths[0]) if len(self.paths) == 1 else "The joined table", dialect, self.journal)
+    def cells(self) -> Cells:
+        return Cells(str(self.paths[0]) if len(self.paths) == 1 else "The joined table", self.dialect, self.journal)
 
 
 class _File(NamedTuple):
@@ -127,7 +127,7 @@ def _with_key(frame: pd.DataFrame, name: str | None) -> pd.DataFrame:
 
 def _transposed(frame: pd.DataFrame, request: Request, path: Path) -> pd.DataFrame:
     """Turn a table with a row for each rater, whose items are the columns that hold answers as most do."""
-    cells, ignored = request.cells(request.dialect).aside(), ignored_headers(frame, request.ignore)
+    cells, ignored = request.cells().aside(), ignored_headers(frame, request.ignore)
     key = require(frame, request.identifier or next(filter(is_id_name, frame), frame.columns[0]), path)
     columns = [Column(frame[h]) for h in frame if h != key and h not in ignored]
     numeric = {own.name: cells.is_numeric(own) for own in columns if not role_of(own, cells)}
@@ -154,7 +154,7 @@ def _long_columns(
     if request.time or request.sequence or (identifier and frame[identifier].is_unique):
         return []
     labels = as_text(frame[truth]).replace("", None) if truth else None
-    found, is_plain = long_tables.by_shape(rest, labels, request.cells(request.dialect))
+    found, is_plain = long_tables.by_shape(rest, labels, request.cells())
     if len(found) == 2 and len(request.paths) == 1:
         frame.attrs["key"] = found
     elif len(found) == 3 and not is_plain:

@@ -51,7 +51,7 @@ def read_manifest(
             raise ValueError("--group and --id name columns, so they need a manifest and not a folder of images.")
         return _from_files(request, parts, training)
     named = {key_of(name) for name in (*parts, "file", target, request.identifier) if name}
-    frame, cells = read_whole(first, named.__contains__, request.dialect), request.cells(request.dialect)
+    frame, cells = read_whole(first, named.__contains__, request.dialect), request.cells()
     if not len(frame):
         raise ValueError(f"{first} has a header, but no rows.")
     if training and target is None:
@@ -124,7 +124,7 @@ def _from_files(request: Request, parts: Sequence[str], training: bool) -> Manif
     if not training:
         return Manifest(files, ids)
     folders = pd.DataFrame({"folder": labels}, index)
-    return Manifest(files, ids, read_target(folders, "folder", request.cells(request.dialect)))
+    return Manifest(files, ids, read_target(folders, "folder", request.cells()))
 
 
 def _images_in(folder: Path) -> list[Path]:

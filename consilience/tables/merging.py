@@ -27,7 +27,7 @@ def merged(
     The `keys` are the time and perhaps the recording. Each log has those columns, and then its own. The rows are those
     of the log with the `target`, unless that records only changes, and otherwise one for each moment of any log.
     """
-    stamps = Stamps(cells := request.cells(request.dialect), request.dates)
+    stamps = Stamps(cells := request.cells(), request.dates)
     written = pd.concat({name: log[keys].apply(as_text) for name, log in logs.items()})
     recording = pd.factorize(written[keys[1]].map(key_of))[0] if len(keys) > 1 else 0
     every = pd.DataFrame({"recording": recording, "at": stamps.seconds(Column(written[keys[0]]), ".")}, written.index)

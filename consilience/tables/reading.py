@@ -62,10 +62,6 @@ class Roles:
     only_declared: bool = False
     numeric: bool | None = None
 
-    def columns(self) -> dict[str, str | None]:
-        """The columns that go with the sources, by their role."""
-        return {"target": self.target, "group": self.group, "weight": self.weight}
-
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingTable:
@@ -86,9 +82,7 @@ class TrainingTable:
 
 
 def read_training(request: Request, roles: Roles) -> TrainingTable:
-    if roles.numeric and (roles.classes or (roles.kinds and not roles.only_declared)):
-        raise ValueError("--engine number reads every source as a number. Leave out --classes, --hierarchy and --kind.")
-    cells = request.cells(request.dialect)
+    cells = request.cells()
     is_crowd = None if roles.numeric else partial(crowds.are_votes, declared=roles.kinds, cells=cells)
     request = replace(request, crowds={}, is_crowd=is_crowd)
     (frame,) = read_rows(request, lambda key: bool(declared_layout([key], roles.kinds)), roles.target)
@@ -123,9 +117,12 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
         raise ValueError(f"{cells.source} has no column that could be a source, among {listing(frame.columns)}.")
     target, y = columns.get(named.get("target", "")), None
     if target and not roles.numeric:
+        if "lifetimes" in frame.attrs:
+            # The table was merged from logs.
+            target = labels.without_outages(target, cells, listed)
         if not listed:
             labels.require_classes(target, cells, may_be_codes=roles.numeric is False)
-        y = labels.read_labels(target, cells, listed)
+        y = labels.read_listed_labels(target, cells, listed) if listed else labels.read_labels(target, cells)
     classes = listed or {cells.key(label): label for label in (() if y is None else y.dropna().unique())}
     undeclared = {header: columns[header] for header in used if header not in headers_of(declared)}
     whole_names = used if roles.numeric else frame.attrs.get("whole_names", ())
@@ -190,7 +187,8 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
 def _named_columns(frame: pd.DataFrame, request: Request, roles: Roles, cells: Cells) -> dict[str, str]:
     """Return the header of each role that has a column."""
     joined = "whole_names" in frame.attrs
-    names = roles.columns() | {"sequence": request.sequence, "time": request.time}
+    names = {"target": roles.target, "group": roles.group, "weight": roles.weight}
+    names |= {"sequence": request.sequence, "time": request.time}
     names |= {"id": frame.attrs["id"] if joined else request.identifier or frame.attrs.get("id")}
     if absent := [name for name in names.values() if name and not find(frame, name)]:
         raise ValueError(

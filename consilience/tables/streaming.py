@@ -15,8 +15,9 @@ from consilience.core.wording import listing, require_known
 from consilience.models.crowds.roster import crowd_names
 from consilience.tables import crowds, strays, values
 from consilience.tables.cells import Cells, Column
-from consilience.tables.columns import Layout, declared_layout, headers_of, ignored_headers
+from consilience.tables.columns import Columns, Layout, declared_layout, headers_of, ignored_headers
 from consilience.tables.headers import find, is_id_name, require
+from consilience.tables.labels import read_listed_labels
 from consilience.tables.layouts import Request, read_rows
 from consilience.tables.spelling import (
     MINUS_SIGNS,
@@ -30,6 +31,8 @@ from consilience.tables.timing import Timing, TimingReader
 
 if TYPE_CHECKING:
     from consilience.models.fusion import Fusion
+
+Sources = Mapping[str, "cs.Source"]
 
 
 @dataclass(frozen=True)
@@ -46,38 +49,34 @@ class NewRows:
 
 def read_new(request: Request, fusion: "Fusion | cs.NumberFusion", carry: Sequence[str] = ()) -> Iterator[NewRows]:
     """Yield each run of rows, spelt as the `fusion` knows them."""
-    notes = getattr(fusion, "table_", {})
-    missing, case = (*request.dialect.missing, *notes.get("missing", ())), request.dialect.case or notes.get("case")
-    request = replace(request, dialect=replace(request.dialect, missing=missing, case=case))
-    if crowd_names(_sources(fusion)):
+    notes, sources = getattr(fusion, "table_", {}), _sources(fusion)
+    request = _as_in_training(request, fusion)
+    if crowd_names(sources):
         request = replace(request, crowds={}, is_crowd=lambda *_: True)
-    cells, layout = request.cells(request.dialect), Layout()
-    classes = {cells.key(label): label for label in _labels(fusion)}
+    cells, layout = request.cells(), Layout()
+    classes = _classes_by_key(fusion, cells)
 
     def is_source(key: str) -> bool:
-        return bool(declared_layout([key], _sources(fusion)))
+        return bool(declared_layout([key], sources))
 
     for frame in read_rows(request, is_source, notes.get("target"), notes):
         if not layout:
             clock = TimingReader.of(frame, request, cells, notes)
-            identifier, layout, carried = _arrangement(
-                frame, request, fusion, carry, cells, clock.headers if clock else []
-            )
+            timed = clock.headers if clock else []
+            identifier, layout, carried = _arrangement(frame, request, sources, notes, carry, timed)
         columns = {header: Column(frame[header]) for header in frame}
-        long = crowds.renamed(request.crowds, _sources(fusion))
-        if not long and (stray := _strays(frame, columns, identifier, layout, fusion, cells)).any():
+        long = crowds.renamed(request.crowds, sources)
+        if not long and (stray := _strays(frame, columns, identifier, layout, sources, cells)).any():
             # Without ids, only its place tells which row an answer is for, so every row keeps it.
             frame = frame[~stray] if identifier else frame.mask(pd.Series(stray, frame.index), axis=0)
             columns = {header: Column(frame[header]) for header in frame}
         cells.survey([columns[header] for header in headers_of(layout)], frame.attrs.get("decimal", "."))
         X = {
-            name: _readings(
-                {key: columns[header] for key, header in own.items()}, _sources(fusion)[name], classes, cells
-            )
+            name: _readings({key: columns[header] for key, header in own.items()}, sources[name], classes, cells)
             for name, own in layout.items()
         }
         for name, answers in long.items():
-            crowd: Any = _sources(fusion)[name]
+            crowd: Any = sources[name]
             spelt = _readings({None: Column(answers["answer"])}, crowd, classes, cells)
             X[name] = crowds.one_cell_an_item(answers, spelt, frame.index, crowd.raters_)
         timing = clock.read(frame).holding(layout, request.held) if clock else None
@@ -86,26 +85,39 @@ def read_new(request: Request, fusion: "Fusion | cs.NumberFusion", carry: Sequen
             yield NewRows(X, as_text(frame[identifier]) if identifier else None, frame[carried], timing)
 
 
-def _sources(fusion: "Fusion | cs.NumberFusion") -> Mapping[str, "cs.Source"]:
+def read_new_labels(column: pd.Series, request: Request, fusion: "Fusion") -> pd.Series:
+    """Return each row's class as the `fusion` spells it, or None. An unknown class is an error."""
+    cells = _as_in_training(request, fusion).cells()
+    complaint = f"which is none of the model's classes, {listing(fusion.classes_)}"
+    labels = read_listed_labels(Column(column), cells, _classes_by_key(fusion, cells), complaint)
+    cells.journal.stop_at_problems(cells.source)
+    return labels
+
+
+def _sources(fusion: "Fusion | cs.NumberFusion") -> Sources:
     return dict.fromkeys(fusion.sources_, cs.Measurement()) if isinstance(fusion, cs.NumberFusion) else fusion.sources_
 
 
-def _labels(fusion: "Fusion | cs.NumberFusion") -> list[Any]:
+def _as_in_training(request: Request, fusion: "Fusion | cs.NumberFusion") -> Request:
+    """Add the --missing and --case with which the training table was read."""
+    notes, dialect = getattr(fusion, "table_", {}), request.dialect
+    missing = (*dialect.missing, *notes.get("missing", ()))
+    return replace(request, dialect=replace(dialect, missing=missing, case=dialect.case or notes.get("case")))
+
+
+def _classes_by_key(fusion: "Fusion | cs.NumberFusion", cells: Cells) -> dict[str, Any]:
+    """Return every name that a label or vote may have, at any level of a hierarchy."""
     if isinstance(fusion, cs.NumberFusion):
-        return []
-    return [*fusion.classes_.tolist(), *(hierarchy.coarse_names if (hierarchy := fusion.model_.hierarchy) else ())]
+        return {}
+    coarse = hierarchy.coarse_names if (hierarchy := fusion.model_.hierarchy) else ()
+    return {cells.key(name): name for name in [*fusion.classes_.tolist(), *coarse]}
 
 
 def _arrangement(
-    frame: pd.DataFrame,
-    request: Request,
-    fusion: "Fusion | cs.NumberFusion",
-    carry: Sequence[str],
-    cells: Cells,
-    timed: list[str],
+    frame: pd.DataFrame, request: Request, sources: Sources, notes: Any, carry: Sequence[str], timed: list[str]
 ) -> tuple[str | None, Layout, list[str]]:
     """Return the id's header, the sources' headers, and those to carry, among which are the `timed`."""
-    notes = getattr(fusion, "table_", {})
+    cells = request.cells()
     if request.identifier and "whole_names" not in frame.attrs:
         identifier: str | None = require(frame, request.identifier, cells.source)
     else:
@@ -114,7 +126,7 @@ def _arrangement(
     ignored = ignored_headers(frame, request.ignore)
     no_sources = {identifier, *ignored, *timed, *frame.attrs.get("key", ()), *notes.get("other_columns", ())}
     rest = [header for header in frame if header not in no_sources]
-    layout = declared_layout(rest, _sources(fusion))
+    layout = declared_layout(rest, sources)
     used = set(headers_of(layout))
     unknown = [header for header in rest if header not in used and name_key(header) not in known]
     identifier = identifier or next((h for h in unknown if is_id_name(h) and (as_text(frame[h]) != "").any()), None)
@@ -125,16 +137,16 @@ def _arrangement(
     else:
         wanted = {*headers_of(asked), *(require(frame, name, cells.source) for name in carry if name not in asked)}
     unknown = [h for h in unknown if h != identifier and not re.fullmatch(r"column \d+", h)]
-    given = [*layout, *crowds.renamed(request.crowds, _sources(fusion))]
-    _check_names([h for h in unknown if h not in headers_of(asked)], given, fusion, cells)
+    given = [*layout, *crowds.renamed(request.crowds, sources)]
+    _check_names([h for h in unknown if h not in headers_of(asked)], given, sources, cells)
     wanted |= {find(frame, name) for name in notes.get("carried", ())}.difference(ignored).union(timed)
     return identifier, layout, [header for header in frame if header in wanted and header != identifier]
 
 
-def _check_names(unknown: list[str], given: list[str], fusion: "Fusion | cs.NumberFusion", cells: Cells) -> None:
-    absent = [name for name in _sources(fusion) if name not in given]
-    require_known(given, _sources(fusion), noun="source", where="A long table's file")
-    if not given and crowd_names(_sources(fusion)):
+def _check_names(unknown: list[str], given: list[str], sources: Sources, cells: Cells) -> None:
+    absent = [name for name in sources if name not in given]
+    require_known(given, sources, noun="source", where="A long table's file")
+    if not given and crowd_names(sources):
         raise ValueError("This model takes one answer a row. Name the columns with --long ITEM,RATER,ANSWER.")
     if not given or (absent and unknown):
         raise ValueError(
@@ -148,17 +160,12 @@ def _check_names(unknown: list[str], given: list[str], fusion: "Fusion | cs.Numb
 
 
 def _strays(
-    frame: pd.DataFrame,
-    columns: Mapping[str, Column],
-    identifier: str | None,
-    layout: Layout,
-    fusion: "Fusion | cs.NumberFusion",
-    cells: Cells,
+    frame: pd.DataFrame, columns: Columns, identifier: str | None, layout: Layout, sources: Sources, cells: Cells
 ) -> Booleans:
     ids, worded, numeric = columns.get(identifier or ""), list[Column](), list[Column]()
     for name, own in layout.items():
         fields = {key: columns[header] for key, header in own.items()}
-        vote = values.vote_column(fields) if _known_values(_sources(fusion)[name]) is not None else None
+        vote = values.vote_column(fields) if _known_values(sources[name]) is not None else None
         worded += filter(None, [vote])
         numeric += [column for column in fields.values() if column is not vote]
     totals = strays.totals(columns[frame.columns[0]], ids, cells)

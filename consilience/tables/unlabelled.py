@@ -69,8 +69,10 @@ def _require_common_answers(columns: dict[str, pd.Series], votes: list[str], cel
             for name, own in list(columns.items())[:3]
         ]
         cause = "only one source" if len(columns) == 1 else "the sources have no answers in common"
+        are_numbers = all(own.dtype == float for own in columns.values())
+        hint = "If the sources estimate a number, use --engine number. " if are_numbers else ""
         cells.journal.problem(
-            f"there are no labels, and {cause} ({'; '.join(examples)}). Name a column of true classes with --target, "
-            "or spell the answers alike. If each row is one source's answer, say --long ITEM,SOURCE,ANSWER, or for a "
-            "log, --long TIME,SOURCE,VALUE --time TIME."
+            f"there are no labels, and {cause} ({'; '.join(examples)}). {hint}Name a column of true classes with "
+            "--target, or spell the answers alike. If each row is one source's answer, say --long ITEM,SOURCE,ANSWER, "
+            "or for a log, --long TIME,SOURCE,VALUE --time TIME."
         )

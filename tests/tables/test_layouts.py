@@ -8,6 +8,7 @@ import pytest
 from command_line import answers, read, refusal, run, votes, write
 
 import consilience as cs
+from consilience.tables.cells import Dialect
 
 
 def long_table(items, raters, each, words=("ham", "spam", "eggs"), seed=0):
@@ -166,3 +167,14 @@ def test_filtering_merged_logs_never_looks_ahead_and_finds_no_freeze():
     for name in ("slow", "fast"):
         pd.read_csv(f"{name}.csv").query("t < 205").to_csv(f"{name}.csv", index=False)
     pd.testing.assert_frame_equal(answers("predict model.nc slow.csv fast.csv --no-look-ahead"), whole[:820])
+
+
+@pytest.mark.parametrize("word", ["Unavailable", "unknown"])
+def test_an_outage_in_the_target_of_a_log_is_no_label(word):
+    changes = {"door": {1: "on", 2: "off", 30: "on"}, "home": {2: "no", 9: word, 11: "yes", 50: word}}
+    write("what,state,at\n" + "".join(f"{n},{s},{t}\n" for n, own in changes.items() for t, s in own.items()))
+    log_of = {"target": "home", "time": "at", "long": ("at", "what", "state")}
+    found, printed = read(**log_of)
+    assert found.y.tolist() == [None, "no", None, "yes", "yes", None]
+    assert f"Read as missing: {word!r} in 2 cells of 'home'" in printed
+    assert read(**log_of, dialect=Dialect(keep=(word,)))[0].y.tolist()[-1] == word
