@@ -20,24 +20,24 @@ nav:
       - tutorials/10-thermometers.md
       - tutorials/11-phone.md
   - Guides:
-      - guides/existing-models.md
       - guides/trust.md
+      - guides/few-labels.md
       - guides/shift.md
+      - guides/uncertainty.md
+      - guides/evaluation.md
       - guides/numbers.md
       - guides/time.md
       - guides/prices.md
-      - guides/deploying.md
       - guides/networks.md
       - guides/belief.md
-      - guides/uncertainty.md
       - guides/images.md
-      - guides/report.md
-      - guides/experiments.md
+      - guides/deploying.md
       - guides/scaling.md
-      - guides/few-labels.md
+      - guides/extending.md
   - Theory:
-      - theory/by-hand.md
       - theory/mathematics.md
+      - theory/agreement.md
+      - theory/recordings.md
       - theory/publications.md
   - Reference:
       - reference/glossary.md
