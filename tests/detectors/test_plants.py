@@ -194,7 +194,8 @@ def test_intervals_and_the_torch_module_heed_an_unseen_class():
     with pytest.warns(UserWarning, match="unlike every training picture"):
         assert fusion.intervals(posterior, rows)["probability"].max() < 0.5
     with pytest.warns(UserWarning, match="unlike every training picture"):
-        fusion.to_torch().inputs(rows)
+        inputs, expected = fusion.to_torch().inputs(rows), fusion.predict_proba(rows)
+    np.testing.assert_allclose(fusion.to_torch()(inputs).exp(), expected)
 
 
 def test_leaving_a_class_out_agrees_with_fitting_without_it():

@@ -156,8 +156,47 @@ def test_the_exported_graph_gives_the_same_answers(fusion, tmp_path):
     assert found[1] == pytest.approx(expected["fault"].values, abs=1e-3)
 
 
-def test_torch_says_that_it_lacks_the_term(fusion):
-    pytest.importorskip("torch")
-    with pytest.warns(UserWarning, match="without the covariance term"):
-        module = fusion.to_torch()
-    assert module(module.inputs(rig(5)[0])).isfinite().all()
+@pytest.fixture
+def module(fusion):
+    return pytest.importorskip("consilience.models.bridges.torch_module").FusionModule(fusion.model_)
+
+
+def test_the_torch_module_gives_the_same_answers(fusion, module):
+    X, _ = troubled(30)
+    for given in (X, X[["outlet", "air", "rater"]], X[["rater"]]):
+        assert module(module.inputs(given)).exp().numpy() == pytest.approx(fusion.predict_proba(given), abs=1e-9)
+    logs = module.float().requires_grad_()(module.inputs(X))
+    assert logs.exp().detach().numpy() == pytest.approx(fusion.predict_proba(X), abs=1e-4)
+    logs[:, 0].sum().backward()
+    assert module.trust_nu_all.grad.isfinite().all()
+
+
+def test_the_torch_module_asks_for_readings_only_where_the_answer_depends_on_them(fusion, module):
+    X, _ = rig(5)
+    inputs = module.inputs(X)
+    found = module({name: inputs[name] for name in ("outlet", "rater")}).exp().numpy()
+    assert found == pytest.approx(fusion.predict_proba(X[["outlet", "rater"]]))
+    with pytest.raises(ValueError, match=r"also needs 'air\.readings'.*module\.inputs\(X\)"):
+        module({name: inputs[name] for name in ("air", "outlet", "outlet.readings")})
+    with pytest.raises(ValueError, match=r"'m\.readings' has the shape \(5, 1\), but \(5, 2\)"):
+        module(inputs | {"m.readings": inputs["air.readings"]})
+
+
+@pytest.mark.parametrize("seed", [0, 1], ids=["training rows", "new rows"])
+def test_the_posterior_and_its_intervals_include_the_term(fusion, monkeypatch, seed):
+    bridge = pytest.importorskip("consilience.models.bridges.posterior")
+    trace, scores = bridge.pyro.poutine.trace, []
+
+    def sample_the_prior(likelihood, method, shape, seed):
+        scores.append(trace(likelihood).get_trace().nodes["together"]["fn"].log_factor.item())
+        priors = {f"{name}{at}": prior for name, free in likelihood.priors.items() for at, prior in free.items()}
+        return {site: prior.sample(shape) for site, prior in priors.items()}, {}
+
+    monkeypatch.setattr(bridge, "sample", sample_the_prior)
+    bridge.pyro.set_rng_seed(0)
+    X, y = rig(280, seed)
+    posterior = fusion.posterior(X, y, draws=5)
+    # Without the term only the rater is informative, with a log loss of 0.6.
+    assert -scores[0] / len(y) < 0.2
+    median = fusion.intervals(posterior, X[:50])["probability"].sel(bound="median")
+    assert (median.argmax("label") == y[:50]).mean() > 0.95

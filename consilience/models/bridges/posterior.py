@@ -1,4 +1,4 @@
-"""Pyro's posterior round the fitted trust and tables. docs/guides/uncertainty.md explains its likelihood."""
+"""The posterior of the trust and the tables, in Pyro. docs/guides/uncertainty.md explains its likelihood."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,12 +17,14 @@ from consilience.core.wording import require_known, show
 from consilience.inference.program import Program
 from consilience.inference.schedule import Output
 from consilience.models.bridges.sampling import convergence, sample
+from consilience.models.bridges.torch_terms import with_readings
 from consilience.models.learning.rows import count_rows
 from consilience.models.learning.state import TrainingState
 from consilience.models.learning.updating import held_out_reports, training_of
 from consilience.models.model import FittedModel
 from consilience.models.sources import tables
 from consilience.models.trust.messages import Messages, combine, log_messages
+from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Reports
 
 with needing("pyro"):
@@ -35,7 +37,7 @@ TRUST = ("nu", "fault_rate", "sharpness")
 
 @dataclass(frozen=True, kw_only=True)
 class Rows:
-    """The rows that a posterior is given. A row with no label has -1."""
+    """The data that a posterior is conditioned on. A row without a label has the label -1."""
 
     batch: Batch
     labels: Integers
@@ -43,12 +45,16 @@ class Rows:
 
 
 def labelled_reports(model: FittedModel, state: TrainingState, rows: Rows) -> Reports:
-    """Return held-out reports on labelled rows. A crowd, or rows without labels, can be held out only in `fit`."""
+    """Return out-of-fold reports on the labelled rows.
+
+    With a crowd or with unlabelled rows, only `fit` can hold rows out, so the stored validation sample is used.
+    """
     if (rows.labels < 0).any() or any(source.needs_others for source in model.sources.values()):
         return state.held_out().labelled()
     y, weights = (pd.Series(values, rows.batch.index) for values in (model.classes[rows.labels], rows.weights))
     training = training_of(model, state, rows.batch, y, sample_weight=weights)
     new = count_rows(held_out_reports(model.sources, rows.batch), state.priors, training)
+    new = replace(new, numbers=model.numbers(rows.batch, slice(0, rows.batch.rows)))
     return state.held_out(new.bounded(state.settings.seed), counted=new.digests[0] in state.rows.digests)
 
 
@@ -61,7 +67,10 @@ def draw_trust(
     fault_rates: Mapping[int, Floats] | None = None,
     moved: Mapping[int, Floats] | None = None,
 ) -> xr.Dataset:
-    """Draw the trust and the tables. Some `fault_rates`, by source, and `moved` tables, by node, are drawn already."""
+    """Draw the trust and the tables, for `shape` (chains, draws).
+
+    `fault_rates`, by source, and the tables `moved`, by node, are draws that the rater model has already made.
+    """
     network = model.network
     moved = moved or {}
     sites, notes = sample(likelihood, method, shape, state.settings.seed)
@@ -98,7 +107,7 @@ def draw_trust(
 
 
 def _rows_behind(model: FittedModel, state: TrainingState) -> dict[int, Floats]:
-    """For each node with a learned table, return how many rows each state of its parents had."""
+    """For each node with a learned table, return the number of training rows in each state of its parents."""
     counts, network = state.rows.counts, model.network
     rows = {model.leaves[source]: seen.sum(axis=1) for source, seen in counts.items() if source not in model.dependent}
     counted = replace(network, tables=(state.rows.class_counts, *network.tables[1:]))
@@ -111,21 +120,24 @@ def _rows_behind(model: FittedModel, state: TrainingState) -> dict[int, Floats]:
 
 
 class TrustModel:
-    """The likelihood of the labels, with one site for each unknown of each source. What the user fixed has none."""
+    """A Pyro model of the labels, with one sample site for each trust parameter that the user did not fix."""
 
     def __init__(self, model: FittedModel, state: TrainingState, reports: Reports, priors: Mapping[str, Any]) -> None:
         trust = model.trust
         settings = state.settings
         names = np.array(list(model.sources))
         one = torch.tensor(1.0, dtype=torch.float64)
-        apart = ~np.isin(np.arange(len(names)), model.dependent)
+        independent = ~np.isin(np.arange(len(names)), model.dependent)
         defaults = {
-            "nu": (distributions.Gamma(2 * one, 2 * one), np.isnan(settings.nu) & (trust.nu_all > 0) & apart),
+            "nu": (distributions.Gamma(2 * one, 2 * one), np.isnan(settings.nu) & (trust.nu_all > 0) & independent),
             "fault_rate": (
                 distributions.Beta(one, 4 * one),
-                trust.is_classifier & np.isnan(settings.fault_rate) & apart,
+                trust.is_classifier & np.isnan(settings.fault_rate) & independent,
             ),
-            "sharpness": (distributions.LogNormal(0 * one, one / 2), trust.is_classifier & settings.calibrate & apart),
+            "sharpness": (
+                distributions.LogNormal(0 * one, one / 2),
+                trust.is_classifier & settings.calibrate & independent,
+            ),
         }
         self.rows = len(reports.labels)
         self.priors: dict[str, dict[int, Any]] = {}
@@ -141,27 +153,27 @@ class TrustModel:
             self.priors[quantity] = {
                 source: given.get(names[source], default) for source in np.flatnonzero(free).tolist()
             }
-        parameters = replace(model.parameters, prior=trust.class_shares)
-        self._parameters = _tensors(parameters)
-        self._fitted = _tensors(
-            {"nu": trust.nu_all, "fault_rate": trust.fault_rate, "sharpness": trust.sharpness_alone}
-        )
-        self._rows = _tensors((reports, *Messages(parameters, reports).sent(reports.present)))
+        fitted = zip(TRUST, (trust.nu_all, trust.fault_rate, trust.sharpness_alone), strict=True)
+        self._fitted = {quantity: torch.tensor(values) for quantity, values in fitted}
+        self._rows = _in_torch(model, reports)
 
-        # Fitting also weighed simulated failures, whose pull on the exponents just cancels that of the real rows.
+        # The fit also included simulated faults. At its optimum their gradient cancels that of the real rows, so adding
+        # it as a linear term centres the posterior on the fitted exponents.
         kept = state.held_out().labelled()
         nu = self._fitted["nu"].clone().requires_grad_()
-        self._together(nu, *_tensors((kept, *Messages(parameters, kept).sent(kept.present)))).backward()
-        self._pull = -nu.grad * reports.weights.sum() / max(kept.weights.sum(), 1)
+        self._fused_log_likelihood(nu, *_in_torch(model, kept)).backward()
+        self._penalty_gradient = -nu.grad * reports.weights.sum() / max(kept.weights.sum(), 1)
 
     def gather(self, quantity: str, sites: Mapping[str, Any], shape: tuple[int, ...] = ()) -> Any:
-        """Put the sites of a quantity side by side. A source that has none keeps its fitted value."""
+        """Stack the sites of one quantity along a source axis. A source without a site keeps its fitted value."""
         values = [sites.get(f"{quantity}{source}", fitted) for source, fitted in enumerate(self._fitted[quantity])]
         return torch.stack([value.double().expand(shape) for value in values], dim=-1)
 
-    def _together(self, nu: Any, reports: Reports, messages: Any, exponents: Any) -> Any:
+    def _fused_log_likelihood(
+        self, nu: Any, parameters: Parameters, reports: Reports, messages: Any, exponents: Any
+    ) -> Any:
         scale = torch.where(reports.present.sum(dim=0) > 1, (nu / self._fitted["nu"].clamp_min(1e-30))[:, None], 1.0)
-        logs = combine(self._parameters, reports, messages, exponents * scale)
+        logs = combine(parameters, reports, messages, exponents * scale)
         return logs.gather(1, reports.labels[:, None])[:, 0] @ reports.weights
 
     def __call__(self) -> None:
@@ -169,17 +181,21 @@ class TrustModel:
             f"{q}{i}": pyro.sample(f"{q}{i}", prior) for q, free in self.priors.items() for i, prior in free.items()
         }
         drawn = {quantity: self.gather(quantity, sites) for quantity in self.priors}
-        reports = self._rows[0]
-        pyro.factor("together", self._together(drawn["nu"], *self._rows) + self._pull @ drawn["nu"])
-        trust = self._parameters.trust.moved(**drawn)
+        parameters, reports, *_ = self._rows
+        pyro.factor(
+            "together", self._fused_log_likelihood(drawn["nu"], *self._rows) + self._penalty_gradient @ drawn["nu"]
+        )
+        trust = parameters.trust.moved(**drawn)
         alone = log_messages(trust, reports.probabilities, torch.ones_like(reports.present[0]))
         truth = alone.take_along_dim(reports.labels[None, :, None], dim=2)[..., 0]
         pyro.factor("alone", (truth * reports.weights)[reports.present & trust.is_classifier[:, None]].sum())
 
 
-def _tensors(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: torch.tensor(values) for name, values in value.items()}
-    return converted(
-        value, lambda _, values: torch.tensor(values.astype(np.int64) if values.dtype.kind == "i" else values)
+def _in_torch(model: FittedModel, reports: Reports) -> tuple[Parameters, Reports, Any, Any]:
+    """Return the parameters, and the reports, log messages and exponents of some rows, as tensors."""
+    parameters = replace(model.parameters, prior=model.trust.class_shares)
+    tensors, *rows = converted(
+        (parameters, reports, *Messages(parameters, reports).sent(reports.present)),
+        lambda _, values: torch.tensor(values.astype(np.int64) if values.dtype.kind == "i" else values),
     )
+    return with_readings(tensors, model, reports.numbers, reports.present, reports.folds), *rows
