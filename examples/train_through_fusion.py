@@ -1,7 +1,7 @@
 """Train one small network for each half of a digit, through the fusion. Needs the `pyro` extra.
 
-The networks first learn alone, and the fusion learns to trust them on other rows. Then the loss of the fused answer
-trains them further, so that each concentrates on what the other cannot see.
+The networks are first trained separately, and the fusion is fitted on held-out rows. They are then fine-tuned on the
+loss of the fused posterior, so that each concentrates on what the other cannot see.
 """
 
 import torch

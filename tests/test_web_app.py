@@ -161,6 +161,12 @@ def test_the_app_keeps_its_model_and_names_a_photograph_with_no_network(garden, 
         assert_allclose(np.reshape(cut, (64, 64, 4))[..., :3], _middle(read_image(tmp_path / "leaf.jpg"), 64), atol=2)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
+        assert page.inner_text("#remark") == ""
+        Image.fromarray(plant("oak", 4)[1]).save(tmp_path / "other.png")
+        photograph(page, "bark", tmp_path / "other.png")
+        assert "suggest different species" in page.inner_text("#remark")
+        assert page.locator("#suspect").is_hidden()
+
         page.get_by_label("Remove bark").click()
         page.get_by_text("No picture", exact=True).wait_for()
         assert photograph(page, "leaf", tmp_path / "sky.jpg") == "No such plant is known"

@@ -7,7 +7,7 @@ import { fileURLToPath } from "node:url";
 const here = dirname(fileURLToPath(import.meta.url));
 const OWN = ["index.html", "style.css", "manifest.json", "icon.png", "page.js", "form.js", "model.js", "picture.js",
   "keeping.js", "worker.js"];
-// Some hosts leave out a folder called node_modules, or do not know the ending .mjs.
+// Some hosts omit a folder called node_modules, or do not know the extension .mjs, so these files are renamed.
 const RUNTIME = {
   "node_modules/onnxruntime-web/dist/ort.wasm.bundle.min.mjs": "runtime.js",
   "node_modules/onnxruntime-web/dist/ort-wasm-simd-threaded.wasm": "runtime.wasm",
@@ -37,7 +37,7 @@ function build(model, folder = join(here, "dist")) {
 }
 
 try {
-  // npm runs this in the package's folder, and says where the user is.
+  // npm runs this script in the package's folder, and passes the user's working directory in INIT_CWD.
   build(...process.argv.slice(2).map((path) => path && resolve(process.env.INIT_CWD ?? ".", path)));
 } catch (error) {
   console.error(`Nothing was built: ${error.message}`);

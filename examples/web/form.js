@@ -1,4 +1,4 @@
-// The fields in which readings are typed. Names only ever become text, never markup.
+// The form fields for readings. Names from the model are inserted as text, never as markup.
 
 export function make(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -36,7 +36,7 @@ export function fieldsOf(source) {
   return make("fieldset", {}, make("legend", {}, source.name), ...labels, make("output", {}));
 }
 
-// Returns the numbers of one source, with null for a field that cannot be read. That field says why.
+// Returns one source's numbers. A field that cannot be parsed gives null, and shows the reason.
 export function readingsIn(fields) {
   return [...fields.querySelectorAll("input, select")].map((input) => {
     let value = null, problem = "";

@@ -1,8 +1,8 @@
-// Keeps the model and the app on the device. build.mjs fills in the model that comes with the app.
+// Caches the model and the app on the device. build.mjs fills in the model that is bundled with the app.
 const BUNDLED = null;
 const KEY = new URL("kept-model", import.meta.url).href;
 
-const shelf = () => caches.open("models");
+const modelCache = () => caches.open("models");
 
 // Returns the name and bytes of the model that the user opened last, unless the app has come with a new one since.
 export async function lastModel() {
@@ -15,10 +15,10 @@ export async function lastModel() {
 
 export async function keepModel({ name, bytes }) {
   const headers = { Name: encodeURIComponent(name), Beside: BUNDLED?.digest ?? "none" };
-  await (await shelf()).put(KEY, new Response(bytes, { headers }));
+  await (await modelCache()).put(KEY, new Response(bytes, { headers }));
 }
 
-export const forgetModel = async () => globalThis.caches && (await shelf()).delete(KEY);
+export const forgetModel = async () => globalThis.caches && (await modelCache()).delete(KEY);
 
 // Resolves once the app can start with no network.
 export async function keepApp() {

@@ -1,4 +1,4 @@
-// Opens an exported fusion and runs it. Nothing here knows of the page.
+// Opens an exported fusion and runs it. This file does not touch the page.
 import { download } from "./keeping.js";
 
 const AGAIN = "Export the model again, and copy the whole file.";
@@ -60,7 +60,8 @@ export async function open(bytes) {
     ...(about.state_size ? [["state", [about.state_size]], ["elapsed", [1]]] : []),
   ];
 
-  // `given` maps the names of some inputs to their numbers. The others are missing, or a state at its start.
+  // `given` maps the names of some inputs to their values. Other inputs are missing, and an omitted state is the
+  // initial one.
   async function outputsFor(given) {
     const inputs = shapes.map(([name, shape]) => {
       const values = new Float32Array(shape.reduce((size, length) => size * length));
@@ -72,17 +73,18 @@ export async function open(bytes) {
     return Object.fromEntries(Object.entries(outputs).map(([name, tensor]) => [name, [...tensor.data]]));
   }
 
-  // Returns the graph's outputs, the places of the `suspect` and the `disagreeing` sources, and whether any was `heard`.
+  // Returns the graph's outputs, the indices of the `suspect` and the `disagreeing` sources, and whether any reading
+  // affected the answer.
   async function run(given) {
     const outputs = await outputsFor(given), { fault } = outputs;
-    const silent = await outputsFor(new Map(about.state_size ? [["state", given.get("state")]] : []));
+    const withoutReadings = await outputsFor(new Map(about.state_size ? [["state", given.get("state")]] : []));
     const answer = about.classes ? "probability" : "estimate";
-    const heard = outputs[answer].some((value, at) => !Object.is(value, silent[answer][at]));
-    const doubts = about.sources.map(({ usually_sound: sound = 1 }, at) => (sound > 0 ? 1 - (1 - fault[at]) / sound : 0));
-    const alarms = doubts.map((doubt, at) => (fault[at] > about.sources[at].suspect_above + 1e-6 ? doubt : 0));
+    const hasEvidence = outputs[answer].some((value, at) => !Object.is(value, withoutReadings[answer][at]));
+    const excessFaults = about.sources.map(({ usually_sound: sound = 1 }, at) => (sound > 0 ? 1 - (1 - fault[at]) / sound : 0));
+    const alarms = excessFaults.map((excess, at) => (fault[at] > about.sources[at].suspect_above + 1e-6 ? excess : 0));
     const most = Math.max(...alarms);
-    const disagreeing = about.state_size ? [] : [...doubts.keys()].filter((at) => doubts[at] > 0.5);
-    return { ...outputs, heard, suspect: most > 0 ? alarms.indexOf(most) : null, disagreeing };
+    const disagreeing = about.state_size ? [] : [...excessFaults.keys()].filter((at) => excessFaults[at] > 0.5);
+    return { ...outputs, hasEvidence, suspect: most > 0 ? alarms.indexOf(most) : null, disagreeing };
   }
   return { about, run, close: () => session.release() };
 }

@@ -9,15 +9,16 @@ const $ = (id) => document.getElementById(id);
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const ranked = (probability) => [...probability.keys()].sort((a, b) => probability[b] - probability[a]);
 const isRefused = (answer) => answer.recognised?.[0] === 0;
-// `typed` maps a source's place to its fields, and `vectors` an organ's source to the embedding of its picture.
-let model, typed, vectors, recording, keepings = 0, turn = Promise.resolve();
+// `typed` maps a source's index to its form fields. `vectors` maps an organ's source to the embedding of its picture,
+// and `guesses` to the class that this picture alone suggests.
+let model, typed, vectors, guesses, recording, cacheRound = 0, queue = Promise.resolve();
 
-// A session runs one thing at a time, so each change waits for the one before.
-function inTurn(change, busy = "") {
-  turn = turn.then(async () => {
+// An ONNX session runs one call at a time, so changes are queued.
+function enqueue(change, busy = "") {
+  queue = queue.then(async () => {
     $("busy").textContent = busy;
     $("problem").textContent = "";
-    // The model holds up the page, which must first be drawn.
+    // The model blocks the page while it runs, so let the browser draw the status first.
     if (busy) await new Promise((resolve) => setTimeout(resolve, 50));
     for (const step of [change, show]) {
       try {
@@ -33,9 +34,9 @@ function inTurn(change, busy = "") {
 function onFile(input, use, busy) {
   input.addEventListener("change", () => {
     const [file] = input.files;
-    // Otherwise a file of the same name would be no change.
+    // Without this, choosing the same file again would fire no event.
     input.value = "";
-    if (file) inTurn(() => use(file), busy);
+    if (file) enqueue(() => use(file), busy);
   });
   return input;
 }
@@ -46,6 +47,7 @@ function cardOf(organ) {
   const output = make("output", {}), remove = make("button", { type: "button", ariaLabel: `Remove ${organ.name}` }, "Remove");
   function clear() {
     vectors.delete(organ.source);
+    guesses.delete(organ.source);
     canvas.hidden = remove.hidden = true;
     output.textContent = "No picture";
   }
@@ -54,6 +56,7 @@ function cardOf(organ) {
     const { square, pixels } = await middleOf(file, model.about);
     const alone = await model.run(new Map([[organ.name, pixels]])), [best] = ranked(alone.probability);
     vectors.set(organ.source, alone[organ.vector]);
+    guesses.set(organ.source, best);
     canvas.getContext("2d").putImageData(square, 0, 0);
     canvas.hidden = remove.hidden = false;
     output.textContent = isRefused(alone) ? "Unlike every training picture" : `${classes[best]}, ${percent(alone.probability[best])}`;
@@ -63,7 +66,7 @@ function cardOf(organ) {
     if (text === "Camera") input.setAttribute("capture", "environment");
     return make("label", { className: "button" }, text, onFile(input, look, "Looking at the picture…"));
   });
-  remove.addEventListener("click", () => inTurn(clear));
+  remove.addEventListener("click", () => enqueue(clear));
   clear();
   return make("fieldset", {}, make("legend", {}, organ.name), canvas, output, make("p", {}, ...buttons, remove));
 }
@@ -71,10 +74,11 @@ function cardOf(organ) {
 async function use({ name, bytes }) {
   model = await open(bytes);
   const { sources, organs = [], state_size } = model.about;
-  // Beside pictures, vectors are the reader's, which nobody types.
+  // In a model of pictures, the vectors come from the image reader, so they get no form fields.
   const asked = [...sources.entries()].filter(([, { kind }]) => !(organs.length && ["Features", "Embedding"].includes(kind)));
   typed = new Map(asked.map(([at, source]) => [at, fieldsOf(source)]));
   vectors = new Map();
+  guesses = new Map();
   recording = { row: 1 };
   $("organs").replaceChildren(...organs.map(cardOf));
   $("sources").replaceChildren(...typed.values());
@@ -92,21 +96,24 @@ async function close() {
   model = null;
 }
 
-// This goes on in the background, and says when it is done.
+// Caches the app and the model in the background, and reports when they are ready for use offline.
 function keep(opened) {
   const notKept = isSecureContext
     ? "It could not be kept for use offline. Check the connection and the free space, and reload."
     : "To work offline, this page must be served over HTTPS.";
-  const round = ++keepings;
+  const round = ++cacheRound;
   Promise.all([keepApp(), opened && keepModel(opened)])
     .then(() => (model ? "Ready to work offline." : ""), () => notKept)
-    .then((text) => round === keepings && ($("offline").textContent = text));
+    .then((text) => round === cacheRound && ($("offline").textContent = text));
 }
 
+const picturesDiffer = () => new Set(guesses.values()).size > 1;
+
+// Returns the headline, a remark, and whether to list the classes.
 function verdict(answer, { given, unreadable }) {
   const { classes, organs, level } = model.about, digits = ([value]) => Number(value.toPrecision(5));
   if (unreadable) return ["No decision", "Correct the marked field."];
-  if (!answer.heard && !recording.heard) {
+  if (!answer.hasEvidence && !recording.hasEvidence) {
     if (given) return ["No decision", "Every reading is incomplete, or unlike those in training."];
     return organs ? ["No picture yet", "Fill the middle of the picture with the plant."] : ["No reading yet", ""];
   }
@@ -114,7 +121,8 @@ function verdict(answer, { given, unreadable }) {
     return [organs ? "No such plant is known" : "No decision", "This is unlike all that the model has seen. Nearest are:", true];
   }
   if (!classes) return [digits(answer.estimate), `From ${digits(answer.lower)} to ${digits(answer.upper)}, at ${100 * level}%.`];
-  return [classes[ranked(answer.probability)[0]], "", true];
+  const remark = picturesDiffer() ? "The pictures suggest different species. Check that they show the same plant." : "";
+  return [classes[ranked(answer.probability)[0]], remark, true];
 }
 
 async function show() {
@@ -130,13 +138,15 @@ async function show() {
   const { probability, fault, suspect } = answer, [decision, remark, isListed] = verdict(answer, { given: given.size, unreadable });
   const nameOf = (at) => organs?.find((organ) => organ.source === sources[at].name)?.name ?? sources[at].name;
   const others = answer.disagreeing.filter((at) => at !== suspect).map(nameOf);
-  recording.next = { row: recording.row + 1, state: answer.next_state, heard: recording.heard || answer.heard };
+  recording.next = { row: recording.row + 1, state: answer.next_state, hasEvidence: recording.hasEvidence || answer.hasEvidence };
   $("advance").disabled = unreadable;
   $("row").textContent = `Row ${recording.row}`;
   $("decision").textContent = String(decision);
   $("remark").textContent = remark;
-  $("suspect").textContent = suspect !== null ? `Suspect: ${nameOf(suspect)}` : others.length || organs || !answer.heard ? "" : "No source is suspect.";
+  $("suspect").textContent = suspect !== null ? `Suspect: ${nameOf(suspect)}` : others.length || organs || !answer.hasEvidence ? "" : "No source is suspect.";
   $("disagreeing").textContent = others.length ? `Disagrees with the others: ${others.join(", ")}` : "";
+  // If every picture contradicts the others, there is no majority by which to blame one.
+  $("suspect").hidden = $("disagreeing").hidden = picturesDiffer() && others.length + (suspect !== null) >= guesses.size;
   const listed = isListed ? ranked(probability).slice(0, organs ? SHOWN_SPECIES : SHOWN_CLASSES) : [];
   $("classes").replaceChildren(...listed.flatMap((at) => [
     make("span", {}, String(classes[at])),
@@ -144,9 +154,10 @@ async function show() {
     make("span", {}, percent(probability[at])),
   ]));
   for (const [at, fields] of typed) {
-    // A source that may fail has some chance of a fault whenever it is heard, and none when it is left out.
+    // A source that can fail has a fault above 0 whenever its reading is used, so a fault of 0 means that it was
+    // ignored.
     const isGiven = given.has(sources[at].name);
-    const ignored = isGiven && (!answer.heard || (fault[at] === 0 && sources[at].usually_sound < 1));
+    const ignored = isGiven && (!answer.hasEvidence || (fault[at] === 0 && sources[at].usually_sound < 1));
     const note = ignored ? "Left out: incomplete, or unlike any reading in training." : `Chance of a fault: ${percent(fault[at])}`;
     fields.querySelector("output").textContent = isGiven ? note : "Missing";
     fields.classList.toggle("suspect", at === suspect || ignored);
@@ -168,8 +179,8 @@ onFile($("file"), async (file) => {
   await use(opened);
   keep(opened);
 }, "Opening the model…");
-$("forget").addEventListener("click", () => inTurn(() => forgetModel().then(start)));
-$("sources").addEventListener("input", () => inTurn(() => {}));
-$("advance").addEventListener("click", () => inTurn(() => (recording = recording.next)));
-$("restart").addEventListener("click", () => inTurn(() => (recording = { row: 1 })));
-inTurn(start, "Loading…");
+$("forget").addEventListener("click", () => enqueue(() => forgetModel().then(start)));
+$("sources").addEventListener("input", () => enqueue(() => {}));
+$("advance").addEventListener("click", () => enqueue(() => (recording = recording.next)));
+$("restart").addEventListener("click", () => enqueue(() => (recording = { row: 1 })));
+enqueue(start, "Loading…");

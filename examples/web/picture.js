@@ -1,4 +1,5 @@
-// Cuts the middle out of a photograph as the reader in Python does: upright, on white, and resized by Pillow's method.
+// Takes the central crop of a photograph as the Python reader does: upright, on white, and with Pillow's bicubic
+// filter.
 
 // A larger photograph is first shrunk by the browser, which keeps it within a phone's memory.
 const WORKING_SIDE = 1600;
@@ -8,7 +9,7 @@ function cubic(distance) {
   return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? ((2.5 - 0.5 * x) * x - 4) * x + 2 : 0;
 }
 
-// Resizes the middle `span` pixels of each row to `side`, and swaps the rows with the columns. Twice does both axes.
+// Resizes the central `span` pixels of each row to `side`, and transposes. Calling it twice resizes both axes.
 function resized({ data, width, height }, span, side) {
   const out = new ImageData(height, side), step = span / side, reach = Math.max(step, 1);
   for (let x = 0; x < side; x++) {

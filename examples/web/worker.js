@@ -1,4 +1,4 @@
-// The service worker, which keeps the app's files so that it starts with no network. build.mjs fills in the version.
+// The service worker, which caches the app's files so that it starts offline. build.mjs fills in the version.
 const VERSION = null;
 const FILES = ["./", "style.css", "manifest.json", "icon.png", "page.js", "form.js", "model.js", "picture.js", "keeping.js",
   "node_modules/onnxruntime-web/dist/ort.wasm.bundle.min.mjs",
@@ -21,6 +21,6 @@ addEventListener("fetch", (event) => {
   const address = event.request.url.replace(/(index\.html)?([?#].*)?$/, "");
   if (!ADDRESSES.includes(address)) return;
   const kept = () => caches.match(address, { cacheName: CACHE, ignoreVary: true });
-  // A built app never waits for a weak signal. Its sources, which are being edited, come from the server if they can.
+  // A built app is served from the cache first. The unbuilt sources are fetched first, since they may have been edited.
   event.respondWith(VERSION ? kept().then((found) => found ?? fetch(event.request)) : fetch(event.request).catch(kept));
 });
