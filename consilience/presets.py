@@ -1,4 +1,4 @@
-"""An image reader and a fusion that suit each other: by default ours, or else those of the two publications."""
+"""Image readers, each paired with a fusion that suits its sources."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,35 +22,85 @@ __all__ = ["Preset", "documents", "leaves", "plants"]
 
 
 class Preset(NamedTuple):
-    """Neither is fitted. `sklearn.pipeline.make_pipeline(*preset)` joins them."""
+    """An unfitted image reader and fusion. `sklearn.pipeline.make_pipeline(*preset)` joins them.
+
+    Attributes
+    ----------
+    reader : ImageReader
+        Turns images into a table of sources.
+    fusion : BayesFusion or BeliefFusion
+        Has a source declared for each of the reader's.
+    """
 
     reader: ImageReader
     fusion: Fusion
 
 
 def documents(*, published: bool = False, **settings: Any) -> Preset:
-    """Return a `DocumentReader` with these `settings`, and a `BayesFusion`.
+    """Return a reader and a fusion for classifying identity documents.
 
-    If `published`, they are those of Buonanno et al. (2021): six shares of the whole picture, each in ten equal
-    levels up to its own percentile, and naive Bayes.
+    Parameters
+    ----------
+    published : bool, default False
+        Use the model of Buonanno et al. (2021): naive Bayes on six area ratios of the uncropped picture, each in ten
+        equal bins up to a percentile.
+    **settings
+        Passed to `DocumentReader`.
+
+    Returns
+    -------
+    Preset
+        A `DocumentReader` and a `BayesFusion`.
     """
     return preset_for(DocumentReader(**settings), published)
 
 
 def leaves(organs: Sequence[str] = (), *, published: bool = False, **settings: Any) -> Preset:
-    """Return a `LeafReader` with these `organs` and `settings`, and a `BayesFusion`.
+    """Return a reader and a fusion for naming species from single leaves on a plain background.
 
-    If `published`, the fusion is that of Coquin et al. (2020): a random forest for each source, and DPCR.
+    Parameters
+    ----------
+    organs : sequence of str, default ()
+        Further close-ups in each sample, such as "bark".
+    published : bool, default False
+        Use the model of Coquin et al. (2020): a random forest for each source, combined by the rule DPCR.
+    **settings
+        Passed to `LeafReader`.
+
+    Returns
+    -------
+    Preset
+        A `LeafReader`, and a `BayesFusion` or, if `published`, a `BeliefFusion`.
+
+    Examples
+    --------
+    >>> reader, fusion = leaves(["bark"])
+    >>> reader.parts, list(fusion.sources)
+    (('leaf', 'bark'), ['shape', 'margin', 'base_apex', 'texture', 'bark'])
     """
     return preset_for(LeafReader(organs, **settings), published)
 
 
 def plants(organs: Sequence[str] = ("leaf", "bark"), **settings: Any) -> Preset:
-    """Return a `PlantReader` with these `organs` and `settings`, and a `BayesFusion` that can refuse unknown things."""
+    """Return a reader and a fusion for naming species from field photographs. Needs the extra `embeddings`.
+
+    Parameters
+    ----------
+    organs : sequence of str, default ("leaf", "bark")
+        The pictures in each sample.
+    **settings
+        Passed to `PlantReader`.
+
+    Returns
+    -------
+    Preset
+        A `PlantReader`, and a `BayesFusion` that can reject pictures of unknown classes.
+    """
     return preset_for(PlantReader(organs, **settings), published=False)
 
 
 def preset_for(reader: ImageReader, published: bool) -> Preset:
+    """Pair a reader with a fusion that declares each of its sources."""
     if published and isinstance(reader, DocumentReader):
         reader = clone(reader).set_params(ratios_only=True, crop=False)
         caps = {name: 75 if name == "barcode_back" else 95 for name in reader.get_feature_names_out()[:-1]}

@@ -1,4 +1,4 @@
-"""Images in, a table of sources out: identity documents, tree leaves and bark."""
+"""Readers that turn images of identity documents, leaves and bark into tables of sources."""
 
 from consilience.core.extras import needing
 

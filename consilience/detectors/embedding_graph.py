@@ -23,9 +23,10 @@ _OPSET = 18
 
 
 def embedded(embedder: Embedder, pictures: Any) -> Any:
-    """Trace `Embedder.embed_middle` over (rows, side, side, 3) ndonnx `pictures`. One with a NaN gives NaN.
+    """Trace `Embedder.embed_middle` over ndonnx `pictures` of shape (rows, side, side, 3).
 
-    The network sees one picture at a time, which bounds its memory, and skips those that are missing.
+    The network runs on one picture at a time, which bounds its memory. A picture that contains NaN is skipped, and its
+    embedding is NaN.
     """
     network = embedder.network()
     proto = (
@@ -33,7 +34,7 @@ def embedded(embedder: Embedder, pictures: Any) -> Any:
         if network.module is None
         else onnx.load_from_string(_converted(network.module, network.side))
     )
-    # The first output is the one that counts, and a file need not state its shape.
+    # Only the first output is used. A file need not declare its shape, so that is found by running the network.
     shape = network.run(np.zeros((1, 3, network.side, network.side), np.float32)).shape
     del proto.graph.output[1:]
     first = proto.graph.output[0]
@@ -59,31 +60,32 @@ def embedded(embedder: Embedder, pictures: Any) -> Any:
 
 @lru_cache(maxsize=1)
 def _converted(module: Any, side: int) -> bytes:
-    """Write a torch network as ONNX, with its matrices in 8 bits."""
+    """Convert a torch network to ONNX, with its weight matrices quantised to 8 bits."""
     import torch
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         traced, folded = (f"{Path(folder, name)}.onnx" for name in ("traced", "folded"))
         example = torch.zeros(1, 3, side, side)
         torch.onnx.export(module, (example,), traced, opset_version=_OPSET, dynamo=False)
-        # Folding the constants leaves only the position embeddings for this size. This level adds no other operator.
+        # Constant folding leaves only the position embeddings for this input size. The basic level adds no non-standard
+        # operator.
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath, options.log_severity_level = folded, 4
         onnxruntime.InferenceSession(traced, options, providers=["CPUExecutionProvider"])
         proto = onnx.load(folded)
-    _pack(proto.graph)
+    _quantise_weights(proto.graph)
     standard = [opset for opset in proto.opset_import if not opset.domain]
     del proto.opset_import[:]
     proto.opset_import.extend(standard)
     return proto.SerializeToString()
 
 
-def _pack(graph: Any) -> None:
-    """Store each matrix of weights in 8 bits, with a scale a column. The runtime unpacks it when it opens the file.
+def _quantise_weights(graph: Any) -> None:
+    """Store each weight matrix as int8 with one scale for each column. The runtime dequantises it on loading.
 
-    Products in 8 bits would be quicker, but rounding their inputs too cost over two points of accuracy on bark, and
-    had leaves on a plain ground refused.
+    Integer matrix products would be faster. But quantising the activations too costs over two points of accuracy on
+    bark, and makes the model reject leaves on a plain background.
     """
     matrices = {node.input[1] for node in graph.node if node.op_type in ("MatMul", "Gemm")}
     for tensor in [tensor for tensor in graph.initializer if tensor.name in matrices]:

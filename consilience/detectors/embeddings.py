@@ -1,4 +1,4 @@
-"""Describe a picture by a pretrained network."""
+"""Embed a picture with a pretrained network."""
 
 import json
 import threading
@@ -15,7 +15,7 @@ from PIL import Image
 from consilience.core.extras import needing
 from consilience.core.numerics import Floats
 from consilience.detectors.images import Pixels
-from consilience.detectors.onnx_files import MISFITS, network_digest, session
+from consilience.detectors.onnx_files import NETWORK_ERRORS, network_digest, session
 from consilience.detectors.weights import FOLDER_VARIABLE, Folder, digest, find_own, joint_digest, models_folder
 
 REPOSITORY, REVISION = "facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056"
@@ -25,17 +25,19 @@ _FILES = {
     "preprocessor_config.json": "14e780d86fa1861f8751f868d7f45425b5feb55c38ca26f152ca5097ab30f828",
 }
 DEFAULT_SHA256 = joint_digest(_FILES.values())
-# The length of each network's vectors, by its hash. Any but the default is run once to find it.
+# The embedding size of each network, by its hash. A network other than the default is run once to find it.
 _SIZES = {DEFAULT_SHA256: 384}
-# Most vision networks were trained on the middle of a picture, at this size, with ImageNet's colours taken off.
+# The usual preprocessing for vision networks: the input size, the central crop, and ImageNet's mean and standard
+# deviation.
 _SIDE, MIDDLE, _MEAN, _DEVIATION = 224, 0.875, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LOADING = threading.Lock()
 
 
 class Network(NamedTuple):
-    """`run` takes a (1, 3, side, side) array, and returns the network's first output.
+    """A loaded image network and its preprocessing.
 
-    `module` is the torch network, unless it is an ONNX file. That takes the array with its axes in the `order`.
+    `run` takes a (1, 3, side, side) array, and returns the network's first output. `module` is the torch network, or
+    None for an ONNX file. `order` permutes the array's axes into the layout that an ONNX file expects.
     """
 
     run: Callable[[Floats], Floats]
@@ -48,12 +50,12 @@ class Network(NamedTuple):
 
 @dataclass(frozen=True)
 class Embedder:
-    """A pretrained network that turns a picture into a vector of length 1. By default it is DINOv2, small.
+    """A pretrained network that turns a picture into a unit vector. The default is DINOv2-small.
 
     Parameters
     ----------
     weights : path, optional
-        A folder that `transformers` saved a vision model in, as safetensors, or an ONNX file, which needs no torch.
+        A folder with a `transformers` vision model in safetensors format, or an ONNX file, which needs no torch.
     models : path, optional
         The folder of weights. If it has a folder `dinov2-small`, the default network is not downloaded.
     """
@@ -62,27 +64,27 @@ class Embedder:
     models: Folder = field(default=None, kw_only=True)
 
     def embed(self, image: Pixels) -> Floats:
-        """Describe the middle of a (height, width, 3) RGB array of uint8."""
+        """Embed the central crop of a (height, width, 3) RGB array of uint8."""
         return self.embed_middle(_middle(image, self.network().side))
 
     def embed_middle(self, middle: Pixels) -> Floats:
-        """Describe a (side, side, 3) array that has been cut out already."""
+        """Embed a (side, side, 3) array that is already cropped."""
         network = self.network()
-        with self._refusing_misfits():
+        with self._explaining_errors():
             given = (middle / 255 - network.mean) / network.deviation
             vector = _pooled(network.run(given.transpose(2, 0, 1)[None].astype(np.float32)))
         return vector / (np.linalg.norm(vector) or 1)
 
     def network(self) -> Network:
         path = self.path
-        with self._refusing_misfits(), _LOADING:
+        with self._explaining_errors(), _LOADING:
             return (_from_folder if path.is_dir() else _from_onnx)(path, self._sha256)
 
     @contextmanager
-    def _refusing_misfits(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
-        except MISFITS as error:
+        except NETWORK_ERRORS as error:
             raise ValueError(f"{self.path} does not work as a network that embeds pictures: {error}") from error
 
     def size(self) -> int:
@@ -123,7 +125,7 @@ def _advice() -> str:
 
 
 def _downloaded() -> Path:
-    # Nothing is fetched that could not be run.
+    # Check the extra first, so as not to download a network that cannot be run.
     with needing("embeddings"):
         import torch  # noqa: F401
         import transformers  # noqa: F401
@@ -196,6 +198,6 @@ def _middle(image: Pixels, side: int) -> Pixels:
 
 
 def _pooled(output: Floats) -> Floats:
-    """Take a vector as it is, the first of a row of tokens, or the mean of each map of features."""
+    """Reduce an output to a vector, by taking the first token of a sequence or the mean of each feature map."""
     values = output[0].astype(float)
     return values[0] if values.ndim == 2 else values.reshape(len(values), -1).mean(axis=1)

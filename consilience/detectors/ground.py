@@ -1,4 +1,4 @@
-"""The plain ground on which a leaf or a page lies."""
+"""A model of the plain background ("ground") on which a leaf or a page lies."""
 
 from typing import NamedTuple
 
@@ -7,17 +7,18 @@ import numpy as np
 
 from consilience.detectors.images import Pixels, with_long_side
 
-# The rim is this share of the shorter side, in a copy whose longer side has this many pixels.
+# The rim is the image's border, as wide as this fraction of the shorter side. It is measured in a copy whose longer
+# side has `_SIDE` pixels.
 _RIM, _SIDE = 0.015, 200
-# In levels of 255: no ground is taken to be smoother than compression leaves it.
+# A floor on the background's noise, in grey levels, because compression adds about this much.
 _LEAST_NOISE = 1.0
 _OUTLIER = 3.5
 
 
 class Ground(NamedTuple):
-    """`colour` is the ground's over the whole image, and `covariance` that of its grain.
+    """The background's `colour` at each pixel, and the `covariance` of its noise.
 
-    `share` is how much of the image's rim it explains.
+    `share` is the fraction of the image's rim that fits this model.
     """
 
     colour: Pixels
@@ -29,12 +30,12 @@ class Ground(NamedTuple):
         return float(np.sqrt(np.trace(self.covariance) / 3))
 
     def distance(self, image: Pixels) -> Pixels:
-        """Return how far each pixel is from the ground, in standard deviations of its grain."""
+        """Return each pixel's Mahalanobis distance from the background."""
         return _lengths(image - self.colour, self.covariance)
 
 
 def find_ground(image: Pixels) -> Ground:
-    """Fit a colour that changes smoothly, as under uneven light, to the rim. The subject may cover some of the rim."""
+    """Fit a smoothly varying colour to the rim by robust regression, since the subject may cover part of the rim."""
     small = with_long_side(image, _SIDE).astype(np.float32)
     height, width = small.shape[:2]
     rim, thick = np.ones((height, width), dtype=bool), max(1, round(_RIM * min(height, width)))
@@ -44,7 +45,7 @@ def find_ground(image: Pixels) -> Ground:
     colours, own = small[rim], terms[rim]
     offsets = np.linalg.norm(colours - np.median(colours, axis=0), axis=1)
     fits = offsets <= np.median(offsets)
-    # The penalty keeps a fit to part of the rim from swinging wildly elsewhere.
+    # A ridge penalty keeps a fit to part of the rim from extrapolating wildly.
     penalty = np.diag([0, 1, 1, 1, 1]) * 0.002 * len(colours)
     for _ in range(6):
         weights = np.linalg.solve(own[fits].T @ own[fits] + penalty, own[fits].T @ colours[fits])

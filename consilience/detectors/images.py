@@ -1,4 +1,4 @@
-"""Any image file or array as upright 8-bit RGB."""
+"""Read any image file or array as upright 8-bit RGB, and resize or warp it."""
 
 import os
 from typing import Any, TypeAlias
@@ -10,9 +10,12 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 #: An array of (height, width, 3) RGB values from 0 to 255, or of (height, width) for a mask or a grey image.
 Pixels: TypeAlias = NDArray[Any]
+#: A path, a Pillow image, or a grey or RGB array, with or without alpha.
+ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image | Pixels
 
+#: An image with more pixels than this is refused before it is decoded.
 MAX_PIXELS = 80_000_000
-# No detector looks at more, even when the subject fills only a third of the frame.
+# Larger images are scaled down to this. No detector needs more, even if the subject fills only a third of the frame.
 _WORKING_SIDE = 2400
 _LEAST_SIDE = 8
 # Naming the formats keeps Pillow from handing a PostScript file to an interpreter.
@@ -21,7 +24,7 @@ _DEEP_FORMATS = "PNG", "TIFF"
 
 
 class ImageError(ValueError):
-    """One image cannot be used. A batch notes the reason, and goes on."""
+    """Raised when an image cannot be used. A reader records the reason, and continues with the rest of the batch."""
 
 
 def read_image(image: Any) -> Pixels:
@@ -35,7 +38,7 @@ def read_image(image: Any) -> Pixels:
             if image.format not in _DEEP_FORMATS or not _is_unread(image):
                 return _decoded(image)
             image = vars(image)["filename"]
-        # Given a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
+        # Given a path, Pillow memory-maps an uncompressed TIFF and then rotates it wrongly, so it is given a file.
         with open(image, "rb") as file, Image.open(file, formats=_FORMATS) as opened:
             _require_size(opened.height, opened.width)
             if opened.format in _DEEP_FORMATS and opened.mode in ("RGB", "RGBA") and ";16" in str(opened.tile):
@@ -75,7 +78,7 @@ def clockwise(corners: Pixels) -> Pixels:
 
 
 def warped(image: Pixels, corners: Pixels, aspect: float | None = None) -> Pixels:
-    """Cut out a quadrilateral, and stretch it to an upright rectangle, whose width over its height is `aspect`."""
+    """Warp a quadrilateral to an upright rectangle. `aspect` is the rectangle's width divided by its height."""
     corners = clockwise(corners)
     sides = np.linalg.norm(corners - np.roll(corners, -1, axis=0), axis=1)
     size = (sides[:2] + sides[2:]) / 2
@@ -95,12 +98,12 @@ def _require_size(height: int, width: int) -> None:
 
 
 def _is_unread(image: Any) -> bool:
-    """Tell whether a Pillow image still stands for the first frame of a file."""
+    """Tell whether a Pillow image is still the undecoded first frame of a file."""
     return bool(getattr(image, "tile", None) and image.tell() == 0 and os.path.isfile(image.filename))
 
 
 def _deep_colour(path: Any) -> Pixels:
-    """Read 16 bits a colour. Pillow keeps only the upper 8, which are nearly empty if a camera filled 12."""
+    """Read 16-bit colour with OpenCV. Pillow keeps the upper 8 bits, which are nearly empty for a 12-bit camera."""
     content = np.fromfile(path, np.uint8)
     values = cv2.imdecode(content, cv2.IMREAD_UNCHANGED)
     if values is None:
@@ -126,7 +129,7 @@ def _as_rgb(values: Pixels) -> Pixels:
     if values.dtype != np.uint8:
         if not (np.isfinite(values).all() and values.min() >= 0):
             raise ImageError("it has values that are negative or not finite")
-        # Cameras put 10, 12 or 14 bits in 16, and arrays of floats run to 1 or to 255.
+        # The white level is inferred: cameras store 10, 12 or 14 bits in 16, and floats run up to 1 or to 255.
         brightest = float(values.max())
         white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if brightest < 2**bits - 0.5), brightest)
         values = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
@@ -134,7 +137,7 @@ def _as_rgb(values: Pixels) -> Pixels:
         values = np.atleast_3d(with_long_side(values, _WORKING_SIDE))
     if values.shape[2] in (2, 4):
         colour, alpha = values[..., :-1], values[..., -1:] / np.float32(255)
-        # A white silhouette would vanish on a white ground.
+        # Transparency is composited on white, unless the subject is white itself.
         ground = 0 if (alpha * colour).mean() > 230 * alpha.mean() else 255
         values = (alpha * colour + (1 - alpha) * ground).round().astype(np.uint8)
     return np.ascontiguousarray(np.broadcast_to(values, (*values.shape[:2], 3)))

@@ -10,8 +10,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as _failures
 
 from consilience.detectors.weights import digest, joint_digest
 
-#: What is raised when a file is not the kind of network that it is used as.
-MISFITS = (
+#: The errors raised when a file is not the expected kind of network.
+NETWORK_ERRORS = (
     _failures.Fail,
     _failures.InvalidArgument,
     _failures.InvalidGraph,
@@ -30,7 +30,7 @@ _OTHER_FORMATS = {
     **dict.fromkeys((".h5", ".keras"), ("Keras's", "tf2onnx.convert.from_keras")),
     **dict.fromkeys((".pt", ".pth"), ("PyTorch's", "torch.onnx.export, or the exporter of the model's own project")),
 }
-# A tensor that is kept in another file has the entry "location", whose value follows a byte with its length.
+# In the protocol buffer, a tensor with external data has the key "location". A length byte and the file name follow.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f])")
 
 
@@ -46,7 +46,7 @@ def network_digest(path: Path) -> str:
 def session(path: Path) -> Any:
     try:
         return _opened(path, network_digest(path))
-    except MISFITS as error:
+    except NETWORK_ERRORS as error:
         if path.suffix.lower() not in _OTHER_FORMATS:
             raise
         name, way = _OTHER_FORMATS[path.suffix.lower()]
@@ -63,8 +63,8 @@ def _external(path: Path, sha256: str) -> list[str]:
 
 @lru_cache(maxsize=8)
 def _opened(path: Path, sha256: str) -> Any:
-    """Open a file once for as long as its hash stays the same."""
-    # Images run side by side, which is faster than sharing each among the cores.
+    """Open a session, which is cached until the file's hash changes."""
+    # Images are processed in parallel, which is faster than using several threads for each.
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     onnxruntime.disable_telemetry_events()

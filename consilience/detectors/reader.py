@@ -1,12 +1,12 @@
-"""From a batch of images to a table of sources."""
+"""The base class of the readers, which turn a batch of images into a table of sources."""
 
 import json
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,38 +16,44 @@ from rich.console import Console
 from rich.progress import track
 from sklearn.base import BaseEstimator, TransformerMixin
 
+from consilience.core.aliases import Targets
 from consilience.core.batch import POSITION
 from consilience.core.marks import MARK, field_of, mark_of
+from consilience.core.numerics import Array
 from consilience.core.wording import listing, require_choice, show
-from consilience.detectors.images import ImageError, Pixels, read_image
+from consilience.detectors.images import ImageError, ImageLike, Pixels, read_image
 
+#: The images of a batch, in any of the forms that `ImageReader` lists.
+Images: TypeAlias = ImageLike | Iterable[Any] | Mapping[str, Any] | pd.DataFrame
+
+# A warning names at most this many images.
 _MOST_NAMED = 20
 
 
 class Findings(NamedTuple):
-    """The `table` of sources, and for each of its rows the `problems` with its images, or an empty string."""
+    """The `table` of sources, and each row's `problems` with its images, which is an empty string if there are none."""
 
     table: pd.DataFrame
     problems: pd.Series
 
 
 class Seen(NamedTuple):
-    """The `values` of one image, and a function that returns a `picture` of what they were measured on."""
+    """The `values` measured in one image, and a function `picture` that draws what was detected."""
 
     values: Any
     picture: Callable[[], Pixels]
 
 
-#: Is given the position of a row, the name of a part, and the picture of what was detected in its image.
+#: A callback that receives a row's position, a part's name, and a picture of what was detected in that image.
 Drawn = Callable[[int, str, Pixels], object]
 
 
 class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """A scikit-learn transformer from images to a table that a fusion takes. It learns nothing.
+    """A stateless scikit-learn transformer from images to a table of sources, which a fusion takes as `X`.
 
-    A sample has one image for each of the reader's `parts`, such as a front and a back. An image is a path, an RGB
-    or grey array, or a Pillow image; None or NaN means that there is none. `X` is a sequence of images of the first
-    part, a sequence of tuples, or a DataFrame or mapping with a column for each part.
+    A sample has one image for each of the reader's `parts`, such as a front and a back. An image is a path, an RGB or
+    grey array, or a Pillow image. None or NaN marks a missing one. A batch is a sequence of images of the first part, a
+    sequence of tuples, or a DataFrame or mapping with a column for each part.
     """
 
     n_jobs: int | None
@@ -60,27 +66,54 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
 
     @abstractmethod
     def _columns(self, part: str) -> list[str]:
-        """Name the values that one image gives."""
+        """Return the names of the values measured in one image of this part."""
 
     @abstractmethod
     def _measure(self, image: Pixels, part: str) -> Seen:
-        """Return those values, or raise an `ImageError`."""
+        """Measure one image, or raise an `ImageError`."""
 
     @abstractmethod
     def _settings(self) -> dict[str, Any]:
-        """Check and return whatever changes the values, including a `version` of the method."""
+        """Validate and return the settings that affect the values, including a `version` of the method."""
 
     def identity(self) -> dict[str, Any]:
-        """Return the reader's kind, settings and detectors. Its tables carry this, and a fusion records it."""
+        """Describe the reader. Its tables carry this description, and a fusion records it as `reader_`.
+
+        Returns
+        -------
+        dict
+            The reader's name, its settings and the hashes of its networks, as JSON values.
+        """
         return json.loads(json.dumps({"name": type(self).__name__, **self._settings()}))
 
-    def fit(self, X: Any = None, y: Any = None) -> Self:
-        """Check the settings and the detectors' weights."""
+    def fit(self, X: Images | None = None, y: "Targets | None" = None) -> Self:
+        """Check the settings and the detectors' weights. Nothing is learned.
+
+        Parameters
+        ----------
+        X, y : optional
+            Ignored. They are accepted so that the reader can be a step in a pipeline.
+
+        Returns
+        -------
+        self
+        """
         self.identity()
         return self
 
-    def transform(self, X: Any) -> pd.DataFrame:
-        """Return the table. An image that cannot be used is named in a warning, and its sources are missing."""
+    def transform(self, X: Images) -> pd.DataFrame:
+        """Measure a batch of images. An unusable image is named in a warning, and its sources are missing.
+
+        Parameters
+        ----------
+        X : Images
+            The samples: a sequence of images or of tuples, or a DataFrame or mapping with a column for each part.
+
+        Returns
+        -------
+        DataFrame of shape (samples, columns)
+            The columns are those of `get_feature_names_out`.
+        """
         table, problems = self.read(X)
         if len(failed := problems[problems != ""]):
             lines = ["These images count as missing:", *failed.iloc[:_MOST_NAMED]]
@@ -89,10 +122,23 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
             warnings.warn("\n".join(lines), stacklevel=2)
         return table
 
-    def read(self, X: Any, *, drawn: Drawn | None = None) -> Findings:
-        """Return the table and each row's problems, without a warning.
+    def read(self, X: Images, *, drawn: Drawn | None = None) -> Findings:
+        """Measure a batch of images, and return any problems instead of warning of them.
 
-        `drawn(position, part, picture)` is called, from any thread, with an RGB array of what `draw` would give.
+        Parameters
+        ----------
+        X : Images
+            The samples, as for `transform`.
+        drawn : callable, optional
+            Called as `drawn(position, part, picture)` for each usable image, possibly from another thread. `picture` is
+            what `draw` would return, as an RGB array.
+
+        Returns
+        -------
+        table : DataFrame of shape (samples, columns)
+            As from `transform`.
+        problems : Series of shape (samples,)
+            Why a row's images could not be used, or an empty string.
         """
         identity, (samples, index) = self.identity(), self._samples(X)
         jobs = (delayed(self._row)(sample, at, index[at], drawn) for at, sample in enumerate(samples))
@@ -108,8 +154,21 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         table.attrs["reader"] = identity
         return Findings(table, pd.Series([problem for _, problem in rows], index, object, "problem"))
 
-    def draw(self, image: Any, part: str | None = None) -> Image.Image:
-        """Return a picture of what is detected, drawn over an image of this `part`, or else of the first."""
+    def draw(self, image: ImageLike, part: str | None = None) -> Image.Image:
+        """Draw what the reader detects in one image.
+
+        Parameters
+        ----------
+        image : path, array or PIL.Image.Image
+            The image. If it cannot be used, an `ImageError` is raised.
+        part : str, optional
+            Which of the `parts` it shows. The default is the first.
+
+        Returns
+        -------
+        PIL.Image.Image
+            The cropped subject, with the detections drawn over it.
+        """
         self.identity()
         require_choice(part := part or self.parts[0], self.parts, "part")
         try:
@@ -117,8 +176,19 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
         except ImageError as error:
             raise ImageError(f"{_name(image) or 'The image'}: {error}") from error
 
-    def get_feature_names_out(self, input_features: Any = None) -> Any:
-        """Name the columns of the sources, and last the one that marks which reader made a row."""
+    def get_feature_names_out(self, input_features: object = None) -> Array:
+        """Return the names of the table's columns.
+
+        Parameters
+        ----------
+        input_features : optional
+            Ignored. It is accepted for compatibility with scikit-learn.
+
+        Returns
+        -------
+        ndarray of shape (columns,)
+            `source` or `source.field` for each value. The last column is not a source: it identifies the reader.
+        """
         sources = [column for part in self.parts for column in self._columns(part)]
         field = field_of(type(self).__name__, getattr(self, "organs", ()))
         return np.array([*sources, f"{MARK}.{field}"], dtype=object)
@@ -177,7 +247,7 @@ class ImageReader(TransformerMixin, BaseEstimator, ABC, auto_wrap_output_keys=No
                 f"The images need one of the columns {listing([*self.parts, 'file'])}, but have {listing(X.columns)}."
             )
         if None in found:
-            # A misnamed column would otherwise pass for a part that is missing.
+            # A misnamed column would otherwise be taken for a missing part.
             for column in X.columns.difference(found, sort=False):
                 if _holds_images(X[column]):
                     raise ValueError(f"The column {show(column)} holds images, but is none of {listing(self.parts)}.")
@@ -195,7 +265,7 @@ def _is_image(value: Any) -> bool:
 
 
 def _holds_images(column: pd.Series) -> bool:
-    """Judge by the first cell that is filled in."""
+    """Tell whether a column holds images, judging by its first non-missing cell."""
     return any(os.path.isfile(cell) if isinstance(cell, str) else _is_image(cell) for cell in column.dropna().iloc[:1])
 
 

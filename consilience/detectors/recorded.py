@@ -1,6 +1,8 @@
-"""Rebuild the reader that a fusion has a record of."""
+"""Rebuild the reader that a fusion was fitted with."""
 
 from typing import Any
+
+from sklearn.base import BaseEstimator
 
 from consilience.detectors.documents.barcodes import ScharrBarcodes
 from consilience.detectors.documents.faces import YOLOv3, YuNet
@@ -18,8 +20,21 @@ _KNOWN: dict[str, Any] = {
 }
 
 
-def reader_of(fusion: Any, *, models: Folder = None) -> ImageReader:
-    """Return a reader like the one whose table a fusion was fitted on, with its weights from the folder `models`."""
+def reader_of(fusion: BaseEstimator, *, models: Folder = None) -> ImageReader:
+    """Rebuild the reader whose table a fusion was fitted on.
+
+    Parameters
+    ----------
+    fusion : BayesFusion or BeliefFusion
+        A fusion that was fitted on the table of a built-in reader.
+    models : path, optional
+        The folder of weights, as for the reader.
+
+    Returns
+    -------
+    ImageReader
+        A reader with the recorded settings and detectors.
+    """
     if not (record := getattr(fusion, "reader_", None)):
         raise ValueError("This fusion was not fitted on a table from an image reader.")
     if "name" not in record:

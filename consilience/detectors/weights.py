@@ -65,7 +65,7 @@ def find_own(weights: str | os.PathLike[str], models: Folder, fits: Callable[[Pa
 
 
 def locate(weights: Published | str | os.PathLike[str], models: Folder) -> Path:
-    """Look in the folder `models` or CONSILIENCE_MODELS. Only if neither is given is a published file downloaded."""
+    """Return the path of the weights. A published file is downloaded only if no folder of models is configured."""
     if not isinstance(weights, Published):
         return find_own(weights, models, Path.is_file, "file")
     folder = models_folder(models)
@@ -83,7 +83,7 @@ def locate(weights: Published | str | os.PathLike[str], models: Folder) -> Path:
 def _download(weights: Published) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    # The hash says that a cached copy is right, so the hub need not be asked again.
+    # `locate` verifies the hash of a cached copy, so there is no need to contact the hub.
     if isinstance(cached := try_to_load_from_cache(weights.repository, weights.path, revision=weights.revision), str):
         return Path(cached)
     try:

@@ -1,4 +1,4 @@
-"""The public check against pgmpy."""
+"""`cross_check`, which compares a model's answers with those of pgmpy."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from consilience.core.aliases import ExponentsLike, RowValues, SourceData, Times
 from consilience.core.batch import Batch
 from consilience.core.exponents import Exponents
 from consilience.core.numerics import Booleans, Floats
@@ -24,32 +25,59 @@ from consilience.models.time.engine import TimeEngine, require_fitted_exponents
 
 def cross_check(
     model: BayesFusion | NumberFusion | Graph,
-    X: Any,
-    nu: Any = None,
+    X: SourceData,
+    nu: "ExponentsLike | None" = None,
     *,
     normalise: Normalisation | None = None,
     smoothing: float = 0.0,
-    sequences: Any = None,
-    times: Any = None,
+    sequences: "RowValues | None" = None,
+    times: "Times | None" = None,
     look_ahead: bool = True,
 ) -> xr.Dataset:
-    """Work out the model's answers again by a slow, plain path through pgmpy, and return the differences.
+    """Recompute a model's answers with pgmpy, one row at a time, and return the differences.
 
-    The arguments are those of the model's `infer`. For a graph, the questions are the posterior and the forward message
-    of every node, and the log-likelihood. For a fusion, the path starts from the readings, or from a classifier's raw
-    output, and the questions are the `probability`, `fault` and `log_likelihood` of `infer`, `impute` and `marginals`.
-    Recordings of up to 50 rows are unrolled, and checked for the `probability`, given the sources' health.
-    For a `NumberFusion`, with Gaussian tails, they are the mean, the variance and the log-likelihood under each
-    hypothesis, from a `LinearGaussianBayesianNetwork`: `mean_error`, `variance_error` and `log_likelihood_error`.
-    pgmpy takes milliseconds for each question, so give it a sample of a long batch.
+    pgmpy takes milliseconds for each query, so pass only a sample of a long batch. What is compared depends on the
+    model:
+
+    - `Graph`: the posterior and the forward message of every node, and the log-likelihood.
+    - `BayesFusion`: `probability`, `fault` and `log_likelihood` from `infer`, and the results of `impute` and
+      `marginals`. The check starts from the readings, or from a classifier's raw output. A recording of up to 50 rows
+      is unrolled, and its `probability` is checked given the sources' health.
+    - `NumberFusion`: the mean, variance and Gaussian log-likelihood under each fault hypothesis, against a
+      `LinearGaussianBayesianNetwork`.
+
+    Parameters
+    ----------
+    model : BayesFusion, NumberFusion or Graph
+        A fitted fusion, or the result of `compile`.
+    X : SourceData
+        The readings, or a graph's evidence.
+    nu : ExponentsLike, optional
+        Tempering exponents to use instead of the fitted ones, as in `infer`.
+    normalise : {"rest", "all"}, optional
+        How to rescale the exponents, as in `infer`.
+    smoothing : float, default 0
+        For a graph only: the probability that an observed state is wrong, as in `Graph.infer`.
+    sequences, times : array-like of shape (rows,), optional
+        Each row's recording and time stamp. With either, the rows are fused over time.
+    look_ahead : bool, default True
+        Over time, whether later rows inform earlier ones.
 
     Returns
     -------
-    Dataset
-        `max_error` is the largest absolute difference; above about 1e-10, something is wrong. `posterior_error`,
-        `forward_error` and a fusion's `fault_error` (sample, node), and `log_likelihood_error` (sample), say where.
-        `checked` is False in a row whose probability is too small for pgmpy's floats. Such rows are left out of
-        `max_error`, with a warning.
+    xarray.Dataset
+        `max_error` is the largest absolute difference. Above about 1e-10, something is wrong. `posterior_error`,
+        `forward_error` and `fault_error` (sample, node) and `log_likelihood_error` (sample) locate it; a `NumberFusion`
+        has `mean_error`, `variance_error` and `log_likelihood_error`. `checked` (sample) is False where a row's
+        probability underflows in pgmpy. Such rows are left out of `max_error`, with a warning.
+
+    Examples
+    --------
+    >>> import consilience as cs
+    >>> X = {"height": [17, 19, 18, 25, 27, 26], "ranger": ["elm", "elm", "oak", "oak", "oak", "oak"]}
+    >>> fusion = cs.BayesFusion().fit(X, ["elm"] * 3 + ["oak"] * 3)
+    >>> bool(cs.cross_check(fusion, {"height": [26], "ranger": ["elm"]})["max_error"] < 1e-10)
+    True
     """
     over_time = sequences is not None or times is not None
     if isinstance(model, Graph):
@@ -69,7 +97,7 @@ def cross_check(
     if smoothing:
         raise ValueError("A fusion's smoothing is set on its sources, as in Category(smoothing=1e-5).")
     with model._read(X) as batch:
-        # The plain path reads the same rows again, and has nothing new to warn of.
+        # The reference reads the same rows again, so its warnings would be duplicates.
         quiet = replace(batch, ledger=Ledger("Source", batch.ledger.index, quiet=True))
         if not over_time:
             return _check_rows(model, batch, quiet, nu, normalise)
@@ -108,7 +136,7 @@ def _check_rows(
             posterior[row, at] = abs(marginals[node].values[row] - plain.marginal(node)).max()
         for at, name in enumerate(names):
             predicted, at_fault = plain.forward_and_fault(at)
-            # Where the other sources rule out every class, or this one's report, pgmpy has no answer to compare with.
+            # pgmpy returns NaN where the other sources rule out every class, or this source's report.
             if not np.isnan(predicted).any():
                 forward[row, 1 + at] = abs(imputed[name].values[row] - predicted).max()
             if not np.isnan(at_fault):
@@ -121,7 +149,7 @@ def _check_rows(
 
 
 def _differences(errors: dict[str, Floats], nodes: list[Any], checked: Booleans, batch: Batch) -> xr.Dataset:
-    """An answer of NaN counts as infinitely wrong."""
+    """Collect the errors in a Dataset. An error of NaN counts as infinite."""
     variables: dict[str, Any] = {name: (("sample", "node")[: error.ndim], error) for name, error in errors.items()}
     result = xr.Dataset(variables, {"node": nodes}).fillna(np.inf).where(xr.DataArray(checked, dims="sample"))
     worst = max(result[name].values[checked].max() for name in errors) if checked.any() else np.nan

@@ -1,6 +1,5 @@
-"""Write a fusion as an ONNX file, once that has been seen to give the fusion's answers."""
+"""Write a fusion as an ONNX file, after checking that the file gives the fusion's answers."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from copy import copy
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from consilience.core.aliases import FilePath
 from consilience.core.extras import needing
 from consilience.core.files import replacing
 from consilience.core.wording import show
@@ -21,39 +21,57 @@ from consilience.models.number import NumberFusion
 from consilience.models.numbers.export import export_number
 from consilience.models.time import export as over_time
 
-# The file works in single precision, which may move a reading across the edge of a level in the odd row.
+# The file computes in single precision, which can move a reading into the next bin. A small fraction of the rows may
+# therefore exceed the tolerance.
 _TOLERANCE, _ROWS_OFF = 1e-3, 0.01
 
 
 def export(
     fusion: Fusion | NumberFusion,
-    path: str | os.PathLike[str],
+    path: FilePath,
     *,
-    models: str | os.PathLike[str] | None = None,
+    models: FilePath | None = None,
     allow_small_classes: bool = False,
     allow_rare_values: bool = False,
 ) -> None:
-    """Write a fitted fusion as one ONNX file of standard operators, with no training row in it. Needs the extra `onnx`.
+    """Write a fitted fusion as one ONNX file of standard operators. Needs the extra `onnx`.
 
-    The graph has one float32 input for each source, named after it, of the shape (rows, fields), with NaN where it is
-    missing. A category or an answer is its position in a list in the file's metadata. The outputs are `probability`
-    and `fault`; with an `Embedding`, also `known` and `recognised`. A `NumberFusion` gives `estimate`, `lower`, `upper`
-    and `fault`. A `BeliefFusion` must have the rule "dempster_contour".
-
-    A fusion that was fitted over time gives one step of its filter, with `state` and `elapsed` as further inputs and
-    `next_state` as a further output. One that was fitted on a `PlantReader`'s table includes the image network, with a
-    further input of the shape (rows, side, side, 3) for each organ.
-
-    The file is first run on rows like the training rows. It is not written unless it agrees with `predict_proba`.
+    The file holds no training row. It is first run on rows like the training rows, and is written only if it agrees
+    with `predict_proba`.
 
     Parameters
     ----------
-    models : path, optional
-        The folder of weights, as for `PlantReader`.
-    allow_small_classes : bool
-        Export a class of fewer than five rows, though the file then nearly holds those rows.
-    allow_rare_values : bool
-        Keep the categories that fewer than five rows had. By default they are pooled as "(other)".
+    fusion : BayesFusion, BeliefFusion or NumberFusion
+        A fitted fusion. A `BeliefFusion` must have the rule "dempster_contour".
+    path : str or path-like
+        The file to write.
+    models : str or path-like, optional
+        The folder that holds the image network, as for `PlantReader`.
+    allow_small_classes : bool, default False
+        Export a class of fewer than five training rows, although the file then nearly reveals those rows.
+    allow_rare_values : bool, default False
+        Keep the categories seen in fewer than five rows. By default they are pooled as "(other)".
+
+    Notes
+    -----
+    The graph has one float32 input for each source, named after it, of shape (rows, fields), with NaN where the reading
+    is missing. A category is given as its position in the source's `states`, in the file's metadata. The outputs are
+    `probability` (rows, classes) and `fault` (rows, sources). An `Embedding` adds `known` and `recognised`. A
+    `NumberFusion` gives `estimate`, `lower`, `upper` and `fault`.
+
+    A fusion fitted on recordings is exported as one step of its filter, with the extra inputs `state` and `elapsed` and
+    the extra output `next_state`. A fusion fitted on a `PlantReader`'s table includes the image network, with an extra
+    input of shape (rows, side, side, 3) for each organ.
+
+    Examples
+    --------
+    >>> import tempfile, onnxruntime, consilience as cs
+    >>> fusion = cs.BayesFusion().fit({"height": [17, 19, 18, 16, 20, 25, 27, 26, 24, 28]}, ["elm"] * 5 + ["oak"] * 5)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     cs.export(fusion, f"{folder}/model.onnx")
+    ...     session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    >>> session.run(["probability"], {"height": [[26.0]]})[0].argmax(axis=1).tolist()
+    [1]
     """
     if isinstance(fusion, NumberFusion):
         return export_number(fusion._fitted(), path)
@@ -64,7 +82,8 @@ def export(
         import onnxruntime
 
     pictures = Pictures.of(fusion, models)
-    # Beside a picture the descriptors are only an aid, and a species may have few leaves with a clean outline.
+    # With an image network the descriptors are optional, and a species may have few leaves with a clean outline. They
+    # may therefore drop a small class instead of stopping the export.
     spare = [name for name in fusion.sources_ if pictures and name not in pictures.organs.values()]
     allowed = {"allow_small_classes": allow_small_classes, "allow_rare_values": allow_rare_values}
     model, rows, notes = privacy.publishable(fusion.model_, fusion.training_.rows, spare, **allowed)
@@ -102,19 +121,21 @@ def _require_exportable(model: FittedModel) -> None:
 
 
 def _require_agreement(
-    fusion: Fusion, kept: TrainingRows, about: Mapping[str, Any], session: Any, pictures: Pictures | None
+    fusion: Fusion, sample: TrainingRows, about: Mapping[str, Any], session: Any, pictures: Pictures | None
 ) -> None:
-    trial = list(zip(fusion.sources_, about["sources"], trial_rows(fusion.model_, kept, about["sources"]), strict=True))
+    trial = list(
+        zip(fusion.sources_, about["sources"], trial_rows(fusion.model_, sample, about["sources"]), strict=True)
+    )
     X = {name: as_python(described, values) for name, described, values in trial}
     inputs = {described["name"]: values.astype(np.float32) for _, described, values in trial}
     rows, timed = len(trial[0][2]), "state_size" in about
-    nothing = {given.name: np.full((1, *given.shape[1:]), np.nan, np.float32) for given in session.get_inputs()}
+    missing = {given.name: np.full((1, *given.shape[1:]), np.nan, np.float32) for given in session.get_inputs()}
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         expected = fusion.predict_proba(X, sequences=np.zeros(rows) if timed else None, look_ahead=not timed)
     if pictures:
-        pictures.require_agreement(session, nothing)
-    # One row at a time, as a recording needs, and as keeps the missing pictures small.
-    given, found = dict(nothing), np.empty_like(expected)
+        pictures.require_agreement(session, missing)
+    # Rows are run one at a time, because a filter needs that and because it keeps the picture inputs small.
+    given, found = dict(missing), np.empty_like(expected)
     for row in range(rows):
         given |= {name: values[row : row + 1] for name, values in inputs.items()}
         found[row], *state = session.run(["probability", *["next_state"] * timed], given)

@@ -1,4 +1,4 @@
-"""The posterior of a whole fusion: of the trust given the labels, and of any raters given their answers."""
+"""The posterior of a whole fusion: the trust given the labels, and any raters' tables given their answers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,7 +20,7 @@ from consilience.models.crowds.roster import err_together, rater_answers, rater_
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 
-# The draws of the raters' tables may hold this many numbers.
+# The most numbers that the draws of the raters' tables may hold.
 _MOST_DRAWN = 50_000_000
 
 
@@ -43,15 +43,17 @@ def draw(
     likelihood = TrustModel(model, state, reports, {name: priors[name] for name in TRUST if name in priors})
     if labelled and raters is None:
         return draw_trust(model, state, likelihood, method, shape)
-    # With no labels to judge a classifier by, its agreement with the others does.
+    # Without labels, a classifier's fault rate is drawn in the rater model, from its agreement with the others.
     faults = {} if len(reports.labels) or labelled else likelihood.priors["fault_rate"]
     faults = {at: prior for at, prior in faults.items() if not [*model.sources.values()][at].needs_others}
     if not len(reports.labels):
         likelihood.priors = {quantity: {} for quantity in TRUST}
-    counted = _as_counted(model, state, rows)
-    drawn, rates = draw_raters(model, state, raters, counted, priors=sites, faults=faults, method=method, shape=shape)
+    reweighted = _reweighted(model, state, rows)
+    drawn, rates = draw_raters(
+        model, state, raters, reweighted, priors=sites, faults=faults, method=method, shape=shape
+    )
     if not labelled and "prevalence" not in sites and ((rows.labels >= 0).any() or (state.rows.labels >= 0).any()):
-        # The program takes the raters to err independently. The labels need no such assumption, and outrank it.
+        # The rater model assumes independent errors. An estimate from the labels does not, so it takes precedence.
         found = estimate_prevalence(model, state, rows.batch, rows.labels, rows.weights)
         draws = drawn["prevalence"]
         drawn["prevalence"] = draws.copy(data=redrawn(draws.to_numpy(), found, state.settings.seed))
@@ -60,8 +62,8 @@ def draw(
     return trust.merge(drawn, compat="no_conflicts", join="exact").assign_attrs(drawn.attrs)
 
 
-def _as_counted(model: FittedModel, state: TrainingState, rows: Rows) -> Rows:
-    """Where raters err together, rows without a label must not outvote a random sample of labels."""
+def _reweighted(model: FittedModel, state: TrainingState, rows: Rows) -> Rows:
+    """If raters have correlated errors, down-weight the unlabelled rows so that they do not outweigh random labels."""
     labelled = rows.labels >= 0
     if state.chosen or not labelled.any() or labelled.all() or not err_together(model, state):
         return rows
@@ -74,7 +76,7 @@ def _can_draw(raters: xr.Dataset | None, shape: tuple[int, int], ledger: Ledger,
     if raters is None:
         return False
     if raters["is_rule"].all():
-        problem = "The raters are all rules, which name one class or keep silent. Only labels give those a posterior."
+        problem = "The raters are all rules, which name one class or abstain. Only labels give those a posterior."
     elif raters["confusion"].size * shape[0] * shape[1] > _MOST_DRAWN:
         problem = f"The draws of the raters' tables would pass the limit of {_MOST_DRAWN:,} numbers. Ask for fewer."
         if not required:
@@ -87,7 +89,7 @@ def _can_draw(raters: xr.Dataset | None, shape: tuple[int, int], ledger: Ledger,
 
 
 def _moved_tables(model: FittedModel, state: TrainingState, drawn: xr.Dataset) -> dict[int, Floats]:
-    """Move the prior and each voter's table, by node, as the draws move round their mean."""
+    """Return draws of the prior and each rater's table, by node: the fitted table times each draw over its mean."""
     moved = {}
     fitted = model.network.tables
     ratios = {name: (draws / draws.mean(["chain", "draw"])).fillna(1).to_numpy() for name, draws in drawn.items()}

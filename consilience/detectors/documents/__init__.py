@@ -1,1 +1,1 @@
-"""Identity documents: the page, what is on it, and the measurements made of that."""
+"""Identity documents: finding the page, detecting what is on it, and measuring that."""

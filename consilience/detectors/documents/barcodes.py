@@ -12,38 +12,52 @@ from consilience.core.numerics import Floats
 from consilience.detectors.documents.boxes import Boxes
 from consilience.detectors.images import Pixels, with_long_side
 
-# In pixels of the image that is searched: the blur, and the least thickness, for stripes and for a grid.
+# The blur size and the least thickness of a region, in pixels of the resized image, for linear and for matrix codes.
 _STRIPES, _GRID = (9, 13), (17, 31)
 _MOST_REGIONS = 12
-# The share of a linear code's gradient that is across its bars, and the fewest bars in it or in a row of a grid.
+# `_STRAIGHT` is the least fraction of a linear code's gradient that runs across its bars. The other two are the fewest
+# bars in a linear code and in one row of a matrix code.
 _STRAIGHT, _LEAST_BARS, _LEAST_CELLS = 0.9, 12, 5
-# The share of a code that is dark, and the least difference between its dark and its light, in levels of 255.
+# The range of a code's dark fraction, and the least difference between its dark and light parts, in grey levels.
 _INK, _CONTRAST = (0.35, 0.7), 70
-# A grid is dark in at least this share of nearly every row and column. Its mean deviation over its standard deviation
-# is 1 for pure black and white, and 0.8 for noise.
+# Nearly every row and column of a matrix code has a dark fraction above `_EVEN`. `_TWO_TONE` bounds the ratio of its
+# mean absolute deviation to its standard deviation, which is 1 for pure black and white and 0.8 for noise.
 _EVEN, _TWO_TONE = 0.28, 0.85
 
 
 @dataclass(frozen=True)
 class ScharrBarcodes:
-    """Scharr gradients, a blur, a threshold and morphology, for linear, stacked and matrix codes at any angle.
+    """A detector of linear, stacked and matrix barcodes at any angle. It needs no weights.
 
-    The usual recipe blurs the horizontal gradient minus the vertical, on which all print scores. This one blurs the
-    gradient with its angle doubled, so that only parallel edges add up, and with its angle quadrupled, so that only
-    those of a grid do. Each region must then look like a code: half dark, with many bars in every row.
+    It uses Scharr gradients, a blur, a threshold and morphology. The usual method blurs the horizontal gradient minus
+    the vertical, which also responds to text. This one blurs the gradient with its angle doubled, so that only parallel
+    edges add up, and with its angle quadrupled, so that only the edges of a grid do. A region is kept if it is about
+    half dark and has many bars in every row.
 
     Parameters
     ----------
-    side : int
-        The longer side of the image that is searched.
-    threshold : float
-        The least blurred response, in levels of 255 a pixel, once the page's contrast is stretched.
+    side : int, default 800
+        The image is resized to this longer side, in pixels.
+    threshold : float, default 12.0
+        The least blurred gradient, in grey levels per pixel, after the page's contrast is stretched.
     """
 
     side: int = 800
     threshold: float = 12.0
 
     def detect(self, image: Pixels) -> Boxes:
+        """Find the barcodes in an image.
+
+        Parameters
+        ----------
+        image : ndarray of shape (height, width, 3)
+            RGB values of type uint8.
+
+        Returns
+        -------
+        Boxes
+            One box for each barcode, with a score of 1.
+        """
         grey = with_long_side(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), self.side).astype(np.float32)
         grey *= 255 / max(float(np.ptp(np.quantile(grey[::3, ::3], [0.005, 0.995]))), 64)
         x, y = (cv2.Scharr(grey, cv2.CV_32F, *order, scale=1 / 32) for order in [(1, 0), (0, 1)])
@@ -58,15 +72,16 @@ class ScharrBarcodes:
         return boxes[np.argsort(-boxes.areas)].suppressed(0.1).moved(np.divide(image.shape[1::-1], grey.shape[::-1]))
 
     def identity(self) -> dict[str, Any]:
+        """Return the detector's name and settings, as a dict of JSON values."""
         return {"name": type(self).__name__, **asdict(self)}
 
     def _regions(
         self, edges: Pixels, strength: Pixels, times: int, agreement: float, blur: int, thinnest: int
     ) -> Iterator[tuple[Floats, Floats]]:
-        """Yield the two axes of each region whose `edges` agree, and its least and greatest place along them."""
+        """Yield the two axes of each region whose `edges` are aligned, and the region's bounds along those axes."""
         response = cv2.magnitude(*(cv2.blur(part, (blur, blur)) for part in (edges.real, edges.imag)))
         marked = (response > self.threshold * 2 / times) & (response > agreement * cv2.blur(strength, (blur, blur)))
-        # A ruled line or the edge of a photograph answers as strongly, but only over the width of the blur.
+        # A ruled line or a photograph's edge responds as strongly, but is only as wide as the blur.
         mask = cv2.morphologyEx(marked.astype(np.uint8), cv2.MORPH_CLOSE, np.ones((blur - 6, blur - 6), np.uint8))
         mask = cv2.morphologyEx(mask, cv2.MORPH_OPEN, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (thinnest,) * 2))
         count, regions, figures, _ = cv2.connectedComponentsWithStats(mask)
@@ -78,7 +93,7 @@ class ScharrBarcodes:
             yield axes, np.quantile(places @ axes.T, [0.005, 0.995], axis=0)
 
     def _linear(self, grey: Pixels, axes: Floats, bounds: Floats) -> Floats | None:
-        """Follow the bars of a region sideways, since wide ones break a code in parts, and test what that gives."""
+        """Extend a region sideways, since wide bars split a code into parts. Return its corners if it is a code."""
         reach = self.side
         strip = _cut(grey, axes, np.add(bounds, [(-reach, 0), (reach, 0)]))
         down, across = np.abs(np.gradient(strip))
@@ -95,14 +110,14 @@ class ScharrBarcodes:
 
 
 def _dense(grey: Pixels) -> Pixels:
-    """Mark where the print is as dense as a code's. This parts a code from the text round it."""
+    """Mark where the print is as dense as a code's, which separates a code from the surrounding text."""
     window = np.ones((_GRID[1],) * 2, np.uint8)
     dark = grey < (cv2.erode(grey, window) + cv2.dilate(grey, window)) / 2
     return cv2.blur(dark.astype(np.float32), window.shape) > _EVEN
 
 
 def _matrix(grey: Pixels, axes: Floats, bounds: Floats) -> Floats | None:
-    """Test a region for cells in every row and column. Text has gaps between its lines."""
+    """Return a region's corners if every row and column has dark cells. Text fails, by the gaps between its lines."""
     patch = _cut(grey, axes, bounds)
     dark = patch < np.mean(np.quantile(patch, [0.1, 0.9]))
     columns, rows = (np.flatnonzero(dark.mean(axis) > _EVEN) for axis in (0, 1))
@@ -127,7 +142,7 @@ def _cut(grey: Pixels, axes: Floats, bounds: Floats) -> Pixels:
 
 
 def _ink(patch: Pixels) -> Pixels | None:
-    """Mark the dark pixels of a patch, if they are as many and as dark as those of a code."""
+    """Mark the dark pixels of a patch, or return None if their fraction or contrast is unlike a code's."""
     dark, light = np.quantile(patch, [0.1, 0.9])
     ink = patch < (dark + light) / 2
     return ink if light - dark > _CONTRAST and _INK[0] < ink.mean() < _INK[1] else None

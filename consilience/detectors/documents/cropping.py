@@ -1,4 +1,4 @@
-"""From a scan or a photograph to the page alone."""
+"""Crop a scan or a photograph to the page."""
 
 from functools import cached_property
 
@@ -14,12 +14,12 @@ from consilience.detectors.documents.perspective import WHOLE, flattened
 from consilience.detectors.images import ImageError, Pixels, clockwise, shrunk
 
 _LARGEST_SIDE = 1280
-# A page that covers this share of a picture is not cut out of it.
+# A page that covers this fraction of the picture is not cropped.
 _FILLS = 0.97
 
 
 class View:
-    """A picture, its `faces` however they lie, the `turns` that stand the surest upright, and its `text`."""
+    """A picture with its `text`, its `faces` in any orientation, and the quarter `turns` that put the best upright."""
 
     def __init__(self, image: Pixels, face: Detector, text: Detector) -> None:
         self.image, self._text = shrunk(image, _LARGEST_SIDE), text
@@ -31,9 +31,9 @@ class View:
 
 
 def cropped(image: Pixels, face: Detector, text: Detector) -> tuple[View, Floats]:
-    """Return a view of the page, and its corners in shares of the picture's width and height.
+    """Return a view of the page, and its corners as fractions of the picture's width and height.
 
-    A plain ground is cut away first. What remains may still be a desk, or a sheet of paper with a card on it.
+    Any plain background is removed first. What remains may still be a desk, or a sheet of paper with a card on it.
     """
     outer = WHOLE
     if (edges := by_edges(image)) is not None:

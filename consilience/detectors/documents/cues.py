@@ -1,4 +1,4 @@
-"""What speaks for and against a quadrilateral's being the page."""
+"""The features ("cues") by which `page.py` scores each candidate quadrilateral."""
 
 import cv2
 import numpy as np
@@ -12,14 +12,14 @@ from consilience.detectors.images import Pixels, with_long_side
 CANDIDATES = 300
 # The page is looked for in a copy with this longer side.
 _SIDE = 640
-# A bank or identity card, a passport's page or a sheet of A4, and a sheet of US Letter.
+# The aspect ratios of a bank or identity card, of a passport page or A4 sheet, and of a US Letter sheet.
 _ASPECTS = np.array([85.6 / 53.98, 125 / 88, 11 / 8.5])
-# Colours are compared so many pixels to either side of an edge, and differ clearly at so many levels of 255.
+# Colours are sampled `_BESIDE` pixels to either side of an edge. A difference saturates at `_DIFFERENT` grey levels.
 _BESIDE, _DIFFERENT = 5, 25.0
 
 
 def candidates(image: Pixels, text: Boxes, faces: Boxes) -> tuple[Floats, dict[str, Floats]]:
-    """Return the corners of what may be the page, with the whole picture first, and each cue's value for each."""
+    """Return the corners of the candidate pages, with the whole picture first, and each cue's value for each."""
     whole, image = image, colours(with_long_side(image, _SIDE))
     scale = np.divide(image.shape[1::-1], whole.shape[1::-1])
     text, faces = text.moved(scale), faces.moved(scale)
@@ -35,14 +35,14 @@ def candidates(image: Pixels, text: Boxes, faces: Boxes) -> tuple[Floats, dict[s
 
 
 def _weights(text: Boxes) -> Floats:
-    """Return each box's share of the text. A line counts by its length, and a lone letter, as on a key, hardly."""
+    """Weight each text box by its length, so that a lone letter, as on a keyboard, counts for little. They sum to 1."""
     short, long = np.sort(np.linalg.norm(np.diff(text.corners[:, :3], axis=1), axis=2), axis=1).T
     weights = long - 0.9 * short
     return weights / max(weights.sum(), 1)
 
 
 def _of_edges(edges: Edges, corners: Floats, sides: Integers) -> dict[str, Floats]:
-    """A page's sides show as edges, which end at its corners. A side on the picture's frame cannot show."""
+    """Measure whether the sides are visible edges that end at the corners. Sides on the picture's frame are skipped."""
     ends, free = np.roll(corners, -1, axis=1), sides >= FRAME
     lengths, more = np.linalg.norm(ends - corners, axis=2), 0.2 * (ends - corners)
     shown = edges.seen(sides, corners, ends) / lengths
@@ -57,7 +57,7 @@ def _of_edges(edges: Edges, corners: Floats, sides: Integers) -> dict[str, Float
 
 
 def _of_colours(image: Pixels, corners: Floats, sides: Integers, text: Boxes, weights: Floats) -> dict[str, Floats]:
-    """The paper's colours reach a page's sides, and stop there. They go on past a ruled line, or a panel."""
+    """Measure whether the paper's colour stops at the sides. It would continue past a ruled line or a panel."""
     image, free = cv2.medianBlur(image, 5), sides >= FRAME
     steps = np.roll(corners, -1, axis=1) - corners
     inward = steps[..., ::-1] * (-1, 1) / np.linalg.norm(steps, axis=2, keepdims=True)
@@ -78,7 +78,7 @@ def _of_colours(image: Pixels, corners: Floats, sides: Integers, text: Boxes, we
     step, inside, outside = differing(inner, outer).mean(axis=2), like(paper, inner), like(paper, far) * free
     written = np.zeros_like(inside)
     if len(text):
-        # The corners of the longest lines show the paper that is printed on, wherever a candidate lies.
+        # The corners of the longest text lines sample the paper's colour, independently of the candidate.
         printed = sampled(image, text.corners[np.argsort(-weights)[:8]]).reshape(1, 1, -1, 3)
         written = like(printed / 2, inner / 2)
     usual = np.sqrt(1 - differing(paper, paper.swapaxes(1, 2)).mean(axis=2)).mean(axis=1)
@@ -97,7 +97,7 @@ def _of_colours(image: Pixels, corners: Floats, sides: Integers, text: Boxes, we
 
 
 def _of_form(corners: Floats, size: tuple[int, ...]) -> dict[str, Floats]:
-    """A page has right angles in space, and often a standard form."""
+    """Measure the size, and how far each candidate is from a rectangle in 3-D with a standard aspect ratio."""
     first, last = axes(corners, size)
     width, height = np.linalg.norm([first, last], axis=2)
     odd = np.abs(np.abs(np.log(width / height))[:, None] - np.log(_ASPECTS)).min(axis=1)
@@ -109,11 +109,11 @@ def _of_form(corners: Floats, size: tuple[int, ...]) -> dict[str, Floats]:
 
 
 def _of_print(corners: Floats, text: Boxes, weights: Floats, faces: Boxes) -> dict[str, Floats]:
-    """A page holds a face and most of the text, which runs along it, nearly fills it, and crosses none of its sides."""
+    """Measure whether a candidate contains a face and most of the text, and whether the text is aligned with it."""
     flatten = np.array([cv2.getPerspectiveTransform(own, WHOLE) for own in corners.astype(np.float32)])
     points = np.concatenate([text.corners, faces.corners]).reshape(-1, 2)
     flat = np.column_stack([points, np.ones(len(points))]) @ flatten.swapaxes(1, 2)
-    # The corners of each box on each candidate, in shares of its width and height.
+    # The corners of each box in each candidate's coordinates, as fractions of its width and height.
     flat = (flat[..., :2] / flat[..., 2:]).reshape(len(corners), len(points) // 4, 4, 2)
     held = (np.abs(flat.mean(axis=2) - 0.5) < 0.5).all(axis=2)
     within = np.abs(flat - 0.5).max(axis=3) < 0.515

@@ -1,9 +1,10 @@
 """Face detectors."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from consilience.core.numerics import Floats
 from consilience.detectors.documents.boxes import Boxes
@@ -12,22 +13,24 @@ from consilience.detectors.documents.yolo_layouts import scored_rows
 from consilience.detectors.images import Pixels, resized
 from consilience.detectors.weights import Published
 
-# If more than this share of so many candidates are faces, the output is not what it was taken for.
+# An output is taken to be misread if it has `_MANY_CANDIDATES` boxes, and over the fraction `_MOST_FACES` are faces.
 _MOST_FACES, _MANY_CANDIDATES = 0.2, 1000
 
 
 @dataclass(frozen=True)
 class YuNet(OnnxDetector):
-    """The face detector of Wu, Peng and Yu, as OpenCV Zoo publishes it.
+    """The face detector of Wu, Peng and Yu, as published in OpenCV Zoo.
 
     Parameters
     ----------
     weights : path, optional
-        Another YuNet file than the published one.
+        A YuNet file to use instead of the published one.
     models : path, optional
-        The folder of weights.
-    threshold, overlap : float
-        The least score of a face, and the most intersection over union that two faces may have.
+        The folder of weights, by default that in CONSILIENCE_MODELS. Without either, the file is downloaded.
+    threshold : float, default 0.7
+        The least score of a face.
+    overlap : float, default 0.3
+        The intersection over union above which non-maximum suppression drops a face.
     """
 
     published: ClassVar[Published] = Published(
@@ -55,28 +58,34 @@ class YuNet(OnnxDetector):
 
 @dataclass(frozen=True)
 class YOLOv3(OnnxDetector):
-    """A YOLOv3 face detector, from your own ONNX file. Faces are its first class.
+    """A YOLOv3 face detector, from your own ONNX file. Faces must be its first class.
 
-    The file may end in raw heads; in decoded rows of pixels or fractions; in corners beside scores; or in the boxes,
-    scores and indices of a Keras export that does its own suppression. The decoded outputs of later YOLO models are
-    read too, with or without five landmarks. Any other layout is refused.
+    The file's outputs may be raw heads; decoded rows in pixels or fractions; separate corners and scores; or the boxes,
+    scores and indices of a Keras export with its own non-maximum suppression. The decoded outputs of later YOLO models
+    are read too, with or without five landmarks. Any other layout is refused.
 
     Parameters
     ----------
-    weights, models, threshold, overlap
-        As for `YuNet`, but `weights` must be given.
-    letterbox : bool
-        Pad the image with grey to the input's shape. If False, stretch it.
-    anchors : sequence, optional
+    weights : path
+        The ONNX file. It is required.
+    models : path, optional
+        A folder in which to look for `weights`, by default that in CONSILIENCE_MODELS.
+    threshold : float, default 0.5
+        The least score of a face.
+    overlap : float, default 0.4
+        The intersection over union above which non-maximum suppression drops a face.
+    letterbox : bool, default True
+        Pad the image with grey to the input's shape. If False, it is stretched.
+    anchors : array-like of shape (anchors, 2), optional
         For raw heads, the width and height of each anchor in input pixels, head by head, as in a Darknet `.cfg` file.
-        By default those of YOLOv3, which are taken only for its strides of 8, 16 and 32.
+        The default is YOLOv3's anchors, provided that the strides are 8, 16 and 32.
     """
 
     _: KW_ONLY
     threshold: float = 0.5
     overlap: float = 0.4
     letterbox: bool = True
-    anchors: Any = None
+    anchors: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         if self.anchors is not None:
@@ -109,7 +118,7 @@ def _centred(rows: Floats) -> Boxes:
 def _letterboxed(
     image: Pixels, size: tuple[int, int], *, fill: int, centred: bool, stretch: bool = False
 ) -> tuple[Pixels, Floats, Floats]:
-    """Fit an image into a width and height. Also return the scale and the shift that this applies to x and y."""
+    """Resize and pad an image to `size`, a width and height. Also return the scale and shift applied to x and y."""
     scale = np.divide(size, image.shape[1::-1])
     small = resized(image, scale if stretch else scale.min())
     height, width = small.shape[:2]

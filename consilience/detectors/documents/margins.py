@@ -1,4 +1,4 @@
-"""Cut away the plain ground round a page. This needs no detector, and is exact to a pixel."""
+"""Crop away the plain background around a page. This needs no detector, and is accurate to a pixel."""
 
 from collections.abc import Callable
 
@@ -12,28 +12,28 @@ from consilience.detectors.images import Pixels, shrunk
 
 # The page is looked for in a copy with this longer side.
 _SIDE = 640
-# A pixel is off the ground at this many standard deviations of the ground's grain.
+# A pixel is foreground if it differs from the background by this many standard deviations of its noise.
 _OFF_GROUND = 5.0
-# A page's edge shows along this share of its outline, within so many pixels of a straight line.
+# The fraction `_EDGED` of a page's outline must be visible, within `_STRAIGHT` pixels of a straight line.
 _EDGED, _STRAIGHT = 0.7, 1.5
-# Paper as white and as even as this cannot be told from a scanner's lid.
+# Paper with this brightness and no more noise than this cannot be told from a scanner's lid.
 _WHITE, _EVEN = 235, 2.0
-# Print changes by this many levels within three pixels.
+# Print changes by this many grey levels within three pixels.
 _SHARP = 50
-# A plain ground makes up this share of the rim.
+# A plain background must make up this fraction of the rim.
 _PLAIN = 0.5
 _LEAST_SHARE, _MOST_SHARE = 0.02, 0.985
 
 
 def by_edges(image: Pixels) -> Floats | None:
-    """Return the corners of a page that lies alone on a plain ground, and shows all its edges."""
+    """Return the corners of a page that lies alone on a plain background with all its edges visible, or None."""
     return _found(image, _by_edges)
 
 
 def trimmed(image: Pixels) -> Pixels:
-    """Crop white paper to what is printed on it.
+    """Crop white paper to its printed area.
 
-    On a scanner's white lid, white paper has no edge. The same paper on a dark ground then comes out the same.
+    White paper has no visible edge against a scanner's lid. Cropping it always gives the same result on any background.
     """
     corners = _found(image, _by_print)
     return image if corners is None else flattened(image, corners)
@@ -57,7 +57,7 @@ def _found(image: Pixels, find: Callable[[Pixels, Ground], Floats | None]) -> Fl
 def _marked(image: Pixels, ground: Ground) -> Pixels:
     distance = ground.distance(cv2.GaussianBlur(image, (0, 0), 1.2) if ground.noise > _EVEN else image)
     off = distance[distance > _OFF_GROUND]
-    # Compression leaves ripples beside a strong edge.
+    # The threshold rises with the contrast, to ignore compression artefacts beside a strong edge.
     least = max(_OFF_GROUND, 0.2 * float(np.median(off)) if len(off) else 0)
     return cv2.medianBlur((distance > least).astype(np.uint8), 3)
 
@@ -70,7 +70,7 @@ def _by_print(image: Pixels, ground: Ground) -> Floats | None:
 
 
 def _by_edges(image: Pixels, ground: Ground) -> Floats | None:
-    """Return the corners of the one thing on the ground, if it is solid and has four straight edges."""
+    """Return the corners of the foreground, if it is solid and has four straight edges."""
     marked = _marked(image, ground)
     outlines = cv2.findContours(marked, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0]
     sizes = np.array([cv2.contourArea(cv2.convexHull(outline)) for outline in outlines])
@@ -80,14 +80,14 @@ def _by_edges(image: Pixels, ground: Ground) -> Floats | None:
     hull = cv2.convexHull(points)
     steps = cv2.morphologyEx(cv2.medianBlur(image, 3), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
     sharp = steps.max(axis=2) > _SHARP
-    # A rectangle is found even if the ground hides a corner. Only a photograph at a slant needs more.
+    # Try a rectangle first, which tolerates a hidden corner. A photograph at a slant needs a general quadrilateral.
     for rough in [_rectangle(hull), *(cv2.approxPolyN(hull.astype(np.float32), 4) if len(hull) > 4 else [])]:
         corners = _fitted(np.reshape(rough, (-1, 2)), points[:, 0] + 0.5, marked.shape)
         if corners is not None:
             page = cv2.fillConvexPoly(np.zeros_like(marked), corners.round().astype(np.int32), [1])
             outside = cv2.dilate(page, np.ones((9, 9), np.uint8)) == 0
             border = page > cv2.erode(page, np.ones((11, 11), np.uint8))
-            # A panel on a page has edges too, but also print beside it.
+            # A panel on a page has four edges too, but it has print outside them.
             bare = marked[outside].sum() < 0.1 * marked.sum() and sharp[outside].sum() <= 0.05 * sharp.sum()
             if bare and marked[border].sum() > _EDGED * border.sum():
                 return corners
@@ -95,7 +95,7 @@ def _by_edges(image: Pixels, ground: Ground) -> Floats | None:
 
 
 def _fitted(rough: Floats, points: Floats, shape: tuple[int, ...]) -> Pixels | None:
-    """Move each side of a `rough` quadrilateral onto the `points` near it, and return the corners if they fit."""
+    """Refit each side of a `rough` quadrilateral to the nearby `points`. Return the corners if the fit is good."""
     if len(rough) != 4:
         return None
     lines, seen, total = [], 0.0, 0.0
@@ -122,7 +122,7 @@ def _fitted(rough: Floats, points: Floats, shape: tuple[int, ...]) -> Pixels | N
 
 
 def _rectangle(points: Pixels) -> Floats:
-    """Return the upright rectangle round some pixels, unless a turned one is clearly smaller."""
+    """Return the axis-aligned bounding rectangle of some pixels, or a rotated one if that is at least 4% smaller."""
     left, top, width, height = cv2.boundingRect(points)
     centre, (across, down), angle = cv2.minAreaRect(points)
     if (across + 1) * (down + 1) < 0.96 * width * height:

@@ -1,4 +1,4 @@
-"""What the detectors that run an ONNX file share."""
+"""The base class of the detectors that run an ONNX file."""
 
 import os
 from abc import ABC, abstractmethod
@@ -12,10 +12,10 @@ import numpy as np
 from consilience.core.numerics import Floats
 from consilience.detectors.documents.boxes import Boxes
 from consilience.detectors.images import Pixels, resized
-from consilience.detectors.onnx_files import MISFITS, network_digest, session
+from consilience.detectors.onnx_files import NETWORK_ERRORS, network_digest, session
 from consilience.detectors.weights import Folder, Published, locate
 
-# Every one of these networks halves its input five times.
+# These networks downsample five times, so each side of the input must be a multiple of 32.
 _STRIDE = 32
 
 
@@ -32,13 +32,26 @@ class OnnxDetector(ABC):
     def _detect(self, image: Pixels) -> Boxes: ...
 
     def detect(self, image: Pixels) -> Boxes:
+        """Run the network on an image.
+
+        Parameters
+        ----------
+        image : ndarray of shape (height, width, 3)
+            RGB values of type uint8.
+
+        Returns
+        -------
+        Boxes
+            The detections, in pixels of `image`.
+        """
         path = self._path
         try:
             return self._detect(image)
-        except MISFITS as error:
+        except NETWORK_ERRORS as error:
             raise ValueError(f"{path} does not work as a {type(self).__name__} model: {error}") from error
 
     def identity(self) -> dict[str, Any]:
+        """Return the detector's name, its settings, and its file's name and SHA-256, as a dict of JSON values."""
         settings = {name: value for name, value in asdict(self).items() if value is not None}
         settings = {name: value for name, value in settings.items() if name not in ("weights", "models")}
         return {"name": type(self).__name__, "file": self._path.name, "sha256": network_digest(self._path), **settings}
@@ -65,12 +78,12 @@ class OnnxDetector(ABC):
         return bool(self._input.shape[3] == 3)
 
     def _fixed_size(self) -> tuple[int, int] | None:
-        """Return the width and height that the file demands, if it does."""
+        """Return the input's width and height, or None if the file accepts any size."""
         height, width = self._input.shape[1:3] if self._channels_last else self._input.shape[2:]
         return (width, height) if isinstance(width, int) and isinstance(height, int) else None
 
     def _stretched(self, image: Pixels, side: int) -> tuple[Pixels, Floats]:
-        """Resize to the file's size, or else to about this longer `side`. Also return the factors that undo it."""
+        """Resize to the file's input size, or else to about this longer `side`. Also return the inverse scale."""
         size = np.array(image.shape[1::-1])
         steps = np.maximum((size * side / size.max() / _STRIDE).round(), 1).astype(int)
         wanted = self._fixed_size() or (_STRIDE * steps).tolist()

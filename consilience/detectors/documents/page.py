@@ -1,7 +1,7 @@
-"""Find the page in a photograph, whatever it lies on.
+"""Find the page in a photograph, on any background.
 
-Straight edges enclose many quadrilaterals. Each gets a weighted sum of `cues`, and so does the whole picture, which
-is the page in a scan. The best is the page, if its sum is above 0.
+The candidates are the quadrilaterals that straight edges enclose, and the whole picture, which is the page in a scan.
+Each is scored by a weighted sum of its `cues`. The best one is the page, if its score is above 0.
 """
 
 import numpy as np
@@ -58,7 +58,7 @@ WHOLE_PICTURE = {
     "spread of text": -13.0,
     "density of text": 17.8,
 }
-# A picture is no scan if a likely page covers less than this share of it, and yet holds this share of its text.
+# The whole picture is ruled out if a good candidate covers under `_SMALL` of it but holds `_MOST_TEXT` of its text.
 _SMALL, _MOST_TEXT = 0.6, 0.75
 
 

@@ -1,4 +1,4 @@
-"""The sources of an identity document."""
+"""The reader for identity documents."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,11 +15,11 @@ from consilience.detectors.documents.onnx_detector import OnnxDetector
 from consilience.detectors.documents.orientation import turned, turns_by_text, zone_lines
 from consilience.detectors.documents.perspective import WHOLE
 from consilience.detectors.documents.text import PPOCR
-from consilience.detectors.images import ImageError, Pixels, read_image
+from consilience.detectors.images import ImageError, ImageLike, Pixels, read_image
 from consilience.detectors.reader import ImageReader, Seen
 from consilience.detectors.weights import Folder
 
-# A change to what a measurement means needs a new version. A better crop does not.
+# Raise this when the meaning of a measurement changes. A better crop does not need a new version.
 _VERSION = 1
 _GRID = 6, 4
 _VECTORS = {"text_map": 24, "layout": 13}
@@ -27,7 +27,7 @@ _COLOURS = {"text": (0, 114, 178), "face": (0, 158, 115), "barcode": (213, 94, 0
 
 
 class Page(NamedTuple):
-    """One side of a document, cropped and upright, and what is on it. `corners` are its own in the picture."""
+    """One side of a document, cropped and upright, with its detections and its `corners` in the original picture."""
 
     image: Pixels
     face: Boxes
@@ -37,26 +37,31 @@ class Page(NamedTuple):
 
 
 class DocumentReader(ImageReader):
-    """Measure the `front` and the `back` of a document. No text is read, and no barcode decoded.
+    """Measure the layout of the front and back of a document. No text is read, and no barcode is decoded.
 
-    The sources `face_front`, `text_front`, `barcode_front` and their like for the back are the shares of the page
-    that the largest face, the box round all text, and all barcodes cover. Nothing found is 0; no image is missing.
+    The sources `face_front`, `text_front` and `barcode_front`, and the same for the back, are the fractions of the page
+    covered by the largest face, by the bounding box of all text, and by all barcodes. A value is 0 if nothing is found,
+    and missing if there is no image. The further sources are:
+
+    - `mrz_front` and `mrz_back`, the number of lines in a machine-readable zone;
+    - `face_x` and `face_y`, the centre of the face on the front, and the front's `aspect` ratio;
+    - `text_map`, the fraction of text in each of 6 x 4 cells of the front;
+    - `layout`, the positions, sizes and counts of the front's faces and text lines.
 
     Parameters
     ----------
     face, text, barcode : Detector, optional
-        By default `YuNet`, `PPOCR` and `ScharrBarcodes`.
+        The defaults are `YuNet()`, `PPOCR()` and `ScharrBarcodes()`.
     models : path, optional
-        The folder of weights. By default that in CONSILIENCE_MODELS; without either, they are downloaded.
-    ratios_only : bool
-        Give only those six ratios, as Buonanno et al. (2021) do. Otherwise there are also `mrz_front` and `mrz_back`,
-        the lines of a machine-readable zone; and of the front, the centre of the face, `face_x` and `face_y`, the
-        `aspect` ratio, and two vectors: `text_map`, the share of text in each of 6 x 4 cells, and `layout`, the places,
-        sizes and numbers of faces and lines.
-    crop : bool
-        Find the page, and measure that. If False, the ratios are shares of the whole picture, as in the publication.
-    n_jobs, progress
-        As for `LeafReader`.
+        The folder of weights, by default that in CONSILIENCE_MODELS. Without either, the weights are downloaded.
+    ratios_only : bool, default False
+        Give only the six area ratios, as in Buonanno et al. (2021).
+    crop : bool, default True
+        Find the page and measure that. If False, the whole picture is measured, as in that publication.
+    n_jobs : int, default -1
+        The number of images read in parallel. -1 uses every core.
+    progress : bool, default False
+        Show a progress bar on standard error.
     """
 
     def __init__(
@@ -82,13 +87,23 @@ class DocumentReader(ImageReader):
 
     @property
     def parts(self) -> tuple[str, ...]:
+        """The names of a sample's images: "front" and "back"."""
         return "front", "back"
 
-    def detect(self, image: Any) -> Page:
-        """Return one side as `image`, cropped and upright, with the `Boxes` of `face`, `text` and `barcode`.
+    def detect(self, image: ImageLike) -> Page:
+        """Find the page in one image, and run the detectors on it.
 
-        `corners` are those of the page in the given image, as shares of its width and height. If no page can be found,
-        an `ImageError` is raised.
+        Parameters
+        ----------
+        image : path, array or PIL.Image.Image
+            One side of a document. If no page is found, an `ImageError` is raised.
+
+        Returns
+        -------
+        Page
+            A named tuple. `image` is the page, cropped and upright. `face`, `text` and `barcode` are `Boxes` in its
+            pixels. `corners`, of shape (4, 2), locates the page in the given image, as fractions of its width and
+            height.
         """
         return self._page(read_image(image))
 
@@ -150,10 +165,10 @@ def _drawn(page: Page) -> Pixels:
 
 
 def _layout(page: Page, face: Boxes, text: Boxes) -> Floats:
-    """Return the `text_map`, and then the `layout`. `face` and `text` are in shares of its width and height."""
+    """Return the `text_map` followed by the `layout`. `face` and `text` are in fractions of the page's size."""
     height, width = page.image.shape[:2]
     cells = cv2.resize(page.text.mask(page.image.shape).astype(np.float32), _GRID, interpolation=cv2.INTER_AREA)
-    # The distance of a face from the middle is the same whichever side it is on.
+    # The face's horizontal position is its distance from the centre, so that left and right are equivalent.
     place = [*np.abs(face.centres[0] - (0.5, 0)), face.extents[0, 1]] if len(face) else [0, 0.5, 0]
     sizes = np.quantile(text.extents, [0.5, 0.9], axis=0) if len(text) else np.zeros(4)
     counts = [min(len(page.face), 2), bool(len(face)), zone_lines(text), np.log1p(len(text))]

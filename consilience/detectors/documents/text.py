@@ -14,11 +14,11 @@ from consilience.detectors.documents.onnx_detector import OnnxDetector
 from consilience.detectors.images import Pixels
 from consilience.detectors.weights import Published
 
-# The map marks text shrunken by its area over its perimeter, times this.
+# The network marks shrunken text regions. Each is grown back by this factor times its area over its perimeter.
 _SHRINKAGE = 1.6
 _INK, _THINNEST = 0.3, 2
 _IMAGENET_MEAN = np.array([123.68, 116.78, 103.94])
-# EAST has a cell every so many pixels. Two neighbours agree if their boxes' corners lie within half of that.
+# The stride of EAST's output, in pixels. Neighbouring cells agree if their boxes' corners are within half a stride.
 _CELL = 4
 
 Layout = Literal["trbl", "tblr"]
@@ -26,18 +26,20 @@ Layout = Literal["trbl", "tblr"]
 
 @dataclass(frozen=True)
 class PPOCR(OnnxDetector):
-    """PaddleOCR's text detector: by default version 4, as RapidOCR publishes it in ONNX.
+    """PaddleOCR's text detector. The default weights are version 4, as published by RapidOCR in ONNX.
 
     Parameters
     ----------
-    weights, models
-        As for `YuNet`.
-    threshold : float
-        The least mean probability of a region of text.
-    side : int
-        The longer side of the image that the network sees.
-    mean, deviation : three floats
-        What is subtracted from blue, green and red, on a scale of 0 to 1, and what they are divided by.
+    weights : path, optional
+        An ONNX file to use instead of the published one.
+    models : path, optional
+        The folder of weights, by default that in CONSILIENCE_MODELS. Without either, the file is downloaded.
+    threshold : float, default 0.5
+        The least mean probability of a text region.
+    side : int, default 640
+        The image is resized to about this longer side, in pixels.
+    mean, deviation : tuple of three floats, default (0.5, 0.5, 0.5)
+        The normalisation of the blue, green and red channels, on a scale of 0 to 1.
     """
 
     published: ClassVar[Published] = Published(
@@ -72,20 +74,26 @@ class PPOCR(OnnxDetector):
 
 @dataclass(frozen=True)
 class EAST(OnnxDetector):
-    """The EAST text detector of Zhou et al., from your own ONNX file, with its channels first or last.
+    """The EAST text detector of Zhou et al., from your own ONNX file, with channels first or last.
 
     Parameters
     ----------
-    weights, models, threshold, overlap
-        As for `YuNet`, but `weights` must be given.
-    side : int
-        As for `PPOCR`.
-    subtract_mean : bool
+    weights : path
+        The ONNX file. It is required.
+    models : path, optional
+        A folder in which to look for `weights`, by default that in CONSILIENCE_MODELS.
+    threshold : float, default 0.8
+        The least score of a text box.
+    overlap : float, default 0.2
+        The intersection over union above which non-maximum suppression drops a box.
+    side : int, default 640
+        The image is resized to about this longer side, in pixels.
+    subtract_mean : bool, default False
         Subtract ImageNet's mean colour first, for a graph that does not do so itself.
     layout : {"trbl", "tblr"}, optional
-        The order of the distances to a box's top, right, bottom and left. The original has "trbl", and takes colours
-        from 0 to 255; the common PyTorch port has "tblr", and takes them from -1 to 1. By default the file is shown
-        some words, and is read in the way that makes neighbouring cells agree on their boxes.
+        The order of the distances to a box's top, right, bottom and left. The original has "trbl" and takes colours
+        from 0 to 255. The common PyTorch port has "tblr" and takes them from -1 to 1. By default the network is run on
+        a test image, and the convention under which neighbouring cells agree best is used.
     """
 
     _: KW_ONLY
@@ -100,13 +108,13 @@ class EAST(OnnxDetector):
 
     def _detect(self, image: Pixels) -> Boxes:
         given, scale = self._stretched(image, self.side)
-        layout, centred = self._reading
+        layout, centred = self._convention
         scores, geometry = self._maps(given, centred)
         text = scores >= self.threshold
         return Boxes(_corners(geometry, layout)[text], scores[text]).suppressed(self.overlap).moved(scale)
 
     @cached_property
-    def _reading(self) -> tuple[Layout, bool]:
+    def _convention(self) -> tuple[Layout, bool]:
         """Return the layout, and whether the colours run from -1 to 1. A tie goes to the more common pair."""
         if self.layout is not None:
             return self.layout, self.layout == "tblr" and not self.subtract_mean

@@ -1,4 +1,4 @@
-"""Read the outputs of YOLO models, as the common exporters lay them out, or refuse them."""
+"""Decode the output layouts of the common YOLO exporters, and refuse any other."""
 
 import numpy as np
 from scipy.special import expit
@@ -8,16 +8,16 @@ from consilience.core.numerics import Floats
 # YOLOv3's anchors, as widths and heights in input pixels, go with these strides.
 _ANCHORS = (10, 13), (16, 30), (33, 23), (30, 61), (62, 45), (59, 119), (116, 90), (156, 198), (373, 326)
 _STRIDES = [32, 16, 8]
-# An output with more columns than this, and than it has rows, has a box in each column.
+# An output is transposed, with one box in each column, if it has more columns than this and more columns than rows.
 _MOST_FIELDS = 100
-# By their number of fields, those fields of face models that are not among the five landmarks.
+# The fields to keep from a face model's output, by its number of fields. The others are five landmarks.
 _BESIDE_LANDMARKS = {15: [*range(5)], 16: [*range(5), 15], 20: [*range(5)], 21: [*range(6)]}
 
 
 def scored_rows(outputs: list[Floats], size: tuple[int, int], anchors: Floats | None, channels_last: bool) -> Floats:
     """Return rows of centre x, centre y, width, height and the score of the first class, in pixels of the input.
 
-    The input has this width and height, and may have its `channels_last`.
+    `size` is the input's width and height, and `channels_last` its layout.
     """
     decoded = [own[0] for own in outputs if own.ndim == 3]
     corners = [own[0, :, 0] for own in outputs if own.ndim == 4 and own.shape[2:] == (1, 4)]
@@ -29,7 +29,7 @@ def scored_rows(outputs: list[Floats], size: tuple[int, int], anchors: Floats | 
         return _from_heads([own[0] for own in outputs], size, anchors, channels_last)
     else:
         raise _unknown(outputs)
-    # Pixel coordinates of centres always reach far beyond this.
+    # If no centre exceeds 2, the coordinates are fractions of the input and not pixels.
     return rows * [*size, *size, 1] if rows[:, :2].max(initial=0) <= 2 else rows
 
 
@@ -46,7 +46,7 @@ def _from_corners(corners: Floats, scores: Floats) -> Floats:
 
 
 def _from_heads(heads: list[Floats], size: tuple[int, int], anchors: Floats | None, channels_last: bool) -> Floats:
-    """One head's grid may be as wide as it has channels, so the order of the axes is that which suits all heads."""
+    """Decode raw heads. One head's shape can be ambiguous, so the axis order is the one that fits all heads."""
     width, height = size
     orders = [[head.transpose(1, 2, 0) for head in heads], heads][:: -1 if channels_last else 1]
     fitting = [
@@ -89,7 +89,7 @@ def _from_decoded(output: Floats, size: tuple[int, int]) -> Floats:
     rows = _without_landmarks(output.T if by_column else output)
     if not _has_scores(rows):
         raise ValueError(f"its output of the shape {output.shape} does not hold boxes with scores from 0 to 1.")
-    # Later models have one box in each cell instead of three, and no objectness before the classes or a constant one.
+    # Later models have one box in each cell instead of three, and their objectness is absent or constant.
     cells = sum((size[0] // stride) * (size[1] // stride) for stride in _STRIDES)
     later = (len(rows) == cells or (by_column and len(rows) != 3 * cells)) and not (rows[:, 4] == 1).all()
     return np.column_stack([rows[:, :4], rows[:, 4] * (1 if later or rows.shape[1] == 5 else rows[:, 5])])
@@ -104,6 +104,6 @@ def _has_scores(rows: Floats) -> bool:
 
 
 def _is_suppressed(rows: Floats) -> bool:
-    """Tell rows of left, top, right, bottom, score and class, which a model gives that needs no suppression."""
+    """Tell whether rows are left, top, right, bottom, score and class, as after non-maximum suppression."""
     ordered, classes = (rows[:, 2:4] >= rows[:, :2]).all(), rows[:, 5]
     return bool(ordered and _has_scores(rows[:, :5]) and (classes % 1 == 0).all() and (classes != 1).any())

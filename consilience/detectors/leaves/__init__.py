@@ -1,1 +1,1 @@
-"""Tree leaves: the blade, and descriptors of its shape, margin, ends and surface."""
+"""Tree leaves: segmentation of the blade, and descriptors of its shape, margin, ends and texture."""

@@ -1,4 +1,4 @@
-"""Drop a leaf's stalk, and stand its blade upright."""
+"""Separate a leaf's blade from its stalk, and find its base and apex."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,16 +12,16 @@ from consilience.detectors.images import Pixels
 from consilience.detectors.leaves.segmentation import SIZE, filled, outline_of, segment
 
 POINTS = 2048
-# A stalk is thinner than this share of the blade's thickest part, and than this share of the leaf's size.
+# A stalk is thinner than the fraction `_THIN` of the blade's thickest part, and `_THINNEST` of the leaf's size.
 _THIN, _THINNEST = 0.3, 0.04
-# How many directions are tried for the axis, and how many rays test its symmetry.
+# The number of candidate directions for the axis, and of rays that test its symmetry.
 _RAYS = 180
-# The apex is far from the stalk, but a step to one side counts this much against a step ahead.
+# The apex is the point furthest ahead of the stalk, with this penalty on its distance from the axis.
 _OFF_AXIS = 0.15
-# No leaf is its own mirror image: this share of its area is left over even on the true axis.
+# The fraction of a typical leaf's area that is asymmetric even about its true axis.
 _USUAL_ASYMMETRY = 0.01
-# How the turn of the outline within so many points of an end speaks for its being the base: a base is cut off blunt,
-# narrows to the stump of its stalk, and is broad further out.
+# The weights of a linear score for an end being the base. Each applies to the outline's turning angle over that number
+# of points. A base is blunt, narrows to the stump of its stalk, and is broad further out.
 _BASE_TURNS = {8: -0.5, 32: 0.5, 64: 0.5, 128: -1.0, 256: -1.0}
 
 
@@ -34,9 +34,9 @@ class Blade:
     image, mask, stalk : arrays
         The part of the image round the leaf, and the masks of blade and stalk in it.
     points : (POINTS,) complex array
-        The outline as x + iy in pixels, in equal steps, clockwise on the screen from the base.
+        The outline as x + iy in pixels, equally spaced, and running clockwise on the screen from the base.
     apex : int
-        The apex's place among the points.
+        The index of the apex in `points`.
     centre, axis : complex
         The centroid, and the direction from base to apex, with the length of the blade's diameter.
     """
@@ -51,7 +51,7 @@ class Blade:
 
     @property
     def upright(self) -> Pixels:
-        """The outline round the origin, with a diameter of 1 and the apex along the real axis."""
+        """The outline centred on the origin, with a diameter of 1 and the apex along the real axis."""
         return (self.points - self.centre) / self.axis
 
 
@@ -71,7 +71,7 @@ def find_blade(image: Pixels) -> Blade:
 
 
 def smoothed(points: Pixels, steps: float) -> Pixels:
-    """Blur a closed curve by a Gaussian of so many steps along it."""
+    """Smooth a closed curve with a Gaussian whose standard deviation is `steps` points."""
     return np.fft.ifft(np.fft.fft(points) * np.exp(-2 * (np.pi * steps * np.fft.fftfreq(len(points))) ** 2))
 
 
@@ -83,47 +83,47 @@ def evenly(points: Pixels, count: int) -> Pixels:
 
 
 def turns(points: Pixels, at: Any, steps: Any) -> Floats:
-    """Return the angle by which the outline turns `at` a point, between the chords so many `steps` either way."""
+    """Return the outline's turning angle `at` a point, between the chords to the points `steps` before and after."""
     return np.angle((points[(at + steps) % len(points)] - points[at]) * np.conj(points[at] - points[at - steps]))
 
 
 def lean(points: Pixels, apex: int, fine: float, coarse: float) -> float:
-    """Return the skew of the margin's slope between two scales: above 0 if teeth lean away from the first point."""
+    """Return the skewness of the margin's slope between two scales. It is positive if teeth lean towards the apex."""
     slope = np.angle(np.gradient(smoothed(points, fine)) * np.conj(np.gradient(smoothed(points, coarse))))
     towards = np.where(np.arange(POINTS) < apex, slope, -slope)[on_sides(apex)]
     return float((towards**3).mean() / ((towards**2).mean() + 0.01) ** 1.5)
 
 
 def on_sides(apex: int) -> Booleans:
-    """Mark the points of an outline from the base that are near neither end."""
+    """Mark the points that are near neither end, on an outline that starts at the base."""
     return np.abs(np.arange(POINTS)[:, None] - [0, apex, POINTS]).min(axis=1) > POINTS / 25
 
 
 def _stalk(mask: Pixels) -> Pixels:
-    """Mark the longest thin part that ends freely and does not taper, as a drawn-out tip or a tooth would."""
+    """Mark the longest thin part that has a free end and does not taper. A long tip or a tooth would taper."""
     depth = cv2.distanceTransform(mask, cv2.DIST_L2, 5)
     radius = min(_THIN * depth.max(), _THINNEST * SIZE / 2)
     beyond = cv2.distanceTransform((depth < radius).astype(np.uint8), cv2.DIST_L2, 5) - radius
-    # The axis of a compound leaf is thin too. The second cut finds the end of it that is free of leaflets.
+    # The midrib of a compound leaf is thin too. The second threshold isolates the end that has no leaflets.
     for cut in (1.5, 1.5 * radius):
         count, parts, figures, _ = cv2.connectedComponentsWithStats(((beyond > cut) & (mask > 0)).astype(np.uint8))
-        merits = {}
+        scores = {}
         for part in 1 + np.argsort(-figures[1:count, cv2.CC_STAT_AREA])[:8]:
             left, top, width, height = figures[part, :4]
             window = np.s_[top : top + height, left : left + width]
             reach, thickness = (values[window][parts[window] == part] for values in (beyond, depth))
             length = reach.max()
             tip, middle = (thickness[reach > share * length].max() for share in (0.7, 0.3))
-            merits[part] = (length - cut) / (2 * radius) * min(tip / middle, 1) ** 3 * (length > 3 * middle)
-        if merits and max(merits.values()) > 1:
-            stalk = (parts == max(merits, key=merits.__getitem__)).astype(np.uint8)
+            scores[part] = (length - cut) / (2 * radius) * min(tip / middle, 1) ** 3 * (length > 3 * middle)
+        if scores and max(scores.values()) > 1:
+            stalk = (parts == max(scores, key=scores.__getitem__)).astype(np.uint8)
             if filled(mask - stalk).sum() > 0.97 * (mask - stalk).sum():
                 return stalk
     return np.zeros_like(mask)
 
 
 def _ends(mask: Pixels, points: Pixels, centre: complex, joint: complex | None) -> tuple[int, int]:
-    """Place the base and the apex on the outline. The base is at the stalk's `joint`, if there is one."""
+    """Return the indices of the base and the apex. The base is at the stalk's `joint`, if there is one."""
     if joint is not None:
         base = int(np.abs(points - joint).argmin())
         ahead = (points - centre) * np.exp(-1j * np.angle(centre - points[base]))
@@ -134,7 +134,7 @@ def _ends(mask: Pixels, points: Pixels, centre: complex, joint: complex | None) 
 
 
 def _mirror_axis(mask: Pixels, points: Pixels, centre: complex) -> complex:
-    """Return the direction about which the blade is most symmetric. Of two such, the longer is preferred."""
+    """Return the blade's axis of greatest symmetry. Of two equally symmetric axes, the longer is preferred."""
     radius = np.abs(points).max()
     flags = cv2.INTER_LINEAR | cv2.WARP_FILL_OUTLIERS
     polar = cv2.warpPolar(255 * mask, (128, _RAYS), (centre.real, centre.imag), radius, flags) / 255
@@ -146,7 +146,7 @@ def _mirror_axis(mask: Pixels, points: Pixels, centre: complex) -> complex:
 
 
 def _end_towards(points: Pixels, direction: complex) -> int:
-    """Return where the outline round the origin ends in about this direction: at a tip, or in a notch."""
+    """Return the index of the tip or notch in about this direction, on an outline centred on the origin."""
     turned = points * np.exp(-1j * np.angle(direction))
     off = np.abs(np.angle(turned))
     crossings = np.flatnonzero((turned.real > 0) & (turned.imag * np.roll(turned.imag, 1) <= 0))
@@ -161,7 +161,7 @@ def _sharpest_near(points: Pixels, start: int) -> int:
 
 
 def _is_base(points: Pixels, first: int, second: int) -> bool:
-    """Weigh the forms of the two ends, and the way that any teeth lean, which is towards the apex."""
+    """Tell whether `first` is the base, from the shapes of both ends and because teeth lean towards the apex."""
     steps, weights = np.array(list(_BASE_TURNS)), np.array(list(_BASE_TURNS.values()))
     rolled, apex = np.roll(points, -first), (second - first) % POINTS
     teeth = sum(lean(rolled, apex, fine, coarse) for fine, coarse in [(2, 12), (8, 50)])

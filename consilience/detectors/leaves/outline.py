@@ -1,4 +1,4 @@
-"""Describe the outline of a blade by numbers that do not depend on its size or on how it lay."""
+"""Descriptors of a blade's outline that are invariant to its size and rotation."""
 
 import cv2
 import numpy as np
@@ -9,12 +9,12 @@ from consilience.detectors.images import Pixels
 from consilience.detectors.leaves.blade import POINTS, Blade, evenly, lean, on_sides, smoothed, turns
 
 _QUANTILES = [0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98]
-# As shares of the diameter, the least length and depth of a tooth that count. A small image loses what is finer.
+# The least length and depth of a tooth, as fractions of the diameter. Finer detail is lost in a small image.
 _FINEST, _GRAIN = 0.005, 0.0004
 
 
 def shape(blade: Blade) -> Floats:
-    """The blade as a whole, and its lobes."""
+    """Describe the blade's overall shape and its lobes."""
     points = evenly(smoothed(blade.upright, 6), 512)
     plane = _plane(points)
     hull = cv2.convexHull(plane)
@@ -31,7 +31,7 @@ def shape(blade: Blade) -> Floats:
     along = np.exp(1j * np.angle(np.roll(edges, -1) - edges))
     bays = np.abs(((points[:, None] - edges) / along).imag).min(axis=1)
     sinuses = np.sort(np.append(bays[find_peaks(bays, prominence=0.005)[0]], np.zeros(10)))[::-1][:10]
-    # The width of each slice across the axis. It is folded below, so that either end may be taken for the base.
+    # The width of each slice across the axis. The profile is made symmetric below, in case base and apex are confused.
     slices = np.linspace(points.real.min(), points.real.max(), 17)[:, None]
     widths = np.diff((np.minimum(points.real, slices) * np.gradient(points.imag)).sum(axis=1)) / area * 16
     return np.concatenate(
@@ -48,7 +48,7 @@ def shape(blade: Blade) -> Floats:
 
 
 def margin(blade: Blade) -> Floats:
-    """The teeth and waves of the two sides: how far the outline at each scale strays from that at the next."""
+    """Describe the teeth and waves of the sides, by the differences between successive smoothings of the outline."""
     points, sides = blade.upright, on_sides(blade.apex)
     step = np.abs(np.diff(points)).mean()
     scales = _FINEST * 2 ** (np.arange(8) * 2 / 3) / step
@@ -74,7 +74,7 @@ def margin(blade: Blade) -> Floats:
 
 
 def ends(blade: Blade) -> Floats:
-    """The base and the apex: how sharply the outline turns at each, and how much blade lies round it."""
+    """Describe the base and the apex, by how sharply the outline turns at each and how much blade surrounds it."""
     points = blade.upright
     step = np.abs(np.diff(points)).mean()
     reaches = np.array([0.01, 0.02, 0.035, 0.06, 0.1, 0.16, 0.25, 0.4])
@@ -87,7 +87,7 @@ def ends(blade: Blade) -> Floats:
         shares = near * 4 / (np.pi * (reaches[1:] * abs(blade.axis)) ** 2)
         flanks = [turns(points, (end + side * steps[1:]) % POINTS, steps[1:]) for side in (1, -1)]
         both.append(np.concatenate([turns(points, end, steps), shares, sum(flanks), [abs(points[end])]]))
-    # Without a stalk the two may be mistaken for each other, which the lesser and the greater of each figure survive.
+    # Without a stalk the two ends may be confused. Their minimum and maximum are unaffected by that.
     return np.concatenate([*both, np.min(both, axis=0), np.max(both, axis=0)])
 
 

@@ -1,4 +1,4 @@
-"""The sources of a plant that was photographed where it grows."""
+"""The reader for photographs of plants taken in the field."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,28 +12,30 @@ from consilience.detectors.leaves.reader import LeafReader
 from consilience.detectors.reader import ImageReader, Seen
 from consilience.detectors.weights import Folder
 
-#: The name of an organ's embedding is its own, and this.
+#: The suffix that turns an organ's name into the name of its embedding source.
 EMBEDDING = "_embedding"
 
 
 class PlantReader(ImageReader):
-    """Read photographs of a `leaf`, of `bark`, or of both.
+    """Read field photographs of a leaf, of bark, or of both. Needs the extra `embeddings`.
 
-    Each organ has the sources of a `LeafReader`, and a pretrained embedding: `leaf_embedding` and `bark_embedding`.
-    Where a picture gives no clean outline of a leaf, the embedding is its only source.
+    Each organ has the sources of a `LeafReader` and a pretrained embedding, such as `leaf_embedding`. If no clean
+    outline is found in a picture of a leaf, the embedding is its only source.
 
     Parameters
     ----------
-    organs : sequence of str
-        The names of a sample's pictures. Any but "leaf" is a close-up, as of bark.
+    organs : sequence of str, default ("leaf", "bark")
+        The names of a sample's pictures. Any organ other than "leaf" is treated as a close-up of a surface.
     embedding : path, optional
-        Another network than DINOv2, small: a folder that `transformers` saved a vision model in, as safetensors, or
+        A network to use instead of DINOv2-small: a folder with a `transformers` vision model in safetensors format, or
         an ONNX file, which needs no torch.
     models : path, optional
-        The folder of weights. By default that in CONSILIENCE_MODELS. The default network is downloaded, unless this
-        has it as the folder `dinov2-small`. `models` may also be the network itself, as `embedding` is.
-    n_jobs, progress
-        As for `LeafReader`.
+        The folder of weights, by default that in CONSILIENCE_MODELS. DINOv2 is downloaded unless this has a folder
+        `dinov2-small`. It may also be the path of a network, like `embedding`.
+    n_jobs : int, default -1
+        The number of images read in parallel. -1 uses every core.
+    progress : bool, default False
+        Show a progress bar on standard error.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class PlantReader(ImageReader):
 
     @property
     def parts(self) -> tuple[str, ...]:
+        """The names of a sample's images, which are the `organs`."""
         return tuple(self.organs)
 
     @property

@@ -1,4 +1,4 @@
-"""Tell one leaf on a plain ground from bark, a document, a thicket, or several leaves."""
+"""Check that a picture shows one leaf on a plain background, and not bark, a document or several leaves."""
 
 import cv2
 import numpy as np
@@ -6,24 +6,25 @@ import numpy as np
 from consilience.detectors.ground import Ground
 from consilience.detectors.images import ImageError, Pixels
 
-# Nine tenths of a plain ground differ from its colour by less than this share of the leaf's contrast.
+# In a plain background, 90% of the pixels differ from its colour by less than this fraction of the leaf's contrast.
 _PLAIN = 0.3
-# A ground with more marks than this, of so many pixels or more, is printed on.
+# A background counts as printed if it has more than `_MOST_MARKS` marks of at least `_MARK` pixels.
 _MOST_MARKS, _MARK = 30, 12
-# The leaf is this share of all that stands out from the ground, and this share of it stands out.
+# The leaf must hold the fraction `_ALONE` of all foreground pixels, and `_SOLID` of its area must be foreground.
 _ALONE, _SOLID = 0.6, 0.5
-# The leaflets of a compound leaf may seem apart, but not as evenly as letters: one piece is this share of it.
+# The largest connected piece must be this fraction of the leaf. That admits separate leaflets, but not printed letters.
 _PIECE = 0.25
-# At most this share of a leaf's outline runs along the side of the picture.
+# The largest fraction of the outline that may run along the picture's border.
 _CUT_OFF = 0.2
-# Only a needle, which is at least so many times as long as wide, fills this share of the rectangle round it.
+# A shape that fills the fraction `_BOX` of its bounding rectangle is rejected, unless it is a needle: at least
+# `_NARROW` times as long as wide.
 _NARROW, _BOX = 3, 0.88
 
 
 def require_one_leaf(image: Pixels, ground: Ground, marked: Pixels, leaf: Pixels, outline: Pixels) -> None:
-    """Raise an `ImageError` unless the mask `leaf`, which has this `outline`, can be one.
+    """Raise an `ImageError` unless the mask `leaf`, with this `outline`, is plausibly one leaf.
 
-    `marked` are the pixels that stand out from the ground.
+    `marked` is the mask of all foreground pixels.
     """
     offsets, own = np.linalg.norm(image - ground.colour, axis=2), marked & (leaf > 0)
     away, least = cv2.dilate(leaf, np.ones((9, 9), np.uint8)) == 0, _PLAIN * np.median(offsets[own])
@@ -49,7 +50,7 @@ def _marks(mask: Pixels) -> int:
 
 
 def _is_box(leaf: Pixels) -> bool:
-    """Judge the body alone, without whatever thin things touch it."""
+    """Tell whether a mask is a rectangle, ignoring any thin parts attached to it."""
     radius = int(cv2.distanceTransform(leaf, cv2.DIST_L2, 3).max() / 8)
     body = cv2.morphologyEx(leaf, cv2.MORPH_OPEN, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2))
     outline = max(cv2.findContours(body, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0], key=cv2.contourArea)

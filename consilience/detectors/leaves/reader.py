@@ -1,4 +1,4 @@
-"""The sources of a leaf."""
+"""The reader for single leaves on a plain background."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from consilience.detectors.leaves.blade import Blade, find_blade
 from consilience.detectors.leaves.surface import SURFACE_SIZE, organ, texture
 from consilience.detectors.reader import ImageReader, Seen
 
-# A change to what a descriptor means needs a new version. A better outline does not.
+# Raise this when the meaning of a descriptor changes. A better segmentation does not need a new version.
 _VERSION = 1
 _SOURCES = {
     "shape": (outline.shape, 95),
@@ -24,19 +24,27 @@ _OUTLINE, _STALK, _BASE, _APEX = (0, 114, 178), (213, 94, 0), (230, 159, 0), (20
 
 
 class LeafReader(ImageReader):
-    """Read one leaf from a silhouette, a scan, or a photograph on a plain ground.
+    """Read one leaf from a silhouette, a scan, or a photograph on a plain background.
 
-    The sources are vectors: `shape`, with the lobes; `margin`; `base_apex`; and `texture`, with the colour, which is
-    missing for a silhouette. None depends on the leaf's size or on how it lies.
+    Each source is a vector that is invariant to the leaf's size and rotation: `shape`, which includes the lobes;
+    `margin`; `base_apex`; and `texture`, which includes the colour and is missing for a silhouette.
 
     Parameters
     ----------
-    organs : sequence of str
-        Further parts, such as "bark". Each is a close-up whose colour and relief become a source of that name.
-    n_jobs : int
-        How many images are read at once. -1 uses every core.
-    progress : bool
+    organs : sequence of str, default ()
+        Further images in each sample, such as "bark". Each is a close-up, whose colour and texture become a source of
+        that name.
+    n_jobs : int, default -1
+        The number of images read in parallel. -1 uses every core.
+    progress : bool, default False
         Show a progress bar on standard error.
+
+    Examples
+    --------
+    >>> y, x = np.ogrid[-100:100, -100:100]
+    >>> silhouette = (x / 30) ** 2 + (y / 80) ** 2 > 1
+    >>> LeafReader().transform([silhouette]).filter(like="shape").shape
+    (1, 95)
     """
 
     def __init__(self, organs: Sequence[str] = (), *, n_jobs: int | None = -1, progress: bool = False) -> None:
@@ -46,6 +54,7 @@ class LeafReader(ImageReader):
 
     @property
     def parts(self) -> tuple[str, ...]:
+        """The names of a sample's images: "leaf", and then the `organs`."""
         return "leaf", *self.organs
 
     def _settings(self) -> dict[str, Any]:

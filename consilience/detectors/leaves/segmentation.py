@@ -1,4 +1,4 @@
-"""Tell a leaf from the plain ground that it lies on."""
+"""Segment a leaf from a plain background."""
 
 import cv2
 import numpy as np
@@ -9,23 +9,26 @@ from consilience.detectors.images import ImageError, Pixels, resized, warped, wi
 from consilience.detectors.leaves.light import lit
 from consilience.detectors.leaves.plausibility import require_one_leaf
 
-#: The distance between the two furthest points of every leaf, in pixels, once it is cut out.
+#: Every leaf is scaled to this diameter, in pixels.
 SIZE = 640
 _PADDING = 24
 # The leaf is first looked for in a copy with this longer side.
 _ROUGH_SIDE = 400
-# A leaf differs from the ground by this many standard deviations of its grain, and this many levels of 255.
+# A leaf differs from the background by `_OFF_GROUND` standard deviations of its noise and `_LEAST_CONTRAST` grey
+# levels.
 _OFF_GROUND, _LEAST_CONTRAST = 4.0, 12.0
-# A shadow takes up to this share of the light, and leaves the hue alone. A leaf with this much hue can be told from it.
+# A shadow removes up to the fraction `_SHADOW` of the light, and does not change the hue. A leaf whose hue differs from
+# the background's by `_COLOURED` can therefore be told from its shadow.
 _SHADOW, _COLOURED = 0.35, 10.0
 _HUE_WEIGHT = 4.0
-# Less than half the leaf's usual contrast, so that its pale parts count too.
+# The mask's threshold, as a fraction of the leaf's typical contrast. It is below a half so that pale parts are
+# included.
 _EDGE = 0.42
 _LEAST_PIXELS = 32
 
 
 def segment(image: Pixels) -> tuple[Pixels, Pixels]:
-    """Return the image round the leaf, scaled to `SIZE`, and the mask of the leaf with its stalk."""
+    """Return the image cropped to the leaf and scaled to `SIZE`, and the mask of the leaf with its stalk."""
     for _ in range(2):
         small = with_long_side(image, _ROUGH_SIDE)
         ground = lit(small, find_ground(small))
@@ -38,14 +41,14 @@ def segment(image: Pixels) -> tuple[Pixels, Pixels]:
         scale = np.divide(image.shape[1::-1], small.shape[1::-1])
         if (corners := _sheet(outline)) is None:
             break
-        # The leaf may lie on a sheet of paper, on a table.
+        # A rectangle may be a sheet of paper on a table, so look for the leaf inside it.
         image = warped(image, (0.96 * corners + 0.04 * corners.mean(axis=0)) * scale)
     else:
         raise ImageError("no leaf was found in it: it shows a rectangle")
     require_one_leaf(small, ground, marked, leaf, outline)
     if (size := 2 * cv2.minEnclosingCircle(outline)[1] * scale.max()) < _LEAST_PIXELS:
         raise ImageError(f"no leaf was found in it: the largest thing is under {_LEAST_PIXELS} pixels long")
-    # A thin stalk may have been missed in the small copy, so there is room for it.
+    # The crop has a margin, in case a thin stalk was missed in the small copy.
     low, high = outline.min(axis=(0, 1)) * scale, (outline.max(axis=(0, 1)) + 1) * scale
     (left, top), (right, bottom) = np.clip([low - size / 10, high + size / 10], 0, image.shape[1::-1]).astype(int)
     close = resized(image[top:bottom, left:right], SIZE / size)
@@ -59,19 +62,19 @@ def segment(image: Pixels) -> tuple[Pixels, Pixels]:
 
 
 def outline_of(mask: Pixels) -> Pixels:
-    """Return the outer contour of the largest thing in a mask, as OpenCV gives it."""
+    """Return the outer contour of the largest component of a mask, in OpenCV's layout."""
     return max(cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0], key=cv2.contourArea)
 
 
 def filled(mask: Pixels) -> Pixels:
-    """Keep the largest thing in a mask, without its holes."""
+    """Keep the largest component of a mask, and fill its holes."""
     if not mask.any():
         raise ImageError("no leaf was found in it")
     return cv2.drawContours(np.zeros_like(mask), [outline_of(mask)], 0, [1], cv2.FILLED)
 
 
 def _split(image: Pixels, colour: Pixels) -> tuple[Pixels, Pixels, Pixels]:
-    """Return the ground's brightness, how much lighter each pixel is, and its difference in hue."""
+    """Return the background's brightness, and each pixel's difference from it in lightness and in hue."""
     brightness = np.sqrt(np.einsum("ijk,ijk->ij", colour, colour))
     offset = image - colour
     lighter = np.einsum("ijk,ijk->ij", offset, colour) / np.maximum(brightness, 1)
@@ -86,7 +89,7 @@ def _contrast(split: tuple[Pixels, ...], coloured: bool) -> Pixels:
 
 
 def _appearance(image: Pixels, ground: Ground, split: tuple[Pixels, ...]) -> tuple[bool, float]:
-    """Return whether what lies on the ground has a hue of its own, and its usual contrast."""
+    """Return whether the foreground differs from the background in hue, and its typical contrast."""
     plain = _contrast(split, coloured=False)
     off = (ground.distance(image) > _OFF_GROUND) & (plain > _LEAST_CONTRAST * np.sqrt(3))
     off = cv2.medianBlur(off.astype(np.uint8), 3) > 0
@@ -99,7 +102,7 @@ def _appearance(image: Pixels, ground: Ground, split: tuple[Pixels, ...]) -> tup
 
 
 def _without_surroundings(marked: Pixels) -> Pixels:
-    """Unmark what comes in from the side of the picture, such as a thumb or the table, if a thing lies free of it."""
+    """Unmark components that enter from the border, such as a thumb or the table, if enough foreground remains."""
     count, pieces, figures, _ = cv2.connectedComponentsWithStats(marked.astype(np.uint8))
     contact = np.bincount(np.concatenate([pieces[0], pieces[-1], pieces[:, 0], pieces[:, -1]]), minlength=count)
     middle = pieces[len(pieces) // 3 : -len(pieces) // 3, pieces.shape[1] // 3 : -pieces.shape[1] // 3]
@@ -121,7 +124,7 @@ def _sheet(outline: Pixels) -> Pixels | None:
 
 
 def _joined(mask: Pixels) -> Pixels:
-    """Bridge small gaps to large pieces, such as the leaflets whose thin stalk was too faint to see."""
+    """Bridge small gaps between large components, such as leaflets whose thin stalks were too faint to detect."""
     count, pieces, figures, _ = cv2.connectedComponentsWithStats(mask)
     areas = figures[:, cv2.CC_STAT_AREA] * (np.arange(count) > 0)
     large = areas > areas.max() / 50

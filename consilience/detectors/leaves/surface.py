@@ -1,4 +1,4 @@
-"""Describe the colour and the relief of a blade, or of another organ such as bark."""
+"""Descriptors of the colour and texture of a blade, or of another organ such as bark."""
 
 import cv2
 import numpy as np
@@ -11,12 +11,12 @@ SURFACE_SIZE = 72
 _QUANTILES = [0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98]
 # A surface is described in a copy of this size.
 _SIDE = 256
-# A silhouette varies by less than this many levels of 255, and a grey image has less chroma.
+# A silhouette varies by fewer grey levels than this, and a grey image has less chroma than this.
 _FLAT = 1.5
 
 
 def texture(blade: Blade) -> Floats:
-    """Describe the inside of a blade, turned so that the direction of its veins is measured from its axis."""
+    """Describe the inside of a blade. It is rotated first, so that vein directions are relative to its axis."""
     shrink, turn = _SIDE / abs(blade.axis), np.exp(-1j * np.angle(blade.axis))
     shift = _SIDE * 0.6 * (1 + 1j) - blade.centre * shrink * turn
     matrix = np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]])
@@ -26,7 +26,7 @@ def texture(blade: Blade) -> Floats:
     )
     depth = cv2.distanceTransform((mask > 127).astype(np.uint8), cv2.DIST_L2, 3)
     inner = depth >= min(5, depth.max() / 2)
-    # Only the ground that shows through holes, and the blur at the edge, vary in a silhouette.
+    # A silhouette has no texture. It varies only at holes and at its blurred edge.
     light = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[inner]
     if np.mean(np.abs(light - np.median(light)) < _FLAT) > 0.8:
         return np.full(SURFACE_SIZE, np.nan)
@@ -34,13 +34,13 @@ def texture(blade: Blade) -> Floats:
 
 
 def organ(image: Pixels) -> Floats:
-    """Describe a close-up that one organ fills."""
+    """Describe a close-up in which one organ fills the frame."""
     small = with_long_side(image, _SIDE)
     return _surface(small, np.ones(small.shape[:2], dtype=bool))
 
 
 def _surface(image: Pixels, inner: Pixels) -> Floats:
-    """Return the spread of lightness and colour, and the slopes and ridges at three scales. Grey has no colours."""
+    """Return quantiles of lightness and colour, and gradients and ridges at three scales. Colours are NaN for grey."""
     lab = cv2.cvtColor(image, cv2.COLOR_RGB2LAB).astype(np.float32)
     light, chroma = lab[..., 0], lab[inner][:, 1:] - 128
     spread = np.quantile(light[inner], _QUANTILES)

@@ -1,1 +1,1 @@
-"""A fitted model in other libraries. Each is imported only when it is asked for."""
+"""A fitted model in torch, Pyro and ONNX. Each library is imported only when it is needed."""

@@ -20,15 +20,15 @@ from consilience.models.trust.reports import Reports, report_of
 
 METADATA_KEY = "consilience"
 RESERVED = "probability", "fault"
-#: The further outputs of a model with an `Embedding`.
+#: The extra outputs of a model that has an `Embedding`.
 RECOGNITION = "known", "recognised"
 
-#: From the model, its parameters, the sources' reports and the graph's inputs, to the graph's outputs.
+#: A function that computes the graph's outputs from the model, its parameters, the reports and the graph's inputs.
 Outputs = Callable[[FittedModel, Parameters, Reports, Mapping[str, Any]], dict[str, Any]]
 
 
 def description(model: FittedModel, notes: Mapping[str, Any], pictures: Pictures | None) -> dict[str, Any]:
-    """A source that has the name of an organ leaves that to the picture."""
+    """Return the file's metadata. A source that has an organ's name is renamed, since the picture takes that name."""
     trust = model.trust
     sources = []
     usually_sound = (1 - trust.fault_rate) * (1 - trust.allowance)
@@ -36,7 +36,7 @@ def description(model: FittedModel, notes: Mapping[str, Any], pictures: Pictures
         own = f"{name}_descriptor" if pictures and name in pictures.organs else name
         about = {"name": own, "kind": type(source).__name__, **source.description(name, model.classes)}
         about |= notes.get(name, {})
-        # A source is the suspect once its fault passes the first number. The second ranks those that do.
+        # A source is a suspect when its fault passes `suspect_above`. `usually_sound` ranks several suspects.
         threshold = 1 - (1 - alarm) * sound if sound > LEAST_RELIABILITY else 1
         sources.append(about | {"suspect_above": threshold, "usually_sound": sound})
     about = {"version": __version__, "classes": model.classes.tolist(), "sources": sources}
@@ -46,6 +46,7 @@ def description(model: FittedModel, notes: Mapping[str, Any], pictures: Pictures
 def row_outputs(
     model: FittedModel, parameters: Parameters, reports: Reports, inputs: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Compute the outputs of a `BayesFusion` that answers row by row."""
     nu, alone = exponents(parameters.trust, reports.present)
     messages = log_messages(parameters.trust, reports.probabilities, alone, least=0.0)
     probability = array_namespace(nu).exp(combine(parameters, reports, messages, nu))
@@ -59,14 +60,14 @@ def graph(
     outputs: Outputs,
     pictures: Pictures | None,
 ) -> Any:
-    """Return the `onnx.ModelProto` whose inputs have rows of these `shapes`, with `about` in its metadata."""
+    """Return the `onnx.ModelProto`. `shapes` gives one row of each input, and `about` becomes the metadata."""
     with needing("onnx"):
         import ndonnx
         from spox._future import ValuePropBackend, value_prop_backend
     shapes = {**shapes, **(pictures.shapes if pictures else {})}
     arguments = {name: ndonnx.argument(shape=("rows", *shape), dtype=ndonnx.float32) for name, shape in shapes.items()}
     readings = {name: arguments[own["name"]] for name, own in zip(model.sources, about["sources"], strict=True)}
-    # By default each constant step of the tracing opens a session of ONNX Runtime, which takes twice as long.
+    # The default backend opens an ONNX Runtime session for each constant, which doubles the time to trace.
     with value_prop_backend(ValuePropBackend.REFERENCE):
         inputs = arguments | readings | (pictures.vectors(arguments, readings) if pictures else {})
         parameters = like(next(iter(inputs.values())), model.parameters)
@@ -85,16 +86,16 @@ def graph(
 
 
 def _with_recognition(model: FittedModel, outputs: dict[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Spread the chance that a row is of no known class over the classes, as `engines/recognition.py` does."""
+    """Spread the probability of an unknown class evenly over the classes, as `engines/recognition.py` does."""
     named = enumerate(model.sources.items())
-    judges = {
+    evidence = {
         at: source.recognition_array(inputs[name]) for at, (name, source) in named if isinstance(source, Embedding)
     }
-    if not judges:
+    if not evidence:
         return outputs
     xp = array_namespace(outputs["probability"])
-    odds, least = (xp.stack(parts, axis=1) for parts in zip(*judges.values(), strict=True))
-    known, unlike = judged(odds, least, like(odds, model.trust.nu_alone[list(judges)]))
+    odds, least = (xp.stack(parts, axis=1) for parts in zip(*evidence.values(), strict=True))
+    known, unlike = judged(odds, least, like(odds, model.trust.nu_alone[list(evidence)]))
     probability = known[:, None] * outputs["probability"] + (1 - known[:, None]) / len(model.classes)
     recognised = xp.astype(~xp.any(unlike, axis=1), known.dtype)
     return outputs | {"probability": probability, "known": known, "recognised": recognised}

@@ -13,13 +13,17 @@ from consilience.models.data.provenance import require_same_reader
 if TYPE_CHECKING:
     from consilience.detectors.embeddings import Embedder
 
-# The file's vector of a trial picture must have at least this cosine with the reader's. DINOv2 has over 0.99.
+# The least cosine similarity between the file's embedding of a test picture and the reader's. DINOv2 reaches 0.99.
 _LEAST_COSINE = 0.95
 
 
 @dataclass(frozen=True)
 class Pictures:
-    """`organs` names each organ's embedding source, and `fields` has the places in a vector of that source's fields."""
+    """The image network of an export.
+
+    `organs` maps each organ to its embedding source. `fields` gives the positions of that source's fields in the
+    network's output.
+    """
 
     embedder: "Embedder"
     organs: dict[str, str]
@@ -55,7 +59,7 @@ class Pictures:
         return {"organs": organs, "side": self.embedder.network().side, "middle": MIDDLE}
 
     def vectors(self, pictures: Mapping[str, Any], readings: Mapping[str, Any]) -> dict[str, Any]:
-        """Return each embedding source's readings: that of the organ's picture, or else the one that was given."""
+        """Return each embedding source's readings: the embedding of its picture if there is one, or else its input."""
         from consilience.detectors.embedding_graph import embedded
 
         xp = array_namespace(*readings.values())
@@ -67,15 +71,15 @@ class Pictures:
             vectors[name] = xp.where(xp.isnan(own), readings[name], own)
         return vectors
 
-    def require_agreement(self, session: Any, nothing: Mapping[str, Any]) -> None:
-        """Give each organ a made-up picture, beside inputs of one row of `nothing`."""
+    def require_agreement(self, session: Any, missing: Mapping[str, Any]) -> None:
+        """Compare the file's embedding of a random picture with the reader's. `missing` has NaN for every input."""
         rng = np.random.default_rng(0)
         for organ, (side, *_) in self.shapes.items():
             picture = zoom(rng.uniform(0, 255, (7, 7, 3)), (side / 7, side / 7, 1), order=1).round()
-            (found,) = session.run([f"{organ}_vector"], {**nothing, organ: picture[None].astype(np.float32)})[0]
+            (found,) = session.run([f"{organ}_vector"], {**missing, organ: picture[None].astype(np.float32)})[0]
             expected = self.embedder.embed_middle(picture)[self.fields[organ]]
             if not found @ expected >= _LEAST_COSINE * np.linalg.norm(found) * np.linalg.norm(expected):
                 raise ValueError(
                     f"In the exported graph, {self.embedder.path} gives other vectors than in Python, so nothing was "
-                    "written. Convert that network to ONNX yourself, and fit again with it: that is kept as it is."
+                    "written. Convert the network to ONNX yourself and fit again. ONNX is exported unchanged."
                 )

@@ -1,4 +1,4 @@
-"""Take out of a fitted model whatever stands for fewer than five of its training rows, or refuse to export it."""
+"""Keep training rows out of an export, by removing or refusing any statistic of fewer than five rows."""
 
 from copy import copy
 from dataclasses import replace
@@ -19,7 +19,7 @@ from consilience.models.trust.reports import States
 
 
 class Publishable(NamedTuple):
-    """A `model` with its kept `rows`, which stay behind, and what its `notes` add to the metadata of each source."""
+    """The `model` to export, its validation sample `rows`, which is not exported, and `notes` for the metadata."""
 
     model: FittedModel
     rows: TrainingRows
@@ -27,7 +27,7 @@ class Publishable(NamedTuple):
 
 
 def small_classes(model: FittedModel, rows: TrainingRows) -> list[Any]:
-    """List the classes with too few rows in all, or in a source of vectors. A weight makes no row count as several."""
+    """List the classes with too few rows overall or in a `Features` source. Sample weights do not count."""
     labelled = (rows.labels >= 0) & (rows.weights > 0)
     stood_for = rows.stands_for[labelled] / rows.weights[labelled]
     sizes = np.bincount(rows.labels[labelled], stood_for, len(model.classes)).round()
@@ -41,7 +41,7 @@ def small_classes(model: FittedModel, rows: TrainingRows) -> list[Any]:
 def publishable(
     model: FittedModel, rows: TrainingRows, spare: list[str], *, allow_small_classes: bool, allow_rare_values: bool
 ) -> Publishable:
-    """Pool the rare values, and refuse small classes. A `spare` source of vectors forgets its small classes instead."""
+    """Pool rare categories, and refuse small classes. The `Features` sources in `spare` drop such classes instead."""
     notes = dict[str, dict[str, Any]]()
     for at, (name, source) in enumerate(list(model.sources.items())):
         if isinstance(source, Features) and source.estimator_ is not None:
@@ -50,9 +50,9 @@ def publishable(
                     f"Source {show(name)} holds training vectors, as in any model that an earlier version saved, and "
                     "the file would give them away. Fit the model again."
                 )
-            # A term that reads the source's numbers has the means of its classes too.
-            may_forget = name in spare and at not in model.numeric and not allow_small_classes
-            if may_forget and len(small := source.estimator_.small_classes):
+            # The covariance term holds class means too, so dropping a class from the source would not remove it.
+            may_drop = name in spare and at not in model.numeric and not allow_small_classes
+            if may_drop and len(small := source.estimator_.small_classes):
                 notes[name] = {"classes_left_out": small.tolist()}
                 model = replace(model, sources={**model.sources, name: source.without_small_classes()})
         elif isinstance(source, Category | Answer) and not allow_rare_values:
@@ -72,7 +72,7 @@ def contents(model: FittedModel, rows: TrainingRows, *, rare_values: bool) -> li
     sources = model.sources.values()
     held = {
         "the names of the classes, sources and fields, and tables and weights learned from all rows": True,
-        "each number's rounded range, and its median or the edges of its levels": any(
+        "each number's rounded range, and its median or the edges of its bins": any(
             getattr(source, "range_", None) or source.ordered or source.recognises for source in sources
         ),
         "the classes' means and the covariance of the numbers": bool(model.numeric),
@@ -89,7 +89,7 @@ def contents(model: FittedModel, rows: TrainingRows, *, rare_values: bool) -> li
 
 
 def _pooled(model: FittedModel, rows: TrainingRows, at: int) -> tuple[FittedModel, TrainingRows, int]:
-    """Give the rare values of one source a single state, and count them. The other values keep their answers."""
+    """Merge one source's rare values into one state, and return how many. Answers for other values do not change."""
     source = list(model.sources.values())[at]
     category = source.answers_ if isinstance(source, Answer) else source
     assert isinstance(category, Category)
@@ -104,17 +104,17 @@ def _pooled(model: FittedModel, rows: TrainingRows, at: int) -> tuple[FittedMode
         pooled.answers_ = answers
         pooled._named()
     values = np.where(rare, (~rare).sum(), np.cumsum(~rare) - 1)
-    # Each old state's new one. Silence stays last.
+    # The new position of each old state. The state for abstention stays last.
     moved = np.append(values[:, None] * levels + np.arange(levels), [len(pooled.states_) - 1] * source.silent_)
     moved = moved.astype(np.intp)
     reports = list(rows.reports)
     reports[at] = States(np.append(moved, MISSING)[reports[at].values])
-    model = _with_states(model, at, pooled, moved, counts + 1e-9)
+    model = _with_merged_states(model, at, pooled, moved, counts + 1e-9)
     return model, replace(rows, reports=tuple(reports)), int(rare.sum())
 
 
-def _with_states(model: FittedModel, at: int, source: Any, moved: Integers, counts: Floats) -> FittedModel:
-    """Merge states: the chances of them add up, and what follows from them is averaged by their `counts`."""
+def _with_merged_states(model: FittedModel, at: int, source: Any, moved: Integers, counts: Floats) -> FittedModel:
+    """Merge states: their probabilities are summed, and whatever is conditional on them is averaged by `counts`."""
     name, network = list(model.sources)[at], model.network
     sums = 1.0 * (moved == np.arange(len(source.states_))[:, None])
     means = sums * counts / (sums @ counts)[:, None]
@@ -138,13 +138,13 @@ def _with_states(model: FittedModel, at: int, source: Any, moved: Integers, coun
         sources={**model.sources, name: source},
         network=replace(network, states=states, tables=tuple(tables)),
         declared=None,
-        terms=tuple(_term_with_states(term, at, means, len(model.classes)) for term in model.terms),
+        terms=tuple(_term_with_merged_states(term, at, means, len(model.classes)) for term in model.terms),
         chain=chain,
         subjects=subjects,
     )
 
 
-def _term_with_states(term: Any, at: int, means: Floats, classes: int) -> Any:
+def _term_with_merged_states(term: Any, at: int, means: Floats, classes: int) -> Any:
     def averaged(tables: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(means @ table if own == at else table for own, table in enumerate(tables))
 
@@ -155,7 +155,8 @@ def _term_with_states(term: Any, at: int, means: Floats, classes: int) -> Any:
         return term
     descriptions, first = list(averaged(term.descriptions)), term.weights[0]
     if descriptions[at].shape[1] >= len(means):
-        # Each rare value has an input of its own, whose weights would tell its class. Those are merged too.
+        # With one-hot inputs, the first layer's weights for a rare value would reveal its class, so they are merged
+        # too.
         blocks = [
             own if other == at else np.eye(own.shape[1]) for other, own in enumerate(descriptions) if own is not None
         ]

@@ -20,13 +20,13 @@ with needing("pyro"):
 _SVI_STEPS = 600
 _WARMUP = 200
 _FEWEST_DRAWS = 4
-# With more unknowns than this, only the strongest correlations among them are kept.
+# With more latent variables than this, the guide is low-rank and the mass matrix of NUTS is diagonal.
 _MOST_DENSE = 100
 _RANK = 10
 _MOST_PARTICLES = 16
 _WALKERS = 25, 100
 _HMC_WARMUP = 15
-# In the guide's standard deviations. Near pi, a trajectory would only mirror a normal draw and leave its spread as is.
+# In standard deviations of the guide. A length near pi would only negate a Gaussian draw, and not change its spread.
 _TRAJECTORY_LENGTH = 2.0
 _MOST_LEAPFROG_STEPS = 20
 
@@ -41,16 +41,16 @@ def sample(
     start: Mapping[str, Any] | None = None,
     batch: int = 1,
 ) -> Draws:
-    """Return (chains, draws) draws of each site, and notes on how the sampling went.
+    """Return (chains, draws) draws of each site, and the sampler's diagnostics.
 
-    The sites in `start` begin at its values. A model that can take a leading axis on its sites says in `batch` how
-    long an axis it can afford. SVI then takes several draws at each step and, with enough, corrects its result.
+    `start` gives initial values for some sites. `batch` is how many draws the model can evaluate at once, along a
+    leading axis. SVI then uses several particles a step, and a large enough batch lets HMC correct its result.
     """
     if method not in ("svi", "nuts"):
         raise ValueError(f"method is {show(method)}. Give 'svi' or 'nuts'.")
     if shape[0] < 1 or shape[1] < _FEWEST_DRAWS:
         raise ValueError(f"Ask for at least 1 chain and {_FEWEST_DRAWS} draws, not {shape[0]} and {shape[1]}.")
-    # Pyro's parameters and torch's generator are global, and the caller's must come through untouched.
+    # Pyro's parameter store and torch's generator are global, so the caller's state is restored afterwards.
     with torch.random.fork_rng(devices=[]), pyro.get_param_store().scope():
         torch.manual_seed(seed)
         trace = pyro.poutine.trace(model).get_trace()
@@ -73,7 +73,7 @@ def convergence(draws: Floats) -> tuple[Floats, Floats]:
 
 
 def _svi(model: Callable[[], Any], guide: Any, shape: tuple[int, int], batch: int) -> Draws:
-    """Fit a multivariate normal, which keeps the correlation between sources that repeat each other."""
+    """Fit a multivariate normal guide, which keeps the posterior correlation between redundant sources."""
     optimiser = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.02 ** (1 / _SVI_STEPS), "clip_norm": 100.0})
     particles = min(max(batch // 4, 1), _MOST_PARTICLES)
     elbo = infer.Trace_ELBO(particles, max_plate_nesting=0, vectorize_particles=particles > 1)

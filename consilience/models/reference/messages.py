@@ -1,4 +1,4 @@
-"""What one source says about its parent in one row. Faults are nodes of a small network, which pgmpy sums out."""
+"""One source's message to its parent in one row. Faults are nodes of a small network, which pgmpy sums out."""
 
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class SmallNetwork:
-    """A chain of nodes below a first one, whose states are equally likely. Evidence may fall on any of them."""
+    """A chain of nodes below a root with a uniform prior. Any node can be given soft evidence."""
 
     def __init__(self, states: int) -> None:
         self._parents: list[tuple[int, ...]] = [()]
@@ -27,7 +27,7 @@ class SmallNetwork:
         self._tables.append(table)
 
     def add_fault(self, rate: float, shares: Floats) -> None:
-        """Add a node for being at fault, and one that copies the last node or, at fault, is drawn from `shares`."""
+        """Add a fault indicator, and a node that copies the last node or, under a fault, is drawn from `shares`."""
         last = len(self._tables) - 1
         self._parents += [(), (last, last + 1)]
         copied = np.eye(len(shares))
@@ -38,7 +38,7 @@ class SmallNetwork:
         self._likelihoods[len(self._tables) - 1] = likelihoods
 
     def message(self) -> Floats:
-        """Return the probability of the evidence given each state of the first node."""
+        """Return the probability of the evidence given each state of the root."""
         states = tuple(tuple(range(table.shape[-1])) for table in self._tables)
         network = Network(tuple(range(len(states))), states, tuple(self._parents), tuple(self._tables))
         reference = Reference(to_pgmpy(network), self._likelihoods, {})
@@ -46,14 +46,18 @@ class SmallNetwork:
 
 
 def state_likelihoods(state: int, states: int, smoothing: float) -> Floats:
-    """The reading is the reported state, but for the chance `smoothing` that it is any other."""
+    """Return soft evidence that puts `1 - smoothing` on the reported state, and spreads the rest evenly."""
     if states == 1:
         return np.ones(1)
     return np.where(np.arange(states) == state, 1 - smoothing, smoothing / (states - 1))
 
 
 def state_message(model: "FittedModel", source: int, likelihoods: Floats, *, alone: bool) -> Floats:
-    """Real faults are in the source's table. In company it may also have begun to fail, and then shows another row."""
+    """Return the message of a source that reports states.
+
+    Its table already includes the faults seen in training. Unless it is the only source present, it may also be
+    contaminated, and then reports on an unrelated row.
+    """
     table = model.network.tables[model.leaves[source]]
     network = SmallNetwork(len(table))
     if model.trust.allowance[source] and not alone:
@@ -66,12 +70,12 @@ def state_message(model: "FittedModel", source: int, likelihoods: Floats, *, alo
 def classifier_message(model: "FittedModel", source: int, likelihoods: Floats, *, alone: bool) -> Floats:
     trust = model.trust
     message = calibrated(model, source, likelihoods, trust.fault_rate[source], alone=alone)
-    # Only the log-likelihood sees the scale, which calibration sets to a mean of 1.
+    # Calibration scales the message to a mean of 1. The scale matters only to the log-likelihood.
     return message if trust.floor[source] + trust.allowance[source] else message * (likelihoods @ trust.class_shares)
 
 
 def dependent_evidence(model: "FittedModel", source: int, likelihoods: Floats, *, alone: bool) -> Floats:
-    """Return the evidence on a dependent source's own states. Its real faults are in its leaf's table."""
+    """Return the evidence on a dependent source's own states. Faults seen in training are in its leaf's table."""
     if model.trust.is_classifier[source]:
         return calibrated(model, source, likelihoods, 0, alone=alone, own_states=not model.speaks_of_class(source))
     network = SmallNetwork(len(likelihoods))
@@ -84,7 +88,7 @@ def dependent_evidence(model: "FittedModel", source: int, likelihoods: Floats, *
 def calibrated(
     model: "FittedModel", source: int, likelihoods: Floats, fault_rate: float, *, alone: bool, own_states: bool = False
 ) -> Floats:
-    """The class may be lost to a real fault, is weighed by the class shift, and may be lost to a new failure."""
+    """Return a classifier's message: the class passes through a fault node, the class shift, and contamination."""
     trust = model.trust
     shares, failure_shares, bias = trust.class_shares, trust.failure_shares, trust.bias[source]
     shift = (trust.class_shift_alone if alone else trust.class_shift)[source]

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def message_network(model: "FittedModel", network: Network | None = None) -> Any:
-    """Return the network as declared, in pgmpy. Each leaf is a copy of its parents, so that it takes a message."""
+    """Return the declared network in pgmpy. Each leaf copies its parents, so that a message can be its evidence."""
     network = network or model.declared or model.network
     states, tables = list(network.states), list(network.tables)
     for leaf in (network.numbers[model.network.names[leaf]] for leaf in model.leaves):
@@ -38,9 +38,10 @@ def message_network(model: "FittedModel", network: Network | None = None) -> Any
 
 
 class PlainRow:
-    """The answers for one `row` of a `batch`, on the model's `message_network`.
+    """The reference answers for one `row` of a `batch`, on the model's `message_network`.
 
-    `given` has the user's exponents by source, or NaN. `weights` scale the exponents, and a source with 0 is missing.
+    `given` has the user's exponent for each source, or NaN. `weights` scale the exponents, and a weight of 0 makes a
+    source missing.
     """
 
     def __init__(
@@ -72,12 +73,12 @@ class PlainRow:
         self._without_terms = self._whole = Reference(network, messages, exponents)
         shares = model.trust.class_shares
         earlier = np.zeros(len(shares))
-        self._sound = np.ones(len(given))
+        self._fault_free = np.ones(len(given))
         for term in model.terms:
             in_row = list(map(self._for_terms, range(len(given))))
             message, exponent = PLAIN_TERMS[term.name](term, in_row, shares, earlier)
             earlier = earlier + exponent * message
-            self._sound *= 1 - covariance_hypotheses(term, in_row).faults if term.name == "covariance" else 1
+            self._fault_free *= 1 - covariance_hypotheses(term, in_row).faults if term.name == "covariance" else 1
             if exponent > 0:
                 messages = messages | {f"({term.name})": softmax(message + np.log(shares)) / shares}
                 exponents = exponents | {f"({term.name})": exponent}
@@ -101,19 +102,19 @@ class PlainRow:
         return self._whole.posterior(node)
 
     def allowing_for_unknown(self, posterior: Floats) -> Floats:
-        """Spread evenly the chance, 0.2 at first, that the row is of no known class."""
+        """Spread the probability of an unknown class, whose prior is 0.2, evenly over the classes."""
         network = SmallNetwork(2)
-        most_say = 0.0
+        largest = 0.0
         for at, readings in self._readings.items():
             if self._sources[at].recognises and (odds := self._sources[at].recognition(readings)[0][0]):
-                say = min(self._model.trust.nu_alone[at] if np.isnan(self._given[at]) else self._given[at], 1)
-                most_say = max(most_say, say)
+                exponent = min(self._model.trust.nu_alone[at] if np.isnan(self._given[at]) else self._given[at], 1)
+                largest = max(largest, exponent)
                 network.add_child(np.eye(2))
-                network.observe(expit([-say * odds, say * odds]))
-        if not most_say:
+                network.observe(expit([-exponent * odds, exponent * odds]))
+        if not largest:
             return posterior
         unknown, known = network.message() * [0.2, 0.8]
-        unknown = most_say * min(unknown / (unknown + known), 1 - 1e-4)
+        unknown = largest * min(unknown / (unknown + known), 1 - 1e-4)
         return (1 - unknown) * posterior + unknown / len(posterior)
 
     def forward_and_fault(self, source: int) -> tuple[Floats, float]:
@@ -127,7 +128,7 @@ class PlainRow:
         message, rate = self._messages[source], trust.fault_rate[source]
         allowance = trust.allowance[source] * (np.count_nonzero(list(self._nu.values())) > 1)
         if source in self._model.dependent:
-            # Faults are the part of the table that is the same whatever the parents are.
+            # The faults are the part of the table that does not depend on the parents.
             floor = table.reshape(len(others), -1).min(axis=0) * (rate if len(others) == 1 else 1)
             evidence = dependent_evidence(self._model, source, self._likelihoods(source), alone=self._alone)
             failing = allowance and allowance * evidence @ self._model.subjects[source].failure_shares
@@ -135,7 +136,7 @@ class PlainRow:
         else:
             unrelated = message @ (rate * trust.class_shares + (1 - rate) * allowance * trust.failure_shares)
         expected = others @ message
-        return forward, 1 - (1 - min(unrelated / expected, 1)) * self._sound[source] if expected > 0 else np.nan
+        return forward, 1 - (1 - min(unrelated / expected, 1)) * self._fault_free[source] if expected > 0 else np.nan
 
     def _report(self, at: int) -> Any:
         source, readings = self._sources[at], self._readings[at]
@@ -172,21 +173,21 @@ class PlainRow:
         return message(self._model, at, self._likelihoods(at), alone=alone)
 
     def _for_terms(self, at: int) -> SourceInRow:
-        """A term hears each source by itself, as a message about the class."""
+        """Describe a source as the terms see it: by its own message about the class, ignoring the other sources."""
         model, shares = self._model, self._model.trust.class_shares
         if at not in self._reports:
             return SourceInRow(0, shares, np.zeros(len(shares)), 0.0)
         numbers = self._sources[at].numbers(self._readings[at]) if at in model.numeric else None
         if self._sources[at].states_ is None and model.speaks_of_class(at):
-            by_itself = self._reports[at]
+            likelihoods = self._reports[at]
         else:
             message = (model.network.tables[model.leaves[at]] @ self._likelihoods(at)).ravel()
             flat = replace(model.network, tables=(np.full(len(shares), 1 / len(shares)), *model.network.tables[1:]))
-            by_itself = Reference(message_network(model, flat), {self._leaves[at]: message}, {}).posterior(
+            likelihoods = Reference(message_network(model, flat), {self._leaves[at]: message}, {}).posterior(
                 flat.names[0]
             )
         rate = model.trust.fault_rate[at] * model.trust.is_classifier[at]
-        message = calibrated(model, at, by_itself, rate, alone=self._alone)
+        message = calibrated(model, at, likelihoods, rate, alone=self._alone)
         tempered = self._nu[at] * np.log(np.maximum(message, 1e-12))
-        posterior = shares * by_itself / (shares @ by_itself)
+        posterior = shares * likelihoods / (shares @ likelihoods)
         return SourceInRow(self._reports[at], posterior, tempered, self._presence[at], numbers)

@@ -10,7 +10,7 @@ from consilience.core.numerics import Floats
 
 
 class SourceInRow(NamedTuple):
-    """A source's report, its posterior by itself, its tempered log message and its presence, and any raw numbers."""
+    """One source in one row: its report, single-source posterior, tempered log message, presence and raw readings."""
 
     report: Any
     posterior: Floats
@@ -39,8 +39,8 @@ def interactions(term: Any, sources: Sequence[SourceInRow], shares: Floats, earl
     presence = np.array([source.presence for source in sources])
     agreement = np.exp((evidence.max() - sum(source.tempered.max() for source in sources)) / max(presence.sum() - 1, 1))
     usual = term.expected @ presence if term.expected.any() else 1
-    company = presence.sum() - 1 if term.expected.all() else presence.sum()
-    return message / len(term.folds), np.clip(company, 0, 1) * min(usual, 1) ** 2 * (1 + agreement) / 2
+    others = presence.sum() - 1 if term.expected.all() else presence.sum()
+    return message / len(term.folds), np.clip(others, 0, 1) * min(usual, 1) ** 2 * (1 + agreement) / 2
 
 
 def pool(term: Any, sources: Sequence[SourceInRow], shares: Floats, earlier: Floats) -> tuple[Floats, float]:
@@ -57,66 +57,66 @@ def pool(term: Any, sources: Sequence[SourceInRow], shares: Floats, earlier: Flo
             continue
         if voices.meanings[at] is None:
             scores = source.report * voices.shares[at] + 1e-9 / classes
-            said = source.presence * scores / scores.sum()
-            logs = np.log((1 - voices.fault_rate[at]) * said / voices.shares[at] + voices.fault_rate[at])
+            vote = source.presence * scores / scores.sum()
+            logs = np.log((1 - voices.fault_rate[at]) * vote / voices.shares[at] + voices.fault_rate[at])
         else:
-            said = source.presence * voices.meanings[at][source.report]
+            vote = source.presence * voices.meanings[at][source.report]
             logs = voices.logs[at][source.report]
         has_vote, is_rater, _ = voices.roles[at]
-        votes += has_vote * said
+        votes += has_vote * vote
         logs = source.tempered if correction is None else voices.nu[at] * source.presence * logs
         if is_rater:
             of_raters += logs
-            raters += said.sum()
+            raters += vote.sum()
         else:
             of_others += logs
         if correction is not None:
-            parts += correction.by_source[at] * said
-            parts += said @ correction.by_cell[at * classes :][:classes] if len(correction.by_cell) else 0
+            parts += correction.by_source[at] * vote
+            parts += vote @ correction.by_cell[at * classes :][:classes] if len(correction.by_cell) else 0
 
     votes /= votes.sum()
-    heard = sum(source.presence for source in sources)
+    present = sum(source.presence for source in sources)
     shared = voices.correlation * max(raters - 1, 0)
     of_raters *= 1 + shared / 2 if correction is None else 1
-    agreed = softmax((np.log(voices.prior) + of_raters) / (1 + shared) + of_others)
-    agreed = min(heard, 1) * agreed + (1 - min(heard, 1)) * votes
+    dawid_skene = softmax((np.log(voices.prior) + of_raters) / (1 + shared) + of_others)
+    dawid_skene = min(present, 1) * dawid_skene + (1 - min(present, 1)) * votes
     answer = pooled = softmax(
-        numbers.sharpness * np.log(numbers.weight * agreed + (1 - numbers.weight) * votes + 1e-300)
+        numbers.sharpness * np.log(numbers.weight * dawid_skene + (1 - numbers.weight) * votes + 1e-300)
     )
     if correction is not None:
         logits = (1 + correction.powers[0]) * np.log(pooled + 1e-3) + correction.bias + parts
-        logits += correction.powers[1] * np.log((agreed + 1e-3) / (pooled + 1e-3))
+        logits += correction.powers[1] * np.log((dawid_skene + 1e-3) / (pooled + 1e-3))
         corrected = softmax(logits + (votes @ correction.by_share if len(correction.by_share) else 0))
         covered = 1.0
         if numbers.propensity is not None:
             *slopes, intercept, rate = numbers.propensity
             described = [*votes, votes.max(), votes.max() ** 2, pooled.max()]
             covered = min(2 * expit(np.dot(slopes, described) + intercept) / rate, 1)
-        taught = numbers.table_share * product + (1 - numbers.table_share) * corrected
-        answer = covered * (numbers.unrefuted * pooled + (1 - numbers.unrefuted) * taught)
+        supervised = numbers.table_share * product + (1 - numbers.table_share) * corrected
+        answer = covered * (numbers.unrefuted * pooled + (1 - numbers.unrefuted) * supervised)
         answer += (1 - covered) * (numbers.reach * corrected + (1 - numbers.reach) * pooled)
-    exponent = 1.0 if voices.roles[:, 2].any() else np.clip(heard - 1, 0, 1)
+    exponent = 1.0 if voices.roles[:, 2].any() else np.clip(present - 1, 0, 1)
     return np.log(answer + 1e-300) - np.log(product + 1e-300), exponent
 
 
 def fading(term: Any, sources: Sequence[SourceInRow], shares: Floats, earlier: Floats) -> tuple[Floats, float]:
     fused = softmax(np.log(shares) + np.sum([source.tempered for source in sources], axis=0) + earlier)
-    heard = sum(source.presence for source in sources)
+    present = sum(source.presence for source in sources)
     logs = [np.log(source.posterior + min(0.01, 0.08 / len(shares))) for source in sources]
     by_class = []
     for label in range(len(shares)):
         squares = []
         for source, own, means, precision in zip(sources, logs, term.means, term.precisions, strict=True):
             squares.append(source.presence * precision * np.sum((own - own.mean() - means[label]) ** 2))
-        by_class.append(sum(sorted(squares)[:-1]) / max(heard - 1, 1))
+        by_class.append(sum(sorted(squares)[:-1]) / max(present - 1, 1))
     weight = (min(by_class) ** 3 + term.least * term.reach**3) / (min(by_class) ** 3 + term.reach**3)
-    mean = sum(source.presence * own for source, own in zip(sources, logs, strict=True)) / max(heard, 1)
+    mean = sum(source.presence * own for source, own in zip(sources, logs, strict=True)) / max(present, 1)
     answer = (1 - weight) * fused + weight * softmax(term.sharpness * mean)
-    return np.log(answer + 1e-300) - np.log(np.maximum(fused, np.exp(-100))), np.clip(heard - 1, 0, 1)
+    return np.log(answer + 1e-300) - np.log(np.maximum(fused, np.exp(-100))), np.clip(present - 1, 0, 1)
 
 
 class Hypotheses(NamedTuple):
-    """The covariance term's posterior of the class, retained separation, exponent, and `faults` of all sources."""
+    """The covariance term's class posterior, retained class separation, exponent, and each source's fault."""
 
     posterior: Floats
     retained: float
@@ -132,15 +132,15 @@ def _log_t(errors: Floats, scatter: Floats, dof: float) -> tuple[float, float]:
 
 
 def covariance_hypotheses(term: Any, sources: Sequence[SourceInRow]) -> Hypotheses:
-    """Each hypothesis takes its own block of the scatter, and solves with it."""
+    """Evaluate each fault hypothesis by solving with its own block of the scatter matrix."""
     owners = np.repeat(term.numeric, term.widths)
     readings = np.full(len(owners), np.nan)
     for at in term.numeric:
         readings[owners == at] = sources[at].numbers[0] if sources[at].presence else np.nan
     readings = (readings - term.centre) / term.scale
-    heard = [at for at in term.numeric if (np.abs(readings[owners == at]) < 1e4).all()]
+    present = [at for at in term.numeric if (np.abs(readings[owners == at]) < 1e4).all()]
     faults = np.zeros(len(sources))
-    if len(heard) < 2:
+    if len(present) < 2:
         return Hypotheses(term.shares, 0.0, 0.0, faults)
     root, own_root, means = np.linalg.inv(term.whitening[-1]), np.linalg.inv(term.own), term.means[-1].T
     scatter, own = root @ root.T, own_root @ own_root.T
@@ -149,30 +149,30 @@ def covariance_hypotheses(term: Any, sources: Sequence[SourceInRow]) -> Hypothes
         return term.shares @ [mean[kept] @ np.linalg.solve(scatter[np.ix_(kept, kept)], mean[kept]) for mean in means]
 
     logs, posteriors, retained, surprise = [], [], [], []
-    for unrelated in [-1, *heard]:
-        kept, alone = np.isin(owners, heard) & (owners != unrelated), owners == unrelated
+    for unrelated in [-1, *present]:
+        kept, failing = np.isin(owners, present) & (owners != unrelated), owners == unrelated
         block = scatter[np.ix_(kept, kept)]
         by_class, distances = np.transpose([_log_t((readings - mean)[kept], block, term.dof) for mean in means])
-        block = own[np.ix_(alone, alone)]
-        failed = _log_t(readings[alone], block, term.dof)[0], _log_t(readings[alone], 9 * block, 1)[0]
+        block = own[np.ix_(failing, failing)]
+        failed = _log_t(readings[failing], block, term.dof)[0], _log_t(readings[failing], 9 * block, 1)[0]
         marginal = logsumexp(by_class, b=term.shares) + logsumexp(failed, b=[0.9, 0.1])
-        logs.append(term.fault_sharpness * marginal + term.log_odds * alone.any())
+        logs.append(term.fault_sharpness * marginal + term.log_odds * failing.any())
         posteriors.append(softmax(term.sharpness * by_class + np.log(term.shares)))
         retained.append(separation(kept) / separation(owners >= 0))
         surprise.append(distances.min() / kept.sum())
     chances = softmax(logs)
     exponent = min(term.reach / (chances @ surprise), 1)
-    faults[heard] = exponent * chances[1:]
+    faults[present] = exponent * chances[1:]
     return Hypotheses(chances @ posteriors, chances @ retained, exponent, faults)
 
 
 def covariance(term: Any, sources: Sequence[SourceInRow], shares: Floats, earlier: Floats) -> tuple[Floats, float]:
     found = covariance_hypotheses(term, sources)
-    said = np.maximum([earlier, *(sources[at].tempered for at in term.numeric)], -20).sum(axis=0)
-    message = np.log(found.posterior / term.shares + 1e-6) - term.replaced * np.sqrt(found.retained) * said
+    counted = np.maximum([earlier, *(sources[at].tempered for at in term.numeric)], -20).sum(axis=0)
+    message = np.log(found.posterior / term.shares + 1e-6) - term.replaced * np.sqrt(found.retained) * counted
     return message, found.exponent * min(sources[at].presence or 1 for at in term.numeric)
 
 
-#: By the name of each term: from it, the sources, the classes' shares and the tempered log messages of the earlier
-#: terms, to its log message and its exponent.
+#: The reference for each term, by name. It takes the term, the sources, the class distribution and the tempered log
+#: messages of the earlier terms, and returns the term's log message and exponent.
 PLAIN_TERMS = {"joint": interactions, "pool": pool, "covariance": covariance, "fading": fading}

@@ -1,4 +1,4 @@
-"""Values to and from JSON, with their numbers kept apart in flat arrays."""
+"""Convert values to and from JSON. The contents of arrays are stored separately, in flat pools."""
 
 from collections.abc import Collection, Mapping
 from datetime import date
@@ -16,7 +16,7 @@ _POOLS = {"floats": np.float64, "integers": np.int64, "bytes": np.uint8}
 
 
 class Encoder:
-    """Anything that is neither plain data nor among the `records` goes through skops."""
+    """Encodes plain data and the `records` as JSON values, and anything else with skops."""
 
     def __init__(self, records: Mapping[str, Record]) -> None:
         self._records = {record.cls: (name, record) for name, record in records.items()}
@@ -52,7 +52,7 @@ class Encoder:
         if array.dtype.kind in "OUS":
             return head | {"items": list(map(self.encode, array.ravel().tolist()))}
         pool = "floats" if array.dtype.kind == "f" else "bytes" if array.dtype.str in ("|u1", "|b1") else "integers"
-        # The order in memory decides how BLAS rounds, and so is needed for the same answer to the last bit.
+        # Memory order affects rounding in BLAS, so it is stored to reproduce answers bit for bit.
         order: Any = "F" if np.isfortran(array) else "C"
         self._pools[pool].append(array.ravel(order).astype(_POOLS[pool]))
         self._sizes[pool] += array.size
@@ -60,7 +60,7 @@ class Encoder:
 
 
 class Decoder:
-    """Builds only plain data, the `records`, and what skops knows to be safe or the user has `trusted`."""
+    """Decodes plain data, the `records`, and the types that skops knows to be safe or the user has `trusted`."""
 
     def __init__(self, records: Mapping[str, Record], pools: Mapping[str, Array], trusted: Collection[str]) -> None:
         self._records = records
@@ -102,7 +102,7 @@ class Decoder:
 
 
 def _dumped(value: Any) -> bytes:
-    """Dump with skops, and make sure now that the result can be read back."""
+    """Serialise a value with skops, and check at once that it can be read back."""
     from zipfile import ZIP_DEFLATED
 
     from skops.io import dumps, get_untrusted_types, loads

@@ -1,7 +1,6 @@
-"""Save and load."""
+"""`save` and `load`."""
 
 import json
-import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from sklearn.exceptions import InconsistentVersionWarning
 from xarray.backends import H5NetCDFStore
 
 from consilience import __version__
+from consilience.core.aliases import FilePath
 from consilience.core.files import replacing
 from consilience.core.hdf5 import write_shielded
 from consilience.core.records import require_consistent
@@ -33,17 +33,36 @@ FORMAT_VERSION = 3
 _GROUP = "consilience"
 _CHUNK_VALUES = 2**16
 
-PathLike = str | os.PathLike[str]
 
+def save(obj: Fusion | NumberFusion | Plan | Stream | Graph | xr.Dataset | xr.DataArray, path: FilePath) -> None:
+    """Write a fitted model or a result as one netCDF4 file, without pickle.
 
-def save(obj: Fusion | NumberFusion | Plan | Stream | Graph | xr.Dataset | xr.DataArray, path: PathLike) -> None:
-    """Write a fitted fusion, plan, stream, graph or result as one netCDF4 file. A failure leaves any old file whole."""
+    The write is atomic: if it fails, an existing file is left intact. A saved fusion holds a sample of its training
+    rows' reports and labels, so treat the file as you would the data. To publish a model, use `export`.
+
+    Parameters
+    ----------
+    obj : fusion, Plan, Stream, Graph, xarray.Dataset or xarray.DataArray
+        What to save. A fusion must be fitted.
+    path : str or path-like
+        The file to write, by convention with the suffix `.nc`.
+
+    Examples
+    --------
+    >>> import tempfile, consilience as cs
+    >>> fusion = cs.BayesFusion().fit({"height": [17, 19, 18, 25, 27, 26]}, ["elm"] * 3 + ["oak"] * 3)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     cs.save(fusion, f"{folder}/model.nc")
+    ...     loaded = cs.load(f"{folder}/model.nc")
+    >>> loaded.predict({"height": [26]}).tolist()
+    ['oak']
+    """
     with replacing(path) as partial:
         write_shielded(partial, _write, *_groups(obj))
 
 
-def save_rows(parts: Iterable[xr.Dataset], path: PathLike) -> None:
-    """Save a result that comes a run of samples at a time, and may not fit in memory."""
+def save_rows(parts: Iterable[xr.Dataset], path: FilePath) -> None:
+    """Save a result that arrives in chunks of rows, and may not fit in memory."""
     parts = iter(parts)
     with replacing(path) as partial:
         write_shielded(partial, _write, *_groups(next(parts)), ["sample"])
@@ -55,21 +74,21 @@ def _groups(obj: Any) -> tuple[xr.Dataset, xr.Dataset]:
     """Return the root group, which other programs can read, and the group from which `load` restores the object."""
     stored: Any = obj
     if isinstance(obj, xr.Dataset | xr.DataArray):
-        face, stored = results.flatten(obj if isinstance(obj, xr.Dataset) else obj.to_dataset(name="values"))
+        root, stored = results.flatten(obj if isinstance(obj, xr.Dataset) else obj.to_dataset(name="values"))
         stored["name"] = getattr(obj, "name", None) if isinstance(obj, xr.DataArray) else None
     elif type(obj) is Graph:
-        face = xr.Dataset(coords={"node": list(map(str, obj.network.names))})
+        root = xr.Dataset(coords={"node": list(map(str, obj.network.names))})
     elif type(obj) is Stream:
-        face = xr.Dataset(coords={"source": list(obj.model.sources)})
+        root = xr.Dataset(coords={"source": list(obj.model.sources)})
     elif type(obj) is Plan:
-        face = obj.curve()
+        root = obj.curve()
     elif type(obj) is NumberFusion:
-        face = obj.summary()
+        root = obj.summary()
     elif isinstance(obj, Fusion) and type(obj).__name__ in RECORDS:
         coordinates = {"source": list(obj.sources_), "label": list(map(str, obj.classes_))}
         trust = obj.model_.trust
         variables = {"nu": ("source", trust.nu_all), "fault_rate": ("source", trust.fault_rate)}
-        face = xr.Dataset(variables | {"prior": ("label", obj.prior_)}, coordinates)
+        root = xr.Dataset(variables | {"prior": ("label", obj.prior_)}, coordinates)
     else:
         raise TypeError(
             f"save takes a fitted fusion, a plan, a stream, a graph or a result, not a {type(obj).__name__}."
@@ -77,16 +96,16 @@ def _groups(obj: Any) -> tuple[xr.Dataset, xr.Dataset]:
     encoder = Encoder(RECORDS)
     manifest = json.dumps(encoder.encode(stored)).encode()
     pools = encoder.pools() | {"manifest": np.frombuffer(manifest, np.uint8)}
-    face.attrs |= {"consilience_format": FORMAT_VERSION, "consilience_kind": type(obj).__name__}
-    face.attrs |= {"consilience_version": __version__, "scikit_learn_version": version("scikit-learn")}
-    return face, xr.Dataset({name: (f"{name}_position", pool) for name, pool in pools.items()})
+    root.attrs |= {"consilience_format": FORMAT_VERSION, "consilience_kind": type(obj).__name__}
+    root.attrs |= {"consilience_version": __version__, "scikit_learn_version": version("scikit-learn")}
+    return root, xr.Dataset({name: (f"{name}_position", pool) for name, pool in pools.items()})
 
 
-def _write(target: IO[bytes], face: xr.Dataset, inside: xr.Dataset, unlimited: list[str] | None = None) -> None:
+def _write(target: IO[bytes], root: xr.Dataset, contents: xr.Dataset, unlimited: list[str] | None = None) -> None:
     with h5netcdf.File(target, "w") as file:
         store = H5NetCDFStore(file, None, "w")
-        face.dump_to_store(store, encoding=_encoding(face, compress=False), unlimited_dims=unlimited)
-        inside.dump_to_store(H5NetCDFStore(file, _GROUP, "w"), encoding=_encoding(inside, compress=True))
+        root.dump_to_store(store, encoding=_encoding(root, compress=False), unlimited_dims=unlimited)
+        contents.dump_to_store(H5NetCDFStore(file, _GROUP, "w"), encoding=_encoding(contents, compress=True))
 
 
 def _encoding(dataset: xr.Dataset, *, compress: bool) -> dict[Any, Any]:
@@ -98,25 +117,40 @@ def _encoding(dataset: xr.Dataset, *, compress: bool) -> dict[Any, Any]:
     return encoding
 
 
-def load(path: PathLike, *, trusted: Collection[str] = ()) -> Any:
-    """Read what `save` wrote. No code from the file is run.
+def load(path: FilePath, *, trusted: Collection[str] = ()) -> Any:
+    """Read a file that `save` wrote, in this or an earlier format. No code in the file is run.
 
-    A classifier, source or rule of a type that is not known to be safe is refused, unless its full name, as the error
-    gives it, is among those `trusted`. Loading such a type imports its module.
+    Parameters
+    ----------
+    path : str or path-like
+        The file to read.
+    trusted : collection of str, default ()
+        The full names of types to load although skops does not know them to be safe. Your own classes need this, and so
+        do scikit-learn's trees, forests and boosting. Loading such a type imports its module.
+
+    Returns
+    -------
+    object
+        The fusion, plan, stream, graph or result that was saved.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, has a newer format, or holds a type that is not trusted. The message lists such types.
     """
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file {path}.")
-    with _blaming(f"{path} is not a whole netCDF4 file: it is cut short, damaged, or no consilience file"):
-        face = xr.load_dataset(path, engine="h5netcdf", phony_dims="sort", decode_timedelta=True)
-    written = face.attrs.get("consilience_format")
+    with _reported_as(f"{path} is not a whole netCDF4 file: it is cut short, damaged, or no consilience file"):
+        root = xr.load_dataset(path, engine="h5netcdf", phony_dims="sort", decode_timedelta=True)
+    written = root.attrs.get("consilience_format")
     if not isinstance(written, int | np.integer):
         raise ValueError(f"{path} is a netCDF file, but not one that consilience saved.")
     if written > FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format version {written}, from a newer consilience ({face.attrs.get('consilience_version')}). "
+            f"{path} has format version {written}, from a newer consilience ({root.attrs.get('consilience_version')}). "
             f"This one, {__version__}, reads up to version {FORMAT_VERSION}: upgrade it."
         )
-    with _blaming(f"{path} is damaged"):
+    with _reported_as(f"{path} is damaged"):
         pools = {str(k): v.to_numpy() for k, v in xr.load_dataset(path, group=_GROUP, engine="h5netcdf").items()}
         manifest = json.loads(pools["manifest"].tobytes())
         decoder = Decoder(
@@ -128,23 +162,23 @@ def load(path: PathLike, *, trusted: Collection[str] = ()) -> Any:
             f"{path} holds types that are not known to be safe. If you trust its maker, load it with "
             f"trusted={untrusted}, or on the command line with --trust {','.join(untrusted)}."
         )
-    saved_with = face.attrs.get("scikit_learn_version")
+    saved_with = root.attrs.get("scikit_learn_version")
     installed = version("scikit-learn")
-    mend = "" if saved_with == installed else f". Install scikit-learn {saved_with}, which saved it, or fit it again"
-    with _blaming(f"{path} cannot be restored", mend), warnings.catch_warnings():
-        # Each classifier is tested as it is restored, which says more than its version does.
+    advice = "" if saved_with == installed else f". Install scikit-learn {saved_with}, which saved it, or fit it again"
+    with _reported_as(f"{path} cannot be restored", advice), warnings.catch_warnings():
+        # Each classifier is checked against its stored answers as it is restored, which is a stricter test.
         warnings.simplefilter("ignore", InconsistentVersionWarning)
         stored = decoder.decode(manifest)
-        kind = face.attrs["consilience_kind"]
+        kind = root.attrs["consilience_kind"]
         if kind not in ("Dataset", "DataArray"):
             require_consistent(stored)
             return stored
-        result = results.restore(face, stored)
+        result = results.restore(root, stored)
         return result if kind == "Dataset" else result["values"].rename(stored["name"])
 
 
 @contextmanager
-def _blaming(problem: str, mend: str = "") -> Iterator[None]:
+def _reported_as(problem: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except PermissionError:
@@ -160,4 +194,4 @@ def _blaming(problem: str, mend: str = "") -> Iterator[None]:
         ValueError,
     ) as error:
         reason = str(error).splitlines()[0] if str(error) else type(error).__name__
-        raise ValueError(f"{problem} ({reason}){mend}.") from error
+        raise ValueError(f"{problem} ({reason}){advice}.") from error

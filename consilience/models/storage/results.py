@@ -1,4 +1,4 @@
-"""A result as ordinary netCDF variables, with a note of whatever netCDF cannot say about its names and labels."""
+"""Store a result as ordinary netCDF variables, with notes on the names and labels that netCDF cannot represent."""
 
 import re
 from datetime import timedelta, timezone
@@ -34,7 +34,7 @@ def flatten(result: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
         if values.dtype.kind in "OUSMm":
             note["dtype"] = values.dtype.str
         if values.dtype.kind in "OS" and not all(type(value) is str for value in values.flat):
-            # Other programs see text. The labels themselves are kept in the note.
+            # Other programs see the labels as text. The note keeps them with their types.
             positions: dict[tuple[type, Any], int] = {}
             codes = [positions.setdefault((type(value), value), len(positions)) for value in values.flat]
             note |= {"labels": [value for _, value in positions], "codes": np.array(codes, dtype=int)}

@@ -51,7 +51,7 @@ def _fusion_fits(fusion: Fusion) -> bool:
 
 
 def _model_parts(model: FittedModel) -> dict[str, Any]:
-    """Each kind of term has a part of its own, under its name."""
+    """Return a model's stored parts. Each kind of term is stored under its own name."""
     parts = {field.name: getattr(model, field.name) for field in fields(model) if field.name != "terms"}
     return parts | {kind.name: None for kind in (*TERMS, *LAST_TERMS)} | {term.name: term for term in model.terms}
 
@@ -62,7 +62,7 @@ def _model(parts: dict[str, Any]) -> FittedModel:
 
 
 def _model_fits(model: FittedModel) -> bool:
-    """Each leaf has its source's states, and a term or a chain has a place for each of those."""
+    """Check that the shapes of the leaves, the terms and the chain match the sources' numbers of states."""
     sources = model.sources.values()
     scored = {at: subject.shares for at, subject in model.subjects.items()}
     sizes = [len(source.states_ or scored.get(at, model.classes)) for at, source in enumerate(sources)]
@@ -83,7 +83,7 @@ def _network_fits(network: Network) -> bool:
 
 def _policy_fits(policy: Policy) -> bool:
     pairs = zip(policy.moves, policy.weights, strict=True)
-    # A regression has either a constant or all the features.
+    # Each regression has either an intercept alone or a weight for every feature.
     is_even = len({len(weights) for weights in policy.weights} - {1}) <= 1
     return is_even and all(
         are_positions(moves, len(policy.sets)) and weights.shape[1:] == moves.shape for moves, weights in pairs

@@ -1,4 +1,4 @@
-"""Read format version 1, by rebuilding each of its records as one of today's."""
+"""The migration from format version 1, which rebuilds each of its records as a current one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,8 @@ from consilience.models.trust.parameters import Trust
 from consilience.models.trust.reports import report_of
 
 Parts = dict[str, Any]
-# Version 1 called each part by its attribute. Most have only lost their underscores since.
+# Version 1 stored each part under its attribute's name. Unless it is listed here, its current name is the same without
+# the underscores.
 _RENAMED = {
     "states_": "state_names",
     "_coder": "seen",
@@ -93,7 +94,7 @@ def _fusion(parts: Parts) -> Any:
 
 
 def _table(state: TrainingState, source: int, fault_rate: float) -> Floats:
-    """A belief fusion stored only counts, so its tables are smoothed here exactly as version 1 smoothed them."""
+    """Smooth a table exactly as version 1 did, because a belief fusion of that version stored only the counts."""
     if source not in state.priors:
         return with_faults(np.eye(len(state.class_shares)), fault_rate, state.class_shares)
     counts, prior = state.rows.counts[source], state.priors[source]
@@ -104,6 +105,7 @@ def _table(state: TrainingState, source: int, fault_rate: float) -> Floats:
 
 
 def _smoothing(counts: Floats, prior: TablePrior) -> Floats:
+    """Return version 1's pseudo-counts: the Dirichlet prior, from a grid, with the highest marginal likelihood."""
     total = counts.sum()
     totals = counts.sum(axis=1)
     strengths = 2.0 ** np.arange(-1, 14)[:, None]
@@ -115,13 +117,13 @@ def _smoothing(counts: Floats, prior: TablePrior) -> Floats:
     scores = ndtri(pooled.cumsum() - pooled / 2)
     squares = (scores - (shares @ scores)[:, None]) ** 2
     logs = -squares / (2 * (shares * squares).sum(axis=1, keepdims=True) + 0.01)
-    bells = 0.99 * softmax(logs[:-1] - logs[-1] + np.log(pooled), axis=1) + 0.01 * pooled
-    patterns = np.array([skill * names + (1 - skill) * pooled, bells][: 1 + prior.ordered])
+    gaussians = 0.99 * softmax(logs[:-1] - logs[-1] + np.log(pooled), axis=1) + 0.01 * pooled
+    patterns = np.array([skill * names + (1 - skill) * pooled, gaussians][: 1 + prior.ordered])
     seen = counts > 0
     added = strengths * patterns[:, None, seen]
     evidence = (gammaln(added + counts[seen]) - gammaln(added)).sum(axis=2)
-    lean = np.log(strengths[:, 0] / len(pooled)) ** 2 / 18
-    evidence -= (gammaln(strengths + totals) - gammaln(strengths)).sum(axis=1) + lean
+    penalty = np.log(strengths[:, 0] / len(pooled)) ** 2 / 18
+    evidence -= (gammaln(strengths + totals) - gammaln(strengths)).sum(axis=1) + penalty
     evidence[1:] -= 2 * counts.any(axis=1).sum() - 2
     pattern, strength = np.unravel_index(evidence.argmax(), evidence.shape)
     return strengths[strength] * patterns[pattern]
