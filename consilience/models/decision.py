@@ -1,29 +1,31 @@
-"""From probabilities to actions."""
+"""Turn probabilities into decisions of least expected cost."""
 
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from consilience.core.aliases import Costs
 from consilience.core.labelled import labels_variable
 from consilience.core.wording import show
 from consilience.models.data.costs import cost_matrix
 
 
-def decide(result: xr.Dataset | xr.DataArray, cost: Any = None, abstain: float | None = None) -> xr.Dataset:
+def decide(result: xr.Dataset | xr.DataArray, cost: "Costs | None" = None, abstain: float | None = None) -> xr.Dataset:
     """Choose in each row the label of least expected cost, `sum_true probability[true] * cost[true, label]`.
 
     Parameters
     ----------
     result : Dataset or DataArray
-        From a fusion's `infer`; or one node of what `marginals` or a graph's `infer` returns, as `result["rain"]`.
-    cost : optional
-        By default a right answer costs 0 and a wrong one 1. Change some of those with a mapping `{(true, decided):
-        cost}` or `{true: {decided: cost}}`, or `{true: cost}` for any error on that class. Or give a DataFrame or array
-        with the true labels down the rows and the decided ones across.
+        The result of a fusion's `infer`. It may also be one node of the result of `marginals` or of a graph's `infer`,
+        such as `result["rain"]`.
+    cost : mapping, or DataFrame or array of shape (classes, classes), optional
+        By default a right answer costs 0 and a wrong one 1. A mapping changes some of those costs. It is `{(true,
+        decided): cost}`, `{true: {decided: cost}}`, or `{true: cost}` for any error on that class. A DataFrame or array
+        has a row for each true label and a column for each decided label.
     abstain : float, optional
-        The cost of giving no answer. With the default costs, 0.1 abstains where the best probability is below 0.9.
+        The cost of giving no answer. With the default costs, 0.1 abstains where the best probability is below 0.9. By
+        default every row gets an answer.
 
     Returns
     -------
@@ -32,9 +34,14 @@ def decide(result: xr.Dataset | xr.DataArray, cost: Any = None, abstain: float |
 
     Examples
     --------
+    Deciding "well" has an expected cost of 0.2 × 10 = 2, and deciding "ill" of 0.8 × 1.
+
     >>> result = xr.Dataset({"probability": (("sample", "label"), [[0.2, 0.8]])}, {"label": ["ill", "well"]})
-    >>> decide(result, cost={("ill", "well"): 10})["decision"].item()
-    'ill'
+    >>> decided = decide(result, cost={("ill", "well"): 10})
+    >>> decided["decision"].item(), decided["expected_cost"].item()
+    ('ill', 0.8)
+    >>> decide(result, cost={("ill", "well"): 10}, abstain=0.5)["abstained"].item()
+    True
     """
     if isinstance(result, xr.DataArray) and (states := {f"{result.name}_state", "label"}.intersection(result.dims)):
         result = xr.Dataset({"probability": result.rename(dict.fromkeys(states - {"label"}, "label"))})

@@ -1,4 +1,4 @@
-"""Fuse scores and votes as they stand, with no labels and no fit."""
+"""Fuse scores and votes as they are, without labels or training."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from consilience.core.aliases import Classes, ClassPrior, SourceData
 from consilience.core.readings import Readings
 from consilience.core.wording import listing
 from consilience.models.constants import AMPLE_ROWS
@@ -26,27 +27,41 @@ from consilience.models.trust.parameters import Trust
 DEFAULT_RELIABILITY = 0.99
 
 
-def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "uniform", classes: Any = None) -> xr.Dataset:
-    """Fuse class probabilities and votes, taking them as calibrated and independent.
+def fuse(
+    X: SourceData,
+    *,
+    reliability: float | Mapping[str, float] = DEFAULT_RELIABILITY,
+    prior: ClassPrior = "uniform",
+    classes: "Classes | None" = None,
+) -> xr.Dataset:
+    """Fuse class probabilities and votes by Bayes' rule, assuming that they are calibrated and independent.
+
+    Nothing is learned, so sources with correlated errors give an overconfident result. Fit a `BayesFusion` to correct
+    for that. A missing reading drops out of its row.
 
     Parameters
     ----------
-    X : any form that `BayesFusion` takes
-        A source with a column for each class gives probabilities, and one with a single value a row gives votes.
-    reliability : float or mapping
-        The chance that a report is about the class at all. It is below 1 by default, so that no source has a veto.
-    prior : "uniform", mapping or array
-        The mix of classes, which the sources are taken to have been trained on too.
+    X : SourceData
+        The readings. A source with a column for each class gives probabilities, and a source with one value per row
+        gives votes.
+    reliability : float or mapping from source to float, default 0.99
+        The probability that a report depends on the true class at all. Below 1, no single source can rule a class out.
+        A source that the mapping omits gets the default.
+    prior : "uniform", mapping or array of shape (classes,), default "uniform"
+        The class distribution. The sources are assumed to have been trained on the same one.
     classes : sequence or hierarchy, optional
-        As in `BayesFusion.fit`. In a hierarchy, a source may name any level, and the answer is over the finest.
+        As in `BayesFusion.fit`. In a hierarchy, a source may name any level, and the result is over the finest. By
+        default, the classes are those that the prior and the sources name.
 
     Returns
     -------
     Dataset
-        As from `BayesFusion.infer`.
+        As from `BayesFusion.infer`, with `probability` over `sample` and `label`, and `decision` over `sample`.
 
     Examples
     --------
+    The products are 0.8 × 0.7 = 0.56 and 0.2 × 0.3 = 0.06, and 0.56 / 0.62 = 0.903.
+
     >>> result = fuse({"a": [[0.8, 0.2]], "b": [[0.7, 0.3]]}, reliability=1)
     >>> result["probability"].values.round(3)
     array([[0.903, 0.097]])
@@ -74,34 +89,31 @@ def fuse(X: Any, *, reliability: Any = DEFAULT_RELIABILITY, prior: Any = "unifor
     kinds: dict[str, Source] = {name: Scores() if name in scored else Category() for name in names}
     named = classes if classes is not None or not len(shown) else shown
     training = resolve(X, None, kinds, classes=named, keep_order=classes is not None, learns=False).training
-    classes, hierarchy = training.classes, training.hierarchy
-    shares = read_shares(prior, classes.tolist(), "prior")
+    labels = training.classes
+    shares = read_shares(prior, labels.tolist(), "prior")
     if not shares.all():
         raise ValueError("prior has a share of 0, but the scores are divided by it. Give every class a positive share.")
     training = replace(training, class_shares=shares)
-    # A voter in a hierarchy is as likely to name one level as another.
-    levels = np.vstack([classes.astype(object), *(hierarchy.ancestors if hierarchy else ())])
-    values = pd.unique(levels.ravel()).tolist()
-    naming = np.mean(
-        [pd.Index(values, dtype=object).get_indexer(level)[:, None] == np.arange(len(values)) for level in levels],
-        axis=0,
-    )
+    # A voter in a hierarchy is assumed to name each level equally often.
+    levels = np.vstack([labels.astype(object), *(training.hierarchy.ancestors if training.hierarchy else ())])
+    codes, distinct = pd.factorize(levels.ravel())
+    values = distinct.tolist()
+    vote_table = (codes.reshape(*levels.shape, 1) == np.arange(len(values))).mean(axis=0)
     sources = {n: (Scores() if n in scored else Category(values)).fit(readings[n], training) for n in names}
     fault_rate = 1 - np.nan_to_num(by_source(reliability, names, "reliability", most=1), nan=DEFAULT_RELIABILITY)
     tables = [
-        with_faults(np.eye(len(classes)) if n in scored else naming, rate, shares)
+        with_faults(np.eye(len(labels)) if n in scored else vote_table, rate, shares)
         for n, rate in zip(names, fault_rate, strict=True)
     ]
     trust = Trust.plain(shares, np.isin(names, list(scored)), np.ones(len(names)), fault_rate)
-    model = FittedModel(
-        sources=sources, classes=classes, network=network_of(classes, shares, sources, tables), trust=trust
-    )
+    network = network_of(labels, shares, sources, tables)
+    model = FittedModel(sources=sources, classes=labels, network=network, trust=trust)
     with batch:
         return BayesEngine(model).infer(batch)
 
 
 def _require_shared_classes(readings: Mapping[str, Readings], scored: Collection[str]) -> None:
-    """Refuse a source that names none of the others' classes. A few votes may differ by chance."""
+    """Refuse a source that shares no class with the others, unless it has so few votes that this may be chance."""
     named = {name: set(map(str, readings[name].fields or ())) for name in scored}
     for name in readings.keys() - scored:
         votes = set(map(str, _votes(readings[name])))

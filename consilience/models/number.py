@@ -8,58 +8,68 @@ from typing import Any, Final, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import r2_score
 
+from consilience.core.aliases import RowValues, SourceData, Targets
 from consilience.core.arguments import read_weights
 from consilience.core.batch import Batch
 from consilience.core.chunks import for_chunks
 from consilience.core.labelled import labels_variable
 from consilience.core.numerics import Floats
+from consilience.core.readings import Readings
 from consilience.core.records import stored_estimator
 from consilience.core.wording import counted, listing, require_known, show
 from consilience.models.data.inputs import read_sources
 from consilience.models.data.labels import read_groups, read_labels
-from consilience.models.numbers.description import describe
+from consilience.models.data.long_form import holds_answers
 from consilience.models.numbers.learning import Rows, learn
 from consilience.models.numbers.model import Mixture, NumberModel
 
-#: The share of rows in which some source is expected to fail.
+#: The default of `robustness`.
 NUMBER_ROBUSTNESS: Final = 0.25
 MAX_SOURCES = 200
 
 
 @stored_estimator(model="model_", table="table_", columns="n_features_in_", headers="feature_names_in_")
 class NumberFusion(RegressorMixin, BaseEstimator):
-    """Fuse thermometers, forecasts, wearables or judges that estimate one number, some missing and some wrong.
+    """Fuse sources that estimate one number, such as thermometers or forecasts, when some are missing or faulty.
 
-    Each column of `X` is a source, in any units. The sources are jointly Student-t, and the number is a weighted sum of
-    them plus an error. A source that is missing is summed out. So is one that is unrelated to the others, and the
-    answer is a mixture over which those are:
+    Each column of `X` is a source, in any units. The readings x are multivariate Student-t, and the number y is a
+    weighted sum of them plus an error. A missing source is marginalised out, and so is a faulty one, whose reading is
+    unrelated to the others. The result is a mixture over hypotheses h, each a set of faulty sources:
 
-        p(y | x) = sum_h p(h | x) t(y | x without h)        p(h | x) ~ p(h) t(x without h) prod_{i in h} g(x_i)
+        p(y | x) = sum_h p(h | x) t(y | x without h)
+        p(h | x) ∝ p(h) t(x without h) prod_{i in h} g(x_i)
 
-    where g is a source's own distribution, with a wide tail. Rows are answered one by one, with no regard to time.
+    Here t is a Student-t density, and g is a source's marginal density with a heavier tail. Each row is answered
+    independently, so there is no `sequences` argument. There is no `adapt` or `partial_fit` either: after drift, fit
+    again.
 
     Parameters
     ----------
-    robustness : float
-        The share of rows in which to expect a source to fail, beyond what the training rows show.
+    robustness : float, default 0.25
+        The fraction of rows in which a fault is expected, beyond the faults seen in training. It is at least 0 and
+        below 1. A lower value gives slightly narrower intervals.
 
     Attributes
     ----------
-    sources_ : list of str
-    labelled_ : int
-        How many training rows had a label.
+    n_features_in_ : int
+        The number of sources.
 
     Examples
     --------
+    Thermometer b reads 2 degrees too high, and c reads 1 too low. In the new row c has failed.
+
     >>> rng = np.random.default_rng(0)
     >>> truth = rng.normal(20, 5, 200)
     >>> X = {name: truth + offset + rng.normal(0, 0.3, 200) for name, offset in {"a": 0, "b": 2, "c": -1}.items()}
-    >>> NumberFusion().fit(X, truth).predict({"a": [25.0], "b": [27.0], "c": [85.0]}).round()
-    array([25.])
+    >>> fusion = NumberFusion().fit(X, truth)
+    >>> result = fusion.infer({"a": [25.0], "b": [27.0], "c": [85.0]})
+    >>> result["estimate"].values.round(), fusion.suspect(result).values.tolist()
+    (array([25.]), ['c'])
     """
 
     model_: NumberModel
@@ -71,18 +81,47 @@ class NumberFusion(RegressorMixin, BaseEstimator):
 
     @property
     def sources_(self) -> list[str]:
+        """The names of the sources, one for each column of `X`."""
         return list(self._fitted().sources.names)
 
     @property
     def labelled_(self) -> int:
+        """The number of training rows that had a label."""
         return self._fitted().labelled
 
-    def fit(self, X: Any, y: Any = None, *, groups: Any = None, sample_weight: Any = None) -> Self:
-        """Learn each source's offset, gain, noise and overlap with the others.
+    def fit(
+        self,
+        X: SourceData,
+        y: "Targets | None" = None,
+        *,
+        groups: "RowValues | None" = None,
+        sample_weight: "RowValues | None" = None,
+    ) -> Self:
+        """Learn each source's offset, gain and noise, and how the sources' errors are correlated.
 
-        Rows whose label is None or NaN teach how the sources move together. With no label at all, the number is their
-        consensus, in the units of the typical source. Rows of one of the `groups` are always held out together, and
-        without groups, neighbouring rows are.
+        Parameters
+        ----------
+        X : SourceData
+            Numeric readings, with NaN where missing. Each column is one source, and there may be up to 200.
+        y : array-like of shape (rows,), optional
+            The true numbers. Rows with None or NaN still help to estimate the sources' correlations. Without `y`, the
+            number is the sources' consensus, in the units of the typical source.
+        groups : array-like of shape (rows,), optional
+            Rows of one group are held out together in cross-validation. By default, consecutive rows are.
+        sample_weight : array-like of shape (rows,), optional
+            The relative weight of each row. By default all are equal.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        Without labels, three sources that read 1 too low, correctly and 1 too high agree on the middle one.
+
+        >>> t = np.arange(30.0)
+        >>> NumberFusion().fit({"a": t - 1, "b": t, "c": t + 1}).predict({"a": [9], "b": [10], "c": [11]}).round(1)
+        array([10.])
         """
         if not (isinstance(self.robustness, Real) and 0 <= self.robustness < 1):
             raise ValueError(f"robustness is {show(self.robustness)}. Give a share of rows from 0 to below 1.")
@@ -111,35 +150,109 @@ class NumberFusion(RegressorMixin, BaseEstimator):
             self.feature_names_in_ = X.columns.to_numpy(dtype=object)
         return self
 
-    def predict(self, X: Any) -> Floats:
-        """Return the estimate for each row: the weighted mean of what each hypothesis expects."""
+    def predict(self, X: "SourceData | Batch") -> Floats:
+        """Estimate the number in each row: the mean of the hypotheses' estimates, weighted by their probabilities.
+
+        Parameters
+        ----------
+        X : SourceData
+            The readings. Any source may be missing or absent.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            The estimates. A row with no reading gets the centre of the training distribution.
+
+        Examples
+        --------
+        >>> celsius = np.arange(30.0)
+        >>> fusion = NumberFusion().fit({"c": celsius, "f": 32 + 1.8 * celsius}, celsius)
+        >>> fusion.predict({"c": [10, None], "f": [50, 68]}).round()
+        array([10., 20.])
+        """
         with self._read(X) as batch:
             return self._answers(batch, 1, lambda _, mixture: self.model_.estimate(mixture)[:, None])[:, 0]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return R² on the labelled rows. As in `fit`, a labelled `y` is aligned by index."""
+    def score(self, X: SourceData, y: Targets, sample_weight: "RowValues | None" = None) -> float:
+        """Return the coefficient of determination, R², on the labelled rows.
+
+        Parameters
+        ----------
+        X : SourceData
+            The readings.
+        y : array-like of shape (rows,)
+            The true numbers. Rows with None or NaN are skipped.
+        sample_weight : array-like of shape (rows,), optional
+            The weight of each row. By default all are equal.
+
+        Returns
+        -------
+        float
+            1 for exact estimates, and 0 for estimates no better than the mean of `y`.
+        """
         batch = self._read(X)
         labels, weights = _labels(y, batch), read_weights(sample_weight, batch)
         known = ~np.isnan(labels)
         return float(r2_score(labels[known], self.predict(batch)[known], sample_weight=weights[known]))
 
-    def quantiles(self, X: Any, levels: Any = (0.05, 0.5, 0.95)) -> xr.DataArray:
-        """Return the quantiles of each row's distribution, over `sample` and `quantile`."""
-        levels = _shares(levels, "levels", "[0.05, 0.95]")
-        with self._read(X) as batch:
-            found = self._answers(batch, len(levels), lambda _, mixture: self.model_.quantiles(mixture, levels))
-        return xr.DataArray(found, {"quantile": levels}, ("sample", "quantile")).assign_coords(batch.coordinate())
+    def quantiles(self, X: SourceData, levels: ArrayLike = (0.05, 0.5, 0.95)) -> xr.DataArray:
+        """Return quantiles of each row's predictive distribution.
 
-    def infer(self, X: Any, level: float = 0.9) -> xr.Dataset:
-        """Fuse each row, and explain the answer.
+        Parameters
+        ----------
+        X : SourceData
+            The readings.
+        levels : array-like of shape (quantiles,), default (0.05, 0.5, 0.95)
+            Probabilities above 0 and below 1.
+
+        Returns
+        -------
+        DataArray
+            Over `sample` and `quantile`.
+
+        Examples
+        --------
+        The source's error has a standard deviation of 1, so about 68% of the distribution lies within 1 of the reading.
+
+        >>> truth = np.arange(200.0)
+        >>> fusion = NumberFusion().fit({"a": truth + np.random.default_rng(0).normal(size=200)}, truth)
+        >>> fusion.quantiles({"a": [100]}, [0.16, 0.5, 0.84]).values.round()
+        array([[ 99., 100., 101.]])
+        """
+        wanted = np.atleast_1d(levels)
+        if not (wanted.dtype.kind == "f" and wanted.ndim == 1 and len(wanted) and ((wanted > 0) & (wanted < 1)).all()):
+            raise ValueError(f"levels is {show(levels)}. Give probabilities above 0 and below 1, such as [0.05, 0.95].")
+        wanted = wanted.astype(float)
+        with self._read(X) as batch:
+            found = self._answers(batch, len(wanted), lambda _, mixture: self.model_.quantiles(mixture, wanted))
+        return xr.DataArray(found, {"quantile": wanted}, ("sample", "quantile")).assign_coords(batch.coordinate())
+
+    def infer(self, X: SourceData, level: float = 0.9) -> xr.Dataset:
+        """Estimate the number in each row, with a prediction interval and each source's probability of a fault.
+
+        Parameters
+        ----------
+        X : SourceData
+            The readings.
+        level : float, default 0.9
+            The probability that the central interval contains the number.
 
         Returns
         -------
         Dataset
-            The `estimate`, and the `lower` and `upper` ends of the central interval that holds the number with the
-            probability `level`. By `source`: whether it is `present`, and `fault`, the chance that it is unrelated.
+            Over `sample`: the `estimate`, and the interval's ends `lower` and `upper`. Over `sample` and `source`:
+            `present`, and `fault`, the probability that the reading is unrelated to the others.
+
+        Examples
+        --------
+        >>> t = np.arange(30.0)
+        >>> result = NumberFusion().fit({"a": t, "b": t + 2, "c": t - 1}, t).infer({"a": [10], "b": [12], "c": [-999]})
+        >>> result["estimate"].values.round(), result["fault"].values.round()
+        (array([10.]), array([[0., 0., 1.]]))
         """
-        (level,) = _shares([level], "level", "0.9")
+        if not (isinstance(level, Real) and 0 < level < 1):
+            raise ValueError(f"level is {show(level)}. Give a probability above 0 and below 1, such as 0.9.")
+        level = float(level)
         ends = np.array([1 - level, 1 + level]) / 2
 
         def answer(values: Floats, mixture: Mixture) -> Floats:
@@ -155,11 +268,29 @@ class NumberFusion(RegressorMixin, BaseEstimator):
         }
         variables["present"] = ("sample", "source"), found[:, 3 + count :] > 0
         variables["fault"] = ("sample", "source"), found[:, 3 : 3 + count]
-        result = xr.Dataset(variables, {"source": self.sources_}, {"level": float(level)})
+        result = xr.Dataset(variables, {"source": self.sources_}, {"level": level})
         return result.assign_coords(batch.coordinate())
 
     def suspect(self, result: xr.Dataset) -> xr.DataArray:
-        """Name the source with the highest `fault` in each row of a `result`, if that is above a half, or else None."""
+        """Name the source that is most likely to be faulty in each row.
+
+        Parameters
+        ----------
+        result : Dataset
+            The result of `infer`.
+
+        Returns
+        -------
+        DataArray
+            Over `sample`: the source with the highest `fault` if that is above 0.5, or else None.
+
+        Examples
+        --------
+        >>> t = np.arange(30.0)
+        >>> fusion = NumberFusion().fit({"a": t, "b": t + 2, "c": t - 1}, t)
+        >>> fusion.suspect(fusion.infer({"a": [10, 10], "b": [12, 25], "c": [9, 9]})).values.tolist()
+        [None, 'b']
+        """
         fault = result["fault"].transpose(..., "source")
         chances = fault.to_numpy()
         names = np.array([*fault["source"].values.tolist(), None], dtype=object)
@@ -168,17 +299,30 @@ class NumberFusion(RegressorMixin, BaseEstimator):
         return xr.Dataset({"suspect": labels_variable(tuple(map(str, layout.dims)), names)}, layout.coords)["suspect"]
 
     def summary(self) -> xr.Dataset:
-        """Describe each source, which reads `offset + gain * number` plus an error.
+        """Describe each source, whose reading is modelled as `offset + gain * number` plus an error.
 
         Returns
         -------
-        Dataset over `source`
-            The training `rows` in which it reported; its `offset` and `gain`; `noise`, the typical size of its error
-            in its own units; `overlap`, the share of that error's variance which the others' errors explain; its
-            `weight` in the estimate, where all sum to 1; its `worth`, the share by which the typical error grows
-            without it, which is near 0 for a source that is useless or that others repeat; and its `fault_rate`.
+        Dataset
+            Over `source`:
+
+            - `rows`: the number of training rows in which it reported.
+            - `offset` and `gain`: as in the formula above.
+            - `noise`: the typical size of its error, in its own units.
+            - `overlap`: the fraction of that error's variance which the other sources' errors explain.
+            - `weight`: its weight in the estimate when all sources are present. The weights sum to 1.
+            - `worth`: the relative rise in the typical error without it. It is near 0 for a redundant source.
+            - `fault_rate`: the fraction of its training readings that were faulty.
+
+        Examples
+        --------
+        >>> celsius = np.arange(30.0)
+        >>> fusion = NumberFusion().fit({"c": celsius, "f": 32 + 1.8 * celsius, "k": 273 + celsius}, celsius)
+        >>> summary = fusion.summary().sel(source="f")
+        >>> round(summary["offset"].item(), 1), round(summary["gain"].item(), 1)
+        (32.0, 1.8)
         """
-        variables = {name: ("source", np.array(values)) for name, values in describe(self._fitted()).items()}
+        variables = {name: ("source", np.array(values)) for name, values in self._fitted().description().items()}
         return xr.Dataset(variables, {"source": self.sources_})
 
     def __sklearn_tags__(self) -> Any:
@@ -215,10 +359,16 @@ class NumberFusion(RegressorMixin, BaseEstimator):
 
 
 def _by_column(batch: Batch) -> Batch:
-    """Make each column a source of its own, under the header that `table` gives it."""
+    """Split each source with several columns into one source per column, named as `table` names that column."""
     columns: dict[Hashable, Any] = {}
     for name, column in batch.columns.items():
         if np.ndim(column.values) == 1:
+            is_objects = isinstance(column.values, np.ndarray) and column.values.dtype == object
+            if is_objects and holds_answers(readings := batch.readings(name)):
+                readings.refuse(
+                    "is a table of raters' answers, but a NumberFusion needs one column per rater. "
+                    "Give table.pivot(index='item', columns='rater', values='answer')."
+                )
             columns[name] = column
             continue
         frame = pd.DataFrame(column.values)
@@ -234,25 +384,20 @@ def values_of(batch: Batch, names: list[str], rows: slice) -> Floats:
     values = np.full((rows.stop - rows.start, len(names)), np.nan)
     for at, name in enumerate(names):
         if name in batch.columns:
-            readings = batch.readings(name, rows)
-            if readings.values.dtype.kind in "mM":
-                readings.refuse("holds dates or durations, but a number was expected. Leave it out, or convert it.")
-            values[:, at] = readings.numbers()[:, 0]
+            values[:, at] = _numbers(batch.readings(name, rows))
     return values
 
 
 def _labels(y: Any, batch: Batch) -> Floats:
     labels = read_labels(y, batch)
-    numbers = labels.numbers()[:, 0]
+    numbers = _numbers(labels)
     labels.reject(np.isinf(numbers), "A label must be finite: correct it, or write NaN if it is not known.")
     if y is not None and np.isnan(numbers).all():
         labels.refuse("holds no label. To learn from the sources alone, leave it out.")
     return numbers
 
 
-def _shares(values: Any, name: str, example: str) -> Floats:
-    shares = np.atleast_1d(np.asarray(values))
-    if not (shares.dtype.kind == "f" and shares.ndim == 1 and len(shares) and ((shares > 0) & (shares < 1)).all()):
-        given = values[0] if name == "level" else values
-        raise ValueError(f"{name} is {show(given)}. Give shares above 0 and below 1, such as {example}.")
-    return shares.astype(float)
+def _numbers(readings: Readings) -> Floats:
+    if readings.values.dtype.kind in "mM":
+        readings.refuse("holds dates or durations, but a number was expected. Leave it out, or convert it.")
+    return readings.numbers()[:, 0]

@@ -1,4 +1,4 @@
-"""Resolve the kinds of the sources and the classes: the first step of every fit, experiment and command."""
+"""Determine the kinds of the sources and the classes: the first step of every fit, experiment and command."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -25,7 +25,7 @@ from consilience.models.sources.classes import find_classes, require_something_t
 from consilience.models.sources.kinds import infer_kind, is_classifier, reconsidered
 from consilience.models.sources.problem import Problem, require_within_limits
 
-# The dimensions of results, which a variable named after a source would clash with.
+# The dimensions of results, with which a variable named after a source would clash.
 RESERVED = ("label", "sample")
 
 
@@ -45,13 +45,14 @@ def resolve(
     subjects: Callable[[Mapping[str, Readings], Array], Mapping[str, Array]] | None = None,
     learns: bool = True,
 ) -> Problem:
-    """Infer the kinds, unless they are `declared`, and find the classes.
+    """Parse and align the training data, infer the kind of each source that is not `declared`, and find the classes.
 
-    A source that is not declared beside others that are is an error, unless `infer_rest`. Given `classes` are sorted,
-    unless `keep_order`. Without `calibrate`, as in naive Bayes, rows and weights are counted just as they come.
-    A hierarchy as `classes` keeps its order, and its coarse labels count as missing here. From the readings and the
-    classes so far, `subjects` gives the states of which a source speaks, if those are not the classes.
-    A model that `learns` its tables, and has no such network of its own, needs something to learn them from.
+    - `infer_rest` allows undeclared sources beside declared ones, which is otherwise an error.
+    - `keep_order` keeps the order of the given `classes` instead of sorting them. A hierarchy always keeps its order,
+      and its coarse labels count as missing here.
+    - `calibrate=False`, as in naive Bayes, takes the weights as they are, and does not merge duplicate rows.
+    - `subjects` maps the readings and the classes to the states of each source that reports on another node.
+    - `learns=False` skips the check that the sources' tables can be learned from the data.
     """
     _require_declaration(declared or None if infer_rest else declared)
     known = declared or {}
@@ -66,18 +67,18 @@ def resolve(
     readings = all_readings(batch, names)
     if hierarchy := Hierarchy.of(classes):
         classes, keep_order = hierarchy.classes, True
-        # Even a coarse label with one class under it is left out, or the labelled rows would favour such classes.
+        # A coarse label with only one class under it is dropped too, or the labelled rows would favour such classes.
         labels = replace(labels, values=np.where(hierarchy.is_coarse(labels.values), np.array(None), labels.values))
     shown = read_classes(labels) if classes is None else sorted_classes(classes)
     order = pd.Index(shown).get_indexer(list(dict.fromkeys(classes))) if keep_order and classes is not None else None
     require_within_limits(len(names), len(shown))
     named = state_array([*shown.tolist(), *hierarchy.coarse_names]) if hierarchy else shown
-    apart = subjects(readings, shown) if subjects else {}
+    other_nodes = subjects(readings, shown) if subjects else {}
     sources = {
-        name: clone(known[name]) if name in known else infer_kind(readings[name], apart.get(name, named), SOURCES)
+        name: clone(known[name]) if name in known else infer_kind(readings[name], other_nodes.get(name, named), SOURCES)
         for name in names
     }
-    of_the_class = {name: source for name, source in sources.items() if name not in apart}
+    of_the_class = {name: source for name, source in sources.items() if name not in other_nodes}
     classes = shown if hierarchy else find_classes(shown, labels, of_the_class, readings, complete=classes is not None)
     if order is not None:
         classes = np.concatenate([shown[order].astype(classes.dtype), classes[~pd.Index(classes).isin(shown)]])
@@ -90,13 +91,13 @@ def resolve(
     if learns and not (subjects or hierarchy or (codes >= 0).any()):
         require_something_to_learn(classes, sources, readings)
     if calibrate:
-        # Weights are counts of rows, so ones that were scaled to sum to 1 would leave everything to the priors.
+        # Weights act as row counts, so weights that sum to 1 would be swamped by the priors. Raise their mean to 1.
         weights = weights / min(weights[weights > 0].mean(), 1)
     groups = read_groups(groups, batch)
     weighted = bool(np.ptp(weights) > 0)
-    rich = [readings[n].present() for n, s in sources.items() if s.needs_labels or s.ordered]
-    if calibrate and groups is None and rich:
-        weights = _merged_copies(list(readings.values()), np.any(rich, axis=0), codes, weights)
+    continuous = [readings[n].present() for n, s in sources.items() if s.needs_labels or s.ordered]
+    if calibrate and groups is None and continuous:
+        weights = _merged_copies(list(readings.values()), np.any(continuous, axis=0), codes, weights)
     counts = np.bincount(codes[codes >= 0], weights[codes >= 0], len(classes)).astype(float)
     if (codes < 0).any():
         counts += scored_counts(of_the_class, readings, classes, weights * (codes < 0), hierarchy)
@@ -115,15 +116,16 @@ def resolve(
     return Problem(batch=batch, readings=readings, sources=sources, training=training)
 
 
-def _merged_copies(readings: list[Readings], rich: Booleans, labels: Integers, weights: Floats) -> Floats:
-    """Move the weight of a row's copies, as in a bootstrap sample, onto it. Held out apart, they would leak.
+def _merged_copies(readings: list[Readings], continuous: Booleans, labels: Integers, weights: Floats) -> Floats:
+    """Move the weight of duplicate rows, as in a bootstrap sample, onto the first. In different folds they would leak.
 
-    Only `rich` rows, which hold a number or a vector, can be told from rows that agree by chance; nor can a multitude.
+    Only `continuous` rows, which hold a number or a vector, are merged, since other rows are often equal by chance. For
+    the same reason, a row with very many copies is not merged.
     """
     hashes = pd.util.hash_pandas_object(pd.DataFrame(dict(enumerate(map(Readings.hashes, readings)))), index=False)
     _, first, group, sizes = np.unique(hashes.to_numpy(), True, True, True)
     rows = np.arange(len(labels))
-    original = np.where(rich & (sizes[group] <= AMPLE_ROWS), first[group], rows)
+    original = np.where(continuous & (sizes[group] <= AMPLE_ROWS), first[group], rows)
     repeats, alike = original != rows, labels[original] == labels
     few = len(first) < max(NOTABLE_SHARE * len(rows), TELLING_ROWS)
     if few or not repeats.any() or alike[repeats].mean() < 1 - FEW_SHARE:

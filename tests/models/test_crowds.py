@@ -213,7 +213,7 @@ def test_last_months_counts_add_to_labelled_rows_and_are_saved(tmp_path):
         (cs.Category(pseudo_count=[[1, 2, 3]]), r"has the shape \(1, 3\)"),
         (cs.Category(pseudo_count={"cow": {"cat": 1}}), "names 'cow', which is not a class"),
         (cs.Category(pseudo_count=[[1, -2], [3, 4]]), "negative"),
-        (cs.Category(pseudo_count="many"), "no table of numbers"),
+        (cs.Category(pseudo_count="many"), "not a table of numbers"),
         (cs.Crowd(), "columns 'item', 'rater' and 'answer'"),
     ],
 )

@@ -10,6 +10,7 @@ import consilience as cs
 from consilience.inference import student
 
 OFFSETS, GAINS, NOISE = np.array([0, 2, -1, 40]), np.array([1, 1, 0.9, -3]), np.array([0.3, 0.5, 0.4, 1.5])
+RATINGS = pd.DataFrame({"item": [0, 0, 1, 1], "rater": ["ann", "bo"] * 2, "answer": [3.5, 4.0, 7.0, 6.5]})
 
 
 def thermometers(rows, seed=0, mean=20):
@@ -226,6 +227,9 @@ def test_a_source_that_never_varied_is_named_and_ignored(fusion):
         (lambda f, X: f.infer(X, level=90), "level is 90"),
         (lambda f, X: cs.NumberFusion().fit(X, ["low"] * len(X)), "'y' has 'low' in row 0"),
         (lambda f, X: cs.NumberFusion().fit(X.assign(day=pd.Timestamp(0))), "'day' holds dates"),
+        (lambda f, X: cs.NumberFusion().fit(X, pd.to_timedelta(X["a"], "s")), "'y' holds dates or durations"),
+        (lambda f, X: cs.NumberFusion().fit(RATINGS, RATINGS["answer"]), "'crowd' is a table of raters' answers"),
+        (lambda f, X: f.predict({"a": RATINGS}), "'a' is a table of raters' answers.*pivot"),
         (lambda f, X: cs.NumberFusion().fit(np.ones((3, 201))), "the limit"),
         (lambda f, X: cs.NumberFusion().fit(X * 0), "No source varies"),
         (lambda f, X: cs.NumberFusion(robustness=1).fit(X), "robustness is 1"),

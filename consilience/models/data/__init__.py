@@ -1,1 +1,1 @@
-"""What goes with the rows: their labels, groups and weights, and the settings given by class or by source."""
+"""Parsing of the input: the readings, labels, groups and weights, and settings given per class or per source."""

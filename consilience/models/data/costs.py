@@ -12,7 +12,7 @@ from consilience.core.wording import require_known
 
 
 def cost_matrix(cost: Any, labels: list[Any]) -> Floats:
-    """Return the cost of each true label, down, and decided label, across. `decide` lists the forms of `cost`."""
+    """Return the (true, decided) cost matrix. `decide` lists the forms that `cost` may take."""
     matrix = 1 - np.eye(len(labels))
     cost = cost.to_pandas() if isinstance(cost, xr.DataArray) else cost
     cost = cost.to_dict(orient="index") if isinstance(cost, pd.DataFrame) else cost

@@ -1,4 +1,4 @@
-"""Classes that fall into coarser ones, such as species in families."""
+"""A hierarchy of classes, such as species within families."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from consilience.core.wording import listing, show
 @stored(levels="levels", ancestors="levels classes", classes="classes")
 @dataclass(frozen=True, eq=False)
 class Hierarchy:
-    """The `classes`, and the (levels, classes) `ancestors` of each at the coarser `levels`, the coarsest first.
+    """The finest `classes`, and their (levels, classes) `ancestors` at the coarser `levels`, the coarsest first.
 
     A branch that is shorter than the others repeats its class in the levels that it lacks.
     """
@@ -29,14 +29,15 @@ class Hierarchy:
 
     @classmethod
     def of(cls, classes: Any) -> Self | None:
-        """Read a nested mapping, or a table with a column for each level. Any other `classes` are no hierarchy."""
+        """Read a nested mapping, or a table with a column for each level. Return None for a plain list of classes."""
         if isinstance(classes, Mapping):
             paths = list(_paths(classes))
             depth = max(map(len, paths), default=0)
             rows = [path + path[-1:] * (depth - len(path)) for path in paths]
             table = pd.DataFrame(rows, columns=[f"level_{level + 1}" for level in range(depth)], dtype=object)
         elif isinstance(classes, pd.DataFrame):
-            # A finer level has more branches, in whatever order the columns are. A gap ends a branch early.
+            # The columns may be in any order, so sort them by their number of names. A missing value ends a branch
+            # early.
             table = classes.astype(object).dropna(how="all").dropna(how="all", axis=1).drop_duplicates()
             table = table.iloc[:, np.argsort((table.nunique() + table.isna().sum()).to_numpy(), kind="stable")]
             table = table.T.ffill().bfill().T.drop_duplicates()
@@ -79,13 +80,13 @@ class Hierarchy:
         return np.reshape([self._members.get(name, nothing) for name in names], (-1, len(nothing))).T
 
     def finest_cover(self, names: Sequence[Any]) -> Integers:
-        """Return, for each class, the position of the finest of the `names` above it, or else their number."""
+        """Return, for each class, the position of the finest of the `names` that covers it, or `len(names)`."""
         covers = self.covers(names)
         sizes = np.where(covers, covers.sum(axis=0), np.inf)
         return np.where(covers.any(axis=1), sizes.argmin(axis=1), len(names))
 
     def tables(self) -> Iterator[tuple[str, list[Any], Floats]]:
-        """Yield each level from the finest up, with its names, and the (classes, names) table of 0 and 1."""
+        """Yield each level from the finest up, with its names and its (classes, names) membership table."""
         for level, ancestors in zip(self.levels[::-1], self.ancestors[::-1], strict=True):
             names = pd.unique(ancestors).tolist()
             yield level, names, self.covers(names).astype(float)
@@ -94,7 +95,7 @@ class Hierarchy:
         return pd.Series(labels, dtype=object).isin(self.coarse_names).to_numpy()
 
     def refined(self, labels: Array, probability: Floats, rng: np.random.Generator) -> Array:
-        """Put a class in the place of each coarse label: a draw from those under it, by the row's `probability`."""
+        """Replace each coarse label by one of the classes under it, drawn according to the row's `probability`."""
         rows = np.flatnonzero(self.is_coarse(labels))
         drawn = draw_columns(self.covers(labels[rows]).T * (probability[rows] + 1e-12), rng)
         labels = labels.astype(object)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import issparse
 
+from consilience.core.aliases import SourceData
 from consilience.core.batch import Batch, Column, align, as_array, column_of, foreign_frame, require_unique
 from consilience.core.marks import MARK
 from consilience.core.readings import Ledger, Readings
@@ -22,15 +23,26 @@ _NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int
 _CELLS = _NUMBERS | {str, np.str_, type(None)}
 
 
-def table(X: Any) -> pd.DataFrame:
-    """Return any form of `X` as one DataFrame, which scikit-learn's splitters can cut.
+def table(X: "SourceData | Batch") -> pd.DataFrame:
+    """Convert any form of `X` to one DataFrame, which scikit-learn's splitters can split by row.
 
-    The columns are `name` for a source of one value, and `name.field` for each field of any other.
+    Parameters
+    ----------
+    X : SourceData
+        The sources' readings, in any form that a fusion takes.
 
-    >>> table({"ranger": ["oak", "elm"], "camera": pd.DataFrame({"oak": [0.9], "elm": [0.1]}).reindex([0, 1])})
+    Returns
+    -------
+    DataFrame of shape (rows, columns)
+        A source of single values has the column `name`. Any other has `name.field` for each field, or `name.#0`,
+        `name.#1` and so on if its fields have no names.
+
+    Examples
+    --------
+    >>> table({"ranger": ["oak", "elm"], "camera": pd.DataFrame({"oak": [0.9, 0.3], "elm": [0.1, 0.7]})})
       ranger  camera.oak  camera.elm
     0    oak         0.9         0.1
-    1    elm         NaN         NaN
+    1    elm         0.3         0.7
     """
     batch = X if isinstance(X, Batch) else read_sources(X)
     parts = []
@@ -70,7 +82,7 @@ def read_sources(X: Any, names: Sequence[str] | None = None, owner: str = "the f
 
 
 def _one_row(X: Any, records: Sequence[Mapping[Any, Any]], names: tuple[str, ...]) -> Batch | None:
-    """Read one record, or a table of one row, without making a table. Return None unless its cells are plain."""
+    """Read one record or a one-row DataFrame by a fast path. Return None unless all its cells are scalars."""
     if len(records) == 1:
         index, given = None, dict(_cells(records[0]))
         headers = tuple(header for header, cell in given.items() if cell is not None or header not in names)
@@ -91,7 +103,7 @@ def _one_row(X: Any, records: Sequence[Mapping[Any, Any]], names: tuple[str, ...
 
 @lru_cache(maxsize=64)
 def _layout(headers: tuple[Any, ...], names: tuple[str, ...]) -> list[tuple[str, Any, Any]]:
-    """Return each source's name, fields and positions, or nothing if some header is not that of a known source."""
+    """Return each source's name, fields and column positions, or [] if some header belongs to no known source."""
     known = {header for header in headers if isinstance(header, str) and header.startswith(names)}
     if len(known) < len(headers) or any(header.rpartition(".")[0] in known for header in known):
         return []
@@ -100,7 +112,7 @@ def _layout(headers: tuple[Any, ...], names: tuple[str, ...]) -> list[tuple[str,
 
 
 def plain_record(record: Any, names: Collection[str]) -> Batch | None:
-    """Read a dict of plain values under the sources' `names` without making a table, or return None for any other."""
+    """Read a dict of scalars and vectors, keyed by source, by a fast path. Return None for any other record."""
     if not (isinstance(record, dict) and all(name in names for name in record)):
         return None
     columns: dict[Hashable, Column] = {}
@@ -126,13 +138,13 @@ def no_readings(index: pd.Index) -> Batch:
 
 
 def all_readings(batch: Batch, names: Sequence[str]) -> dict[str, Readings]:
-    """Read each source whole. One that is absent is NaN throughout."""
+    """Read all rows of each named source. A source that is absent from the batch is NaN in every row."""
     absent = np.full(batch.rows, np.nan)
     return {n: batch.readings(n) if n in batch.columns else Readings(n, absent, None, batch.ledger) for n in names}
 
 
 def group_headers(headers: Iterable[Any], names: Sequence[str] | None) -> dict[str, dict[Any, int]]:
-    """Find the position of each field of each source. The field of a bare `name` is None."""
+    """Map each source to the column position of each of its fields. A header without a field has the field None."""
     known = set(names or ())
     groups: dict[str, dict[Any, int]] = {}
     for position, header in enumerate(headers):
@@ -160,7 +172,7 @@ def of_sources(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
 
 
 def _as_records(X: Any) -> Sequence[Mapping[Any, Any]]:
-    """Return the records in `X`, if it is a list of them, or one: a mapping with a single value in it."""
+    """Return `X` as a list of records, or [] if it is neither such a list nor one record (a mapping with a scalar)."""
     if isinstance(X, dict | pd.Series) and not issparse(X):
         record = X if isinstance(X, dict) else dict(zip(X.index.tolist(), X.tolist(), strict=True))
         given = [value for value in record.values() if value is not None]
@@ -180,6 +192,7 @@ def _from_records(records: Sequence[Mapping[Any, Any]]) -> pd.DataFrame:
 
 
 def _cells(record: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Flatten a record into (header, value) pairs, with `name.field` headers for nested values."""
     for name, value in record.items():
         if type(value) in _CELLS:
             yield str(name), value
@@ -193,7 +206,7 @@ def _cells(record: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _fields(fields: dict[Any, int]) -> tuple[tuple[Any, ...] | None, int | list[int]]:
-    """Return the names of a source's fields, if it has named ones, and their positions, or that of its one value."""
+    """Return a source's field names, or None, and their column positions, or the one position of a single value."""
     if None in fields:
         return None, fields[None]
     numbered = [_POSITION.format(position) for position in range(len(fields))]

@@ -14,7 +14,7 @@ from consilience.core.wording import listing
 
 
 def read_labels(y: Any, batch: Batch) -> Readings:
-    """Line up the labels, in which None or NaN marks a row that has none."""
+    """Align the labels with the batch. None or NaN marks a row without a label."""
     if batch.rows == 0:
         raise ValueError("X has 0 rows. Give at least one.")
     return per_row(pd.Series(None, batch.index, object) if y is None else y, "y", batch, complete=False)
@@ -36,7 +36,7 @@ def read_groups(groups: Any, batch: Batch) -> Integers | None:
 
 
 def read_classes(y: Readings) -> Array:
-    """Return the classes that the labels show, sorted, in the labels' own type."""
+    """Return the sorted classes that occur in the labels, in the labels' own type."""
     given = y.values[y.present()]
     distinct = pd.unique(given)
     if all(isinstance(value, Real) for value in distinct) and given.dtype.kind in "fO":

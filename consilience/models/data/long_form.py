@@ -1,4 +1,4 @@
-"""A table of (item, rater, answer) as a column with one cell an item, so that it lines up with any other source."""
+"""Convert a long table of (item, rater, answer) to a column with one cell per item, to align with other sources."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ FIELDS = ("item", "rater", "answer")
 
 
 class Coded(NamedTuple):
-    """Many values, as positions among the `distinct` ones."""
+    """A dictionary-encoded array: `codes` holds positions in the `distinct` values."""
 
     codes: Integers
     distinct: Array
@@ -32,26 +32,26 @@ class Coded(NamedTuple):
         return self.distinct[self.codes]
 
     def take(self, rows: Integers) -> "Coded":
-        """Keep some values, and only the distinct ones among them, in order of appearance."""
+        """Select some rows, and keep only the distinct values that occur in them, in order of appearance."""
         codes, used = pd.factorize(self.codes[rows])
         return Coded(codes, self.distinct[used])
 
     def positions(self, among: Array) -> Integers:
-        """Find each value `among` some others, or give -1."""
+        """Return the position of each value in `among`, or -1 if it is absent."""
         return pd.Index(among, dtype=object).get_indexer(pd.Index(self.distinct, dtype=object))[self.codes]
 
     def positions_however_spelt(self, among: Array) -> Integers:
-        """Like `positions`, but 7, "7" and "7.0", or "Ann" and "ann ", are one name unless `among` has both."""
+        """Like `positions`, but a value without an exact match may match loosely: 7 and "7.0", or "Ann" and "ann "."""
         found = self.positions(among)
         if (found < 0).any():
-            spelt = _plainly_spelt(among)
+            spelt = _normalised(among)
             unique = np.flatnonzero(~spelt.duplicated(keep=False))
-            matched = np.append(unique, -1)[spelt[unique].get_indexer(_plainly_spelt(self.distinct))]
+            matched = np.append(unique, -1)[spelt[unique].get_indexer(_normalised(self.distinct))]
             found = np.where(found < 0, matched[self.codes], found)
         return found
 
 
-def _plainly_spelt(names: Array) -> pd.Index:
+def _normalised(names: Array) -> pd.Index:
     return pd.Index([str(name).strip().casefold().removesuffix(".0") for name in names], dtype=object)
 
 
@@ -64,7 +64,7 @@ class Sheet:
     answers: Coded
 
     def take(self, items: Integers) -> tuple[Integers, Coded, Coded]:
-        """Return how many answers some items have, and who gave which."""
+        """Return the number of answers for each of the `items`, and the rater and value of each of those answers."""
         sizes = self.bounds[items + 1] - self.bounds[items]
         if sizes.sum() == self.bounds[-1] and (np.diff(items) > 0).all():
             return sizes, self.raters, self.answers
@@ -73,7 +73,7 @@ class Sheet:
 
 
 class ItemAnswers:
-    """What the raters said about one item of a `sheet`."""
+    """One cell of the grouped column: a reference to the answers for one item of a `sheet`."""
 
     __slots__ = ("item", "sheet")
 
@@ -91,7 +91,7 @@ def is_long(headers: Any) -> bool:
 
 
 def stands_alone(X: Any, names: Sequence[str] | None) -> bool:
-    """Tell whether `X` is itself a table in the long form, for a fusion whose only source is a crowd."""
+    """Return whether `X` is itself a long table, which is then the fusion's only source."""
     if isinstance(X, Mapping) or not (names is None or (len(names) == 1 and names[0] not in FIELDS)):
         return False
     table = X if isinstance(X, pd.DataFrame) else foreign_frame(X)
@@ -99,7 +99,7 @@ def stands_alone(X: Any, names: Sequence[str] | None) -> bool:
 
 
 def require_labels_by_item(X: Any, y: Any, names: Sequence[str] | None) -> None:
-    """Refuse labels with one row an answer, whose row numbers could pass for items."""
+    """Refuse labels with one row per answer, whose row numbers could be mistaken for item names."""
     if not (isinstance(X, Mapping) or stands_alone(X, names)):
         return
     for table in X.values() if isinstance(X, Mapping) else [X]:
@@ -111,7 +111,7 @@ def require_labels_by_item(X: Any, y: Any, names: Sequence[str] | None) -> None:
 
 
 def grouped(column: Column, subject: str) -> Column:
-    """Bring a column to one cell an item, if it is a table in the long form."""
+    """Group a column by item if it is a long table, and otherwise return it unchanged."""
     if isinstance(column.values, pd.DataFrame) and is_long(column.fields):
         return by_item(column.values, subject)
     return column
@@ -133,18 +133,18 @@ def by_item(table: pd.DataFrame, subject: str) -> Column:
     cells = np.fromiter(map(ItemAnswers, repeat(sheet), range(len(items))), object, len(items))
     cells[np.diff(bounds) == 0] = None
     index = pd.Index(np.asarray(items), name="item")
-    # A plain array of labels could be in the order of appearance or in sorted order, unless those are the same.
+    # A plain array of labels is ambiguous unless the items' order of appearance is also their sorted order.
     return Column(cells, index=index, unordered=not index.is_monotonic_increasing)
 
 
 def holds_answers(readings: Readings) -> bool:
-    """Tell whether some readings came from `by_item`."""
+    """Return whether the readings came from `by_item`."""
     values = readings.values
     return values.ndim == 1 and values.dtype == object and any(type(cell) is ItemAnswers for cell in values)
 
 
 def all_answers(readings: Readings) -> Readings:
-    """Return a crowd's answers one after another, whoever gave them."""
+    """Return all of a crowd's answers as one flat column, without their raters."""
     return Readings(readings.name, triples(readings)[2].values(), None, readings.ledger)
 
 

@@ -1,4 +1,8 @@
-"""The record of the image reader that made a table: whole in its attributes, and as a mark in a column."""
+"""Check that a table comes from the same image reader as a model's training table.
+
+A table describes its reader twice: in full in `DataFrame.attrs`, and as a hash (a mark) in a column, which survives
+joins and files.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +16,10 @@ _MEND = "Use the same detectors and settings, or fit again."
 
 
 def recorded_reader(X: Any) -> dict[str, Any] | None:
-    """Return the whole record. A table that has lost it, in a join or a file, gives only its `marks`."""
+    """Return the reader's description, or only its `marks` if the table has lost that, or None if it has neither."""
     record = X.attrs.get("reader") if isinstance(X, pd.DataFrame) else None
     marks = dict[str, int]()
-    # A lazy table would have to be worked out a second time to show its marks.
+    # A lazy table is skipped, because reading its marks would compute it a second time.
     headers: Any = () if hasattr(type(X), "collect") else getattr(X, "columns", ())
     for header in headers.tolist() if isinstance(headers, pd.Index) else headers:
         if isinstance(header, str) and header.startswith(f"{MARK}."):
@@ -45,7 +49,7 @@ def _marks(record: Mapping[str, Any]) -> dict[str, int]:
 
 
 def first_difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
-    """Return the name and both values of a setting that differs. A file of weights is known by its hash, not its name.
+    """Return the name and both values of a setting that differs. Weight files are compared by hash, not by name.
 
     >>> first_difference({"face": {"file": "a", "sha256": "01"}}, {"face": {"file": "b", "sha256": "02"}})
     ('face sha256', '01', '02')

@@ -1,4 +1,4 @@
-"""What the user fixed, and how settings that are given by class or by source are read."""
+"""The settings that learning must respect, and the parsing of settings given per class or per source."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,11 +20,11 @@ ROBUSTNESS = 0.5
 @stored(nu="sources", fault_rate="sources", order="sources <sources")
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What the user fixed. `nu` and `fault_rate` are NaN where they are to be learned.
+    """The settings that learning must respect. `nu` and `fault_rate` are NaN where they are to be learned.
 
-    `order` ranks the sources by name, and `seed` seeds the simulated faults. `changed` says that the sources were seen
-    to change after they were trained, so that large corrections are to be expected. `joint` and `fading` allow those
-    terms.
+    `order` ranks the sources by name, and `seed` seeds the simulated faults. `changed` is true if the sources have
+    drifted since they were trained, so that large corrections are expected. `joint` allows the interaction term, and
+    `fading` allows out-of-distribution shrinkage.
     """
 
     nu: Floats
@@ -39,7 +39,7 @@ class Settings:
 
 
 def read_shares(value: Any, classes: Sequence[Any], name: str) -> Floats:
-    """Read "uniform", or shares or counts by class or in the order of `classes`, as probabilities in that order."""
+    """Read a class distribution: "uniform", or probabilities or counts, by class name or in the order of `classes`."""
     if isinstance(value, str) and value == "uniform":
         return np.full(len(classes), 1 / len(classes))
     value = value.to_series() if isinstance(value, xr.DataArray) else value

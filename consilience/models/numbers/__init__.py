@@ -1,1 +1,1 @@
-"""Several sources that estimate one number: the fitted model, its learning, its description and its export."""
+"""The fusion of sources that estimate one number: the fitted model, its learning, its cross-check and its export."""

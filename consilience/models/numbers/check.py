@@ -1,4 +1,4 @@
-"""Hold each hypothesis about a row to pgmpy's `LinearGaussianBayesianNetwork`."""
+"""Check each fault hypothesis of a row against pgmpy's `LinearGaussianBayesianNetwork`."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from consilience.core.numerics import Floats
 from consilience.inference.student import RULED_OUT, log_density
 from consilience.models.numbers.model import NumberModel
 
-# pgmpy rounds covariances to eight decimals, so it is given larger numbers.
+# pgmpy rounds covariances to eight decimals, so values are scaled up by this factor first.
 _UNIT = 1e4
 
 
@@ -30,7 +30,7 @@ def _network(covariance: Floats) -> Any:
 def hypothesis_errors(model: NumberModel, values: Floats) -> dict[str, Floats]:
     """Return each row's largest error, over its hypotheses, in the number's mean and variance and in the log density.
 
-    The tails are taken to be Gaussian, and the units are standardised. That of a large log density is relative.
+    The comparison uses Gaussian tails and standardised units. The error of a log density beyond ±1 is relative.
     """
     sources, covariances = model.sources, model.covariances
     count = len(sources.names)
@@ -38,15 +38,15 @@ def hypothesis_errors(model: NumberModel, values: Floats) -> dict[str, Floats]:
     network = _network(np.block([[sources.scatter, covariances[:, None]], [covariances, variance]]))
     # All earlier nodes are parents, so there is only one topological order.
     joint = network.to_joint_gaussian()[1] / _UNIT**2
-    readings, heard, _ = sources.standardised(values)
-    found = sources.hypotheses(readings, heard, covariances[:, None])
+    readings, present, _ = sources.standardised(values)
+    found = sources.hypotheses(readings, present, covariances[:, None])
     forms = found.forms
     determinants = forms.log_determinant + np.linalg.slogdet(sources.scatter)[1]
     densities = log_density(forms.distance, determinants, forms.columns, np.inf, count)
     errors = np.zeros((len(values), 3))
     for row, hypothesis in np.argwhere((found.log_weight > RULED_OUT) & (forms.columns > 0)):
         turn, source = divmod(hypothesis, 1 + count)
-        kept = np.flatnonzero(heard[row] & ~found.left_out[turn][row] & (np.arange(count) != source - 1))
+        kept = np.flatnonzero(present[row] & ~found.left_out[turn][row] & (np.arange(count) != source - 1))
         given = pd.DataFrame([readings[row, kept] * _UNIT], columns=kept.tolist())
         nodes, means, scatter = network.predict_probability(given)
         at = nodes.index(count)

@@ -1,11 +1,11 @@
-"""Write the fusion of a number as an ONNX file. The formulas of `model.py` run on ndonnx arrays."""
+"""Write a `NumberFusion` as an ONNX file, by running the formulas of `model.py` on ndonnx arrays."""
 
 import json
-import os
 
 import numpy as np
 
 from consilience import __version__
+from consilience.core.aliases import FilePath
 from consilience.core.extras import needing
 from consilience.core.files import replacing
 from consilience.core.wording import show
@@ -15,14 +15,14 @@ from consilience.models.numbers.model import NumberModel
 LEVEL = 0.9
 _OUTPUTS = "estimate", "lower", "upper", "fault"
 _TRIAL_ROWS = 200
-# Rounding the readings to single precision may move the estimate by this share of the interval's width.
+# Rounding the readings to single precision may move the outputs by this fraction of the interval's width.
 _TOLERANCE = 0.01
 
 
-def export_number(model: NumberModel, path: str | os.PathLike[str]) -> None:
-    """Each source is a float32 input of the shape (rows, 1). The outputs are those of `infer`, at the `LEVEL`.
+def export_number(model: NumberModel, path: FilePath) -> None:
+    """Write a graph with a float32 input of shape (rows, 1) per source, and the outputs of `infer` at `LEVEL`.
 
-    Inside, the graph works in double precision. It is written only if it agrees with the model on made-up rows.
+    The graph computes in double precision. It is written only if it agrees with the model on synthetic rows.
     """
     sources = model.sources
     for name in set(sources.names).intersection(_OUTPUTS):

@@ -1,4 +1,4 @@
-"""Learn a `NumberModel`: the sources' scatter from all rows, then their weights and the error from labelled ones."""
+"""Learn a `NumberModel`: the sources' scatter matrix from all rows, and the regression from the labelled ones."""
 
 from dataclasses import replace
 from typing import Final, NamedTuple
@@ -12,28 +12,36 @@ from consilience.inference.scatter import Expected, centre_and_scale
 from consilience.inference.student import distribution, log_density
 from consilience.models.constants import TELLING_ROWS
 from consilience.models.data.training import FOLDS
-from consilience.models.numbers.model import FAR_FROM_CENTRE, Hypotheses, NumberModel, Sources, straightened, traits
+from consilience.models.numbers.model import (
+    FAR_FROM_CENTRE,
+    Hypotheses,
+    NumberModel,
+    Sources,
+    inverse_link,
+    variance_terms,
+)
 from consilience.models.numbers.regression import Regression
 from consilience.models.numbers.scatter import LEAST_NOISE, Factor, full_scatter, one_factor
 
-#: The degrees of freedom that are tried for the readings.
+#: The candidate degrees of freedom of the readings' Student-t distribution.
 DOFS: Final = 6.0, 3.0, 2.0, 1.0
 #: A training reading is left out if its `fault` is above this.
 SURE_FAULT: Final = 0.9
 #: With fewer labels than this, only an offset is learned from them.
 FEWEST_LABELS: Final = 4
-#: In the consensus, no source counts as less noisy than this share of the typical one: it may just have a copy.
+#: In the consensus, a source's noise is at least this fraction of the median, since a duplicate source hides noise.
 LEAST_NOISE_SHARE: Final = 0.5
-#: The degrees of freedom that are tried for the error.
+#: The candidate degrees of freedom of the estimate's error.
 TAILS: Final = 2, 4, 10
-#: The prior's standard deviation for the logarithm of each width.
+#: The prior standard deviation of the logarithm of each variance coefficient (`widths`).
 WIDTH_SD: Final = 1.5
-#: The held-out rows also chose the weights and the widths, which uses up about so many of them.
+#: Held-out errors are optimistic, because the same rows chose the model. The variance is inflated by the factor 1 +
+#: OPTIMISM_ROWS / labelled rows.
 OPTIMISM_ROWS: Final = 6.0
 
-# Learning takes at most about so many (row, source, source) cells, within these bounds on the rows.
+# Rows are subsampled so that rows × sources² stays below `_CELLS`, within these bounds on their number.
 _CELLS, _ROWS = 50_000_000, (2000, 50_000)
-_ROWS_FOR_WIDTHS, _STRAY_VALUES = 1500, 3
+_ROWS_FOR_WIDTHS, _TRIMMED_VALUES = 1500, 3
 
 
 class Rows(NamedTuple):
@@ -49,7 +57,7 @@ class Rows(NamedTuple):
 
 
 def learn(names: list[str], rows: Rows, robustness: float) -> NumberModel:
-    """Rows whose weight is 0, or in which no source reported, teach nothing."""
+    """Fit the model. Rows with a weight of 0, or with no reading, are ignored."""
     rows = rows.take((rows.weights > 0) & np.isfinite(rows.values).any(axis=1))
     reported, labelled = np.isfinite(rows.values).sum(axis=0), int(np.isfinite(rows.labels).sum())
     most = int(np.clip(_CELLS // len(names) ** 2, *_ROWS))
@@ -68,12 +76,12 @@ def learn(names: list[str], rows: Rows, robustness: float) -> NumberModel:
         fault_rate=np.zeros(len(names)),
         allowance=np.full(len(names), max(robustness, 1e-3) / max(reported.sum() / reported.max(), 2)),
     )
-    sources, factor, sound = _learn_sources(sources, rows)
+    sources, factor, clean = _learn_sources(sources, rows)
     model = _consensus(sources, factor, reported, labelled)
     if not labelled:
         return model
     known = np.isfinite(rows.labels)
-    return _learn_number(model, rows.take(known), sound[known])
+    return _learn_number(model, rows.take(known), clean[known])
 
 
 def _sample(marked: Booleans, most: int) -> Integers:
@@ -82,33 +90,35 @@ def _sample(marked: Booleans, most: int) -> Integers:
 
 
 def _learn_sources(sources: Sources, rows: Rows) -> tuple[Sources, Factor, Booleans]:
-    """Fit the scatter, find the readings that are unrelated, and fit it again without them. Mark those that remain."""
-    readings, heard, _ = sources.standardised(rows.values)
-    sources = replace(sources, dof=_dof(readings, heard))
-    sound = np.abs(readings) < FAR_FROM_CENTRE
-    for is_last in (False, True):
-        readings, heard, _ = sources.standardised(np.where(sound, rows.values, np.nan))
-        factor = one_factor(readings, heard, rows.weights)
-        mean, scatter = (
-            full_scatter(readings, heard, rows.weights, factor) if is_last else (factor.mean, factor.scatter)
-        )
-        sources = replace(sources, centre=sources.centre + sources.scale * mean, scatter=scatter)
-        if not is_last:
-            readings, heard, absurd = sources.standardised(rows.values)
-            found = sources.hypotheses(readings, heard, np.zeros((len(mean), 0)))
-            sound = ~absurd & (found.fault(softmax(found.log_weight, axis=1)) < SURE_FAULT)
-    rate = rows.weights @ ~sound / (rows.weights @ np.isfinite(rows.values) + 10)
-    return replace(sources, fault_rate=np.minimum(rate, 0.5)), factor, sound
+    """Fit the scatter, detect faulty readings, and refit without them. Also return a mask of the clean readings."""
+    readings, present, _ = sources.standardised(rows.values)
+    sources = replace(sources, dof=_dof(readings, present))
+    clean = np.abs(readings) < FAR_FROM_CENTRE
+
+    # A one-factor model of the readings that are not far out is enough to detect the faulty ones.
+    readings, present, _ = sources.standardised(np.where(clean, rows.values, np.nan))
+    factor = one_factor(readings, present, rows.weights)
+    sources = replace(sources, centre=sources.centre + sources.scale * factor.mean, scatter=factor.scatter)
+    readings, present, absurd = sources.standardised(rows.values)
+    found = sources.hypotheses(readings, present, np.zeros((len(sources.names), 0)))
+    clean = ~absurd & (found.fault(softmax(found.log_weight, axis=1)) < SURE_FAULT)
+
+    readings, present, _ = sources.standardised(np.where(clean, rows.values, np.nan))
+    factor = one_factor(readings, present, rows.weights)
+    mean, scatter = full_scatter(readings, present, rows.weights, factor)
+    sources = replace(sources, centre=sources.centre + sources.scale * mean, scatter=scatter)
+    rate = rows.weights @ ~clean / (rows.weights @ np.isfinite(rows.values) + 10)
+    return replace(sources, fault_rate=np.minimum(rate, 0.5)), factor, clean
 
 
-def _dof(readings: Floats, heard: Booleans) -> float:
-    """Choose the tails by how far out most of a row's sources go together, as they do in a storm.
+def _dof(readings: Floats, present: Booleans) -> float:
+    """Choose the degrees of freedom from each row's median absolute reading, which is large only in real extremes.
 
-    Equal rows count once, and the farthest few not at all, so that a code for a gap does not pass for a tail.
+    Equal values count once and the largest few are dropped, so that a missing-value code is not mistaken for a tail.
     """
-    sizes = np.sort(np.where(heard, np.abs(readings), np.inf), axis=1)
-    middles = np.unique(sizes[np.arange(len(sizes)), (heard.sum(axis=1) - 1) // 2])
-    middles = middles[np.isfinite(middles)][:-_STRAY_VALUES]
+    sizes = np.sort(np.where(present, np.abs(readings), np.inf), axis=1)
+    middles = np.unique(sizes[np.arange(len(sizes)), (present.sum(axis=1) - 1) // 2])
+    middles = middles[np.isfinite(middles)][:-_TRIMMED_VALUES]
     scales = np.geomspace(0.25, 2, 7)[:, None]
     distances = (middles[:: -1 - len(middles) // 2000] / scales) ** 2
     fits = [log_density(distances, 2 * np.log(scales), np.ones((1, 1)), dof, 1).sum(axis=1).max() for dof in DOFS]
@@ -116,14 +126,14 @@ def _dof(readings: Floats, heard: Booleans) -> float:
 
 
 def _consensus(sources: Sources, factor: Factor, reported: Integers, labelled: int) -> NumberModel:
-    """Return the model that needs no label: the common factor, in the units of the typical source."""
+    """Return the model that needs no labels: the common factor, in the units of the median source."""
     used = sources.used
     noise = np.maximum(factor.noise, LEAST_NOISE_SHARE * np.median(factor.noise[used]))
     loading = np.where(np.abs(factor.loading) > LEAST_NOISE, factor.loading, LEAST_NOISE)
     weights = used * loading / noise / (used @ (loading**2 / noise))
     shares = weights * loading
     typical = float(np.median((noise / (loading**2 + 1e-3))[used]))
-    # An error that all sources share cannot be seen. It is taken to be as large as the typical source's own.
+    # An error common to all sources is not identifiable, so it is assumed to equal the median source's own error.
     variance = typical + float(weights**2 @ noise)
     return NumberModel(
         sources=sources,
@@ -139,71 +149,80 @@ def _consensus(sources: Sources, factor: Factor, reported: Integers, labelled: i
 
 
 def _folds(groups: Integers) -> Integers:
-    """Hold out whole groups, and neighbours together, since they often share a day or a person."""
+    """Split the groups into contiguous folds, since neighbouring rows often share a day or a person."""
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     middles = (sizes.cumsum() - sizes / 2) / sizes.sum()
     return np.unique((middles * FOLDS).astype(int), return_inverse=True)[1][group]
 
 
-def _learn_number(consensus: NumberModel, rows: Rows, sound: Booleans) -> NumberModel:
+def _learn_number(consensus: NumberModel, rows: Rows, clean: Booleans) -> NumberModel:
+    """Fit the regression and its error to labelled rows. With very few labels, only shift the consensus."""
     sources = consensus.sources
-    readings, heard, _ = sources.standardised(rows.values)
-    filled = Expected.of(readings, heard & sound, rows.weights, sources.scatter).filled
+    readings, present, _ = sources.standardised(rows.values)
+    filled = Expected.of(readings, present & clean, rows.weights, sources.scatter).filled
     (centre,), (scale,) = centre_and_scale(rows.labels[:, None])
     if len(filled) < FEWEST_LABELS or (not scale and consensus.labelled < consensus.rows.max()):
         errors = (rows.labels - consensus.centre) / consensus.scale - filled @ consensus.weights
-        doubt, offset = float(np.mean(errors**2)), float(np.median(errors))
-        # An offset counts only as far as it stands out from the noise.
+        extra_variance, offset = float(np.mean(errors**2)), float(np.median(errors))
+        # The offset is shrunk towards 0 according to its standard error.
         offset *= offset**2 / (offset**2 + consensus.noise / len(errors))
         return replace(
             consensus,
             centre=consensus.centre + consensus.scale * offset,
-            widths=consensus.widths + np.array([doubt, 0, doubt, 0]),
-            noise=consensus.noise + doubt,
+            widths=consensus.widths + np.array([extra_variance, 0, extra_variance, 0]),
+            noise=consensus.noise + extra_variance,
         )
     scale = scale or 1e-6 * (abs(centre) or 1)
     labels = (rows.labels - centre) / scale
     folds = _folds(rows.groups if np.ptp(rows.groups) else np.arange(len(labels)))
     regression = Regression(filled, rows.weights, folds, consensus.weights)
     bend = regression.bend(labels) if len(labels) >= TELLING_ROWS else 0.0
-    labels = straightened(labels, bend)
+    labels = inverse_link(labels, bend)
     lines = regression.lines(labels)
     model = replace(
         consensus, centre=centre, scale=scale, bend=bend, intercept=lines[-1, 0], weights=lines[-1, 1:] * sources.used
     )
 
+    # The error's variance is fitted to out-of-fold errors, on real rows and on copies with one simulated fault.
     at = _sample(np.ones(len(labels), dtype=bool), _ROWS_FOR_WIDTHS)
     failed = np.resize(np.random.default_rng(0).permutation(at), _ROWS_FOR_WIDTHS // 3)
-    readings = np.vstack([readings[at], _with_a_fault(readings[failed], heard[failed], np.argsort(sources.names))])
+    readings = np.vstack([readings[at], _with_a_fault(readings[failed], present[failed], np.argsort(sources.names))])
     weights = np.append(rows.weights[at], rows.weights[failed] * sources.allowance.sum() * len(at) / len(failed))
     at = np.append(at, failed)
-    found = sources.hypotheses(readings, heard[at], sources.scatter @ lines[::-1, 1:].T)
+    found = sources.hypotheses(readings, present[at], sources.scatter @ lines[::-1, 1:].T)
     held_out = found.forms.cross[np.arange(len(at)), :, len(lines) - 1 - folds[at]] + lines[folds[at], :1]
     model = _with_widths(model, found, labels[at, None] - held_out, weights)
 
-    # Labels from a narrow part of the range give too flat a line, and held-out rows of that part cannot show it.
+    # Labels from a narrow part of the range give too flat a line, which held-out rows from that part cannot reveal. So
+    # the intervals are made to widen with the distance from the centre.
     explained = model.weights @ model.covariances + 1e-12
     spanned = np.var(filled @ model.weights) / explained + 1e-12
-    doubt = (max(1 - 2 * spanned, 0) * model.noise / spanned) ** 2 / explained
-    return replace(model, widths=model.widths + np.array([0, 0, doubt * (model.labelled < model.rows.max()), 0]))
+    extra_variance = (max(1 - 2 * spanned, 0) * model.noise / spanned) ** 2 / explained
+    return replace(
+        model, widths=model.widths + np.array([0, 0, extra_variance * (model.labelled < model.rows.max()), 0])
+    )
 
 
-def _with_a_fault(readings: Floats, heard: Booleans, by_name: Integers) -> Floats:
-    """Give one source in each row its own reading of another row, if it has company."""
+def _with_a_fault(readings: Floats, present: Booleans, by_name: Integers) -> Floats:
+    """In each row with several readings, replace one by the same source's reading from a random row."""
     rng = np.random.default_rng(0)
-    failing = np.where(heard.sum(axis=1) > 1, by_name[(rng.random(heard.shape) * heard[:, by_name]).argmax(axis=1)], -1)
+    failing = np.where(
+        present.sum(axis=1) > 1, by_name[(rng.random(present.shape) * present[:, by_name]).argmax(axis=1)], -1
+    )
     changed = readings.copy()
     for source in by_name[np.isin(by_name, failing)]:
-        changed[failing == source, source] = rng.choice(readings[heard[:, source], source], np.sum(failing == source))
+        changed[failing == source, source] = rng.choice(readings[present[:, source], source], np.sum(failing == source))
     return changed
 
 
 def _with_widths(model: NumberModel, found: Hypotheses, errors: Floats, weights: Floats) -> NumberModel:
-    """Fit the widths and the tails to the (rows, hypotheses) held-out `errors`, by their likelihood."""
+    """Fit the variance coefficients and degrees of freedom to the (rows, hypotheses) held-out `errors`."""
     chances = softmax(found.log_weight, axis=1)
     typical = (1.48 * np.median(np.abs(np.sum(chances * errors, axis=1)))) ** 2 + 1e-12
     row, hypothesis = np.nonzero(chances > 1e-3)
-    parts = np.stack(traits(found.forms, model.weights @ model.covariances, model.sources.dof))[:, row, hypothesis]
+    parts = np.stack(variance_terms(found.forms, model.weights @ model.covariances, model.sources.dof))[
+        :, row, hypothesis
+    ]
     chances, errors = chances[row, hypothesis], errors[row, hypothesis]
     start = np.log([typical / 2, typical / 4, typical / 16, 1])
 

@@ -1,4 +1,4 @@
-"""The fitted model of a number, and the step from readings to a mixture of t distributions. It is in the array API."""
+"""The fitted model of a number, which maps readings to a mixture of Student-t distributions, in the array API."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,27 +8,28 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from consilience.core.arrays import log_softmax
-from consilience.core.numerics import Floats
+from consilience.core.numerics import Array, Floats
 from consilience.core.records import stored
 from consilience.inference import student
 from consilience.inference.student import FARTHEST, RULED_OUT, Forms, constant
 
-#: A second and a third fault are looked for beside a reading that is so many standard deviations from the centre, or
-#: from what the other sources predict for it.
+#: Further faults are searched for if a reading is this many standard deviations from the centre, or from the value that
+#: the other sources predict for it.
 FAR_FROM_CENTRE: Final = 5.0
 FAR_FROM_OTHERS: Final = 2.5
-#: A source that is alone keeps this share of its allowance: there is nothing to put in its place.
+#: The only source present in a row gets this fraction of its contamination rate, since nothing can replace it.
 ALLOWANCE_ALONE: Final = 0.1
 
 _ROUNDS = 3
-# A bend takes place within about so many standard deviations of the number's centre.
+# The nonlinear link changes its slope within about this many standard deviations of the number's centre.
 _KNEE = 2.0
 
 
 class Hypotheses(NamedTuple):
-    """Sets of sources that may be unrelated, in rounds: a set that is left out, and that set with each other source.
+    """Hypotheses about which sources are faulty, in rounds. A round has a base set, and that set plus each source.
 
-    `log_weight` and the `forms` run over all hypotheses. `left_out` has the (rows, sources) set of each round.
+    `log_weight` and the quadratic `forms` run over all hypotheses. `left_out` has each round's (rows, sources) base
+    set.
     """
 
     log_weight: Any
@@ -37,7 +38,7 @@ class Hypotheses(NamedTuple):
     sources: int
 
     def fault(self, weights: Any) -> Any:
-        """Add up the (rows, hypotheses) `weights` of the hypotheses in which each source is unrelated."""
+        """Sum, for each source, the (rows, hypotheses) `weights` of the hypotheses in which it is faulty."""
         xp = array_namespace(weights)
         size = 1 + self.sources
         fault = 0.0
@@ -53,10 +54,10 @@ class Hypotheses(NamedTuple):
 )
 @dataclass(frozen=True, kw_only=True)
 class Sources:
-    """How the sources move together: less `centre` and over `scale`, they are Student-t with this `scatter`.
+    """The joint distribution of the readings: standardised by `centre` and `scale`, they are multivariate Student-t.
 
-    A source that never varied in training is not `used`. Each is unrelated in the share `fault_rate` of rows, as
-    training showed, and in a further share `allowance`.
+    A source that never varied in training is not `used`. `fault_rate` is each source's rate of faults in training, and
+    `allowance` is its contamination rate: the assumed rate of further faults.
     """
 
     names: list[str]
@@ -73,21 +74,21 @@ class Sources:
         return np.linalg.inv(self.scatter)
 
     def log_odds(self, share: float = 1.0) -> Floats:
-        """That each source is unrelated, with some `share` of its allowance."""
+        """Return the prior log odds that each source is faulty, using this `share` of its contamination rate."""
         return np.log(1 / ((1 - self.fault_rate) * (1 - share * self.allowance)) - 1)
 
     def standardised(self, values: Any) -> tuple[Any, Any, Any]:
-        """Return the readings, with 0 for any that is not heard; which are heard; and which are absurdly far out."""
+        """Return standardised readings (0 where unusable), a mask of the usable ones, and one of extreme outliers."""
         xp = array_namespace(values)
         readings = (values - constant(values, self.centre)) / constant(values, self.scale)
         given = ~xp.isnan(readings) & constant(values, self.used)
-        heard = given & (xp.abs(readings) < FARTHEST)
-        return xp.where(heard, readings, 0.0), heard, given & ~heard
+        present = given & (xp.abs(readings) < FARTHEST)
+        return xp.where(present, readings, 0.0), present, given & ~present
 
-    def hypotheses(self, readings: Any, heard: Any, directions: Floats) -> Hypotheses:
-        """Weigh the hypotheses that no source is unrelated, that any one is, and the likeliest with more than one.
+    def hypotheses(self, readings: Any, present: Any, directions: Floats) -> Hypotheses:
+        """Weigh the hypotheses that no source is faulty, that any one is, and the likeliest with several faults.
 
-        Two faults can hide each other. So each further round leaves out all readings that are far from the centre, or
+        Two faults can mask each other. So each further round leaves out all readings that are far from the centre, or
         else the one that is farthest from the others, and again tries each source that remains.
         """
         xp = array_namespace(readings)
@@ -97,16 +98,16 @@ class Sources:
         distances = readings * readings / variances
         ones = xp.ones_like(distances[:1, :]) if isinstance(readings, np.ndarray) else xp.ones_like(distances)
         unrelated = student.log_unrelated(distances, xp.log(variances), ones, self.dof, 1)
-        in_company, alone = (constant(readings, self.log_odds(share)) for share in (1.0, ALLOWANCE_ALONE))
-        unrelated = unrelated + xp.where(_total(heard, xp.ones_like(distances)) > 1, in_company, alone)
+        with_others, alone = (constant(readings, self.log_odds(share)) for share in (1.0, ALLOWANCE_ALONE))
+        unrelated = unrelated + xp.where(_total(present, xp.ones_like(distances)) > 1, with_others, alone)
 
-        left_out = xp.zeros_like(heard)
-        # The hypothesis with which a round starts is new unless the round before has tried it.
+        left_out = xp.zeros_like(present)
+        # `is_open` marks the rows still being searched, and `is_new` those whose base set no earlier round has tried.
         is_open = is_new = ~left_out[:, :1]
         log_left_out = xp.zeros_like(unrelated[:, :1])
         rounds = []
         for _ in range(_ROUNDS):
-            kept = heard & ~left_out
+            kept = present & ~left_out
             found = _forms_where(is_open, precision, readings, kept, directions)
             logs = student.log_density(found.distance, found.log_determinant, found.columns, self.dof, count)
             logs = logs + log_left_out + xp.concat([xp.zeros_like(unrelated[:, :1]), unrelated], axis=1)
@@ -120,7 +121,8 @@ class Sources:
             is_open, is_new, left_out = is_open & xp.any(more, axis=1, keepdims=True), far_count > 1, left_out | more
             if isinstance(is_open, np.ndarray) and not is_open.any():
                 break
-            # Readings that are far out may have one cause, such as a code that the logger writes for a gap.
+            # Several outliers may have one cause, such as a logger's missing-value code, so they may count as one
+            # fault.
             together = student.log_wild(_total(far, distances), _total(far, xp.log(variances)), far_count, count)
             together, apart = together + float(self.log_odds().mean()), _total(more, unrelated)
             log_left_out = log_left_out + xp.where(is_new & (together > apart), together, apart)
@@ -135,7 +137,7 @@ def _total(marked: Any, values: Any) -> Any:
 
 
 def _forms_where(rows: Any, precision: Any, readings: Any, present: Any, directions: Any) -> Forms:
-    """Return the forms of the marked (rows, 1) `rows`. NumPy skips the others."""
+    """Return the quadratic forms for the rows in the (rows, 1) mask. NumPy skips the other rows; ONNX computes all."""
     widths = [1] * precision.shape[0]
     if not isinstance(rows, np.ndarray):
         return student.forms(precision, readings, present, directions, widths)
@@ -159,20 +161,22 @@ class Mixture(NamedTuple):
 @stored("NumberModel", lambda model: model.tails in range(2, 65, 2), weights="sources", widths="4", rows="sources")
 @dataclass(frozen=True, kw_only=True)
 class NumberModel:
-    """With all sources present and sound, the number is `centre + scale * bent(intercept + weights @ x + error)`.
+    """With all sources present and working, the number is `centre + scale * link(intercept + weights @ x + error)`.
 
     Attributes
     ----------
     sources
-        They give the standardised readings x, and predict any that is missing or unrelated.
+        The model of the standardised readings x, which also predicts any that is missing or faulty.
+    bend
+        The curvature of the `link`. At 0 the link is the identity.
     widths
-        The squared scale of the error is these times the `traits` of a hypothesis.
+        The coefficients of the `variance_terms`, whose weighted sum is the squared scale of the error.
     tails
-        The error's degrees of freedom, which are even.
+        The error's degrees of freedom, an even number.
     noise
         The error's typical variance.
     rows, labelled
-        In how many training rows each source reported, and how many had a label.
+        The number of training rows in which each source reported, and the number with a label.
     """
 
     sources: Sources
@@ -189,42 +193,63 @@ class NumberModel:
 
     @property
     def covariances(self) -> Floats:
-        """Of the number with each source."""
+        """The covariance of the number with each source, in standardised units."""
         return self.sources.scatter @ self.weights
 
+    def description(self) -> dict[str, Array]:
+        """Return the variables of `NumberFusion.summary`, which defines them."""
+        sources = self.sources
+        slopes = self.covariances / (self.weights @ self.covariances + self.noise)
+        errors = sources.scatter - np.outer(slopes, self.covariances)
+        gain = slopes * sources.scale / self.scale
+        lost = self.weights**2 / sources.precision.diagonal()
+        learned = {
+            "offset": sources.centre - gain * (self.centre + self.scale * self.intercept),
+            "gain": gain,
+            "noise": sources.scale * np.sqrt(errors.diagonal()),
+            "overlap": np.maximum(1 - 1 / (errors.diagonal() * np.linalg.pinv(errors, hermitian=True).diagonal()), 0),
+        }
+        return {
+            "rows": self.rows,
+            **{name: np.where(sources.used, values, np.nan) for name, values in learned.items()},
+            "weight": self.weights * slopes / (self.weights @ slopes or 1),
+            "worth": np.sqrt(1 + lost / self.noise) - 1,
+            "fault_rate": sources.fault_rate,
+        }
+
     def mixture(self, values: Any) -> Mixture:
-        """Answer for (rows, sources) readings, which are NaN where they are missing."""
+        """Return the predictive distribution for (rows, sources) readings, which are NaN where missing."""
         xp = array_namespace(values)
-        readings, heard, absurd = self.sources.standardised(values)
-        found = self.sources.hypotheses(readings, heard, self.covariances[:, None])
+        readings, present, absurd = self.sources.standardised(values)
+        found = self.sources.hypotheses(readings, present, self.covariances[:, None])
         weights = xp.exp(log_softmax(found.log_weight))
-        parts = traits(found.forms, float(self.weights @ self.covariances), self.sources.dof)
+        parts = variance_terms(found.forms, float(self.weights @ self.covariances), self.sources.dof)
         variance = sum(float(width) * part for width, part in zip(self.widths, parts, strict=True))
         means = self.intercept + found.forms.cross[..., 0]
         return Mixture(weights, means, xp.sqrt(variance), xp.where(absurd, 1.0, found.fault(weights)))
 
     def estimate(self, mixture: Mixture) -> Any:
-        """Return the weighted mean of what each hypothesis expects."""
+        """Return the mean of the hypotheses' estimates, weighted by their posterior probabilities."""
         xp = array_namespace(mixture.means)
-        return self.centre + self.scale * xp.sum(mixture.weights * bent(mixture.means, self.bend), axis=1)
+        return self.centre + self.scale * xp.sum(mixture.weights * link(mixture.means, self.bend), axis=1)
 
     def quantiles(self, mixture: Mixture, levels: Floats) -> Any:
         found = student.mixture_quantiles(mixture.weights, mixture.means, mixture.scales, self.tails, levels)
-        return self.centre + self.scale * bent(found, self.bend)
+        return self.centre + self.scale * link(found, self.bend)
 
 
-def bent(values: Any, bend: Any) -> Any:
-    """A hyperbola through 0, whose slope is 1 there and tends to `1 - bend` far below and `1 + bend` far above."""
+def link(values: Any, bend: Any) -> Any:
+    """Apply a monotone hyperbola whose slope is 1 at 0, and tends to `1 - bend` far below and `1 + bend` far above."""
     return values + bend * (array_namespace(values).sqrt(_KNEE**2 + values * values) - _KNEE)
 
 
-def straightened(values: Floats, bend: Any) -> Floats:
-    """Invert `bent`."""
+def inverse_link(values: Floats, bend: Any) -> Floats:
+    """Invert `link`."""
     shifted = values + bend * _KNEE
     return (shifted - bend * np.sqrt(shifted**2 + (1 - bend**2) * _KNEE**2)) / (1 - bend**2)
 
 
-def traits(forms: Forms, explained: float, dof: float) -> tuple[Any, Any, Any, Any]:
+def variance_terms(forms: Forms, explained: float, dof: float) -> tuple[Any, Any, Any, Any]:
     """Return the parts of the error's variance under each hypothesis. `explained` is the variance of the estimate.
 
     They are a constant; the sources' disagreement; the estimate's squared distance from the centre; and the variance

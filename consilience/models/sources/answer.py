@@ -1,4 +1,4 @@
-"""A source that reports an answer, and how sure it is."""
+"""A source that reports an answer together with its confidence."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -33,15 +33,31 @@ FIELDS = "answer", "confidence"
 class Answer(Source):
     """A vote with a confidence, as services and language models report: the fields `answer` and `confidence`.
 
-    The confidence may be on any scale. It is cut into levels, and the labels show what each level is worth. An answer
-    without a confidence counts as the source's answers do on average. A confidence without an answer is missing.
-    A confidence on another scale than in `fit`, such as 35 for 0.35, is unfamiliar, and its answer counts as missing.
+    The confidence may be on any scale. It is cut into bins, and the reliability of each bin is learned from the labels.
+    An answer without a confidence has the average reliability of the source's answers. A confidence without an answer
+    is missing. A confidence on another scale than in `fit`, such as 35 for 0.35, is flagged `unfamiliar`, and its
+    answer counts as missing.
 
     Attributes
     ----------
     answers_ : Category
-    edges_ : array
-        The edges between the levels of confidence.
+        The fitted source of the answers alone.
+    edges_ : ndarray of shape (bins - 1,)
+        The edges between the confidence bins.
+
+    Examples
+    --------
+    This judge is always right when it is confident, and right half of the time when it is not.
+
+    >>> import pandas as pd
+    >>> from consilience import BayesFusion
+    >>> judge = pd.DataFrame({"answer": ["yes", "no"] * 40, "confidence": [0.9] * 40 + [0.6] * 40})
+    >>> y = ["yes", "no"] * 20 + ["yes", "yes", "no", "no"] * 10
+    >>> fusion = BayesFusion.naive({"judge": Answer()}).fit({"judge": judge}, y)
+    >>> new = pd.DataFrame({"answer": ["yes", "yes"], "confidence": [0.9, 0.6]})
+    >>> fusion.predict_proba({"judge": new}).round(1)
+    array([[0. , 1. ],
+           [0.5, 0.5]])
     """
 
     threadsafe = worded = True
@@ -127,12 +143,13 @@ class Answer(Source):
 
 
 def _on_both_scales(confidences: Any) -> Any:
-    """Put each confidence beside its logarithm. The first shows a scale that is too large, and the second too small."""
+    """Pair each confidence with its logarithm. The value reveals too large a scale, and the logarithm too small."""
     xp = array_namespace(confidences)
     return xp.stack([confidences, xp.log(xp.where(confidences > 0, confidences, xp.nan))]).mT
 
 
 def _fields(readings: Readings) -> tuple[Readings, Floats]:
+    """Split the readings into the answers and the confidences, which are NaN if there are none."""
     if readings.values.ndim == 1:
         return readings, np.full(len(readings.values), np.nan)
     names = [str(field).lower() for field in readings.fields or FIELDS[: readings.values.shape[1]]]

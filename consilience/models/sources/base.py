@@ -1,4 +1,4 @@
-"""What an engine needs from a source."""
+"""The base class of all sources: what a fusion needs from one sensor, model or rater."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -19,57 +19,106 @@ _MOST_DESCRIBED = 64
 
 
 class Source(BaseEstimator, ABC):
-    """Turns the raw readings of one sensor or model into reports. Subclass it to add a kind.
+    """Turn the raw readings of one sensor or model into reports. Subclass it to add a kind of source.
 
     A report is one of two things:
 
-    - a state, for a source that sets `states_`. The engine learns how often each class gives each state.
-    - a likelihood of each class, on any scale, for a source that does not.
+    - A state, if the source sets `states_`. The fusion learns the probability of each state given each class.
+    - A likelihood for each class, on any scale, if the source leaves `states_` as None.
 
-    Write `fit`, and either `report` or `report_array`. A source with `report_array` can also be exported.
-    Settings are the arguments of `__init__`, stored under their own names, as in any scikit-learn estimator.
+    A subclass implements `fit`, and either `report` or `report_array`. Only a source with `report_array` can be
+    exported to ONNX. All other methods have defaults. As in any scikit-learn estimator, the settings are the arguments
+    of `__init__`, stored under their own names.
+
+    Attributes
+    ----------
+    states_ : sequence or None, default None
+        The names of the states. Set it in `fit` if the reports are states.
+    needs_labels : bool, default False
+        Set it on the class if `fit` learns from the labels, and report out of fold in `fit_report`. In a fit without
+        labels, the source is given the labels on which the other sources agree.
+    ordered : bool, default False
+        Set it on the class if the states are consecutive bins of one quantity, so that neighbours are alike.
+    threadsafe : bool, default False
+        Set it on the class if `report` may run on several threads at once.
+    pseudo_count : float or None, default None
+        The count added to each cell of the source's conditional probability table. None means that it is learned.
+    smoothing : float, default 0
+        The probability that a reported state is really one of the other states.
+
+    Examples
+    --------
+    >>> from consilience import BayesFusion
+    >>> class Frost(Source):
+    ...     def fit(self, readings, training):
+    ...         self.states_ = ["frost", "thaw"]
+    ...         return self
+    ...
+    ...     def report(self, readings):
+    ...         degrees = readings.numbers()[:, 0]
+    ...         return np.where(np.isnan(degrees), -1, degrees > 0)
+    >>> fusion = BayesFusion.naive({"air": Frost()}).fit({"air": [-3, -1, 4, 9]}, ["ice", "ice", "wet", "wet"])
+    >>> fusion.predict({"air": [-8, 2]}).tolist()
+    ['ice', 'wet']
     """
 
-    #: Whether `report` may run on several threads at once.
     threadsafe: ClassVar[bool] = False
-    #: Whether `fit` learns from the labels. Without any, it is then given those on which the other sources agree.
     needs_labels: ClassVar[bool] = False
-    #: Whether it is fitted beside the other sources, on all rows at once, and so cannot hold out new rows.
-    needs_others: ClassVar[bool] = False
-    #: Whether two readings with the same state are equal. If not, a frozen sensor is told by its raw values.
-    exact_states: ClassVar[bool] = False
-    #: Whether it can tell, by `recognition`, that a row is of none of the classes.
-    recognises: ClassVar[bool] = False
-    #: Whether its readings are numbers, so that a word among them is a slip; or are words, even if made of digits.
-    numeric: ClassVar[bool] = False
-    worded: ClassVar[bool] = False
-    #: The names of the states, after `fit`, if the reports are states.
-    states_: Sequence[Any] | None = None
-    #: Whether the states are levels of one quantity, in order.
     ordered: ClassVar[bool] = False
-    #: For states that are answers, each split by confidence: how many states an answer has. The last has none.
+    states_: Sequence[Any] | None = None
+    pseudo_count: Any = None
+    smoothing: float = 0.0
+    #: Whether it is fitted jointly with the other sources on all rows at once, so that it cannot hold out new rows.
+    needs_others: ClassVar[bool] = False
+    #: Whether equal states imply equal readings. If not, a frozen sensor is detected from its raw values.
+    exact_states: ClassVar[bool] = False
+    #: Whether it implements `recognition`, which detects rows that belong to none of the classes.
+    recognises: ClassVar[bool] = False
+    #: Whether its readings are numbers, so that text among them is an error.
+    numeric: ClassVar[bool] = False
+    #: Whether its readings are names, even those that consist of digits.
+    worded: ClassVar[bool] = False
+    #: If the states are (answer, confidence bin) pairs, the number of bins per answer. The last is "no confidence".
     graded_levels: Any = 0
-    #: Whether the levels are so fine that the table must be smoothed along them.
+    #: Whether the bins are so narrow that the table must be smoothed across neighbouring bins.
     fine_: bool = False
-    #: Whether the last state is silence: counted in training, so that a vote for only some classes has weight, but
-    #: never reported.
+    #: Whether the last state stands for a missing reading. That state is counted in training, so that a source which
+    #: votes for only some classes is informative, but `report` never returns it.
     silent_: bool = False
     #: The hierarchy of the classes, if some of its states name coarser ones.
     hierarchy_: Hierarchy | None = None
-    #: The count added to each cell of the table of states by class. None leaves it to the engine.
-    pseudo_count: Any = None
-    #: The chance that a reported state is really any of the others.
-    smoothing: float = 0.0
 
     @abstractmethod
     def fit(self, readings: Readings, training: Training) -> Self:
-        """Learn whatever `report` needs. Some rows, or all, may be missing."""
+        """Learn whatever `report` needs, and set `states_` if the reports are states.
+
+        Parameters
+        ----------
+        readings : Readings
+            This source's training readings. Some rows, or all, may be missing.
+        training : Training
+            The classes, and the labels, weights and groups of those rows.
+
+        Returns
+        -------
+        self
+        """
 
     def report(self, readings: Readings) -> Array:
-        """Return positions in `states_` with -1 where missing, or (rows, classes) likelihoods with rows of NaN.
+        """Convert readings to reports.
 
-        To disbelieve a reading that is unlike any in `fit`, call `readings.set_aside` and report it as missing.
-        By default this is `report_array`, and a complete reading that it reports as missing is set aside.
+        To reject a reading as out of distribution, call `readings.set_aside` and report it as missing. The default
+        calls `report_array`, and sets aside each complete reading that it reports as missing.
+
+        Parameters
+        ----------
+        readings : Readings
+            Consecutive rows. A long input comes in several chunks.
+
+        Returns
+        -------
+        ndarray of shape (rows,) or (rows, classes)
+            Positions in `states_`, with -1 where missing; or likelihoods, with a row of NaN where missing.
         """
         values = readings.numbers()
         reports = self.report_array(values)
@@ -78,50 +127,124 @@ class Source(BaseEstimator, ABC):
         return reports
 
     def report_array(self, values: Any) -> Any:
-        """Report on (rows, fields) floats, with NaN where missing, in the array API: for NumPy and for ONNX.
+        """Convert numeric readings to reports in the array API, so that the same code runs in NumPy and in ONNX.
 
-        An exported graph cannot refuse a reading, so one that cannot be used is reported as missing.
+        An exported graph cannot raise an error, so report an invalid reading as missing.
+
+        Parameters
+        ----------
+        values : array of shape (rows, fields)
+            Floats, with NaN where missing.
+
+        Returns
+        -------
+        array of shape (rows,) or (rows, classes)
+            As from `report`.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a method report or report_array.")
 
     def numbers(self, readings: Readings) -> Floats | None:
-        """Return the (rows, fields) readings, with the fields as in `fit`, if they are quantities to be compared."""
+        """Return the (rows, fields) raw values for the covariance term, or None if the readings are not quantities."""
         return None
 
     def reference_report(self, readings: Readings) -> Any:
-        """Report on one row in the plainest way, for `cross_check`: a position or -1, or likelihoods or NaN."""
+        """Report on one row by the simplest possible code, for `cross_check`. The default calls `report`.
+
+        Parameters
+        ----------
+        readings : Readings
+            One row.
+
+        Returns
+        -------
+        int or ndarray of shape (classes,)
+            That row's report.
+        """
         return self.report(readings)[0]
 
     def follows_report(self, method: str) -> bool:
-        """Tell whether `method` was written for this source's report, and not for one that a subclass has replaced."""
+        """Return whether `method` still matches `report`: no subclass below it has overridden how reports are made."""
         written = (vars(cls) for cls in type(self).__mro__)
         return method in next(names for names in written if names.keys() & {method, "report", "report_array"})
 
     def description(self, name: str, classes: Array) -> dict[str, Any]:
-        """Describe its input in an exported file: the names of the `fields`, and a familiar `example` of them."""
+        """Describe this source's input for the metadata of an exported file. The default is a single field.
+
+        Parameters
+        ----------
+        name : str
+            The source's name.
+        classes : ndarray of shape (classes,)
+            The fusion's classes.
+
+        Returns
+        -------
+        dict
+            "fields" lists the names of the columns, and "example" lists a typical value for each.
+        """
         return {"fields": [name], "example": [0]}
 
     def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
-        """Vary the (rows, fields) `example` into plausible readings, on which an exported file is tested."""
+        """Generate plausible readings on which an exported file is tested. The default adds Gaussian noise.
+
+        Parameters
+        ----------
+        example : ndarray of shape (rows, fields)
+            The example from `description`, repeated in each row.
+        rng : numpy.random.Generator
+            The source of randomness.
+
+        Returns
+        -------
+        ndarray of shape (rows, fields)
+        """
         return example + (1 + np.abs(example)) * rng.normal(size=example.shape)
 
     def obstacle(self, use: Literal["export", "time"]) -> str | None:
-        """Say what this source is and what to do instead, if it cannot be exported or be fused over time."""
+        """Return the end of an error message if this source cannot be exported or fused over time, or else None."""
         if use == "export" and not self.follows_report("report_array"):
             return f"a {type(self).__name__}, which has no report_array. Write that, or declare its output as Scores()."
         return None
 
     def fit_report(self, readings: Readings, training: Training) -> Array:
-        """Fit, and report on the training rows. A source that learns from the labels must report out of fold here."""
+        """Fit, and report on the training rows. The fusion learns the source's reliability from these reports.
+
+        A source that learns from the labels must override this and report out of fold, using `training.folds`.
+
+        Parameters
+        ----------
+        readings : Readings
+            As in `fit`.
+        training : Training
+            As in `fit`.
+
+        Returns
+        -------
+        ndarray of shape (rows,) or (rows, classes)
+            As from `report`.
+        """
         return self.fit(readings, training).report(readings)
 
     def report_held_out(self, readings: Readings) -> Array:
-        """Like `report`, for rows that trust is to be learned from, some of which may have been in `fit`."""
+        """Report on rows from which reliability is learned after `fit`, as in `partial_fit`.
+
+        The default calls `report`. Override it if a row that was also in `fit` would get an overconfident report.
+
+        Parameters
+        ----------
+        readings : Readings
+            The rows.
+
+        Returns
+        -------
+        ndarray of shape (rows,) or (rows, classes)
+            As from `report`.
+        """
         return self.report(readings)
 
     @property
     def reports_held_out(self) -> bool:
-        """Whether `fit_report` itself makes sure that no report comes from a model that saw the row."""
+        """Whether `fit_report` guarantees that no report comes from a model that was trained on that row."""
         return self.needs_labels
 
     @property
@@ -130,7 +253,7 @@ class Source(BaseEstimator, ABC):
         return None if is_table(self.pseudo_count) else self.pseudo_count
 
     def known_table(self, classes: Array) -> Floats | None:
-        """Return the (classes, states) counts that the user knows from elsewhere, if any."""
+        """Return the (classes, states) counts that the user gave as `pseudo_count`, or None if it is no table."""
         if is_table(self.pseudo_count):
             raise ValueError(
                 f"The pseudo_count of a {type(self).__name__} is one number. Only a Category takes a table."
@@ -138,25 +261,42 @@ class Source(BaseEstimator, ABC):
         return None
 
     def extended(self, readings: Readings) -> Self:
-        """Return the source that `partial_fit` is to use from these readings on: itself, or a copy with more states."""
+        """Return the source to use after `partial_fit` has seen more readings. This source must not be changed.
+
+        Parameters
+        ----------
+        readings : Readings
+            The new labelled rows.
+
+        Returns
+        -------
+        Source
+            This source, which is the default, or a copy with more states or a wider range.
+        """
         return self
 
     def state_features(self, classes: Sequence[Any]) -> Floats:
-        """Describe each state by a row of numbers of about unit size, for what it says together with other sources."""
+        """Encode each state as a row of features of about unit scale, as input to the interaction term."""
         states = self.states_ or []
         is_vote = set(states[: len(states) - self.silent_]) <= set(classes)
         return np.empty((len(states), 0)) if is_vote or len(states) > _MOST_DESCRIBED else np.eye(len(states))
 
     def classes_named(self, readings: Readings, classes: Array) -> list[Any]:
-        """Return the classes that the readings name beyond the `classes` of the labels, to be answers too."""
+        """Return any further classes that the readings name, beyond the `classes` found in the labels."""
         return []
 
     def typical_readings(self) -> Sequence[Any]:
-        """Return a reading that stands for each state, for `impute`."""
+        """Return a representative reading for each state, for `impute`.
+
+        Returns
+        -------
+        sequence of length states
+            By default, `states_`.
+        """
         return self.states_ or []
 
     def table_prior(self, classes: Array, *, learned: bool) -> TablePrior:
-        """Say what is assumed of its table of states by class. Unless that is `learned`, it is one row a cell."""
+        """Return the prior of its conditional probability table. Unless `learned`, the default is add-one smoothing."""
         positions = {label: position for position, label in enumerate(classes.tolist())}
         named = self.typical_readings() if self.graded_levels else self.states_ or ()
         return TablePrior(
@@ -172,35 +312,35 @@ class Source(BaseEstimator, ABC):
 
     @classmethod
     def claims(cls, readings: Readings) -> bool:
-        """Tell whether readings that were not declared have a form that only this built-in kind takes."""
+        """Return whether the readings of an undeclared source have a form that only this built-in kind accepts."""
         return False
 
     def votes(self, readings: Readings) -> list[Readings]:
-        """Return the single values that may name classes, once for each voter."""
+        """Return the readings that may be votes for classes: one `Readings` of single values for each voter."""
         return []
 
     def class_groups(self) -> Integers | None:
-        """Number the classes so that those which it never tells apart are equal, if it names coarser classes."""
+        """Return a group number for each class if this source only distinguishes coarser classes, or else None."""
         return None if self.hierarchy_ is None else self.hierarchy_.finest_cover(self.known_values() or [])
 
     def known_values(self) -> Sequence[Any] | None:
-        """Return the words or codes that it takes, after `fit`, if it takes no others."""
+        """Return the only values that the fitted source accepts, or None if it accepts any."""
         return None
 
     def example_values(self, field: Any) -> Sequence[Any]:
-        """Return values like those on which a field was fitted, or none if that is not known."""
+        """Return values of the type that `field` had in `fit`, or none if that is unknown."""
         return self.known_values() or [0.0] * self.numeric
 
     def coarsen(self) -> None:
-        """Prepare, before `fit`, to keep few states, because edges multiply the sizes of tables."""
+        """Limit the number of states before `fit`, because each edge of a network multiplies the size of a table."""
 
     def recognition(self, readings: Readings) -> tuple[Floats, Floats]:
-        """Return the log odds by which each row speaks for some known class, and the least that is not refused.
+        """Return each row's log likelihood ratio for belonging to a known class, and its threshold for rejection.
 
-        Both are 0 where the reading is missing. Only a source that `recognises` is asked.
+        Both are 0 where the reading is missing. This is called only if `recognises` is true.
         """
         raise NotImplementedError
 
     def posterior_reports(self, readings: Readings, report: Array, posterior: Any) -> Iterator[Array]:
-        """Yield its `report` under each draw of a `posterior`, chain by chain. Only its own drawn tables move it."""
+        """Yield the `report` under each draw of a `posterior`. It varies only if the source has tables of its own."""
         return repeat(report)

@@ -18,7 +18,7 @@ from consilience.models.constants import STRONG_EVIDENCE
 from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.centres import LEAST_ROWS
-from consilience.models.sources.known import is_table, read_known
+from consilience.models.sources.known import PseudoCount, is_table, read_known
 
 MAX_STATES = 10_000
 _SILENT = "(silent)"
@@ -38,29 +38,45 @@ POOLED = "(other)"
 class Category(Source):
     """A vote, or any other categorical reading.
 
-    A value that was neither declared nor seen in `fit` is unfamiliar, and counts as missing. NaN is missing too.
-    A voter's first vote for a class is the exception: it counts as its other votes do.
-    Any other value that is no class, such as -1 for an abstention, is a state whose meaning is learned from the
-    labels. With no labels, a voter's abstention is missing too.
+    NaN and None are missing. A value that was neither declared nor seen in `fit` is flagged `unfamiliar`, and counts as
+    missing too. The exception is a voter's first vote for a class, which is as reliable as its other votes. A value
+    that is not a class, such as -1 for an abstention, is a state whose meaning is learned from the labels. In a fit
+    without labels, an abstention counts as missing.
 
     Parameters
     ----------
     states : sequence, optional
         The possible values. By default, those seen in `fit`.
-    pseudo_count : float or table, optional
-        Added to the count of each value in each class, so that a pair never seen is not impossible. By default it is
-        learned. A table holds counts known from elsewhere, with a row for each class, as `pandas.crosstab(y, votes)`.
-    smoothing : float
-        The chance that a reading is really any of the other values. Buonanno et al. (2021) use 1e-5.
+    pseudo_count : float or table of shape (classes, states), optional
+        Added to the count of each value in each class, so that an unseen pair is not impossible. By default it is
+        learned. A table holds counts known from elsewhere, as from `pandas.crosstab(y, votes)`. It may be a DataFrame,
+        a nested mapping or an array.
+    smoothing : float, default 0
+        The probability that a reading is really one of the other values. Buonanno et al. (2021) use 1e-5.
+
+    Attributes
+    ----------
+    values_ : list
+        The values that the fitted source accepts.
+
+    Examples
+    --------
+    The dog barked at three of four strangers and at one of four friends, so a bark gives odds of 3 to 1.
+
+    >>> from consilience import BayesFusion
+    >>> X = {"dog": ["bark", "bark", "bark", "wag", "bark", "wag", "wag", "wag"]}
+    >>> fusion = BayesFusion.naive({"dog": Category(pseudo_count=0)}).fit(X, ["stranger"] * 4 + ["friend"] * 4)
+    >>> fusion.classes_.tolist(), fusion.predict_proba({"dog": ["bark"]}).round(2)
+    (['friend', 'stranger'], array([[0.25, 0.75]]))
     """
 
     threadsafe = worded = exact_states = True
     _abstentions: tuple[int, ...] = ()
-    #: The number of rows with each of `values_`, whatever their weights. Formats 1 and 2 lack it.
+    #: The unweighted number of training rows with each of `values_`. Files of formats 1 and 2 do not store it.
     _rows: Integers | None = None
 
     def __init__(
-        self, states: Sequence[Any] | None = None, *, pseudo_count: Any = None, smoothing: float = 0.0
+        self, states: Sequence[Any] | None = None, *, pseudo_count: PseudoCount = None, smoothing: float = 0.0
     ) -> None:
         self.states = states
         self.pseudo_count = pseudo_count
@@ -87,22 +103,25 @@ class Category(Source):
         if self.states is not None:
             mend = f"Its states are {listing(states)}. Add the value to them, or mark the row missing."
             readings.reject(self._coder.encode(values)[0] == UNKNOWN, mend)
-        # Among the rows in which a rule fires, it always says the same. What tells is how often it fires in each class.
+        # A labelling rule gives the same vote whenever it fires, so its only information is how often it fires in each
+        # class. Its missing readings therefore get a state of their own.
         classes = training.classes.tolist()
         named = [state for state in states if state in classes]
-        has_gaps = not readings.present().all()
+        has_missing = not readings.present().all()
         is_partial = training.steady and 0 < len(named) < len(classes) and self._is_voter(values, training)
-        self.silent_ = is_partial and has_gaps and named == states
-        # With no label to show what an abstention means, it is silence.
+        self.silent_ = is_partial and has_missing and named == states
         coarse = set(training.hierarchy.coarse_names if training.hierarchy else ()).intersection(states)
         self.hierarchy_ = training.hierarchy if coarse else None
-        idle = [at for at, state in enumerate(states) if state not in named and state not in coarse]
-        if 0 < 2 * len(idle) <= len(states) and not (training.labelled.any() or is_table(self.pseudo_count)):
-            self._abstentions = tuple(idle)
+        not_classes = [at for at, state in enumerate(states) if state not in named and state not in coarse]
+        # Without labels, the meaning of an abstention cannot be learned, so it counts as missing.
+        if 0 < 2 * len(not_classes) <= len(states) and not (training.labelled.any() or is_table(self.pseudo_count)):
+            self._abstentions = tuple(not_classes)
             self.silent_ = True
-        # A rule that names one class or abstains is no longer itself if it names another. Any other voter may.
-        is_rule = len(named) == 1 and (has_gaps or bool(idle))
-        if is_partial and not is_rule and self.states is None and self.pseudo_count is None and len(idle) <= len(named):
+        # A voter may later vote for a class that it has not yet named, so all classes become states. A labelling rule,
+        # which names one class or abstains, is not expected to.
+        is_rule = len(named) == 1 and (has_missing or bool(not_classes))
+        is_default = self.states is None and self.pseudo_count is None
+        if is_partial and not is_rule and is_default and len(not_classes) <= len(named):
             self._coder = StateCoder([*states, *(label for label in classes if label not in named)])
         self._rows = self._counted(values[training.weights > 0])
         return self._named()
@@ -112,15 +131,15 @@ class Category(Source):
         return np.bincount(codes[codes >= 0], minlength=len(self.values_))
 
     def rare(self, classes: Array, counts: Floats) -> Booleans:
-        """Mark the values that too few rows had to be published. An older model has only its weighted `counts`."""
+        """Mark the values seen in too few rows to be exported. The weighted `counts` stand in if `_rows` is None."""
         rows = counts if self._rows is None else self._rows
         names = {*classes.tolist(), *(self.hierarchy_.coarse_names if self.hierarchy_ else ())}
-        # A value that was declared and never seen tells of no row.
+        # A value that was declared but never seen reveals nothing about any row.
         declared = self.states is not None or is_table(self.pseudo_count) or not self._coder.states
         return (rows < LEAST_ROWS) & ((rows > 0) | (not declared)) & [value not in names for value in self.values_]
 
     def pooled(self, rare: Booleans) -> Self:
-        """Return a copy with one last value in place of the `rare` ones."""
+        """Return a copy in which one last value replaces all the `rare` ones."""
         pooled, kept = copy(self), list(compress(self.values_, ~rare))
         name = next(name for more in count() if (name := POOLED + "*" * more) not in kept)
         pooled._coder, pooled._rows = StateCoder([*kept, name]), None
@@ -134,13 +153,13 @@ class Category(Source):
         return self
 
     def _is_voter(self, values: Array, training: Training) -> bool:
-        """Codes that merely look like classes are told from votes by not being right."""
+        """Return whether the values agree with the labels significantly, unlike codes that only look like classes."""
         classes = training.classes.tolist()
         named = StateCoder(classes).encode(values)[0]
         rows = training.labelled & (named >= 0)
         if len(np.unique(named[rows])) < 2:
             return True
-        # The test of Cohen's kappa. Chance is reckoned among the rows in which the source speaks.
+        # This tests Cohen's kappa against 0, on the rows in which the source names a class.
         named, truth = named[rows], training.labels[rows]
         said, true = (np.bincount(labels, minlength=len(classes)) / len(truth) for labels in (named, truth))
         by_chance = said @ true
@@ -154,7 +173,7 @@ class Category(Source):
 
     @property
     def values_(self) -> list[Any]:
-        # A node needs a state, even for a source that was never heard.
+        # A network node needs at least one state, even if the source was missing in every training row.
         return self._coder.states or ["unheard"]
 
     def known_table(self, classes: Array) -> Floats | None:
@@ -201,7 +220,7 @@ class Category(Source):
         return self.report_array(codes[:, None]) if self._abstentions else codes
 
     def report_array(self, values: Any) -> Any:
-        """Here a reading is its position in `values_`."""
+        # An exported graph takes each reading as its position in `values_`.
         xp = array_namespace(values)
         positions = values[:, 0]
         usable = (positions >= 0) & (positions < len(self.values_)) & (xp.floor(positions) == positions)
@@ -228,7 +247,7 @@ class Category(Source):
 
 
 def distinct_values(values: Array) -> list[Any]:
-    """List the distinct values. Whole numbers that a NaN turned into floats become integers again."""
+    """Return the sorted distinct values. Integers that a NaN turned into floats become integers again."""
     distinct = [value.item() if isinstance(value, np.generic) else value for value in pd.unique(values).tolist()]
     distinct = [int(value) if isinstance(value, float) and value.is_integer() else value for value in distinct]
     return sorted(distinct, key=lambda value: (0, value, "") if isinstance(value, int | float) else (1, 0, str(value)))

@@ -1,6 +1,6 @@
 """Kernel ridge regression on cluster centres, each the mean of several training rows of one class (microaggregation).
 
-A model of centres is quicker than one of training rows, and can be published without them.
+A model that stores centres is faster than one that stores training rows, and can be published without those rows.
 """
 
 from typing import Any, Final
@@ -13,10 +13,10 @@ from scipy.sparse import csr_array
 from consilience.core.arrays import like
 from consilience.core.numerics import Floats, Integers
 
-#: A centre stands for at least this many different rows, unless its whole class has fewer.
+#: A centre is the mean of at least this many distinct rows, unless its whole class has fewer.
 LEAST_ROWS: Final = 5
 
-# There are about so many centres at most, though every class has one, and they are fitted on about so many rows.
+# Approximate limits on the number of centres (every class gets at least one) and on the rows used to fit them.
 _MOST_CENTRES, _MOST_ROWS = 400, 6000
 _K_MEANS_STEPS = 4
 # Keeps the regression solvable when two centres coincide.
@@ -24,12 +24,12 @@ _JITTER = 1e-8
 
 
 def cluster(X: Floats, labels: Integers) -> tuple[Integers, Integers]:
-    """Choose rows of `X`, and number the cluster of each. Neither depends on the order of the rows."""
+    """Return a subsample of the rows, and the cluster of each. Neither depends on the order of the rows."""
     sizes = np.bincount(labels)
     taken = np.maximum(sizes * _MOST_ROWS // len(X), LEAST_ROWS)
-    # The rows that are left over are many or none, since their mean follows from that of their class and its centres.
+    # Leave out either many rows of a class or none: their mean can be derived from the class mean and the centres.
     taken = np.where(sizes - taken < LEAST_ROWS, sizes, taken)
-    # A rare class gets more than its share of the centres.
+    # Centres are allotted by the square root of the class size, which favours rare classes.
     counts = np.minimum(taken // LEAST_ROWS, (_MOST_CENTRES * np.sqrt(sizes) / np.sqrt(sizes).sum()).astype(int))
     by_class = np.split(np.lexsort((X @ np.cos(np.arange(X.shape[1])), labels)), np.cumsum(sizes)[:-1])
     rows, clusters, found = [], [], 0
@@ -61,6 +61,7 @@ def ridge_solve(products: Floats, penalty: Floats, right: Floats) -> Floats:
 
 
 def _evenly(count: int, among: int) -> Integers:
+    """Return `count` evenly spaced positions below `among`."""
     return (2 * np.arange(count) + 1) * among // (2 * count)
 
 
@@ -73,7 +74,7 @@ def _k_means(X: Floats, count: int) -> Integers:
         centres = centres_of(X, np.unique(squared_distances(X, centres).argmin(axis=1), return_inverse=True)[1])
     distances = squared_distances(X, centres)
     clusters = distances.argmin(axis=1)
-    # Smallest first, each cluster reserves the nearest rows that no other has reserved.
+    # To guarantee the minimum size, each cluster takes its nearest unclaimed rows, the smallest cluster first.
     for number in np.argsort(np.bincount(clusters, minlength=len(centres)), kind="stable"):
         nearest = np.argpartition(distances[:, number], LEAST_ROWS - 1)[:LEAST_ROWS]
         clusters[nearest] = number

@@ -1,4 +1,4 @@
-"""Find the classes, and a first guess at their shares, when `y` does not give them all."""
+"""Find the classes, and estimate their distribution, when `y` does not show them all."""
 
 import re
 from collections import Counter
@@ -22,20 +22,20 @@ from consilience.models.sources.columns import class_named
 from consilience.models.sources.known import is_table
 from consilience.models.sources.scores import Scores
 
-# What programs write where they have no answer. Some of these words are a class beside their opposite.
+# Words that programs write when they have no answer. Those in the mapping are a real class if their opposite occurs.
 _FAILURE = re.compile(
     r"(?i)error|exception|traceback|time[d _-]*out|rate.?limit|unpars|pars.*fail|refus|unavailable|unable|"
     r"no.?(response|answer|output|verdict)|\b(err|skip(ped)?|abstain(ed)?)\b"
 )
 _FAILURE_UNLESS_OPPOSED = {"invalid": "valid", "fail(ed|ure)": "pass|succe|ok|work|healthy|normal"}
-# Voters agree on a word if they do so in this share of the pairs that chance would part.
+# Voters are taken to agree on a value if its kappa is above this.
 _AGREEMENT = 0.2
 
 
 def find_classes(
     shown: Array, y: Readings, sources: Mapping[str, Source], readings: Mapping[str, Readings], *, complete: bool
 ) -> Array:
-    """Return the classes `shown` by the labels and those that scores name; with few labels, also those of votes."""
+    """Return the classes `shown` by the labels, those that scores name and, with few labels, those of votes."""
     found = {label for name, source in sources.items() for label in source.classes_named(readings[name], shown)}
     labels = int(y.present().sum())
     if labels < len(y.values) and not complete:
@@ -43,14 +43,14 @@ def find_classes(
         votes = [set(distinct_values(voter.single()[voter.present()])) for voter in given]
         abstentions = set() if found else _abstentions(given, set().union(*votes), shown, labels)
         votes = [values - abstentions for values in votes]
-        # A categorical reading that is no vote has values of its own, which no other source gives.
+        # A value is a candidate class if several voters give it. Other categorical sources have values of their own.
         shared = {value for value, count in Counter(v for values in votes for v in values).items() if count > 1}
-        # A voter, most of whose answers are shared, may be the only one to have seen a rare class.
-        alone = [(values, voter) for values, voter in zip(votes, given, strict=True) if values - shared]
-        shared = shared.union(*(values for values, voter in alone if _mostly(voter, shared)))
+        # A source whose answers are mostly candidates is a voter, and may be the only one to have seen a rare class.
+        with_own_values = [(values, voter) for values, voter in zip(votes, given, strict=True) if values - shared]
+        shared = shared.union(*(values for values, voter in with_own_values if _votes_mostly_for(voter, shared)))
         if not found and labels < AMPLE_ROWS / 2 * len(shared) and shared.issuperset(shown.tolist()):
             found = shared
-            _ask_about_failures(shared, set(shown.tolist()), sources, readings)
+            _check_failure_words(shared, set(shown.tolist()), sources, readings)
         elif not labels and found:
             found = _typed_like(found, [value for values in votes for value in values])
         if not labels and not found:
@@ -66,14 +66,14 @@ def find_classes(
             "labels, or sources that report votes or Scores."
         )
     if len(classes) < 2 and not labels:
-        raise ValueError(_one_sided(classes))
+        raise ValueError(_one_class_message(classes))
     if len(classes) < 2 or (len(shown) < 2 and labels == len(y.values)):
         y.refuse(f"holds one class only ({listing(shown if len(shown) else classes)}). Give at least two classes.")
     return classes
 
 
 def require_something_to_learn(classes: Array, sources: Mapping[str, Source], readings: Mapping[str, Readings]) -> None:
-    """Without labels, it takes scores, known counts, or votes for two classes to tell one class from another."""
+    """Refuse a fit without labels unless it has scores, known counts, or votes for at least two classes."""
     voted = set()
     for name, source in sources.items():
         voters = source.votes(readings[name])
@@ -81,7 +81,7 @@ def require_something_to_learn(classes: Array, sources: Mapping[str, Source], re
             return
         voted |= {value for voter in voters for value in distinct_values(voter.single()[voter.present()])}
     if len(voted := voted.intersection(classes.tolist())) == 1:
-        raise ValueError(_one_sided(voted))
+        raise ValueError(_one_class_message(voted))
     if not voted:
         raise ValueError(
             f"Nothing can be learned: there are no labels, and none of {listing(sources)} names one of the classes "
@@ -90,14 +90,14 @@ def require_something_to_learn(classes: Array, sources: Mapping[str, Source], re
         )
 
 
-def _one_sided(voted: Any) -> str:
+def _one_class_message(voted: Any) -> str:
     return (
         f"Nothing can be learned: there are no labels, and every vote is for {listing(voted)}, so nothing shows how "
         "often a vote is wrong. Label some rows of each class, or add a source that votes for another class."
     )
 
 
-def _ask_about_failures(
+def _check_failure_words(
     words: set[Any], labelled: set[Any], sources: Mapping[str, Source], readings: Mapping[str, Readings]
 ) -> None:
     """Refuse to make a class of a word such as ERROR, and warn of any other on which voters agree only by chance."""
@@ -111,14 +111,14 @@ def _ask_about_failures(
     mend = "If so, make it a missing value. Otherwise list all the classes with classes=."
     if (failures := failures - labelled) and len(texts) - len(failures) >= 2:
         raise ValueError(f"The votes include {listing(sorted(failures))}, which may mark a failure to answer. {mend}")
-    if lone := sorted(_without_agreement(sources, readings).intersection(texts) - labelled):
+    if weak := sorted(_without_agreement(sources, readings).intersection(texts) - labelled):
         next(iter(readings.values())).ledger.remarks.append(
-            f"The voters agree on {listing(lone)} no more than by chance, so it may mark a failure to answer. {mend}"
+            f"The voters agree on {listing(weak)} no more than by chance, so it may mark a failure to answer. {mend}"
         )
 
 
 def _without_agreement(sources: Mapping[str, Source], readings: Mapping[str, Readings]) -> set[Any]:
-    """Find the values that most voters give, and whose kappa is clearly below a quarter of that of the two best."""
+    """Return the values that most voters give, but whose kappa is significantly below a quarter of the second best."""
     given = []
     for name, source in sources.items():
         for voter in source.votes(readings[name])[:1]:
@@ -131,16 +131,16 @@ def _without_agreement(sources: Mapping[str, Source], readings: Mapping[str, Rea
     kappa = (agreeing / pairs - chance) / (1 - chance)
     error = np.sqrt(2 * (agreeing + 1)) / pairs / (1 - chance)
     usual = kappa.nlargest(2).min()
-    lone = kappa.index[(kappa + error < usual / 4) & (usual > _AGREEMENT) & (pairs >= AMPLE_ROWS)]
-    return {value for value in lone if 2 * sum((own["value"] == value).any() for own in given) > len(given)}
+    weak = kappa.index[(kappa + error < usual / 4) & (usual > _AGREEMENT) & (pairs >= AMPLE_ROWS)]
+    return {value for value in weak if 2 * sum((own["value"] == value).any() for own in given) > len(given)}
 
 
-def _mostly(voter: Readings, values: set[Any]) -> bool:
+def _votes_mostly_for(voter: Readings, values: set[Any]) -> bool:
     return bool(pd.Series(voter.single()).dropna().isin(values).mean() > 0.5)
 
 
 def _abstentions(voters: list[Readings], values: set[Any], shown: Array, labels: int) -> set[Any]:
-    """Find the values that are no class: -1 beside 0 and 1, and any too common to have escaped the labels."""
+    """Return the values that are not classes: -1 beside 0 and 1, and any common value that no label shows."""
     unshown = values.difference(shown.tolist())
     found = {-1} & unshown if values >= {0, 1} else set()
     if found and not labels:
@@ -153,7 +153,7 @@ def _abstentions(voters: list[Readings], values: set[Any], shown: Array, labels:
 
 
 def _typed_like(names: set[Any], votes: list[Any]) -> set[Any]:
-    """Headers are text, so with no labels to go by, "camera.3" names the integer 3."""
+    """Convert class names from column headers to integers ("3" to 3), unless the votes spell them as text."""
     numbers = {class_named(name, np.zeros(1, dtype=int)) for name in names}
     spelt_out = any(isinstance(value, str) for value in numbers) or not names.isdisjoint(votes)
     return names if spelt_out or len(numbers) < len(names) else numbers
@@ -173,8 +173,8 @@ def scored_counts(
     )
     means = []
     for name, source in sources.items():
-        heard = readings[name].present() & (weights > 0)
-        if isinstance(source, Scores) and source.kind != "likelihood" and heard.any():
+        present = readings[name].present() & (weights > 0)
+        if isinstance(source, Scores) and source.kind != "likelihood" and present.any():
             ratios = Scores(source.kind, positive=source.positive).fit_report(readings[name], blank)
-            means.append(np.average(ratios[heard] * flat, axis=0, weights=weights[heard]))
+            means.append(np.average(ratios[present] * flat, axis=0, weights=weights[present]))
     return weights.sum() * np.mean(means, axis=0) if means else flat * 0

@@ -26,7 +26,7 @@ def class_named(field: Any, classes: Array) -> Any:
 
 
 def named_classes(readings: Readings, classes: Array) -> list[Any] | None:
-    """Return the class that each column names, or None if the columns are merely in the order of the classes."""
+    """Return the class that each column names, or None if the columns are unnamed or only numbered 0, 1, 2..."""
     if readings.fields is None:
         return None
     named = [class_named(field, classes) for field in readings.fields]
@@ -40,7 +40,7 @@ def class_positions(readings: Readings, classes: Array, unnamed: Sequence[int] |
     width = 1 if readings.values.ndim == 1 else readings.values.shape[1]
     if width == 1:
         readings.refuse(
-            "has one value a row, but Scores needs one column a class. For a detector's single score, name its class "
+            "has one value a row, but Scores needs one column per class. For a detector's single score, name its class "
             "with Scores(positive=...); for a vote, use Category()."
         )
     if named is None:
@@ -56,21 +56,21 @@ def class_positions(readings: Readings, classes: Array, unnamed: Sequence[int] |
             f"has scores for {listing(foreign)}, but the classes are {listing(classes)}. Rename the columns."
         )
     if len(set(named)) < len(named):
-        readings.refuse(f"has the columns {listing(named)}, which repeat a class. Keep one column a class.")
+        readings.refuse(f"has the columns {listing(named)}, which repeat a class. Keep one column per class.")
     return np.array([positions[label] for label in named])
 
 
 def column_of_each(known: Integers, classes: int) -> Integers:
-    """Return the column of each class, given the class of each column. A class with none gets their number."""
+    """Return the column of each class, given the class of each column. A class without one gets `len(known)`."""
     columns = np.full(classes, len(known))
     columns[known] = np.arange(len(known))
     return columns
 
 
 def for_all_classes(ratios: Any, columns: Integers, width: int, prior: Floats | None = None) -> Any:
-    """Give each class the likelihood ratio in its column. One with none gets their mean under a `prior`, or 1.
+    """Spread likelihood ratios from columns to classes. A class without a column gets their `prior` mean, or 1.
 
-    The `width` of the ratios is given, since an array that is being exported may not know its own.
+    The number of columns is passed as `width`, because an array that is being exported may not know its shape.
     """
     if np.array_equal(columns, np.arange(width)):
         return ratios

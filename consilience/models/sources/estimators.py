@@ -1,4 +1,4 @@
-"""Prepare a scikit-learn classifier, and read its answers, whatever kind it is."""
+"""Prepare any scikit-learn classifier for fitting, and read probabilities from it."""
 
 from typing import Any
 
@@ -31,10 +31,10 @@ def prepared(estimator: Any, seed: int) -> Any:
     return clone(estimator).set_params(**changes) if changes else clone(estimator)
 
 
-def takes_gaps(estimator: Any) -> bool:
-    """Whether it allows NaN, holds an imputer, or is a pipeline of steps that all allow NaN."""
+def accepts_nan(estimator: Any) -> bool:
+    """Return whether it allows NaN, holds an imputer, or is a pipeline whose steps all allow NaN."""
     if isinstance(estimator, FrozenEstimator):
-        return takes_gaps(estimator.estimator)
+        return accepts_nan(estimator.estimator)
     if any(hasattr(part, "missing_values") for part in estimator.get_params().values()):
         return True
     steps = [step for _, step in getattr(estimator, "steps", [("", estimator)]) if hasattr(step, "__sklearn_tags__")]
@@ -52,6 +52,7 @@ def weight_argument(estimator: Any) -> str | None:
 
 
 def probabilities(classifier: Any, rows: Any) -> Floats:
+    """Return `predict_proba`, or else the softmax of `decision_function`, or else one-hot predictions."""
     if hasattr(classifier, "predict_proba"):
         return classifier.predict_proba(rows)
     by_pair = getattr(last_step(classifier), "decision_function_shape", None) == "ovo" and len(classifier.classes_) > 2

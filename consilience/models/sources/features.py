@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from array_api_compat import array_namespace
 from scipy.sparse import vstack
-from sklearn.base import clone, is_classifier
+from sklearn.base import BaseEstimator, clone, is_classifier
 
 from consilience.core.arrays import like
 from consilience.core.numerics import Array, Booleans, Floats, Integers
@@ -24,7 +24,7 @@ from consilience.models.sources.columns import class_named
 from consilience.models.sources.ranges import Range
 from consilience.models.sources.trained import Form, Trained
 
-# So many training rows, those with the smallest hashes, are recognised if they come again.
+# The out-of-fold reports of this many training rows, those with the smallest hashes, are stored for reuse.
 REMEMBERED_ROWS = 10_000
 
 
@@ -39,26 +39,36 @@ REMEMBERED_ROWS = 10_000
     held_out="_seen_reports: remembered classes",
 )
 class Features(Source):
-    """A vector, or anything else from which a classifier learns the class.
+    """A vector, or any other input from which a classifier can learn the class.
 
-    The fusion learns from reports made out of fold: each training row is scored by a copy of the classifier that has
-    not seen it. New rows are scored by one more copy, fitted on all rows.
+    The source's reliability is learned out of fold: each training row is scored by a copy of the classifier that was
+    not trained on it. New rows are scored by a final copy that is fitted on all rows.
 
-    A row of NaN is missing. In a row with only some NaN, the gaps get the training median, with a warning, unless the
-    classifier takes NaN or holds an imputer. A vector of numbers far beyond their training ranges is unfamiliar, and
-    counts as missing.
+    A row of NaN is missing. If only some features are NaN, they are filled with their training medians, with a warning,
+    unless the classifier accepts NaN or holds an imputer. A vector of numbers far outside the training ranges is
+    flagged `unfamiliar`, and counts as missing.
 
     Parameters
     ----------
     estimator : scikit-learn classifier, optional
-        It gets the columns as they came: with their names and types, as text, or sparse. It is cloned, and seeded by
-        the fusion if it has no seed of its own. Without `predict_proba`, its `decision_function` is read as logits.
-        A `FrozenEstimator` is used as it is, so give `fit` rows that it has not seen. By default, a
-        `KernelDiscriminant`, which takes numbers.
+        It gets the columns as they were given: with their names and types, as text, or sparse. It is cloned, and seeded
+        by the fusion if it has no seed. Without `predict_proba`, its `decision_function` is read as logits. A
+        `FrozenEstimator` is not refitted, so give `fit` rows that it was not trained on. The default takes numbers, and
+        combines linear discriminant analysis with kernel ridge regression.
 
     Attributes
     ----------
-    estimator_ : the classifier fitted on all rows, or None if they held fewer than two classes.
+    estimator_ : classifier or None
+        The classifier fitted on all rows, or None if they held fewer than two classes.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from consilience import BayesFusion
+    >>> X = {"size": [[2, 2], [2, 3], [3, 2], [3, 3], [8, 8], [8, 9], [9, 8], [9, 9]]}
+    >>> fusion = BayesFusion.naive({"size": Features(LogisticRegression())}).fit(X, ["plum"] * 4 + ["melon"] * 4)
+    >>> fusion.predict({"size": [[3, 4], [7, 9]]}).tolist()
+    ['plum', 'melon']
     """
 
     needs_labels = numeric = True
@@ -66,8 +76,8 @@ class Features(Source):
     _final: Trained
     _seen: Array
 
-    def __init__(self, estimator: Any = None) -> None:
-        self.estimator = estimator
+    def __init__(self, estimator: BaseEstimator | None = None) -> None:
+        self.estimator: Any = estimator
 
     @property
     def estimator_(self) -> Any:
@@ -110,7 +120,7 @@ class Features(Source):
         return reports
 
     def report_held_out(self, readings: Readings) -> Floats:
-        """A row that the classifier was trained on gets the report that it had out of fold."""
+        # A row that the classifier was trained on gets its stored out-of-fold report.
         reports = self.report(readings)
         present = readings.present()
         if len(self._seen) and present.any():
@@ -119,10 +129,10 @@ class Features(Source):
             seen = self._seen[at] == hashes
             reports[seen] = self._seen_reports[at[seen]]
             if seen.any() and len(self._seen) == REMEMBERED_ROWS:
-                # Training rows are among these, and any row beyond the remembered hashes may be one too.
-                unsure = present & (hashes > self._seen[-1])
-                readings.note(unsure, "counts as missing in {rows}, which its classifier may have been trained on.")
-                reports[unsure] = np.nan
+                # These rows include training rows, and a row whose hash is past the stored ones could be one too.
+                maybe_seen = present & (hashes > self._seen[-1])
+                readings.note(maybe_seen, "counts as missing in {rows}, which its classifier may have been trained on.")
+                reports[maybe_seen] = np.nan
         return reports
 
     def report(self, readings: Readings) -> Floats:
@@ -148,16 +158,16 @@ class Features(Source):
         return xp.where(usable[:, None], self._final.ratios(values), xp.nan)
 
     def numbers(self, readings: Readings) -> Floats | None:
-        """A user's own classifier stays the only reader of its columns."""
+        # Columns that go to the user's own classifier are kept out of the covariance term.
         if self.estimator is not None:
             return None
         if not readings.present().any():
             return np.full((len(readings.values), self._width), np.nan)
-        # `report` has given the warnings.
+        # `report` has already given any warnings about these rows.
         return self._read(replace(readings, ledger=replace(readings.ledger, quiet=True)), None).values
 
     def reference_report(self, readings: Readings) -> Floats:
-        """The check starts from the classifier's own probabilities."""
+        # The check takes the classifier's probabilities as given.
         final = self._final
         missing = np.full(self._class_count, np.nan)
         if self.estimator_ is None or not readings.present()[0]:
@@ -177,7 +187,7 @@ class Features(Source):
         return {"fields": list(self._fields or range(self._width)), "example": example}
 
     def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
-        return example if self.estimator_ is None else self.estimator_.made_up_rows(len(example), rng)
+        return example if self.estimator_ is None else self.estimator_.synthetic_rows(len(example), rng)
 
     def example_values(self, field: Any) -> Sequence[Any]:
         if (form := self._final.form) is None:
@@ -192,7 +202,7 @@ class Features(Source):
         return super().obstacle(use)
 
     def without_small_classes(self) -> Self:
-        """Return a copy whose default classifier has never seen the classes of which it had too few rows to publish."""
+        """Return a copy for export, whose default classifier omits the classes with too few rows to be published."""
         kept = copy(self)
         kept._final = replace(self._final, classifier=self.estimator_.without_small_classes())
         return kept
@@ -208,16 +218,16 @@ class Features(Source):
         if isinstance(template, type) or not hasattr(template, "__sklearn_tags__") or not is_classifier(template):
             readings.refuse(f"has the estimator {template!r}. Give a classifier, such as RandomForestClassifier().")
         self._template = estimators.prepared(template, training.seed)
-        self._takes_gaps = estimators.takes_gaps(template)
+        self._takes_gaps = estimators.accepts_nan(template)
         self._fields = readings.fields
         self._class_count = len(training.classes)
         self._form = None if self.estimator is None else Form.of(readings)
         self._width = _cells(readings, self._form).shape[1]
         readings = self._read(readings, self._form)
         self._seen = np.empty(0, np.uint64)
-        taught = readings.present() & training.labelled
-        self.range_ = Range.of(readings.values[taught]) if readings.values.dtype == np.float64 else None
-        self._final = self._train(readings, training, np.flatnonzero(taught))
+        usable = readings.present() & training.labelled
+        self.range_ = Range.of(readings.values[usable]) if readings.values.dtype == np.float64 else None
+        self._final = self._train(readings, training, np.flatnonzero(usable))
         return readings
 
     def _read(self, readings: Readings, form: Form | None) -> Readings:
@@ -234,12 +244,12 @@ class Features(Source):
         if values.dtype == np.float64 and not np.isfinite(values).all():
             readings.reject(np.isinf(values), "A feature must be finite. Write NaN if it is missing.")
             if not self._takes_gaps:
-                problem = "lacks some features in {rows}. Each gap was filled with that feature's training median."
+                problem = "lacks some features in {rows}. They were filled with their training medians."
                 readings.note(readings.incomplete(), problem)
         return readings
 
     def _train(self, readings: Readings, training: Training, rows: Integers, final: Any = None) -> Trained:
-        """Fit a classifier on some rows. For a fold, the `final` one is that whose reports it stands in for."""
+        """Fit a classifier on some rows. When fitting a fold, `final` is the classifier fitted on all rows."""
         values, labels, weights = readings.values[rows], training.labels[rows], training.weights[rows]
         weights = weights if training.weighted else np.ones(len(rows))
         frozen = not self.reports_held_out
@@ -256,8 +266,8 @@ class Features(Source):
                 readings.refuse(f"has a {kind}, which takes no sample_weight. Use another, or no weights.")
             options = {argument: weights}
         if self.estimator is None and training.groups is not None:
-            # A fold has fewer groups to calibrate on. Left to itself, it could be far more or less sure than the final
-            # classifier, whose reports would then be sharpened or softened by the wrong amount.
+            # A fold reuses the final classifier's calibration. With fewer groups its own could be very different, and
+            # the fusion would then learn the wrong temperature for the final classifier's reports.
             options |= {"groups": training.groups[rows]} if final is None else {"blend": final.blend_}
         try:
             trained.classifier.fit(trained.given(values), training.classes[labels], **options)
@@ -267,7 +277,7 @@ class Features(Source):
 
 
 def _cells(readings: Readings, form: Form | None) -> Array:
-    """Return (rows, fields) floats or, if the estimator takes other things too, objects."""
+    """Return the readings as (rows, fields) floats, or as objects if the estimator was fitted on other types."""
     if form is not None and not form.is_numbers:
         return readings.values.astype(object).reshape(len(readings.values), -1)
     if not readings.is_sparse():

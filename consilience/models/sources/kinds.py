@@ -1,4 +1,4 @@
-"""Tell the kind of a source that was not declared."""
+"""Infer the kind of a source that was not declared."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -17,19 +17,20 @@ from consilience.models.sources.features import Features
 from consilience.models.sources.measurement import Measurement
 from consilience.models.sources.scores import Scores
 
-# Whole numbers are categories if there are no more than this many, and each occurs twice on average. More words than
-# that, which do not occur twice on average, are identifiers.
+# Integers are categories if there are at most this many distinct ones, and each occurs twice on average. More distinct
+# words than this are identifiers, unless each occurs twice on average.
 _MOST_CODES = 20
-# Whole numbers follow a trend if there are this many, and their order explains this share of what they tell.
+# Integers show a trend if there are this many distinct ones, and a monotone fit explains this fraction of the signal.
 _FEWEST_IN_A_TREND, _EXPLAINED_BY_A_TREND = 4, 0.9
 # Probabilities printed with two decimals miss 1 by about this much.
 _SUM_TOLERANCE = 0.05
 
 
 def infer_kind(readings: Readings, classes: Array, kinds: Sequence[type[Source]] = ()) -> Source:
-    """Unless one of the `kinds` claims them, probabilities of the classes are `Scores`, and other vectors `Features`.
+    """Infer a source's kind from its readings, unless one of the `kinds` claims them.
 
-    Single values are a `Category` if they are words, classes or a few whole numbers, and otherwise a `Measurement`.
+    Class probabilities are `Scores`, and other vectors are `Features`. Single values are a `Category` if they are
+    words, classes or a few distinct integers, and otherwise a `Measurement`.
     """
     present = readings.present()
     if claimed := [kind for kind in kinds if kind.claims(readings)]:
@@ -43,7 +44,7 @@ def infer_kind(readings: Readings, classes: Array, kinds: Sequence[type[Source]]
             about_classes = values.shape[1] == len(classes) or not len(classes)
         else:
             about_classes = not len(classes) or not set(named).isdisjoint(classes.tolist())
-        # A few bad rows must be reported as such by Scores, and not quietly make this a vector of features.
+        # Half of the rows suffice, so that `Scores` reports a few bad rows instead of the source becoming `Features`.
         valid = (values >= 0).all(axis=1) & (np.abs(np.nan_to_num(values, posinf=2).sum(axis=1) - 1) <= _SUM_TOLERANCE)
         return Scores() if about_classes and 2 * valid.sum() >= len(valid) else Features()
     values = readings.single()[present]
@@ -60,14 +61,14 @@ def infer_kind(readings: Readings, classes: Array, kinds: Sequence[type[Source]]
 
 
 def reconsidered(source: Source, readings: Readings, classes: Array, labels: Integers) -> Source:
-    """Settle the kind of a source of single values that was inferred, now that the classes and labels are known."""
+    """Revise the inferred kind of a source of single values, now that the classes and labels are known."""
     if not isinstance(source, Category | Measurement):
         return source
     values, labels = readings.single()[readings.present()], labels[readings.present()]
     distinct = pd.unique(values).tolist()
     others = set(distinct).difference(classes.tolist())
     if not others:
-        # A rater with a few whole numbers passes for a measurement, until they turn out to be classes.
+        # A rater with few rows of integers looks like a measurement until the integers turn out to be classes.
         return Category()
     if isinstance(source, Measurement) or 2 * len(others) < len(distinct):
         return source
@@ -81,11 +82,11 @@ def reconsidered(source: Source, readings: Readings, classes: Array, labels: Int
 
 
 def _follows_a_trend(values: Array, labels: Integers) -> bool:
-    """Tell a count from a code: the class moves clearly, and in one direction, as the number rises."""
+    """Return whether the class changes significantly and monotonically with the value, as for a count but no code."""
     distinct, level, sizes = np.unique(values.astype(float), return_inverse=True, return_counts=True)
     if len(distinct) < _FEWEST_IN_A_TREND:
         return False
-    # Each class is scored by its mean level, which puts the classes in the order of the trend.
+    # Each class is scored by the mean rank of its values, which orders the classes along the trend.
     scores = pd.Series(level).groupby(labels).transform("mean").to_numpy() - level.mean()
     means = np.bincount(level, scores) / sizes
     monotone = sizes @ isotonic_regression(means, weights=sizes).x ** 2
@@ -94,5 +95,5 @@ def _follows_a_trend(values: Array, labels: Integers) -> bool:
 
 
 def is_classifier(source: Source) -> bool:
-    """Tell, before it is fitted, whether a source is sure to report likelihoods."""
+    """Return whether a source is known, before it is fitted, to report likelihoods."""
     return isinstance(source, Scores) or source.needs_labels

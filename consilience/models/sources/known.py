@@ -1,13 +1,16 @@
-"""Read a source's confusion counts from elsewhere, which the user gives as its prior."""
+"""Read a table of confusion counts, known from elsewhere, that the user gives as a source's `pseudo_count`."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from consilience.core.wording import listing, require_known
+
+PseudoCount: TypeAlias = "float | pd.DataFrame | Mapping[Any, Mapping[Any, float]] | ArrayLike | None"
 
 
 def is_table(pseudo_count: Any) -> bool:
@@ -20,12 +23,12 @@ def read_known(table: Any, classes: Sequence[Any], answers: Sequence[Any], subje
     A DataFrame or a nested mapping names its own rows and columns. An array follows `classes` and `answers`.
     """
     subject = f"The pseudo_count of {subject}"
-    mend = "Give counts with a row a true class and a column an answer."
+    mend = "Give counts with a row for each true class and a column for each answer."
     try:
         named = pd.DataFrame.from_dict(dict(table), orient="index") if isinstance(table, Mapping) else table
         values = np.asarray(named, dtype=float)
     except (TypeError, ValueError):
-        raise ValueError(f"{subject} is no table of numbers. {mend}") from None
+        raise ValueError(f"{subject} is not a table of numbers. {mend}") from None
     if not isinstance(named, pd.DataFrame) or all(axis.identical(pd.RangeIndex(len(axis))) for axis in named.axes):
         if values.shape != (len(classes), len(answers)):
             raise ValueError(f"{subject} has the shape {values.shape}, but the classes are {listing(classes)}. {mend}")

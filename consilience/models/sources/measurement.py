@@ -39,27 +39,42 @@ _INFINITE = "A measurement must be finite. Write NaN if it is missing."
     range="range_",
 )
 class Measurement(Source):
-    """One number, cut into levels. A value beyond the training range falls in the nearest level.
+    """One number, which is cut into bins. A value outside the training range falls in the nearest bin.
 
-    By default the labels place the levels, so that a rare class has its own, and a value that lies more than the whole
-    training range beyond it is unfamiliar and counts as missing.
+    By default the labels help to place the bins, so that a rare class has bins of its own. A value that lies outside
+    the training range by more than that range's width is flagged `unfamiliar`, and counts as missing.
 
     Parameters
     ----------
     levels : int, optional
-        So many levels, placed without the labels. "quantile" and "uniform" have 10 unless it is given.
-    quantiser : {"auto", "quantile", "uniform"}
-        "quantile" puts about as many training rows in each level. "uniform" is the quantiser of Buonanno et al.
-        (2021): equal steps from 0 to the `cap`-th percentile.
-    cap : float
-        The percentile at which the uniform quantiser ends. The other quantisers refuse it.
-    pseudo_count, smoothing
-        As for `Category`.
+        The number of bins, which are then placed without the labels. By default "auto" makes up to 64 bins, plus an
+        edge wherever the class changes, and the other quantisers make 10.
+    quantiser : {"auto", "quantile", "uniform"}, default "auto"
+        "quantile" puts about equally many training rows in each bin. "uniform" is the quantiser of Buonanno et al.
+        (2021): equal steps from 0 to the `cap`-th percentile. Only "auto" flags values as `unfamiliar`.
+    cap : float, default 95
+        The percentile at which the uniform quantiser ends. Setting it with another quantiser is an error.
+    pseudo_count : float, optional
+        Added to the count of each bin in each class. By default it is learned.
+    smoothing : float, default 0
+        The probability that a reading really belongs to one of the other bins.
 
     Attributes
     ----------
-    edges_ : array
-        A value's level is the number of edges strictly below it.
+    edges_ : ndarray of shape (bins - 1,)
+        A value's bin is the number of edges strictly below it.
+    states_ : list of str
+        The interval of each bin.
+
+    Examples
+    --------
+    >>> from consilience import BayesFusion
+    >>> X, y = {"height": [1, 2, 3, 7, 8, 9]}, ["shrub"] * 3 + ["tree"] * 3
+    >>> fusion = BayesFusion.naive({"height": Measurement(levels=2)}).fit(X, y)
+    >>> fusion.sources_["height"].states_
+    ['(-inf, 5]', '(5, inf]']
+    >>> fusion.predict({"height": [4, 6]}).tolist()
+    ['shrub', 'tree']
     """
 
     threadsafe = ordered = numeric = True
@@ -82,7 +97,17 @@ class Measurement(Source):
 
     @classmethod
     def published(cls, cap: float = 95.0) -> Self:
-        """Return the source of Buonanno et al. (2021): ten equal levels, smooth evidence and no pseudo-count."""
+        """Return the source of Buonanno et al. (2021): ten equal bins, a smoothing of 1e-5 and no pseudo-count.
+
+        Parameters
+        ----------
+        cap : float, default 95
+            The percentile at which the bins end.
+
+        Returns
+        -------
+        Measurement
+        """
         return cls(quantiser="uniform", cap=cap, pseudo_count=0, smoothing=1e-5)
 
     def fit(self, readings: Readings, training: Training) -> Self:
@@ -116,7 +141,8 @@ class Measurement(Source):
             self.edges_ = quantile_edges(values, weights, levels)
         self.states_ = intervals(self.edges_)
         cuts = [0, *np.searchsorted(values, self.edges_, side="right"), len(values)]
-        # An empty level is stood for by its upper edge, or the last by the next number above its lower.
+        # An empty bin is represented by its upper edge. The last bin has none, so it gets the next float above its
+        # lower.
         edges = [*self.edges_, np.nextafter(self.edges_[-1], np.inf) if len(self.edges_) else np.nan]
         self._medians: list[float] = [
             float(percentiles(values[start:stop], weights[start:stop], 0.5) if stop > start else edge)
@@ -151,7 +177,7 @@ class Measurement(Source):
         return {"fields": [name], "example": [float(np.median(np.nan_to_num(self._medians)))]}
 
     def trial_readings(self, example: Floats, rng: np.random.Generator) -> Floats:
-        """Half are the levels' medians, which have as few digits as the readings. The others lie between those."""
+        # Half are bin medians, which are rounded like real readings. The others lie between those medians.
         places = rng.uniform(0, len(self._medians) - 1, example.shape)
         places[::2] = places[::2].round()
         return np.interp(places, np.arange(len(self._medians)), self._medians)
@@ -165,7 +191,7 @@ class Measurement(Source):
         return extended
 
     def state_features(self, classes: Sequence[Any]) -> Floats:
-        """The level's typical value, which keeps laws such as a product, and its rank, which tames a long tail."""
+        # The bin's median preserves arithmetic relations such as products, and its normal score copes with long tails.
         values = np.nan_to_num(self._medians)
         spread = np.subtract(*np.quantile(values, [0.84, 0.16])) / 2 or 1.0
         ranks = ndtri((np.arange(len(values)) + 0.5) / len(values))

@@ -16,10 +16,10 @@ MAX_TABLE_ENTRIES = 200_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """Aligned training rows, with a source of its own, not yet fitted, for each of the `readings`.
+    """Aligned training rows, with an unfitted source for each entry of `readings`.
 
-    A source that speaks of another node than the class is fitted with its own entry in `trainings`. If it is a
-    classifier, `projections` has the (states, classes) table that turns its likelihoods into those of the class.
+    A source that reports on a node other than the class is fitted with its own entry in `trainings`. If it is a
+    classifier, `projections` has the (states, classes) table that converts its likelihoods to those of the class.
     """
 
     batch: Batch

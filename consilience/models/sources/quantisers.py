@@ -1,4 +1,4 @@
-"""Choose the edges between the levels of a measurement. A value's level is the number of edges strictly below it."""
+"""Choose the bin edges of a measurement. A value's bin is the number of edges strictly below it."""
 
 from itertools import count, pairwise
 from typing import Final
@@ -8,10 +8,10 @@ from scipy.special import xlogy
 
 from consilience.core.numerics import Floats, Integers
 
-#: A measurement has as many levels as the square root of its labelled rows, within these bounds.
+#: The number of bins is the square root of the number of labelled rows, clipped to these bounds.
 LEVELS: Final = 10, 64
 
-# The search for cuts holds this many counts at most.
+# The search for supervised cuts holds at most this many counts in memory.
 _MOST_CELLS = 2_000_000
 _SINGLE_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 
@@ -49,10 +49,10 @@ def uniform_edges(values: Floats, weights: Floats, levels: int, cap: float) -> F
 
 
 def quantile_edges(values: Floats, weights: Floats, levels: int) -> Floats:
-    """Make levels that hold about equally many of the sorted `values`.
+    """Return the edges of bins that hold about equally many of the sorted `values`.
 
-    A value that fills a level by itself, such as the 0 of a detector that rarely fires, gets one to itself.
-    The other values then share the other levels, but no more levels than the square root of their number.
+    A value that is frequent enough to fill a bin, such as the 0 of a detector that rarely fires, gets its own bin. The
+    other values then share the remaining bins, up to the square root of their number.
     """
     distinct, starts = np.unique(values, return_index=True)
     totals = np.add.reduceat(weights, starts)
@@ -64,33 +64,33 @@ def quantile_edges(values: Floats, weights: Floats, levels: int) -> Floats:
         if frequent.any():
             left = min(left, int(np.sqrt(np.maximum(weights[rest], 1).sum())))
         edges = np.append(edges, percentiles(values[rest], weights[rest], np.arange(1, left) / max(left, 1)))
-    return _one_a_gap(values, edges)
+    return _midway_edges(values, edges)
 
 
-def _one_a_gap(values: Floats, edges: Floats) -> Floats:
-    """Put one edge in the middle of each gap between values that has any, where rounding moves no value across it."""
+def _midway_edges(values: Floats, edges: Floats) -> Floats:
+    """Move each edge midway between its neighbouring values, where rounding cannot move either across it."""
     above = np.unique(np.searchsorted(values, edges[edges < values[-1]], side="right"))
     low, high = values[above - 1] / 2, values[above] / 2
-    # A new reading with few digits may be the very middle, which must fall on one side in single precision too.
+    # A new reading may be exactly the midpoint, so the edge is nudged to keep it on one side in single precision too.
     return low + high + np.minimum(_SINGLE_ROUNDING * np.abs(low + high), (high - low) / 2)
 
 
 def fitted_edges(values: Floats, labels: Integers, weights: Floats) -> Floats:
-    """Place half of the levels by the rows and half equally by class, and add an edge wherever the class changes."""
+    """Return quantile edges for a mixture of the rows and their class-balanced version, plus supervised cuts."""
     totals = np.bincount(labels, weights)
     levels = int(np.clip(np.sqrt(len(labels)), *LEVELS))
-    # A class of a few rows cannot fill levels of its own.
+    # The boost is capped, because a class with few rows cannot fill bins of its own.
     boosts = totals.sum() / np.count_nonzero(totals) / np.maximum(totals, levels * weights.mean())
     edges = quantile_edges(values, weights * (1 + boosts[labels]), levels)
-    return _one_a_gap(values, np.append(_cuts(values, labels, weights, levels // 4), edges))
+    return _midway_edges(values, np.append(_cuts(values, labels, weights, levels // 4), edges))
 
 
 def _cuts(values: Floats, labels: Integers, weights: Floats, most: int) -> list[float]:
-    """Split sorted values while a split tells more about the class than it costs to state (Fayyad and Irani 1993)."""
+    """Split sorted values while the information gain exceeds its description length (Fayyad and Irani 1993)."""
     classes = labels.max() + 1
     distinct = np.cumsum(np.append(0, np.diff(values) > 0))
-    runs = distinct // (1 + distinct[-1] * classes // _MOST_CELLS)
-    counts = np.bincount(runs * classes + labels, weights / weights.mean(), (runs[-1] + 1) * classes)
+    cells = distinct // (1 + distinct[-1] * classes // _MOST_CELLS)
+    counts = np.bincount(cells * classes + labels, weights / weights.mean(), (cells[-1] + 1) * classes)
     below = np.vstack([np.zeros(classes), counts.reshape(-1, classes).cumsum(axis=0)])
 
     def nats(seen: Floats) -> Floats:
@@ -106,13 +106,13 @@ def _cuts(values: Floats, labels: Integers, weights: Floats, most: int) -> list[
         gains = nats(whole) - nats(inner - below[start]) - nats(below[stop] - inner)
         if len(gains) and gains.max() > np.log(len(gains)) + np.count_nonzero(whole) * np.log(3):
             cut = start + 1 + int(gains.argmax())
-            row = np.searchsorted(runs, cut)
+            row = np.searchsorted(cells, cut)
             cuts.append(values[row - 1])
             parts += [(start, cut), (cut, stop)]
     return cuts
 
 
 def intervals(edges: Floats) -> list[str]:
-    """Name each level by its interval, with enough digits to tell the edges apart."""
+    """Name each bin by its interval, with enough digits to distinguish the edges."""
     digits = next(digits for digits in count(4) if len({f"{edge:.{digits}g}" for edge in edges}) == len(edges))
     return [f"({low:.{digits}g}, {high:.{digits}g}]" for low, high in pairwise([-np.inf, *edges, np.inf])]

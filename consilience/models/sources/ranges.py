@@ -1,4 +1,4 @@
-"""Tell readings that are unlike any in training."""
+"""Detect out-of-distribution readings by their distance from the training range."""
 
 from dataclasses import dataclass
 from typing import Any, Final, Self
@@ -11,19 +11,19 @@ from consilience.core.numerics import Floats
 from consilience.core.records import stored
 from consilience.models.constants import AMPLE_ROWS
 
-#: A reading is unfamiliar if its fields lie a whole span beyond the training range, and this many times as far as
-#: this share of the training rows lie beyond the rest.
+#: A reading is out of distribution if it lies more than a span (the range's width) outside the range, and also
+#: FAMILIAR_MARGIN times as far as the FAMILIAR_SHARE quantile of the training rows' distances from the trimmed range.
 FAMILIAR_MARGIN: Final = 3.0
 FAMILIAR_SHARE: Final = 0.999
 
-# A span is only rounding if it is below this share of its values, or of the widest span.
+# A field counts as constant if its span is below this fraction of its magnitude, or of the widest span.
 _ROUNDING = 1e-12
 
 
 @stored(low="fields", high="fields")
 @dataclass(frozen=True, kw_only=True)
 class Range:
-    """Bounds on each field in training, and how many spans beyond them a row may lie."""
+    """The training bounds of each field, and the `reach`: how many spans outside them a row may lie."""
 
     low: Any
     high: Any
@@ -31,20 +31,20 @@ class Range:
 
     @classmethod
     def of(cls, values: Floats) -> Self | None:
-        """Find the range of (rows, fields) values, which may have gaps."""
+        """Return the range of (rows, fields) values, which may hold NaN, or None if there are fewer than three rows."""
         values = values[~np.isnan(values).all(axis=1)]
         if len(values) < 3:
             return None
         lowest, highest = (np.partition(sign * values, 1, axis=0)[:2] * sign for sign in (1, -1))
-        # Each row is judged by the range without the extremes, which shows how far a familiar row can stray.
+        # Trimming each field's extremes shows how far an in-distribution row can lie outside the range of the others.
         strayed = cls(low=lowest[1], high=highest[1], reach=0).excess(values)
-        # A few rows show little of the range.
+        # A small sample underestimates the range, so it gets a larger reach.
         least = np.sqrt(values.shape[1]) * (1 + (AMPLE_ROWS / len(values)) ** 2)
         reach = max(least, FAMILIAR_MARGIN * np.quantile(strayed, FAMILIAR_SHARE))
         return cls(**_widened(lowest[0], highest[0]), reach=float(reach))
 
     def excess(self, values: Any) -> Any:
-        """Return the length of each row's step beyond the range, in spans. A field that never varied has no say."""
+        """Return each row's Euclidean distance outside the range, in spans. Constant fields are ignored."""
         xp = array_namespace(values)
         span = self.high - self.low
         varied = span > _ROUNDING * (np.abs(self.high) + np.max(np.where(span > 0, span, 0.0)))
@@ -53,7 +53,7 @@ class Range:
         return xp.sqrt(xp.sum(xp.where(beyond > 0, xp.clip(beyond, max=1e15), 0.0) ** 2, axis=1))
 
     def holds(self, values: Floats) -> bool:
-        """Tell whether all values of the first field are present and within its range, as they usually are."""
+        """Return whether all values of the first field are present and within its range, which allows a fast path."""
         low, high = self.low[0], self.high[0]
         return bool(low <= values[0] <= high if len(values) == 1 else ((low <= values) & (values <= high)).all())
 
@@ -67,7 +67,7 @@ class Range:
         return self.excess(values) > self.reach
 
     def extended(self, values: Floats) -> Self:
-        """Take in labelled rows, if enough of them are unfamiliar to show a new normal and not a few slips."""
+        """Widen the range to new labelled rows, if too many of them are out of distribution to be isolated errors."""
         if self.unfamiliar(values).sum() < AMPLE_ROWS:
             return self
         low = np.fmin(self.low, np.fmin.reduce(values))
@@ -76,7 +76,7 @@ class Range:
 
 
 def _widened(low: Floats, high: Floats) -> dict[str, Floats]:
-    """Round the bounds outwards, by at most a sixteenth of the span, so that an export names no row's extreme value."""
+    """Round the bounds outwards, by at most a sixteenth of the span, so that an export reveals no row's value."""
     span = np.where(high - low > _ROUNDING * np.abs(high), high - low, np.nan)
     step = 2 ** np.floor(np.log2(span) - 4)
     return {"low": np.fmin(np.floor(low / step) * step, low), "high": np.fmax(np.ceil(high / step) * step, high)}

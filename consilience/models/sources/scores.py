@@ -1,5 +1,6 @@
 """A source that reports a score for each class."""
 
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -7,6 +8,7 @@ import numpy as np
 from array_api_compat import array_namespace
 from scipy.special import expit, softmax
 
+from consilience.core.aliases import ClassPrior
 from consilience.core.arrays import like
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.readings import Readings
@@ -37,22 +39,37 @@ _MAX_PROBABILITY = 1 + 1e-6
     hierarchy="hierarchy_",
 )
 class Scores(Source):
-    """Class scores from a model trained elsewhere. Give `fit` scores on rows that the model has not seen.
+    """Class scores from a model trained elsewhere. Give `fit` scores on rows that the model was not trained on.
 
-    Columns are matched to classes by name; a plain array is in the order of `classes_`. A class that has no column is
-    one that the source says nothing about. In a hierarchy, a column may name a coarser class.
-    A row of NaN is missing; so is one with some NaN, with a warning.
+    Columns are matched to classes by name, and a plain array is in the order of `classes_`. The source gives no
+    evidence about a class that has no column. In a hierarchy, a column may name a coarser class. A row of NaN is
+    missing. A row with only some NaN is missing too, with a warning.
 
     Parameters
     ----------
-    kind : {"probability", "logit", "likelihood"}
+    kind : {"probability", "logit", "likelihood"}, default "probability"
         Probabilities are scaled to sum to 1, and logits go through a softmax. Both are posteriors, so they are divided
         by `prior`. Likelihoods are used as they are.
-    positive : class, optional
-        The source is a detector of this class, and gives one number a row: the class's probability, its log odds, or
-        its likelihood ratio against the rest.
-    prior : "uniform", mapping or array, optional
-        The mix of classes that the model was trained on. By default, that of the rows given to `fit`.
+    positive : class label, optional
+        Makes the source a detector of this class, with one number per row: the class's probability, its log odds, or
+        its likelihood ratio against the other classes.
+    prior : "uniform", mapping or array of shape (classes,), optional
+        The class distribution that the model was trained on. By default, that of the rows given to `fit`.
+
+    Attributes
+    ----------
+    prior_ : ndarray
+        The class distribution by which the scores are divided.
+
+    Examples
+    --------
+    Naive Bayes multiplies the odds of two detectors: 4 to 1 and 1 to 3 give 4 to 3.
+
+    >>> from consilience import BayesFusion
+    >>> sources = {"smoke": Scores(positive="fire"), "heat": Scores(positive="fire")}
+    >>> fusion = BayesFusion.naive(sources).fit({"smoke": [0.9, 0.1], "heat": [0.7, 0.2]}, ["fire", "safe"])
+    >>> fusion.predict_proba({"smoke": [0.8], "heat": [0.25]}).round(3)
+    array([[0.571, 0.429]])
     """
 
     threadsafe = numeric = True
@@ -61,8 +78,8 @@ class Scores(Source):
         self,
         kind: Literal["probability", "logit", "likelihood"] = "probability",
         *,
-        positive: Any = None,
-        prior: Any = None,
+        positive: Hashable | None = None,
+        prior: "ClassPrior | None" = None,
     ) -> None:
         self.kind = kind
         self.positive = positive
@@ -118,14 +135,14 @@ class Scores(Source):
 
     @property
     def _names(self) -> Array:
-        """The classes, and then any coarser ones."""
+        """The classes, followed by any coarser classes of the hierarchy."""
         return (
             self._classes if self.hierarchy_ is None else state_array([*self._classes, *self.hierarchy_.coarse_names])
         )
 
     @property
     def _scored(self) -> Integers:
-        """The position among the `_names` of each column."""
+        """The position in `_names` of the class that each column scores."""
         return self._known if self.positive is None else np.array([self._positive])
 
     @cached_property
@@ -165,7 +182,7 @@ class Scores(Source):
 
     def reference_report(self, readings: Readings) -> Floats:
         values = readings.numbers()[0]
-        if np.isnan(values).any() or (self.positive is None and (values == self._nothing).all()):
+        if np.isnan(values).any() or (self.positive is None and (values == self._lowest_score).all()):
             return np.full(len(self._classes), np.nan)
         values = values[self._columns(readings, len(values))]
         prior = self.prior_
@@ -186,13 +203,13 @@ class Scores(Source):
         return logits if self.kind == "logit" else expit(logits)
 
     @property
-    def _nothing(self) -> float:
+    def _lowest_score(self) -> float:
         """The score that rules a class out."""
         return -np.inf if self.kind == "logit" else 0.0
 
     def _in_range(self, values: Any) -> Any:
         below_top = values <= _MAX_PROBABILITY if self.kind == "probability" else values < np.inf
-        return below_top & (values >= self._nothing)
+        return below_top & (values >= self._lowest_score)
 
     def _columns(self, readings: Readings, width: int) -> Integers | slice:
         """Return the columns in the order of the classes."""
@@ -209,13 +226,13 @@ class Scores(Source):
         return np.argsort(positions)
 
     def _check(self, readings: Readings, values: Floats) -> None:
-        """Say why some reports are missing, unless their readings simply are."""
+        """Raise or warn about the invalid scores that made some reports missing."""
         readings.reject(values == np.inf, "A score cannot be infinite. Clip it, or make the row NaN if it is missing.")
         mend = f"A {self.kind} cannot be negative. For logits, use Scores(kind='logit')."
-        readings.reject(values < self._nothing, mend)
+        readings.reject(values < self._lowest_score, mend)
         mend = "A probability cannot exceed 1. Divide percentages by 100, or set kind='logit' or 'likelihood'."
         readings.reject(~self._in_range(values) & ~np.isnan(values), mend)
         if self.positive is None:
             readings.note(readings.incomplete(), "lacks some of its scores in {rows}. Those reports count as missing.")
-            ruled_out = (values == self._nothing).all(axis=1)
+            ruled_out = (values == self._lowest_score).all(axis=1)
             readings.note(ruled_out, "rules out every class in {rows}. Those reports count as missing.")

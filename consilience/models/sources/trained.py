@@ -1,4 +1,4 @@
-"""A fitted classifier, with the form in which it takes its rows."""
+"""A fitted classifier, with the format in which it takes its rows."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,10 +21,10 @@ from consilience.models.sources.columns import class_named, column_of_each, for_
 @stored()
 @dataclass(frozen=True, kw_only=True)
 class Form:
-    """How the columns came to `fit`, which is how a user's estimator gets them.
+    """The format that the columns had in `fit`, which is restored before they go to the user's estimator.
 
-    `types` has "number", "text" or the list of its categories for each column. `example` is one row of text and
-    categories, with 1 for each number. `sparse` is the width of a sparse matrix, or 0.
+    `types` has "number", "text" or a list of categories for each column. `example` is one row of text and categories,
+    with 1 for each number. `sparse` is the width of a sparse matrix, or 0.
     """
 
     fields: tuple[Any, ...] | None
@@ -39,14 +39,7 @@ class Form:
             return cls(fields=None, types=("text",), example=(), sparse=readings.values[present][0].shape[1])
         frame = pd.DataFrame(readings.values[present]).infer_objects()
         declared = (readings.dtypes() if readings.dtypes else []) or frame.dtypes
-        types = tuple(
-            dtype.categories.tolist()
-            if isinstance(dtype, pd.CategoricalDtype)
-            else "number"
-            if dtype.kind in "fiub"
-            else "text"
-            for dtype in declared
-        )
+        types = tuple(map(_column_type, declared))
         example = [1.0 if kind == "number" else next(iter(frame[at].dropna()), None) for at, kind in enumerate(types)]
         return cls(fields=readings.fields, types=types, example=tuple(example), sparse=0)
 
@@ -67,7 +60,7 @@ class Form:
 @stored(medians="fields", classes="classes", counts="classes")
 @dataclass(frozen=True)
 class Trained:
-    """A fitted classifier, with the weight of each class in the rows that it saw. With no `form`, it takes floats."""
+    """A fitted classifier, with the weighted class `counts` of its training rows. With no `form`, it takes floats."""
 
     classifier: Any
     medians: Floats | None
@@ -89,7 +82,7 @@ class Trained:
         return pd.Index(self.classes).get_indexer(named)
 
     def ratios(self, values: Any) -> Any:
-        """Divide the probabilities by the training shares. A class that was never seen gets the neutral ratio 1."""
+        """Divide the probabilities by the training class prior. An unseen class gets the neutral ratio 1."""
         if self.classifier is None:
             return np.ones((len(values), len(self.classes)))
         # The default classifier's rows have been checked already.
@@ -106,7 +99,7 @@ class Trained:
         return counts.sum() / counts, column_of_each(self.known, len(self.classes))
 
     def probe(self) -> Floats:
-        """Score a few made-up rows, by which to tell that the classifier still works as it did."""
+        """Score a few synthetic rows. The scores are saved, to verify on loading that the classifier is unchanged."""
         form = self.form
         if form is not None and not form.is_numbers and not form.sparse:
             return self.ratios(np.array([form.example], dtype=object))
@@ -115,24 +108,30 @@ class Trained:
         return self.ratios(centre * (1 + np.sin(np.arange(8)[:, None] * (1 + np.arange(width))) / 2))
 
 
+def _column_type(dtype: Any) -> Any:
+    if isinstance(dtype, pd.CategoricalDtype):
+        return dtype.categories.tolist()
+    return "number" if dtype.kind in "fiub" else "text"
+
+
 def _dtype(kind: Any) -> Any:
     return float if kind == "number" else pd.CategoricalDtype(kind)
 
 
-_FIELDS_ALONE = RECORDS["Trained"]
+_PLAIN_RECORD = RECORDS["Trained"]
 
 
 def _parts_and_probe(trained: Trained) -> dict[str, Any]:
-    return _FIELDS_ALONE.parts(trained) | ({} if trained.classifier is None else {"probe": trained.probe()})
+    return _PLAIN_RECORD.parts(trained) | ({} if trained.classifier is None else {"probe": trained.probe()})
 
 
 def _built_and_probed(parts: dict[str, Any]) -> Trained:
-    """scikit-learn promises nothing across its versions, so a classifier must show that it still answers as it did."""
+    """Rebuild and verify a classifier, since scikit-learn does not guarantee equal results across its versions."""
     probe = parts.pop("probe", None)
-    trained = _FIELDS_ALONE.build(parts)
+    trained = _PLAIN_RECORD.build(parts)
     if probe is not None and not np.allclose(trained.probe(), probe, rtol=1e-5, atol=1e-8, equal_nan=True):
         raise ValueError(f"its {type(trained.classifier).__name__} no longer gives the answers that it gave when saved")
     return trained
 
 
-RECORDS["Trained"] = _FIELDS_ALONE._replace(parts=_parts_and_probe, build=_built_and_probed)
+RECORDS["Trained"] = _PLAIN_RECORD._replace(parts=_parts_and_probe, build=_built_and_probed)
