@@ -317,8 +317,7 @@ class NumberFusion(RegressorMixin, BaseEstimator):
         Examples
         --------
         >>> celsius = np.arange(30.0)
-        >>> fusion = NumberFusion().fit({"c": celsius, "f": 32 + 1.8 * celsius, "k": 273 + celsius}, celsius)
-        >>> summary = fusion.summary().sel(source="f")
+        >>> summary = NumberFusion().fit({"c": celsius, "f": 32 + 1.8 * celsius}, celsius).summary().sel(source="f")
         >>> round(summary["offset"].item(), 1), round(summary["gain"].item(), 1)
         (32.0, 1.8)
         """

@@ -80,6 +80,13 @@ def test_it_recovers_each_sources_offset_gain_and_noise(fusion):
     assert summary["worth"].idxmax() == "a"
 
 
+def test_the_summary_of_two_sources_and_few_rows_recovers_their_gain_and_noise():
+    X, truth = thermometers(100)
+    summary = cs.NumberFusion().fit(X[["a", "b"]], truth).summary()
+    assert summary["gain"].values == pytest.approx(GAINS[:2], rel=0.03)
+    assert summary["noise"].values == pytest.approx(NOISE[:2], rel=0.3)
+
+
 def test_a_copy_overlaps_and_is_worth_nothing():
     X, truth = thermometers(500)
     summary = cs.NumberFusion().fit(X.assign(copy=X["a"]), truth).summary()

@@ -191,16 +191,19 @@ def _learn_number(consensus: NumberModel, rows: Rows, clean: Booleans) -> Number
     at = np.append(at, failed)
     found = sources.hypotheses(readings, present[at], sources.scatter @ lines[::-1, 1:].T)
     held_out = found.forms.cross[np.arange(len(at)), :, len(lines) - 1 - folds[at]] + lines[folds[at], :1]
-    model = _with_widths(model, found, labels[at, None] - held_out, weights)
+    errors = labels[at, None] - held_out
+    model = _with_widths(model, found, errors, weights)
 
     # Labels from a narrow part of the range give too flat a line, which held-out rows from that part cannot reveal. So
     # the intervals are made to widen with the distance from the centre.
     explained = model.weights @ model.covariances + 1e-12
     spanned = np.var(filled @ model.weights) / explained + 1e-12
     extra_variance = (max(1 - 2 * spanned, 0) * model.noise / spanned) ** 2 / explained
-    return replace(
-        model, widths=model.widths + np.array([0, 0, extra_variance * (model.labelled < model.rows.max()), 0])
-    )
+    widths = model.widths + np.array([0, 0, extra_variance * (model.labelled < model.rows.max()), 0])
+
+    # The summary describes working sources, so its noise comes from the real rows alone.
+    real = slice(len(at) - len(failed))
+    return replace(model, widths=widths, noise=_typical_variance(found.log_weight[real], errors[real]))
 
 
 def _with_a_fault(readings: Floats, present: Booleans, by_name: Integers) -> Floats:
@@ -218,11 +221,10 @@ def _with_a_fault(readings: Floats, present: Booleans, by_name: Integers) -> Flo
 def _with_widths(model: NumberModel, found: Hypotheses, errors: Floats, weights: Floats) -> NumberModel:
     """Fit the variance coefficients and degrees of freedom to the (rows, hypotheses) held-out `errors`."""
     chances = softmax(found.log_weight, axis=1)
-    typical = (1.48 * np.median(np.abs(np.sum(chances * errors, axis=1)))) ** 2 + 1e-12
+    typical = _typical_variance(found.log_weight, errors)
     row, hypothesis = np.nonzero(chances > 1e-3)
-    parts = np.stack(variance_terms(found.forms, model.weights @ model.covariances, model.sources.dof))[
-        :, row, hypothesis
-    ]
+    terms = variance_terms(found.forms, model.weights @ model.covariances, model.sources.dof)
+    parts = np.stack(terms)[:, row, hypothesis]
     chances, errors = chances[row, hypothesis], errors[row, hypothesis]
     start = np.log([typical / 2, typical / 4, typical / 16, 1])
 
@@ -240,4 +242,10 @@ def _with_widths(model: NumberModel, found: Hypotheses, errors: Floats, weights:
     fits = {t: minimize(loss, start, (t,), "L-BFGS-B", True, bounds=bounds, options={"ftol": 1e-5}) for t in TAILS}
     tails = min(fits, key=lambda tails: fits[tails].fun)
     caution = 1 + OPTIMISM_ROWS / model.labelled
-    return replace(model, widths=caution * np.exp(fits[tails].x), tails=tails, noise=float(typical))
+    return replace(model, widths=caution * np.exp(fits[tails].x), tails=tails, noise=typical)
+
+
+def _typical_variance(log_weight: Floats, errors: Floats) -> float:
+    """Estimate the error's variance from the median absolute error of the rows, each averaged over its hypotheses."""
+    row_errors = np.sum(softmax(log_weight, axis=1) * errors, axis=1)
+    return float((1.48 * np.median(np.abs(row_errors))) ** 2 + 1e-12)
