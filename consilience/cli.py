@@ -1,4 +1,4 @@
-"""The command line. It only reads the arguments, so that --help need not wait for the engines to load."""
+"""The command line. This module only parses arguments, so that --help does not wait for the library to load."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,8 +12,8 @@ from consilience.commands.terminal import terminal
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Model = Annotated[Path, Argument(help="A file that `consilience fit` or `save` wrote.")]
-Trust = Annotated[str, Option(metavar="TYPE,...", help="Types in the model that you consent to load.")]
+Model = Annotated[Path, Argument(help="A file written by `consilience fit` or by `cs.save`.")]
+Trust = Annotated[str, Option(metavar="TYPE,...", help="Third-party types in the file that you allow to be loaded.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -28,12 +28,12 @@ def main(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """One decision from several classifiers, detectors or sensors."""
+    """Fuse several classifiers, detectors, sensors or raters into one decision."""
 
 
 @app.command()
 def demo(
-    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Also write a report there.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="Also write an HTML report.")] = None,
 ) -> None:
     """Fuse four partial views of handwritten digits. Needs no download."""
     with terminal() as screen:
@@ -52,7 +52,7 @@ def fit(
     reading: Reading,
     images: Images,
 ) -> None:
-    """Learn how far to trust each source in a table, and save the model.
+    """Learn the reliability of each source in a table, and save the model.
 
     Example: consilience fit trees.csv --target species -o model.nc
     """
@@ -80,7 +80,7 @@ def predict(
 @app.command()
 @with_groups
 def fuse(answering: Answering, learning: Learning, reading: Reading) -> None:
-    """Fit and answer in one step, with no model file. Labels are optional.
+    """Fit and predict in one step, with no model file. Labels are optional.
 
     Example: consilience fuse forest.csv network.csv boosting.csv -o answers.csv
     """
@@ -97,12 +97,13 @@ def evaluate(
     learning: Learning,
     reading: Reading,
     images: Images,
-    folds: Annotated[int, Option(min=2, help="The number of folds, or of groups if those are fewer.")] = 5,
+    folds: Annotated[int, Option(min=2, help="The number of cross-validation folds; at most one for each group.")] = 5,
     prices: Annotated[Path | None, Option(metavar="FILE", help="A table of each source and its price.")] = None,
 ) -> None:
-    """Find which fusion suits a table, how it fails, and which source can be dropped.
+    """Cross-validate the fusions on a table, test them with faulty sources, and write an HTML report.
 
-    With no --target, report on the raters: who is good at what, who is guessing, and which items are in doubt.
+    Without --target, the report is about the raters: their accuracy by class, who is guessing, and which items are
+    uncertain.
 
     Example: consilience evaluate trees.csv --target species -o report
     """
@@ -119,10 +120,12 @@ def export(
     trust: Trust = "",
     models: Annotated[Path | None, Option(metavar="DIR", help="The image network's weights, as in fit.")] = None,
     allow_small_classes: Annotated[
-        bool, Option("--allow-small-classes", help="Export classes of under five rows, which nearly gives those away.")
+        bool,
+        Option("--allow-small-classes", help="Export classes with fewer than five rows, which may reveal those rows."),
     ] = False,
     allow_rare_values: Annotated[
-        bool, Option("--allow-rare-values", help="Keep the categories of under five rows, which are otherwise pooled.")
+        bool,
+        Option("--allow-rare-values", help="Keep categories seen in fewer than five rows, instead of pooling them."),
     ] = False,
 ) -> None:
     """Write a saved model as an ONNX file, which runs without Python.

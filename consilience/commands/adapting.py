@@ -1,4 +1,4 @@
-"""`predict --adapt` and `--to-label`."""
+"""The options --adapt, --to-label and --save of the command `predict`."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import pandas as pd
 
 import consilience as cs
 from consilience.commands.options import Adapting
-from consilience.commands.over_time import as_one
+from consilience.commands.over_time import concatenated
 from consilience.commands.rewording import reworded
 from consilience.core.files import protect
 from consilience.core.numerics import Integers
@@ -40,16 +40,16 @@ def adapted_to_table(
     is_added = (
         options.target is not None and list(carry) != ["all"] and name_key(options.target) not in map(name_key, carry)
     )
-    runs = list(read_new(request, fusion, [*carry, str(options.target)] if is_added else carry))
-    if not runs:
+    chunks = list(read_new(request, fusion, [*carry, str(options.target)] if is_added else carry))
+    if not chunks:
         return fusion, iter(())
-    rows = as_one(runs)
+    rows = concatenated(chunks)
     labels = None
     if options.target and rows.carried is not None:
         header = require(rows.carried, options.target, str(request.paths[0]))
         labels = read_new_labels(rows.carried[header], request, fusion)
         rows = replace(rows, carried=rows.carried.drop(columns=header)) if is_added else rows
-    # The answers will warn of the readings themselves.
+    # Predicting will warn of any bad readings, so they are not reported here too.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         if options.to_label:
             ranks = _ranks(fusion, rows, labels, options.to_label)
@@ -70,7 +70,7 @@ def adapted_to_table(
 
 
 def _ranks(fusion: Fusion, rows: NewRows, labels: pd.Series | None, count: int) -> Integers:
-    """Number from 1 the most useful rows that have no label yet. All others get 0."""
+    """Rank the most useful unlabelled rows, from 1. All other rows get 0."""
     batch = fusion.model_.read(rows.X)
     unlabelled = np.arange(batch.rows) if labels is None else np.flatnonzero(labels.isna())
     chosen = unlabelled[fusion.to_label(batch.take(unlabelled), count)] if len(unlabelled) else unlabelled

@@ -1,4 +1,4 @@
-"""Read the options that say how to decide, against the classes of a model."""
+"""Parse the options --threshold, --cost, --abstain and --coverage, and check them against a model's classes."""
 
 import math
 from typing import Any
@@ -18,14 +18,14 @@ def policy_of(answering: Answering, fusion: Fusion) -> Policy:
         raise ValueError("--by-class goes with --coverage. Add one, such as --coverage 0.95.")
     if not answering.cost and (answering.abstain or 0) >= 1 - 1 / len(classes):
         raise ValueError(
-            f"--abstain is {answering.abstain:g}, at which no row is ever left. It is the cost of no decision beside 1 "
-            "for a wrong one, so 0.1 leaves the rows that are under 90% sure."
+            f"--abstain is {answering.abstain:g}, at which no row is ever left undecided. It is the cost of "
+            "abstaining, where a mistake costs 1, so 0.1 abstains below 90% confidence."
         )
     thresholds = by_key("--threshold", answering.threshold or (), lambda text: _threshold(text, classes))
     if len(thresholds) == len(classes):
         raise ValueError("Every class has a --threshold. Leave one without, for the rows that reach none.")
     costs = by_key("--cost", answering.cost or (), lambda text: _cost(text, classes))
-    # A cost for one mistake overrules that for its whole class.
+    # The cost of one (true, decided) pair comes last, so that it overrides the cost of its whole class.
     ordered = sorted(costs.items(), key=lambda cost: isinstance(cost[0], tuple))
     return Policy(
         cost=dict(ordered),
@@ -39,11 +39,12 @@ def policy_of(answering: Answering, fusion: Fusion) -> Policy:
 
 def coverage_of(answering: Answering) -> float | None:
     if answering.coverage is not None and not 0 < answering.coverage < 1:
-        raise ValueError(f"--coverage is {answering.coverage:g}. Give a share between 0 and 1, such as 0.95.")
+        raise ValueError(f"--coverage is {answering.coverage:g}. Give a probability between 0 and 1, such as 0.95.")
     return answering.coverage
 
 
 def _named(name: str, classes: list[Any]) -> Any:
+    """Return the class that `name` spells, preferring an exact match, or None."""
     return next((label for key in (str, key_of) for label in classes if key(label) == key(name)), None)
 
 
@@ -69,13 +70,13 @@ def _threshold(text: str, classes: list[Any]) -> tuple[Any, float]:
 
 def _cost(text: str, classes: list[Any]) -> tuple[Any, float]:
     names, _, number = text.rpartition("=")
-    # A class may have a colon in its name, so each one is tried.
+    # A class may have a colon in its name, so every colon is tried as the separator.
     cuts = [at for at, letter in enumerate(names) if letter == ":"]
     pairs = [(_named(names[:at], classes), _named(names[at + 1 :], classes)) for at in cuts]
     key = _named(names, classes)
     if key is None:
         key = next((pair for pair in pairs if None not in pair), None)
-    # 1,000 would be read as 1.
+    # A comma is refused, because 1,000 would be read as 1.
     if key is None or "," in number or not math.isfinite(_number(number)):
         raise ValueError(
             f"--cost is {text!r}. Give CLASS=COST or TRUE:DECIDED=COST, such as {classes[-1]}=10 or "

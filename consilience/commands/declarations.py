@@ -1,4 +1,4 @@
-"""What the user declares on the command line: a table's form, a source's kind, or an object in a Python file."""
+"""Parse what the user declares on the command line: a table's format, a source's kind, or a Python object."""
 
 import sys
 from collections.abc import Collection, Sequence
@@ -19,10 +19,10 @@ _SCALES: dict[str, Any] = {"scores": "probability", "logits": "logit", "likeliho
 
 
 def request_of(reading: Reading) -> Request:
-    # A log has no item but its time, and any other item may be named by several columns.
-    long = (
-        (reading.time, *split(reading.long)) if reading.time and len(split(reading.long)) == 2 else split(reading.long)
-    )
+    # The item of a log is its time, so --long may omit it. Any other item may be identified by several columns.
+    long = split(reading.long)
+    if reading.time and len(long) == 2:
+        long = reading.time, *long
     if 0 < len(long) < 3:
         raise ValueError(f"--long is {reading.long!r}. Give three column names, such as item,worker,answer.")
     dialect = Dialect(
@@ -78,7 +78,7 @@ def file_of(reference: str) -> Path:
 
 
 def declared(reference: str, option: str, expected: type, noun: str) -> Any:
-    """Import file.py:name. It becomes a module of that name, so that its classes can be saved and found again."""
+    """Import the object at file.py:name. The file becomes a module, so that its classes can be saved and loaded."""
     path = file_of(reference).resolve()
     if path.suffix != ".py" or not path.is_file():
         raise ValueError(f"{option} is {reference!r}. Give {noun} in an existing Python file, as in mine.py:name.")

@@ -45,7 +45,7 @@ def run(console: Console) -> None:
         clean, failed = _views(test), rng.choice(list(VIEWS), len(test))
         marked = {name: failed == camera for name, camera in SOURCES.items()}
         missing, wrong = (replaced(clean, marked, others) for others in (None, _views(rng.permutation(test))))
-        accuracy = _table("", "clean", "one missing", "one wrong", "sure, and wrong")
+        accuracy = _table("", "clean", "one missing", "one wrong", "confidently wrong")
         for label, (model, names) in contestants.items():
             answers = [model.predict_proba({name: views[name] for name in names}) for views in (clean, missing, wrong)]
             scores, probability = [np.mean(answer.argmax(axis=1) == y_test) for answer in answers], answers[-1]
@@ -55,10 +55,10 @@ def run(console: Console) -> None:
         error = cs.cross_check(fusion, {name: view[:CHECKED_ROWS] for name, view in wrong.items()})["max_error"].item()
 
     console.print(f"Four cameras each see half of a handwritten digit ({len(test)} test rows).")
-    console.print("Three sources repeat the left camera, and nobody tells the fusion so.")
+    console.print("Three sources repeat the left camera, and the fusion is not told that.")
     console.print("In each test row, one camera at random goes missing, or is shown another digit.\n")
     console.print(accuracy)
-    console.print("\nThe last column counts the rows that are wrong at over 99%, with one camera wrong.")
+    console.print("\nThe last column counts wrong answers of over 99% confidence, with one camera wrong.")
     row = int(result["fault"].max("source").to_numpy().argmax())
     console.print(f"\nTest row {row} is a {y_test[row]}, and the {failed[row]} camera saw another digit.")
     said = [fusion.predict({name: view[[row]]})[0] for name, view in wrong.items()]
@@ -83,10 +83,10 @@ def _table(first: str, *headers: str) -> Table:
 
 def _explain(console: Console, answer: xr.Dataset, said: list[int], nu: Floats) -> None:
     console.print(
-        f"The fusion says {answer['decision'].item()} with probability {answer['probability'].max().item():.3f}; "
+        f"The fusion decides {answer['decision'].item()} with probability {answer['probability'].max().item():.3f}; "
         f"the conflict is {answer['conflict'].item():.2f}.\n"
     )
-    table = _table("source", "says", "weight", "support (log odds)", "fault (probability)")
+    table = _table("source", "reports", "exponent", "support (log odds)", "fault (probability)")
     for name, digit, weight, support, fault in zip(
         SOURCES, said, nu, answer["support"].values, answer["fault"].values, strict=True
     ):

@@ -48,12 +48,12 @@ def evaluate(
         for output in outputs:
             protect(filter(None, [prices]), output)
         table, fusion = training.read(request, plan, images, outputs, screen.progress, sketches)
-    screen.say(*training.account_of(table, request))
-    table, sources = _one_row_a_count(table), dict(fusion.sources or {})
+    screen.say(*training.reading_summary(table, request))
+    table, sources = _expand_weights(table), dict(fusion.sources or {})
     own = {"your model" if plan.model else "published": fusion} if plan.model or plan.preset else {}
     engine = "bayes" if timed else plan.engine
     models = own | {name: model for name, model in default_models().items() if engine in (None, _ENGINES[name])}
-    # Beside --model, the other fusions get its sources, which only Python can say.
+    # With --model, the other fusions use its declared sources. No options express those, so they get no command.
     plans = {} if plan.model else {name: replace(plan, engine=_ENGINES[name], preset=None) for name in _ENGINES}
     plans |= dict.fromkeys(own, plan)
     commands = {name: _command("fit", reading, each, replace(images, pictures=None)) for name, each in plans.items()}
@@ -82,9 +82,10 @@ def evaluate(
 
 
 def _conclude(result: xr.Dataset, folder: Path, screen: Terminal, *remarks: str) -> None:
+    """Print the findings, the suggested commands and the path of the evaluation report."""
     screen.say(*result.attrs["findings"], "")
     screen.say(*(f"{purpose}\n  {command}" for purpose, command in result.attrs["commands"].items()), *remarks)
-    screen.say(f"The report is {folder / report.OUTPUTS[1]}, with its figures as CSV beside it.")
+    screen.say(f"The report is {folder / report.OUTPUTS[1]}, with its tables as CSV beside it.")
 
 
 def _evaluate_raters(reading: Reading, plan: Learning, images: Images, folder: Path, screen: Terminal) -> None:
@@ -105,7 +106,7 @@ def _evaluate_raters(reading: Reading, plan: Learning, images: Images, folder: P
             commands=commands,
             progress=progress,
         )
-    screen.say(*training.account_of(table, request), "")
+    screen.say(*training.reading_summary(table, request), "")
     _conclude(result, folder, screen, "If a column holds the true classes, name it with --target.")
 
 
@@ -115,13 +116,13 @@ def _evaluate_numbers(reading: Reading, plan: Learning, folder: Path, folds: int
     table, fusion = training.read(request, plan, Images(), outputs, screen.progress)
     if table.y is None:
         raise ValueError(
-            "To evaluate a number takes some true values, in the column of --target. With none, fit says what the "
-            "sources' agreement shows."
+            "Evaluating a number needs some true values, in the column of --target. Without them, use fit, which "
+            "describes the sources from their agreement."
         )
-    screen.say(*training.account_of(table, request), "")
+    screen.say(*training.reading_summary(table, request), "")
     if table.groups is not None:
         folds = min(folds, table.groups[table.y.notna()].nunique())
-    table = _one_row_a_count(table)
+    table = _expand_weights(table)
     screen.warned_rows = "omitted"
     commands = {"To fit the model:": _command("fit", reading, plan), report.FOR_NEW_ROWS: report.PREDICT.format("")}
     with screen.steps("Evaluating") as progress:
@@ -139,8 +140,8 @@ def _evaluate_numbers(reading: Reading, plan: Learning, folder: Path, folds: int
     _conclude(result, folder, screen)
 
 
-def _one_row_a_count(table: TrainingTable) -> TrainingTable:
-    """Folds are made of samples, so a row that counts several is written out that many times."""
+def _expand_weights(table: TrainingTable) -> TrainingTable:
+    """Repeat each row as many times as its weight, because cross-validation splits single samples."""
     if table.weights is None:
         return table
     if (table.weights % 1).any() or table.weights.sum() > _MOST_COUNTED_ROWS:
@@ -159,7 +160,7 @@ def _one_row_a_count(table: TrainingTable) -> TrainingTable:
 
 
 def _command(name: str, reading: Reading, *others: Any) -> str:
-    """Write the options again as they were given."""
+    """Return the command line that runs the command `name` with the options that the user gave."""
     words = ["consilience", name, *map(str, reading.tables)]
     for group in (*others, replace(reading, tables=[])):
         for field in fields(group):

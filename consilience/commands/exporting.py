@@ -14,7 +14,7 @@ from consilience.models.bridges.onnx_graph import METADATA_KEY
 
 
 def export(model: Path, trusted: Sequence[str], output: Path, screen: Terminal, **options: Any) -> None:
-    """The `options` are those of `cs.export`."""
+    """Write the ONNX file, and say what it holds of the training data. The `options` go to `cs.export`."""
     protect([model], output)
     cs.export(load_trusting(model, trusted), output, **options)
     screen.say(
@@ -30,6 +30,6 @@ def export(model: Path, trusted: Sequence[str], output: Path, screen: Terminal, 
         if count := source.get("pooled_values"):
             screen.say(f"In {name}, {source['states'][-1]!r} stands for {counted(count, 'rare value')}.")
         if classes := source.get("classes_left_out"):
-            screen.say(f"In the file, {name} says nothing of {listing(classes)}, of which it had too few rows.")
+            screen.say(f"In the file, {name} gives no evidence on {listing(classes)}: it had too few rows.")
     if held := about.get("holds"):
         screen.say(f"Of your data it holds {'; '.join(held)}.")

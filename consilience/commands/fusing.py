@@ -19,14 +19,14 @@ def fuse(reading: Reading, plan: Learning, answering: Answering, screen: Termina
     if not isinstance(fusion, Fusion):
         numbers.require_suitable(request, answering)
     training.fitted(fusion, table, screen.progress)
-    lines = [*training.account_of(table, request), *description(fusion)]
+    lines = [*training.reading_summary(table, request), *description(fusion)]
     if table.y is not None and table.y.count():
-        lines.append("Rows with a label were learned from, so they flatter it; `consilience evaluate` holds them out.")
+        lines.append("The answers for labelled rows are optimistic; `consilience evaluate` holds those rows out.")
     if isinstance(fusion, Fusion):
-        # The sentence says why any bounds are missing, and fitting has warned of all else.
+        # The sentence itself explains any missing bounds, and fitting has given the other warnings.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             lines.append(in_words(fusion.prevalence(table.X, table.y, sample_weight=table.weights)))
-    # The table is read again as `predict` reads it, which keeps a place for every row.
+    # The table is read again as `predict` reads it, so that every input row has an output row.
     again = request_of(reading)
     written = prediction.deliver(prediction.of_table(fusion, again, answering, screen), answering.output)
     lines += [line for line in again.journal.lines() if line.startswith(FAILED)] + written

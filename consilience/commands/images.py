@@ -1,4 +1,4 @@
-"""What --read does: choose a reader, run it over the listed images, and say which failed."""
+"""The option --read: choose an image reader, run it on the listed images, and report those that failed."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -14,24 +14,24 @@ from consilience.tables.layouts import Request
 from consilience.tables.streaming import NewRows
 
 _COVERAGE = 0.9
-# An option that joins one of these groups is refused for a number until it is listed here.
-_TAKEN = {
+# The options that apply to a numeric target. Any other option in these groups is refused.
+_APPLICABLE = {
     Learning: ("target", "group", "weight", "engine", "model"),
     Answering: ("output", "carry", "coverage"),
     Images: (),
 }
 
 
-def estimated(fusion: NumberFusion, runs: Iterator[NewRows], answering: Answering) -> Iterator[xr.Dataset]:
+def estimated(fusion: NumberFusion, chunks: Iterator[NewRows], answering: Answering) -> Iterator[xr.Dataset]:
     coverage, done = coverage_of(answering) or _COVERAGE, 0
-    for rows in runs:
+    for rows in chunks:
         result = estimates(fusion, rows, done, coverage)
         done += result.sizes["sample"]
         yield result
 
 
 def require_suitable(request: Request, *groups: Learning | Answering | Images, **others: Any) -> None:
-    """Refuse the options that are about classes, images or time. Those in `others` are refused if they are given."""
+    """Refuse the options that concern classes, images or time, and any of the `others` that is set."""
     if request.sequence or request.time:
         raise ValueError(
             "A number is estimated row by row. Leave out --sequence and --time. To follow one through time, a Kalman "
@@ -41,7 +41,7 @@ def require_suitable(request: Request, *groups: Learning | Answering | Images, *
     for group in groups:
         for field in fields(group):
             value = getattr(group, field.name)
-            if field.name not in _TAKEN[type(group)] and value != field.default:
+            if field.name not in _APPLICABLE[type(group)] and value != field.default:
                 given[field.name] = value
     if given:
         options = [f"--{'no-' * (value is False)}{name.replace('_', '-')}" for name, value in given.items()]

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 @dataclass(frozen=True)
 class Reading:
-    """The table, and what the user has said of its form."""
+    """The input files, and the options that describe their format."""
 
     tables: Annotated[
         list[Path],
@@ -25,10 +25,10 @@ class Reading:
     ]
     identifier: Annotated[
         str | None,
-        Option("--id", metavar="COLUMN,...", help="The columns that name each row. Usually found by itself."),
+        Option("--id", metavar="COLUMN,...", help="The columns that identify a row. Usually detected."),
     ] = None
     long: Annotated[
-        str, Option(metavar="ITEM,SOURCE,ANSWER", help="The table has one answer a row, in these columns.")
+        str, Option(metavar="ITEM,SOURCE,ANSWER", help="Long format: one answer per row, in these columns.")
     ] = ""
     transpose: Annotated[
         bool, Option("--transpose", help="The table has a row for each rater, and a column for each item.")
@@ -43,31 +43,34 @@ class Reading:
         ),
     ] = None
     dates: Annotated[
-        Literal["day-first", "month-first"] | None, Option(help="How to read 01/02/2024, where it is in doubt.")
+        Literal["day-first", "month-first"] | None, Option(help="How to read an ambiguous date such as 01/02/2024.")
     ] = None
-    ignore: Annotated[str, Option(metavar="COLUMN,...", help="Columns that are no source, in any file.")] = ""
+    ignore: Annotated[str, Option(metavar="COLUMN,...", help="Columns to leave out, in any file.")] = ""
     header: Annotated[str, Option(metavar="NAME,...", help="The names of the columns, for a file without any.")] = ""
-    missing: Annotated[str, Option(metavar="WORD,...", help="More ways of writing a gap, such as -999.")] = ""
-    keep: Annotated[str, Option(metavar="WORD,...", help="Words such as NA that are values, not gaps or slips.")] = ""
+    missing: Annotated[str, Option(metavar="WORD,...", help="More markers of a missing value, such as -999.")] = ""
+    keep: Annotated[str, Option(metavar="WORD,...", help="Words, such as NA, to keep as real values.")] = ""
     case: Annotated[
-        Literal["matters", "ignored"] | None, Option(help="Whether letter case parts values such as AA and Aa.")
+        Literal["matters", "ignored"] | None, Option(help="Whether values such as AA and Aa are different.")
     ] = None
-    decimal: Annotated[Literal[".", ","] | None, Option(help="The decimal mark, where it is in doubt.")] = None
+    decimal: Annotated[Literal[".", ","] | None, Option(help="The decimal mark, if it is ambiguous.")] = None
     encoding: Annotated[
-        str | None, Option(metavar="NAME", help="For text in other than UTF-8, UTF-16 or Windows-1252.")
+        str | None, Option(metavar="NAME", help="The text encoding, unless UTF-8, UTF-16 or Windows-1252.")
     ] = None
-    sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook with several tables.")] = None
+    sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet to read from a workbook.")] = None
 
 
 @dataclass(frozen=True)
 class Learning:
-    """What is to be learned, and by which model."""
+    """The options that say what to learn, and with which model."""
 
     target: Annotated[
-        str | None, Option(metavar="COLUMN", help="The true class, or number. Without it, agreement is learned from.")
+        str | None,
+        Option(
+            metavar="COLUMN", help="The true class or number; cells may be empty. Without it, the fit is unsupervised."
+        ),
     ] = None
     classes: Annotated[
-        str, Option(metavar="CLASS,...", help="All the classes, if the labels do not show them, in the order to use.")
+        str, Option(metavar="CLASS,...", help="All the classes in order. By default, those in the labels.")
     ] = ""
     hierarchy: Annotated[
         Path | None,
@@ -76,7 +79,9 @@ class Learning:
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="A batch, site or subject, whose rows are held out together.")
     ] = None
-    weight: Annotated[str | None, Option(metavar="COLUMN", help="How many rows each row counts as.")] = None
+    weight: Annotated[
+        str | None, Option(metavar="COLUMN", help="The sample weight: how many rows each row counts as.")
+    ] = None
     kind: Annotated[
         list[str] | None,
         Option(
@@ -87,7 +92,7 @@ class Learning:
     ] = None
     engine: Annotated[
         Literal["bayes", "belief", "number"] | None,
-        Option(help="By default, bayes. With number, the sources estimate a number and not a class."),
+        Option(help="Bayes' rule (the default) or belief functions for a class; number for a numeric target."),
     ] = None
     model: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Fit a fusion that is declared in Python.")] = None
     preset: Annotated[Literal["published"] | None, Option(help="With --read, use the model of the publication.")] = None
@@ -107,14 +112,14 @@ class Images:
         Path | None,
         Option(metavar="DIR", help="The detectors' weights, or for plants a network. By default, CONSILIENCE_MODELS."),
     ] = None
-    pictures: Annotated[Path | None, Option(metavar="DIR", help="Draw what was detected over each image, there.")] = (
-        None
-    )
+    pictures: Annotated[
+        Path | None, Option(metavar="DIR", help="Save each image here, with the detections drawn on it.")
+    ] = None
 
 
 @dataclass(frozen=True)
 class Answering:
-    """How to decide, and what to write."""
+    """The options that say how to decide, and what to write."""
 
     output: Annotated[
         Path | None,
@@ -124,7 +129,9 @@ class Answering:
     top: Annotated[int | None, Option(min=1, metavar="N", help="Also list the N most probable classes.")] = None
     threshold: Annotated[
         list[str] | None,
-        Option(metavar="CLASS=P", help="Decide this class just where its probability is at least P. May be repeated."),
+        Option(
+            metavar="CLASS=P", help="Decide this class if and only if its probability is at least P. May be repeated."
+        ),
     ] = None
     cost: Annotated[
         list[str] | None,
@@ -135,35 +142,41 @@ class Answering:
     ] = None
     abstain: Annotated[
         float | None,
-        Option(min=0, metavar="COST", help="The cost of no decision: 0.1 leaves rows that are under 90% sure."),
+        Option(min=0, metavar="COST", help="The cost of abstaining: 0.1 abstains below 90% confidence."),
     ] = None
     coverage: Annotated[
         float | None,
         Option(
-            metavar="SHARE",
-            help="Also list sets that hold the true class in this share of rows. "
+            metavar="LEVEL",
+            help="Also list prediction sets that hold the true class with this probability. "
             "For a number, the interval's level; by default 0.9.",
         ),
     ] = None
     by_class: Annotated[bool, Option("--by-class", help="Keep that coverage in each class, even a rare one.")] = False
     look_ahead: Annotated[
-        bool, Option(help="In recordings, let later rows inform earlier ones. Without, the table may be of any length.")
+        bool,
+        Option(
+            help="In recordings, smooth: use later rows too. Otherwise filter, which streams a table of any length."
+        ),
     ] = True
 
 
 @dataclass(frozen=True)
 class Adapting:
-    """How to suit a model to the table that it answers for."""
+    """The options that adapt a model to the table on which it predicts."""
 
     adapt: Annotated[
         bool,
-        Option("--adapt", help="First adapt the model to this table, in case its sources or classes have shifted."),
+        Option("--adapt", help="First adapt the model to this table, for sensor drift or label shift."),
     ] = False
     target: Annotated[
-        str | None, Option(metavar="COLUMN", help="With --adapt: the true class, in the rows for which it is known.")
+        str | None, Option(metavar="COLUMN", help="With --adapt or --to-label: the true class, where it is known.")
     ] = None
     to_label: Annotated[
-        int | None, Option(min=1, metavar="N", help="Number the N rows whose labels would help --adapt most.")
+        int | None,
+        Option(
+            min=1, metavar="N", help="Rank the N rows whose labels would help --adapt most, in the column to_label."
+        ),
     ] = None
     save: Annotated[
         Path | None, Option(metavar="MODEL.nc", help="With --adapt: save the adapted model, for the next batch.")
@@ -171,7 +184,7 @@ class Adapting:
 
 
 def by_key(option: str, texts: Iterable[str], read: Callable[[str], tuple[Any, Any]]) -> dict[Any, Any]:
-    """`read` each use of a repeatable option as a key and a value. Refuse two that differ and have one key."""
+    """Parse each use of a repeatable option into a key and a value with `read`. Refuse conflicting uses of a key."""
     values, first_texts = {}, dict[Any, str]()
     for text in texts:
         key, value = read(text)
@@ -186,7 +199,7 @@ def split(text: str) -> tuple[str, ...]:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each group that a command takes, and hand the command the groups, filled in."""
+    """Expand each dataclass parameter of a command into options for Typer, and reassemble it for the call."""
     own = inspect.signature(command).parameters
     groups = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]

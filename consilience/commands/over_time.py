@@ -1,4 +1,4 @@
-"""Answer for the recordings in a table, and say which sources failed in them."""
+"""Predict for the recordings in a table, and report which sources failed in them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,12 +24,12 @@ _MOST_NAMED = 8
 
 
 def answered(
-    fusion: Fusion, runs: Iterator[NewRows], policy: Policy, journal: Journal, *, look_ahead: bool
+    fusion: Fusion, chunks: Iterator[NewRows], policy: Policy, journal: Journal, *, look_ahead: bool
 ) -> Iterator[xr.Dataset]:
-    """Answer row by row, unless the rows have their timing. Looking ahead needs the whole table at once."""
-    if (first := next(runs, None)) is None:
+    """Yield each chunk's answers: over time if the rows have timing, and else row by row. Smoothing reads all rows."""
+    if (first := next(chunks, None)) is None:
         return
-    runs, done, failed = chain([first], runs), 0, Counter[str]()
+    chunks, done, failed = chain([first], chunks), 0, Counter[str]()
     infer: Callable[..., xr.Dataset] = fusion.infer
     if first.timing is None:
         if fusion.model_.chain is not None:
@@ -40,13 +40,13 @@ def answered(
         raise ValueError("This model was fitted row by row. Fit it with --sequence or --time, or leave those out here.")
     elif policy.coverage is not None:
         raise ValueError(
-            "--coverage holds for rows by themselves. To answer so, --ignore the sequence and time columns."
+            "--coverage holds only for independent rows. To predict row by row, --ignore the sequence and time columns."
         )
     elif look_ahead:
-        runs = iter([as_one(list(runs))])
+        chunks = iter([concatenated(list(chunks))])
     else:
         infer = fusion.stream().infer
-    for rows in runs:
+    for rows in chunks:
         result = answers(fusion, rows, done, policy, partial(infer, **rows.timing._asdict()) if rows.timing else None)
         if rows.timing is not None:
             failed.update(name for names in failures(result) if names for name in names.split("|"))
@@ -60,23 +60,25 @@ def answered(
         journal.remark(f"{FAILED}: {'; '.join(parts[:_MOST_NAMED])}{'; and others' * (len(parts) > _MOST_NAMED)}.")
 
 
-def as_one(runs: list[NewRows]) -> NewRows:
+def concatenated(chunks: list[NewRows]) -> NewRows:
+    """Concatenate the chunks of a table."""
+
     def joined(parts: Any) -> Any:
         parts = list(parts)
         return None if parts[0] is None else pd.concat(parts)
 
-    first = runs[0]
+    first = chunks[0]
     return replace(
         first,
-        X={name: joined(run.X[name] for run in runs) for name in first.X},
-        ids=joined(run.ids for run in runs),
-        carried=joined(run.carried for run in runs),
-        timing=first.timing and Timing(*map(joined, zip(*(run.timing or () for run in runs), strict=True))),
+        X={name: joined(chunk.X[name] for chunk in chunks) for name in first.X},
+        ids=joined(chunk.ids for chunk in chunks),
+        carried=joined(chunk.carried for chunk in chunks),
+        timing=first.timing and Timing(*map(joined, zip(*(chunk.timing or () for chunk in chunks), strict=True))),
     )
 
 
 def _with_named_episodes(result: xr.Dataset, timing: Timing) -> xr.Dataset:
-    """Have the episodes name their rows as the answers do."""
+    """Identify the first and last row of each failure episode by the ids that the answers use."""
     episodes = result["episodes"].copy()
     for end in ("first", "last"):
         positions = timing.sequences.index.get_indexer(episodes.sel(detail=end).to_numpy())

@@ -1,4 +1,4 @@
-"""What --pictures does: keep what was detected while images are read, and write it once the real work is saved."""
+"""The option --pictures: keep the detections while images are read, and write them once the main output is saved."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,19 +14,19 @@ from consilience.core.files import protect, replacing
 
 
 class Sketches:
-    """Pictures that wait in a temporary folder, in a form that is quick to write, to go to the `folder`."""
+    """Annotated images, which wait in a temporary folder as JPEG, being quick to write, and go to `folder` as PNG."""
 
     def __init__(self, folder: Path, waiting: Path) -> None:
         self._folder, self._waiting = folder, waiting
         self._names: dict[tuple[int, str], str] = {}
 
     def expect(self, files: pd.DataFrame) -> None:
-        """Name a picture for each image, and make sure that none would replace an image."""
+        """Choose a file name for each annotated image, and check that none would overwrite an input."""
         self._folder.mkdir(parents=True, exist_ok=True)
         paths = {(row, part): path for part in files for row, path in enumerate(files[part]) if pd.notna(path)}
         self._names = {(row, part): f"{row + 1}-{path.name}.png" for (row, part), path in paths.items()}
         for row, part in paths:
-            # The parts of a sample may be files of one name, in different folders.
+            # The parts of a sample may have the same file name, in different folders.
             if any(self._names.get((row, other)) == self._names[row, part] for other in files if other != part):
                 self._names[row, part] = f"{row + 1}-{part}-{paths[row, part].name}.png"
         for name in set(self._names.values()).intersection(path.name for path in paths.values()):
@@ -49,7 +49,7 @@ class Sketches:
 
 @contextmanager
 def drawing(folder: Path | None, progress: Console) -> Iterator[Sketches | None]:
-    """Write the pictures when the block has ended, so that an interruption then loses nothing else."""
+    """Write the pictures after the block has ended, so that interrupting them cannot lose the main output."""
     if folder is None:
         yield None
         return

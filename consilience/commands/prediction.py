@@ -76,7 +76,7 @@ def check_output(output: Path | None, inputs: Iterable[Path]) -> None:
 
 
 def deliver(parts: Iterable[xr.Dataset], output: Path | None) -> list[str]:
-    """Write the answers, and return what is to be said of them."""
+    """Write the answers, and return the lines that summarise them."""
     undecided, rows, noun = Counter[str](), 0, ""
 
     def count(result: xr.Dataset) -> xr.Dataset:
@@ -101,18 +101,18 @@ def of_table(
     *,
     watch: bool = False,
 ) -> Iterator[xr.Dataset]:
-    """Answer for a table. With `watch`, also warn of sources that have changed since training."""
+    """Yield the answers for a table, chunk by chunk. With `watch`, also warn of shift since training."""
     done, screen.warned_rows = 0, "added"
     with screen.progress.status("Predicting") as status:
         if isinstance(fusion, Fusion) and adapting and adapting != Adapting():
-            fusion, runs = adapted_to_table(fusion, request, split(answering.carry), adapting)
+            fusion, chunks = adapted_to_table(fusion, request, split(answering.carry), adapting)
         else:
-            runs = read_new(request, fusion, split(answering.carry))
+            chunks = read_new(request, fusion, split(answering.carry))
         if isinstance(fusion, NumberFusion):
-            results = numbers.estimated(fusion, runs, answering)
+            results = numbers.estimated(fusion, chunks, answering)
         else:
-            runs, policy = _watched(fusion, runs) if watch else runs, policy_of(answering, fusion)
-            results = answered(fusion, runs, policy, request.journal, look_ahead=answering.look_ahead)
+            chunks, policy = _checked_for_shift(fusion, chunks) if watch else chunks, policy_of(answering, fusion)
+            results = answered(fusion, chunks, policy, request.journal, look_ahead=answering.look_ahead)
         for result in results:
             yield result
             done += result.sizes["sample"]
@@ -121,9 +121,9 @@ def of_table(
         raise ValueError(f"{request.paths[0]} has a header, but no rows.")
 
 
-def _watched(fusion: Fusion, runs: Iterator[NewRows]) -> Iterator[NewRows]:
+def _checked_for_shift(fusion: Fusion, chunks: Iterator[NewRows]) -> Iterator[NewRows]:
     """Yield the chunks, and check the first for shift. Recordings are not checked: their answers name failures."""
-    for number, rows in enumerate(runs):
+    for number, rows in enumerate(chunks):
         yield rows
         if number == 0 and rows.timing is None and len(fusion.sources_) > 1:
             for text in _shift_warnings(fusion, rows):
@@ -146,6 +146,7 @@ def _shift_warnings(fusion: Fusion, rows: NewRows) -> list[str]:
 def _of_images(
     fusion: Fusion, request: Request, images: Images, policy: Policy, progress: Console, sketches: Sketches | None
 ) -> Iterator[xr.Dataset]:
+    """Yield the answers for a list of images, read with the model's own image reader."""
     from consilience.detectors import LeafReader, PlantReader, reader_of
     from consilience.tables.manifests import read_manifest
 
@@ -161,7 +162,7 @@ def _of_images(
     if isinstance(reader, LeafReader | PlantReader):
         policy = replace(policy, top=policy.top or _SPECIES_LISTED, votes=True)
     result = answers(fusion, NewRows(of_sources(table, fusion.sources_), manifest.ids), 0, policy)
-    # Why an image failed says more than that its sources are missing, but adds to any other reason.
+    # The cause of an image's failure replaces "no source has a reading", and is added to any other problem.
     reasons = zip(problems, result["problem"].to_numpy(), strict=True)
     both = [
         own if own and other in ("", NO_READING) else "; ".join(filter(None, [own, other])) for own, other in reasons

@@ -1,4 +1,4 @@
-"""What `show` says of a fusion's raters."""
+"""The tables of raters that the commands print."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _SHOWN_RATERS, _SHOWN_SHARES, _SHOWN_CLASSES = 20, 20, 6
 
 
 def rater_tables(fusion: Fusion) -> list[str | pd.DataFrame]:
-    """Describe the busiest raters, if the fusion has any and their tables can be written out."""
+    """Describe the most active raters, if the fusion has any and their confusion matrices fit in memory."""
     count = sum(map(len, rater_sources(fusion.model_, fusion.training_).values()))
     if not 0 < count * len(fusion.classes_) ** 2 <= MAX_TABLE_ENTRIES:
         return []

@@ -19,33 +19,33 @@ from consilience.tables.answers import as_table
 
 _SHOWN_ROWS = 20
 MEANINGS = {
-    "kind": "how its readings are understood",
+    "kind": "how its readings are modelled",
     "rows": "the training rows in which it has a reading",
-    "accuracy": "how often it is right by itself, on rows held out",
-    "auc": "how well it ranks rows by itself: 0.5 is chance, and 1 is perfect",
+    "accuracy": "its cross-validated accuracy as the only source, on the labelled rows",
+    "auc": "the area under its ROC curve: 0.5 is chance, and 1 is perfect",
     "gain": "how much the log loss would rise without it: near 0 if it is useless, or if others repeat it",
-    "nu": "the weight of its evidence: below 1 if it is too sure, or repeats others",
-    "fault_rate": "the share of its readings that have nothing to do with the class",
-    "allowance": "the further chance of failure that is allowed for",
-    "probability": "of the decision",
+    "nu": "the tempering exponent on its likelihood: below 1 if it is overconfident, or repeats others",
+    "fault_rate": "the fraction of its readings that are unrelated to the class",
+    "allowance": "the contamination rate: the assumed rate of future faults",
+    "probability": "the posterior probability of the decision",
     "conflict": "how far the sources disagree, from 0 to 1",
     "sources": "how many had a usable reading",
     "suspect": "the source that the others contradict, if that was rare in training",
     "disagreeing": "every source that the others contradict, even if they often do",
     "problem": "why there is no answer, or what could not be read",
-    "unfamiliar": "the sources whose reading is unlike any in training, and was left out",
+    "unfamiliar": "the sources whose reading is out of distribution, and was left out",
     "failed": "the sources that have frozen, or have long been unrelated to the others",
-    "set": "the classes that cannot be ruled out, at the coverage asked for",
-    "lower": "from here to upper is the interval, at the coverage asked for",
+    "set": "the prediction set: the classes that cannot be ruled out at the requested coverage",
+    "lower": "the lower end of the interval at the requested coverage",
 }
 _OF_A_NUMBER = MEANINGS | {
     "offset": "what it reads when the number is 0",
     "gain": "how much its reading rises when the number rises by 1",
     "noise": "the typical size of its error, in its own units",
-    "overlap": "the share of its error that the others' errors explain",
-    "weight": "its share of the estimate, when all are present and sound",
-    "worth": "the share by which the error would grow without it: near 0 if it is useless, or if others repeat it",
-    "fault_rate": "the share of its readings that are taken to have nothing to do with the number",
+    "overlap": "the fraction of its error that the others' errors explain",
+    "weight": "its weight in the estimate, when all sources are present and working",
+    "worth": "the relative rise in error without it: near 0 if it is useless, or if others repeat it",
+    "fault_rate": "the fraction of its readings that are unrelated to the number",
 }
 
 
@@ -62,10 +62,10 @@ def show(path: Path, trusted: Sequence[str], screen: Terminal) -> None:
 
 
 def description(fusion: Fusion | NumberFusion, *, raters: bool = False) -> list[Any]:
-    """With no labels, or a crowd, the sources' summary says little, and the `raters` are described in any case."""
+    """Describe a fusion. Its raters are described if `raters` is set, or if it has a crowd or no labels."""
     if isinstance(fusion, NumberFusion):
         summary = fusion.summary().to_dataframe().reset_index()
-        basis = "their agreement. With no label, the number is in the typical source's units, and a shared bias stays"
+        basis = "their agreement. Without labels, it uses the typical source's units and cannot remove a shared bias"
         basis = counted(fusion.labelled_, "labelled row") if fusion.labelled_ else basis
         opening = f"NumberFusion of {counted(len(summary), 'source')}, learned from {basis}."
         return [opening, "", _table(summary, ".4g"), "", *_meanings(summary, _OF_A_NUMBER), ""]
@@ -79,8 +79,8 @@ def description(fusion: Fusion | NumberFusion, *, raters: bool = False) -> list[
         with_detectors = f", with {', '.join(detectors)}" if detectors else ""
         parts.append(f"Images are read by {fusion.reader_['name']}{with_detectors}")
     if (chain := fusion.model_.chain) is not None:
-        use = f"neighbouring rows give {chain.reliance:.0%} of each answer" if chain.reliance else "time showed no gain"
-        parts.append(f"Fitted on recordings: {use}, and each source's health is followed.")
+        use = f"the Markov chain has a weight of {chain.reliance:.0%}" if chain.reliance else "time showed no gain"
+        parts.append(f"Fitted on recordings: {use}, and each source's health is tracked.")
     summary = fusion.summary().to_dataframe().reset_index()
     raters = raters or summary["accuracy"].isna().all() or (summary["kind"] == "Crowd").any()
     rated = [part if isinstance(part, str) else _table(part) for part in (rater_tables(fusion) if raters else [])]
@@ -90,6 +90,7 @@ def description(fusion: Fusion | NumberFusion, *, raters: bool = False) -> list[
 
 
 def _result(result: xr.Dataset) -> list[Any]:
+    """Describe a saved result: an evaluation's findings, or the first rows of a table of answers."""
     commands = [line for step in result.attrs.get("commands", {}).items() for line in step]
     if "findings" in result.attrs and "score" not in result:
         return [*result.attrs["findings"], *commands]

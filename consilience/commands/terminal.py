@@ -1,4 +1,4 @@
-"""What a command prints: progress, then its warnings in groups, and last its answer or one line of error."""
+"""What a command prints: progress, then its grouped warnings, and finally its output or a one-line error."""
 
 import io
 import os
@@ -18,42 +18,44 @@ TRACEBACK_VARIABLE = "CONSILIENCE_TRACEBACK"
 _USERS_ERRORS = MemoryError, ModuleNotFoundError, OSError, ValueError
 _QUOTED = r"""(?<!\w)'[^']*'|"[^"]*\""""
 _ROWS = re.compile(r"(\d[\d,]*) rows?(?= \(first)")
-# Of warnings that differ only in their source, this many are printed whole, and of so many more, the source.
+# Among warnings that differ only in their source, the first few are printed in full and further ones only by name.
 _MOST_ALIKE, _MOST_NAMED = 2, 20
 # A file or pipe has no width, so the names in a printed table need not be broken across lines there.
 _FILE_WIDTH = 1000
 
 
 def _topic_of(text: str) -> str:
-    """Return what warnings of one kind share: their words, without names, numbers, lists of those, or a plural."""
+    """Return a key that is equal for warnings of one kind: their text without names, numbers or plurals."""
     blanked = re.sub(rf"{_QUOTED}|-?\d+(?:[.,]\d+)*", "#", text)
     return re.sub(r"(#(, | and )?)+( ?more)?|(?<=row)s", "", blanked)
 
 
 class Terminal:
-    """`progress` prints at once. What is `said` waits for the end, so that no warning comes after it."""
+    """A command's output. `progress` prints at once, while `say` waits until after the warnings."""
 
     def __init__(self) -> None:
         plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
         self.out, self.progress = Console(**plain), Console(stderr=True, **plain)
         if not self.out.is_terminal:
             self.out.width = _FILE_WIDTH
-        #: The rows that like warnings count add up over the runs of one long file, and mean nothing over folds.
+        #: How to merge the row counts of a repeated warning: keep the first, add them over the chunks of a file,
+        #: or omit them, since they mean nothing across cross-validation folds.
         self.warned_rows: Literal["first", "added", "omitted"] = "first"
         self._said: list[tuple[Console, Any]] = []
         self._warnings: dict[str, dict[str, str]] = {}
 
     def say(self, *parts: Any, aside: bool = False) -> None:
-        """What is said `aside` goes to standard error, since standard output may hold the answers."""
+        """Queue some output. With `aside` it goes to standard error, since standard output may hold the answers."""
         self._said += [(self.progress if aside else self.out, part) for part in parts]
 
     @contextmanager
     def steps(self, first: str) -> Iterator[Callable[[str], None]]:
-        """Show which step of long work is under way. In a log, where nothing can move, each gets a line."""
+        """Show the current step of a long job: as a spinner in a terminal, and otherwise as one line for each step."""
         with self.progress.status(first) as status:
             yield status.update if self.progress.is_terminal else self.progress.print
 
     def warn(self, message: Any, *_: Any, **__: Any) -> None:
+        """Record a warning, merged with any repeat of it. This stands in for `warnings.showwarning`."""
         text = reworded(message)
         if self.warned_rows == "omitted":
             text = re.sub(rf"{_ROWS.pattern} \(first: [^)]*\)", "some held-out rows", text)
@@ -81,7 +83,7 @@ class Terminal:
 
 @contextmanager
 def terminal() -> Iterator[Terminal]:
-    """Run a command. An error that the user can mend is told apart from one of ours."""
+    """Run a command, and print any error on one line. Errors in the input are told apart from bugs."""
     from consilience.models.shift.batches import ShiftWarning
 
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -32,7 +32,7 @@ def fit(reading: Reading, plan: Learning, images: Images, output: Path, screen: 
     with drawing(images.pictures, screen.progress) as sketches:
         table, fusion = read(request, plan, images, [output], screen.progress, sketches)
         cs.save(fitted(fusion, table, screen.progress), output)
-        screen.say(*account_of(table, request), *description(fusion))
+        screen.say(*reading_summary(table, request), *description(fusion))
         has_kinds = isinstance(fusion, Fusion) and not images.read
         screen.say(f"Saved {output}." + has_kinds * " To read a source as another kind, use --kind NAME=KIND.")
 
@@ -47,8 +47,8 @@ def fitted(fusion: Fusion | NumberFusion, table: TrainingTable, progress: Consol
     return fusion
 
 
-def account_of(table: TrainingTable, request: Request) -> list[str]:
-    """Say what was read, and what was blanked, skipped or left out."""
+def reading_summary(table: TrainingTable, request: Request) -> list[str]:
+    """Return lines that say what was read, and what was read as missing, skipped or left out."""
     labelled = 0 if table.y is None else table.y.count()
     weight = "" if table.weights is None else f" They count as {table.weights.sum():,.10g}."
     return [f"Read {len(table.ids):,} rows, {labelled:,} with a label.{weight}", *request.journal.lines()]
@@ -70,7 +70,7 @@ def read(
     progress: Console,
     sketches: Sketches | None = None,
 ) -> tuple[TrainingTable, Fusion | NumberFusion]:
-    """Read the training rows, and settle each source's kind: from --kind, the declared fusion, or its values."""
+    """Read the training rows, and choose each source's kind from --kind, the declared fusion, or its values."""
     fusion = chosen_fusion(plan)
     kinds = source_kinds(plan.kind or (), request.ignore)
     scripts = map(file_of, filter(None, [plan.model, images.read]))
@@ -119,7 +119,7 @@ def read(
     if hierarchy is not None:
         table, columns = with_hierarchy(table, hierarchy)
         if columns:
-            request.journal.remark(f"Read as labels, being levels of the hierarchy: {listing(columns)}.")
+            request.journal.remark(f"Read as labels, because they are levels of the hierarchy: {listing(columns)}.")
     problem = fusion._resolved(table.X, table.y, table.kinds, classes=table.classes, infer_rest=True)
     return table, fusion.set_params(sources=problem.sources)
 
@@ -132,7 +132,7 @@ def _from_images(
     progress: Console,
     sketches: Sketches | None,
 ) -> tuple[TrainingTable, Fusion]:
-    """Return the rows of which some image could be read, and the preset's fusion."""
+    """Return the rows that have at least one readable image, and the preset's fusion."""
     from consilience import presets
     from consilience.tables.manifests import read_manifest
 

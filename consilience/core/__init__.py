@@ -1,1 +1,1 @@
-"""What every engine needs: aligned input, chunked execution and fast elementary functions."""
+"""Shared foundations: aligned input, chunked execution, compiled kernels, safe file writing and stored records."""

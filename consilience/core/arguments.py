@@ -1,4 +1,4 @@
-"""Read the arguments of `fit` that have one value a row."""
+"""Read the arguments of `fit` that have one value per row."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from consilience.core.readings import Ledger, Readings
 
 
 def per_row(values: Any, name: str, batch: Batch, *, complete: bool = True) -> Readings:
-    """Line up an argument of `fit` that has one value a row."""
+    """Align an argument of `fit`, such as `y`, with the rows of the batch."""
     column = batch.match(column_of(values, name), name, complete=complete)
     values = column.read(slice(0, batch.rows))
     if values.ndim > 1:

@@ -1,4 +1,4 @@
-"""Small steps in the array API, which serve NumPy, torch and ndonnx alike."""
+"""Small functions in the array API, which work alike for NumPy, torch and ndonnx."""
 
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
@@ -9,7 +9,7 @@ from array_api_compat import array_namespace
 
 from consilience.core.numerics import Array, Floats
 
-# Comparing with each of so many edges is quicker than a binary search, whose branches are mispredicted.
+# Up to this many edges, comparing with each is quicker than a binary search, whose branches are mispredicted.
 _FEW_EDGES = 32
 
 
@@ -24,7 +24,7 @@ def converted(value: Any, convert: Callable[[str, Array], Any], name: str = "") 
 
 
 def like(values: Any, constant: Any) -> Any:
-    """Bring a record of NumPy arrays into the library of `values`. Outside NumPy, floats are in single precision."""
+    """Convert a record of NumPy arrays to the array library of `values`. Outside NumPy, floats become float32."""
     if isinstance(values, np.ndarray):
         return constant
     xp = array_namespace(values)
@@ -44,7 +44,7 @@ def count_below(edges: Floats, values: Any) -> Any:
 
 
 def clipped(values: Any, low: float, high: float = np.inf) -> Any:
-    """The array API's `clip`, whose wrapper for NumPy takes many times as long as the method."""
+    """Clip the values. For NumPy this calls the method, which is many times faster than the array API's wrapper."""
     if isinstance(values, np.ndarray):
         return values.clip(low, high)
     return array_namespace(values).clip(values, low, None if high == np.inf else high)

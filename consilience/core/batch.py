@@ -1,4 +1,4 @@
-"""Line up named arrays, Series and DataFrames row by row, without copying them."""
+"""Align named arrays, Series and DataFrames row by row, without copying them."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,8 +14,8 @@ from consilience.core.numerics import Array, Integers
 from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import show
 
-#: The name of a RangeIndex that only counts the rows of a table made from unlabelled input, and so aligns nothing.
-#: No user's index is likely to have it.
+#: The name of the RangeIndex of a table that was made from input without an index. Such a table is matched by
+#: position. No user's index is likely to have this name.
 POSITION = "#position"
 # Taking a column out of a DataFrame costs about as much as reading this many of its rows through pandas.
 _ROWS_OF_A_COLUMN = 1000
@@ -27,7 +27,7 @@ class Column:
     """The values under one name, left in the user's container until a chunk of them is read.
 
     `positions` picks columns from a DataFrame. `order` gives the stored row of each row of the batch, or -1.
-    An `unordered` column was gathered from a table that does not settle the order of its rows.
+    An `unordered` column was gathered from a long-format table, which does not determine the order of its rows.
     """
 
     values: Any
@@ -73,9 +73,9 @@ class Batch:
     """Columns whose rows correspond.
 
     `reordered` says that a bare position does not identify a row: the indexes differed, or a column was `unordered`.
-    `reports` holds what some sources have already made of all rows, so that they need not be asked again.
+    `reports` caches the reports of some sources on all rows, so that their classifiers run only once.
 
-    A public call does its work inside `with batch:`, at the end of which the ledger gives its warnings.
+    A public call does its work inside `with batch:`, at the end of which the ledger issues its warnings.
     """
 
     columns: dict[Hashable, Column]
@@ -110,9 +110,9 @@ class Batch:
         return Batch(columns, len(rows), ledger, self.reordered)
 
     def match(self, column: Column, subject: str, *, complete: bool) -> Column:
-        """Line up something that goes with the rows, such as their labels, by index if both sides have one.
+        """Align a further column, such as the labels, with the rows: by index if both have one, and else by position.
 
-        Its index may hold more rows than the batch. It may hold fewer unless `complete`, but never just other ones.
+        Its index may be a superset of the batch's. Unless `complete`, it may also be a subset.
         """
         counted = self.index.name == POSITION and self.index.equals(pd.RangeIndex(len(column.values)))
         if column.index is not None and self.ledger.index is not None and not counted:
@@ -172,7 +172,7 @@ def _from_rows(rows: Sequence[Any], subject: str) -> Array:
 
 
 def foreign_frame(values: Any) -> pd.DataFrame | None:
-    """Return a table of another make, such as Polars or Arrow, in pandas. Its index means nothing."""
+    """Convert another library's data frame, such as Polars or Arrow, to pandas. Return None for anything else."""
     if isinstance(values, np.ndarray | Mapping | list | pd.DataFrame | pd.Series):
         return None
     import narwhals
@@ -214,7 +214,7 @@ def require_unique(index: pd.Index, subject: str) -> None:
 
 
 def align(columns: Mapping[Hashable, Column], noun: str) -> Batch:
-    """Join labelled columns on the union of their indexes, in order of appearance, and plain ones by position."""
+    """Join indexed columns on the union of their indexes, in order of appearance, and plain arrays by position."""
     if not columns:
         raise ValueError(f"The input holds no {noun.lower()}. Give at least one; its values may be NaN.")
     labelled = {name: column.index for name, column in columns.items() if column.index is not None}

@@ -1,4 +1,4 @@
-"""Work through a long batch in chunks, so that memory stays flat and every core is busy."""
+"""Process a long batch in chunks, so that memory use is bounded and every core is busy."""
 
 import os
 from collections.abc import Callable

@@ -1,6 +1,6 @@
-"""Decide when Numba is worth its cost. Every kernel has a twin in NumPy, which serves until then.
+"""Decide when compiling with Numba pays off. Until then, each kernel's NumPy implementation is used.
 
-Work is counted in values: one is about what NumPy needs to look a number up, scale it and add it.
+Work is counted in values. One value is roughly the time that NumPy needs to look up a number, scale it and add it.
 """
 
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ from typing import Any
 
 from consilience.core.kernel_cache import cache_folder
 
-#: Kernels are compiled once their twins have been given this many values, in one long batch or over many calls.
+#: Kernels are compiled once NumPy has processed this many values in their place, in one batch or over many calls.
 #: That is about a second of work. Compiling takes several, but only once for each installation.
 WORTH_COMPILING: float = 2**26
-# Kernels that an earlier run has compiled need only be loaded, which this share of that work repays.
+# Kernels that an earlier run has compiled need only be loaded, which pays off after this fraction of that work.
 _LOADING_SHARE = 1 / 16
 # NumPy's fixed costs make even the smallest call as slow as this many values.
 CALL_VALUES = 2**11
@@ -25,7 +25,7 @@ _chunks_to_come = ContextVar("chunks_to_come", default=0)
 
 @contextmanager
 def followed_by(chunks: int) -> Iterator[None]:
-    """Say that the work in the block will be repeated for so many more `chunks`, so that the first need not wait."""
+    """Announce that the block's work will be repeated for `chunks` more chunks, so that compiling can start at once."""
     token = _chunks_to_come.set(chunks)
     try:
         yield
@@ -36,7 +36,7 @@ def followed_by(chunks: int) -> Iterator[None]:
 class Kernels:
     """A module of kernels. Neither it nor Numba is imported until enough work has been asked of it.
 
-    Its `cost` is how many times the usual work is needed to repay compiling it.
+    `cost` multiplies the amount of work after which it is compiled.
     """
 
     def __init__(self, module: str, cost: float = 1) -> None:
@@ -46,7 +46,7 @@ class Kernels:
         self._most_foreseen = 0
 
     def for_work(self, values: int) -> Any:
-        """Count a job of about so many `values`. Return the module if it is to do the job, or None if NumPy is."""
+        """Count a job of about `values` values. Return the compiled module, or None if NumPy should do the job."""
         self._values += max(values, CALL_VALUES)
         work = self._most_foreseen = max(self._most_foreseen, self._values + values * _chunks_to_come.get())
         if work >= WORTH_COMPILING * self._cost or (work >= WORTH_COMPILING * _LOADING_SHARE and self._is_cached):

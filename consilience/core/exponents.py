@@ -1,4 +1,4 @@
-"""Read the exponents that a user gives, by name or by row and name."""
+"""Read the tempering exponents that a user gives, for each source or for each row and source."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -12,9 +12,9 @@ from consilience.core.numerics import Floats
 from consilience.core.readings import Ledger, Readings
 from consilience.core.wording import require_known, show
 
-# Far beyond any useful sharpening, and far from overflowing a sum of logarithms.
+# This is far above any useful exponent, and far too small to overflow a sum of logarithms.
 MAX_EXPONENT = 1e6
-_MEND = f"An exponent is a number from 0, which silences, to {MAX_EXPONENT:,.0f}."
+_MEND = f"An exponent is a number from 0, which removes the evidence, to {MAX_EXPONENT:,.0f}."
 
 
 class Exponents:

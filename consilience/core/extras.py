@@ -1,4 +1,4 @@
-"""Say which extra a feature needs."""
+"""Name the optional extra to install when a feature's dependency is absent."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -69,7 +69,7 @@ def _partial_file(folder: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Remove each partial file whose lock nobody holds. What cannot be removed is no reason to fail a write."""
+    """Remove each partial file whose lock nobody holds. Errors are ignored, so they cannot fail a write."""
     for lock in folder.glob(f".*{_LOCK}"):
         with suppress(OSError):
             if sys.platform == "win32":

@@ -40,7 +40,7 @@ def cache_folder(module: str) -> Path | None:
 
 
 def _code_behind(module: str, package: str, root: Path) -> dict[str, bytes]:
-    """Read `module`, and each module of the package that it imports, however indirectly."""
+    """Return the source of `module`, and of each module in the package that it imports, however indirectly."""
     code, pending = {}, [module]
     while pending:
         name = pending.pop()

@@ -29,15 +29,15 @@ def kernel(function: _F) -> _F:
 
 
 def inline(function: _F) -> _F:
-    """Like `kernel`, for a small function that must melt into its caller's loop.
+    """Like `kernel`, for a small function that must be inlined into its caller's loop.
 
-    It may not allocate. In return it counts no references to its arrays, which would cost more than its work.
+    It may not allocate. In return its arrays skip reference counting, which costs more than its work.
     """
     return _compiled(function, forceinline=True, _nrt=False)
 
 
 def summing(function: _F) -> _F:
-    """Like `inline`, for sums that the compiler may reorder, and so vectorise. What it calls keeps its order."""
+    """Like `inline`, for sums that the compiler may reorder, and so vectorise. Functions that it calls are not reordered."""
     return _compiled(function, forceinline=True, _nrt=False, fastmath={"contract", "reassoc"})
 
 
@@ -178,7 +178,7 @@ def dot(a: Floats, b: Floats) -> float:
 
 @inline
 def largest(values: Floats) -> float:
-    """Return the maximum, found in two strands. That of all -inf is `LOWEST_LOG`."""
+    """Return the maximum, or `LOWEST_LOG` if all are -inf. Two running maxima shorten the dependency chain."""
     a = b = values[len(values) - 1] if values[len(values) - 1] > LOWEST_LOG else LOWEST_LOG
     for pair in range(len(values) // 2):
         a = values[2 * pair] if values[2 * pair] > a else a

@@ -12,11 +12,11 @@ from consilience.core.numerics import Array
 
 
 class _DuckArray(np.ndarray):
-    """xarray wraps a duck array as it is, and takes any subclass of ndarray for one."""
+    """A view that xarray wraps unchanged, because it treats any subclass of ndarray as a duck array."""
 
 
 def coordinates_of(labels: Mapping[str, Any]) -> xr.Coordinates:
-    """Index each dimension by its labels. Given the indexes, xarray need not make and align them."""
+    """Make coordinates with ready-built indexes, which saves xarray from building and aligning them."""
     indexes: dict[Hashable, PandasIndex] = {}
     for name, own in labels.items():
         own = own.rename(name) if isinstance(own, pd.Index) else np.asarray(own)

@@ -12,7 +12,7 @@ Array = NDArray[Any]
 
 # The code of a state that was not observed.
 MISSING = -1
-# The code of a value that is no state.
+# The code of a value that is not one of the states.
 UNKNOWN = MISSING - 1
 # A maximum of logarithms starts from this. It is finite, so that subtracting it from log 0 makes no NaN.
 LOWEST_LOG = -1e308

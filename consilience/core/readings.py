@@ -1,4 +1,4 @@
-"""What one source or node supplied for a run of rows, with the means to complain about it."""
+"""The raw values of one source or node in a chunk of rows, and the errors and warnings about them."""
 
 import inspect
 import warnings
@@ -14,23 +14,23 @@ from scipy.sparse import issparse, vstack
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.wording import listing, show
 
-_UNFAMILIAR = "is unlike anything that it read in fit in {rows}. Those readings are unfamiliar, and count as missing."
+_UNFAMILIAR = "is unlike anything seen in fit in {rows}. Those readings are flagged unfamiliar, and count as missing."
 
 
 @dataclass(slots=True)
 class Ledger:
-    """How one call names its rows, and what it has to warn of. Chunks on any thread may add to it."""
+    """Collects the warnings of one public call, and names its rows in them. Chunks on any thread may add to it."""
 
     noun: str
     index: pd.Index | None
     notes: list[tuple[Hashable, str, int, int, list[Any]]] = field(default_factory=list)
-    #: The positions of rows in which a source's reading was set aside as unlike any in training.
+    #: The positions of rows in which a source's reading was set aside as out of distribution.
     unfamiliar: list[tuple[Hashable, Integers]] = field(default_factory=list)
     #: Warnings about the call as a whole. A string is issued as a `UserWarning`, and a `Warning` with its own class.
     remarks: list[str | Warning] = field(default_factory=list)
     #: The ledgers of any rows that were taken out of the call and handled separately.
     parts: list["Ledger"] = field(default_factory=list)
-    #: Whether to give no warning, because a later call on the same rows will.
+    #: Whether to drop the notes, because another call on the same rows warns of them.
     quiet: bool = False
 
     def row(self, position: int) -> str:
@@ -42,7 +42,7 @@ class Ledger:
             self.notes.append((name, problem, int(rows.sum()), start + int(rows.argmax()), values or []))
 
     def warn(self) -> None:
-        """Give one warning for each problem, however many chunks met it."""
+        """Issue one warning for each problem, however many chunks had it."""
         if not (self.notes or self.remarks or self.parts):
             return
         merged: dict[tuple[Hashable, str], tuple[int, int, list[Any]]] = {}
@@ -71,14 +71,24 @@ def _levels_to_caller() -> int:
 
 @dataclass(slots=True)
 class Readings:
-    """The raw values of one source in consecutive rows.
+    """The raw values of one source in consecutive rows, as a custom `Source` receives them.
+
+    The fusion creates these. The methods convert the values, and give errors or warnings that name the source and row.
 
     Attributes
     ----------
-    values : (rows,) or (rows, fields) array
-        As the user gave them, with NaN or None where missing. Never change them.
+    name : hashable
+        The source's name.
+    values : ndarray of shape (rows,) or (rows, fields)
+        The values as the user gave them, with NaN or None where missing. They must not be modified.
     fields : tuple or None
         The names of the columns, if they have any.
+    ledger : Ledger
+        Collects the warnings of the current call.
+    start : int
+        The position of the first row in the whole input.
+    dtypes : callable or None
+        Returns the types that the fields had in the user's data frame, if they came from one.
     """
 
     name: Hashable
@@ -86,15 +96,28 @@ class Readings:
     fields: tuple[Any, ...] | None
     ledger: Ledger
     start: int = 0
-    #: Returns the types that the fields had in the user's table, if they came from one.
     dtypes: Callable[[], list[Any]] | None = None
 
     def refuse(self, problem: str) -> NoReturn:
-        """Raise an error that names the source."""
+        """Raise a ValueError that names the source.
+
+        Parameters
+        ----------
+        problem : str
+            The rest of the message, after the source's name, such as "has no columns."
+        """
         raise ValueError(f"{self.ledger.noun} {show(self.name)} {problem}")
 
     def reject(self, bad: Booleans, mend: str) -> None:
-        """Raise an error that names the first value marked in `bad`, if there is one, and its row."""
+        """Raise a ValueError that names the first bad value and its row, if there is one.
+
+        Parameters
+        ----------
+        bad : bool ndarray of shape (rows,) or (rows, fields)
+            Marks the invalid rows or values.
+        mend : str
+            A sentence that tells the user how to correct the input.
+        """
         if np.count_nonzero(bad):
             where = np.unravel_index(bad.argmax(), bad.shape)
             value = self.values[where[: self.values.ndim]]
@@ -102,23 +125,62 @@ class Readings:
             self.refuse(f"has {shown} in row {self.ledger.row(self.start + int(where[0]))}. {mend}")
 
     def note(self, rows: Booleans, problem: str, values: list[Any] | None = None) -> None:
-        """Have the call warn once about some `rows`; see `Ledger.note`."""
+        """Warn about some rows, once at the end of the call and with their total count.
+
+        Parameters
+        ----------
+        rows : bool ndarray of shape (rows,)
+            Marks the rows. If none is marked, there is no warning.
+        problem : str
+            The rest of the warning, after the source's name. It may hold the placeholders `{rows}` and `{values}`.
+        values : list, optional
+            The offending values, which fill `{values}`.
+        """
         self.ledger.note(self.name, problem, rows, self.start, values)
 
     def set_aside(self, rows: Booleans, problem: str = _UNFAMILIAR, values: list[Any] | None = None) -> Booleans:
-        """Mark some `rows` as unfamiliar, in the result and in a warning, and return them."""
+        """Flag some rows as out of distribution, in the result's `unfamiliar` and in a warning.
+
+        The source must still report those rows as missing.
+
+        Parameters
+        ----------
+        rows : bool ndarray of shape (rows,)
+            Marks the rows.
+        problem : str, optional
+            The warning, as in `note`. The default says that the readings count as missing.
+        values : list, optional
+            The offending values, as in `note`.
+
+        Returns
+        -------
+        bool ndarray of shape (rows,)
+            `rows`, unchanged.
+        """
         if np.count_nonzero(rows):
             self.ledger.unfamiliar.append((self.name, self.start + np.flatnonzero(rows)))
             self.note(rows, problem, values)
         return rows
 
     def is_sparse(self) -> bool:
-        """Whether each row is one row of a sparse matrix."""
+        """Check whether the values are the rows of a sparse matrix.
+
+        Returns
+        -------
+        bool
+            True if each entry of `values` is a sparse matrix with one row.
+        """
         is_column = self.values.dtype == object and self.values.size == len(self.values)
         return is_column and any(map(issparse, self.values.ravel()[self.present()][:1]))
 
     def hashes(self) -> Array:
-        """Return a number for each row, which is the same for equal rows."""
+        """Hash each row, so that repeated readings can be found.
+
+        Returns
+        -------
+        uint64 ndarray of shape (rows,)
+            Equal rows have equal hashes.
+        """
         values = self.values
         if self.is_sparse():
             matrix, values = vstack(values.ravel()[self.present()]), np.zeros(len(values))
@@ -127,17 +189,35 @@ class Readings:
         return pd.util.hash_pandas_object(frame, index=False).to_numpy()
 
     def present(self) -> Booleans:
-        """Mark the rows that hold at least one value."""
+        """Mark the rows that have a reading.
+
+        Returns
+        -------
+        bool ndarray of shape (rows,)
+            True where at least one field is not missing.
+        """
         given = self.values == self.values if self.values.dtype.kind == "f" else ~pd.isna(self.values)
         return given if given.ndim == 1 else given.any(axis=1)
 
     def incomplete(self) -> Booleans:
-        """Mark the rows that hold some of their values, but not all."""
+        """Mark the rows of a numeric source that are partly missing.
+
+        Returns
+        -------
+        bool ndarray of shape (rows,)
+            True where some fields are missing, but not all.
+        """
         gaps = np.isnan(self.numbers())
         return np.asarray(gaps.any(axis=1) & ~gaps.all(axis=1))
 
     def single(self) -> Array:
-        """Return the values of a source that gives one value a row."""
+        """Return the values of a source that has one column. More columns raise a ValueError.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            The values, in their original type.
+        """
         if self.values.ndim == 1:
             return self.values
         if self.values.shape[1] != 1:
@@ -148,7 +228,13 @@ class Readings:
         return self.values[:, 0]
 
     def numbers(self) -> Floats:
-        """Return the values as floats of shape (rows, fields), with NaN where missing."""
+        """Convert the values to floats. A value that is not a number raises a ValueError.
+
+        Returns
+        -------
+        float64 ndarray of shape (rows, fields)
+            The values, with NaN where missing.
+        """
         values = self.values[:, None] if self.values.ndim == 1 else self.values
         if values.dtype.kind in "fiub":
             return values.astype(np.float64, copy=False)

@@ -1,8 +1,8 @@
-"""The classes that can be stored, each of which declares its parts and their shapes where it is defined.
+"""The registry of classes that can be stored. Each declares its parts and their shapes where it is defined.
 
-A shape names the axes of an array, as in "sources classes". A list has one axis, and a whole number is the length of
-one. A last word such as "<classes" says that the entries are positions on that axis, or -1. The axes "sources" and
-"classes" hold for a whole file, and any other for one record and those inside it.
+A shape names the axes of an array, as in "sources classes". A list has one axis, and an integer part gives the length
+of an axis. A last word such as "<classes" means that the entries are positions on that axis, or -1. The axes "sources"
+and "classes" have one length in the whole file. Any other axis has one length within a record and those nested in it.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -19,8 +19,8 @@ _SHARED_AXES = ("sources", "classes")
 class Record(NamedTuple):
     """How objects of one class are stored: as the named values that `parts` gives and `build` takes.
 
-    `shapes` has each attribute that was learned, with its shape if it has one. `fits` tests what shapes cannot say.
-    `apart` gives those of its parts that have other classes than the rest of the file.
+    `shapes` has each learned attribute, with its shape if it has one. `fits` checks what shapes cannot express.
+    `apart` returns the parts whose classes differ from those of the rest of the file.
     """
 
     cls: type
@@ -38,7 +38,7 @@ RECORDS: dict[str, Record] = {}
 def stored(
     record: str = "", fits: Callable[[Any], Any] = lambda _: True, /, **shapes: str
 ) -> Callable[[_Class], _Class]:
-    """Have a dataclass stored whole. A field that an earlier format lacked takes its default."""
+    """Register a dataclass to be stored whole. A field that an earlier format lacked takes its default."""
 
     def register(cls: Any) -> Any:
         names = [field.name for field in fields(cls)]
@@ -55,7 +55,7 @@ def stored(
 
 
 def stored_estimator(fits: Callable[[Any], Any] = lambda _: True, /, **learned: str) -> Callable[[_Class], _Class]:
-    """Have an estimator's settings stored, and what it has `learned`, each as `key="attribute: shape"`.
+    """Register an estimator to be stored with its settings and its `learned` parts, each as `key="attribute: shape"`.
 
     It also keeps the learned parts of a base class that is stored.
     """
@@ -110,7 +110,7 @@ def require_consistent(value: Any) -> None:
 
 
 def _has_shape(part: Any, shape: str, sizes: dict[str, int], shared: dict[str, int]) -> bool:
-    """An axis takes its length from the first part that has it."""
+    """Check a part against its shape. An axis takes its length from the first part that has it."""
 
     def length(axis: str, found: int) -> int:
         return int(axis) if axis.isdigit() else (shared if axis in _SHARED_AXES else sizes).setdefault(axis, found)
@@ -123,5 +123,5 @@ def _has_shape(part: Any, shape: str, sizes: dict[str, int], shared: dict[str, i
 
 
 def are_positions(values: Any, count: int) -> bool:
-    """Tell whether all `values` are positions among so many things, or -1."""
+    """Return whether all `values` are integers from -1 to `count` - 1."""
     return bool(values.dtype.kind in "iu" and ((values >= -1) & (values < count)).all())

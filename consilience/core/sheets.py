@@ -1,4 +1,4 @@
-"""Write tables as JSON, or so that a spreadsheet can open them safely: text is never taken for a formula."""
+"""Write tables as JSON, CSV or workbooks. A spreadsheet never takes their text for a formula."""
 
 import datetime
 from collections.abc import Iterable
@@ -12,19 +12,19 @@ from pyarrow import csv
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 2**20, 2**14, 2**15 - 1
 # A sheet keeps 15 digits of a number. Its calendar starts in 1900, and is wrong in that year.
 _LARGEST_WHOLE, _FIRST_YEAR = 10**15 - 1, 1901
-# A number, or a test's result such as ++, can call nothing.
+# A number, or a test result such as ++, cannot call a function, and so needs no escaping.
 _HARMLESS = r"[+-]?[0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?%?|[+-]+|\+/-"
 
 
 def write_csv(parts: Iterable[pd.DataFrame], file: BinaryIO) -> None:
-    """Write a table that comes a run of rows at a time. Text that looks like a formula gets a leading apostrophe."""
+    """Write a table chunk by chunk. Text that looks like a formula gets a leading apostrophe."""
     for number, part in enumerate(parts):
-        headers = _inert(part.columns.to_series()).to_pylist()
-        table = pa.table([_inert(column) for _, column in part.items()], headers)
+        headers = _escaped(part.columns.to_series()).to_pylist()
+        table = pa.table([_escaped(column) for _, column in part.items()], headers)
         csv.write_csv(table, file, csv.WriteOptions(include_header=number == 0))
 
 
-def _inert(values: pd.Series) -> Any:
+def _escaped(values: pd.Series) -> Any:
     if values.dtype.kind in "fiu":
         return pa.array(values, from_pandas=True)
     text = values.astype("string[pyarrow]")
@@ -54,7 +54,7 @@ def _json_lines(part: pd.DataFrame) -> bytes:
 
 
 def write_workbook(parts: Iterable[pd.DataFrame], path: Path, sheet_name: str) -> None:
-    """Write a table that comes a run of rows at a time. A number or date that a sheet would change becomes text."""
+    """Write a table chunk by chunk. A number or date that a sheet would change becomes text."""
     from xlsxwriter import Workbook
 
     options = {"constant_memory": True, "remove_timezone": True, "nan_inf_to_errors": True}

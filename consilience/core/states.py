@@ -11,7 +11,7 @@ from consilience.core.compiling import Kernels
 from consilience.core.numerics import MISSING, UNKNOWN, Array, Integers
 
 _KERNELS = Kernels("consilience.core.states_kernel")
-# This kernel compiles so quickly that each value counts for several.
+# This kernel compiles so quickly that each value counts as several towards the threshold for compiling.
 _WORK_OF_A_VALUE = 8
 # Whole-number states no larger than this are found in an array, which is some ten times faster than hashing.
 _DIRECT_LIMIT = 4096

@@ -8,6 +8,7 @@ from consilience.core.numerics import UNKNOWN, Array, Integers
 
 @kernel
 def look_up(values: Array, positions: Integers, codes: Integers) -> bool:
+    """Fill `codes` with each value's position, MISSING for NaN, or UNKNOWN. Return whether any was unknown."""
     unknown = False
     last = len(positions) - 1.0
     for row in range(len(values)):

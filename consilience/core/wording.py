@@ -1,4 +1,4 @@
-"""Phrases that error messages share."""
+"""Formatting and argument checks that error messages share."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,12 +9,12 @@ import numpy as np
 
 
 def show(value: Any) -> str:
-    """Write a value as a user would type it, without NumPy's wrapper."""
+    """Format a value as a user would type it, without NumPy's wrapper."""
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 
 def listing(values: Iterable[Any], most: int = 8) -> str:
-    """Write the first few values, and count the rest."""
+    """Format the first few values, and count the rest."""
     values = list(values)
     rest = f" and {len(values) - most} more" if len(values) > most else ""
     return ", ".join(map(show, values[:most])) + rest

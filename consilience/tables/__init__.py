@@ -1,1 +1,1 @@
-"""Users' table files: reading them as sources, and writing answers back."""
+"""Read users' table files as sources, and write the answers back."""

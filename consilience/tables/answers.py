@@ -1,4 +1,4 @@
-"""From a fusion's result to what the user acts on: a decision for each row, or the reason why there is none."""
+"""Turn a fusion's result into a table of answers: a decision for each row, or the reason why there is none."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ ABSTAINED, UNKNOWN = "too uncertain to decide", "it is unlike every training pic
 _FEW_CLASSES = 20
 _DECIMALS = 6
 _BOUNDS = "estimate", "lower", "upper"
-# A source disagrees once its fault has risen this far from its usual value towards 1.
+# A source is listed as disagreeing once its fault probability has risen this far from its usual value towards 1.
 _HALFWAY = 0.5
 
 
@@ -48,27 +48,27 @@ def answers(
     policy: Policy,
     over_time: Callable[[Any], xr.Dataset] | None = None,
 ) -> xr.Dataset:
-    """Return the result of `infer` by id, or else by row from 0, with what the `policy` asks for.
+    """Return the result of `infer` with what the `policy` asks for, indexed by id or else by row number from 0.
 
     Where `decided` is false, `problem` says why, and `decision` is empty text or a number below every class.
     """
     # Given a batch, `infer` does not check for shift, which `predict` does only once for a whole table.
     read = fusion.model_.classified if policy.votes or policy.top or policy.coverage else fusion.model_.read
     batch = read(rows.X)
-    # Over time it takes the readings themselves to tell whether a source is frozen.
+    # Detecting a frozen source needs its raw readings, not only its classifier's reports.
     result = fusion.infer(batch) if over_time is None else over_time(rows.X)
     probability, classes = result["probability"].to_numpy(), fusion.classes_
-    heard = result["present"].to_numpy().any(axis=1)
+    present = result["present"].to_numpy().any(axis=1)
     best = pd.Index(classes).get_indexer(result["decision"].to_numpy())
     chosen, abstained = _decisions(result, best, policy)
     unfamiliar = result["unfamiliar"].to_numpy().any(axis=1)
-    recognised = result["recognised"].to_numpy() if "recognised" in result else np.ones_like(heard)
-    decided = heard & ~abstained & recognised
-    # Each reason overrules those before it.
+    recognised = result["recognised"].to_numpy() if "recognised" in result else np.ones_like(present)
+    decided = present & ~abstained & recognised
+    # Each reason overrides those before it.
     problem: Array = np.full(len(best), "", dtype=np.object_)
     problem[abstained] = ABSTAINED
-    problem[~heard] = NO_READING
-    problem[~heard & unfamiliar] = ALL_UNFAMILIAR
+    problem[~present] = NO_READING
+    problem[~present & unfamiliar] = ALL_UNFAMILIAR
     problem[~recognised] = UNKNOWN
     added = {
         "decision": _marked(classes, np.where(decided, chosen, -1)),
@@ -78,11 +78,11 @@ def answers(
     }
     result = result.assign({name: labels_variable("sample", values) for name, values in added.items()})
     if "health" not in result:
-        # A suspect is an alarm, so a source that is often alone against the others is never one. It is listed here.
+        # A source that often contradicted the others in training is never the suspect, but it is listed here.
         result["disagreeing"] = ("sample", "source"), doubt(result["fault"].to_numpy(), fusion.model_.trust) > _HALFWAY
     # `infer` has already warned of any bad readings.
     batch.ledger.quiet = True
-    tied = "belief" in result and _has_ties(probability[heard], policy.top or 0)
+    tied = "belief" in result and _has_ties(probability[present], policy.top or 0)
     own = fusion.source_probabilities(batch).to_numpy() if policy.votes or tied else None
     if policy.coverage is not None:
         result["in_set"] = fusion.predict_set(batch, policy.coverage, by_class=policy.by_class).variable
@@ -95,21 +95,21 @@ def answers(
         result["top_label"] = labels_variable(("sample", "rank"), classes[order])
         result["top_probability"] = ("sample", "rank"), np.take_along_axis(probability, order, axis=1)
     if hierarchy := fusion.model_.hierarchy:
-        result = _with_levels(result, hierarchy, heard & recognised)
+        result = _with_levels(result, hierarchy, present & recognised)
     return _named(result, rows, first_row)
 
 
 def estimates(fusion: "cs.NumberFusion", rows: NewRows, first_row: int, coverage: float) -> xr.Dataset:
-    """Do as `answers`, for a number. A row with no reading has no estimate."""
+    """Return the result of `infer` for a numeric target. A row with no reading has no estimate."""
     result = fusion.infer(rows.X, coverage)
-    heard = result["present"].any("source")
+    present = result["present"].any("source")
     added = {
-        "decided": heard.to_numpy(),
-        "problem": np.where(heard, "", NO_READING).astype(object),
+        "decided": present.to_numpy(),
+        "problem": np.where(present, "", NO_READING).astype(object),
         "suspect": _suspects(fusion, result),
     }
     result = result.assign({name: labels_variable("sample", values) for name, values in added.items()})
-    return _named(result.assign({name: result[name].where(heard) for name in _BOUNDS}), rows, first_row)
+    return _named(result.assign({name: result[name].where(present) for name in _BOUNDS}), rows, first_row)
 
 
 def _suspects(fusion: "Fusion | cs.NumberFusion", result: xr.Dataset) -> Array:
@@ -117,7 +117,7 @@ def _suspects(fusion: "Fusion | cs.NumberFusion", result: xr.Dataset) -> Array:
 
 
 def _named(result: xr.Dataset, rows: NewRows, first_row: int) -> xr.Dataset:
-    """Add the rows' ids, and the columns that they carry."""
+    """Add the rows' ids, their ranks for labelling, and the columns that are copied from the input."""
     if rows.to_label is not None:
         result["to_label"] = "sample", rows.to_label
     if rows.carried is not None and rows.carried.shape[1]:
@@ -129,7 +129,7 @@ def _named(result: xr.Dataset, rows: NewRows, first_row: int) -> xr.Dataset:
 
 
 def _with_levels(result: xr.Dataset, hierarchy: Hierarchy, answered: Booleans) -> xr.Dataset:
-    """Add the likeliest name at each coarser level. A row that abstains on its class may be sure of these."""
+    """Add the most probable name at each coarser level. A row that abstains on its class still gets these."""
     levels, names, chances = [], [], []
     for level, own, table in hierarchy.tables():
         probability = result["probability"].to_numpy() @ table
@@ -146,7 +146,7 @@ def _decisions(result: xr.Dataset, best: Integers, policy: Policy) -> tuple[Inte
     """Return the position of each row's class, and whether to abstain there."""
     labels, probability = result.indexes["label"], result["probability"].to_numpy()
     if policy.thresholds:
-        # A class that reaches its threshold goes before all that have none, and one that falls short after them.
+        # Classes that reach their threshold rank first, then those without one, and last those that fall short.
         least = np.array([policy.thresholds.get(label, np.nan) for label in labels])
         best = (probability + 2 * (probability >= least) - 2 * (probability < least)).argmax(axis=1)
     elif policy.cost or policy.abstain is not None:
@@ -157,7 +157,7 @@ def _decisions(result: xr.Dataset, best: Integers, policy: Policy) -> tuple[Inte
 
 
 def _marked(classes: Array, positions: Integers) -> Array:
-    """Look the classes up. Position -1 gets a mark of their own type, since a netCDF variable has only one."""
+    """Look up the classes. Position -1 gets a placeholder of their type, since a netCDF variable has one type."""
     if classes.dtype.kind in "fiub":
         signed, below_all = classes.astype(np.result_type(classes, np.int8)), min(classes.min().item(), 0) - 1
         return np.append(signed, below_all)[positions]
@@ -165,7 +165,7 @@ def _marked(classes: Array, positions: Integers) -> Array:
 
 
 def _has_ties(probability: Floats, ranks: int) -> bool:
-    """Tell whether a listed class after the first ties with the next."""
+    """Return whether any of the top `ranks` classes after the first ties with the next."""
     return ranks > 1 and bool((np.diff(np.sort(-probability, axis=1)[:, 1 : ranks + 1]) == 0).any())
 
 
@@ -176,18 +176,18 @@ def _ranking(probability: Floats, best: Integers, own: Floats | None) -> Integer
 
 
 def as_table(result: xr.Dataset) -> pd.DataFrame:
-    """Lay a result out with one row a sample. Which columns it has depends on the model and options, not the rows."""
+    """Lay out a result with one row per sample. Its columns depend on the model and options, not on the rows."""
     columns = _of_a_number(result) if "estimate" in result else _of_classes(result)
     for name in result.indexes.get("column", ()):
         columns[_unused(name, columns)] = result["carried"].sel(column=name).to_numpy()
     if "id" in result.attrs:
         name = "id" if result.attrs["id"] in columns else result.attrs["id"]
         columns = {_unused(name, columns): result["sample"].to_numpy()} | columns
-    return pd.DataFrame({name: _as_it_is(values) for name, values in columns.items()})
+    return pd.DataFrame({name: _typed_series(values) for name, values in columns.items()})
 
 
 def _of_a_number(result: xr.Dataset) -> dict[str, Any]:
-    # Whatever the units, the decimals reach a hundred-thousandth of the interval's width.
+    # Round to about a hundred-thousandth of the interval's width, so that the precision suits any units.
     width = (result["upper"] - result["lower"]).to_numpy()
     scale = 10 ** np.maximum(_DECIMALS - 1 - np.floor(np.log10(np.where(width > 0, width, 1))), 0)
     columns = {name: np.round(result[name].to_numpy() * scale) / scale for name in _BOUNDS}
@@ -197,21 +197,21 @@ def _of_a_number(result: xr.Dataset) -> dict[str, Any]:
 
 def _of_classes(result: xr.Dataset) -> dict[str, Any]:
     labels, sources = result.indexes["label"], result.indexes["source"]
-    probability, heard = result["probability"].to_numpy(), result["present"].to_numpy().sum(axis=1)
+    probability, present = result["probability"].to_numpy(), result["present"].to_numpy().sum(axis=1)
     chosen = labels.astype(object).get_indexer(result["decision"].to_numpy().astype(object))
-    decided = (chosen >= 0) & (heard > 0)
+    decided = (chosen >= 0) & (present > 0)
 
-    def numbers(values: Floats, shown: Booleans = heard > 0) -> Floats:
+    def numbers(values: Floats, shown: Booleans = present > 0) -> Floats:
         return np.where(shown, values.round(_DECIMALS), np.nan)
 
-    def classes(positions: Integers, shown: Booleans = heard > 0) -> Any:
+    def classes(positions: Integers, shown: Booleans = present > 0) -> Any:
         return pd.array(labels.tolist()).take(np.where(shown, positions, -1), allow_fill=True)
 
     columns: dict[str, Any] = {
         "decision": classes(chosen, decided),
         "probability": numbers(probability[np.arange(len(chosen)), chosen], decided),
         "conflict": numbers(result["conflict"].to_numpy()),
-        "sources": heard,
+        "sources": present,
     }
     if "suspect" in result:
         columns["suspect"] = result["suspect"].to_numpy()
@@ -231,7 +231,7 @@ def _of_classes(result: xr.Dataset) -> dict[str, Any]:
     if "health" in result:
         columns["failed"] = failures(result)
     if "in_set" in result:
-        columns["set"] = _listed(result["in_set"].to_numpy() & (heard > 0)[:, None], labels)
+        columns["set"] = _listed(result["in_set"].to_numpy() & (present > 0)[:, None], labels)
     if len(labels) <= _FEW_CLASSES:
         columns |= {f"p_{label}": numbers(probability[:, at]) for at, label in enumerate(labels)}
     for level in result.indexes.get("level", ()):
@@ -242,24 +242,25 @@ def _of_classes(result: xr.Dataset) -> dict[str, Any]:
 
 
 def failures(result: xr.Dataset) -> Array:
-    """Write which sources have a lasting failure in each row of a result over time, and of what kind."""
+    """List the sources that have a lasting failure in each row of a result over time, with its kind."""
     health, failed = result["health"].to_numpy(), result["fault"].to_numpy() > 0.5
     frozen = health[..., 2] > health[..., 1]
     names = [f"{source} ({kind})" for kind in ("frozen", "unrelated") for source in result.indexes["source"]]
     return _listed(np.hstack([failed & frozen, failed & ~frozen]), pd.Index(names))
 
 
-def _as_it_is(values: Any) -> pd.Series:
-    """pandas would otherwise guess a type for each run of rows."""
+def _typed_series(values: Any) -> pd.Series:
+    """Keep the type of a column, which pandas would otherwise infer anew for each chunk."""
     return pd.Series(values, dtype=object if values.dtype.kind == "U" else values.dtype, copy=False)
 
 
 def _unused(name: str, taken: Mapping[str, Any]) -> str:
+    """Prefix an input column's name until it differs from those that are `taken`."""
     return _unused(f"input_{name}", taken) if name in taken else name
 
 
 def _listed(marks: Booleans, names: pd.Index) -> Array:
-    """Write the names that are marked in each row, with bars between them."""
+    """Join the names that are marked in each row with vertical bars. Each distinct row is formatted once."""
     packed = np.ascontiguousarray(np.packbits(marks, axis=1))
     _, first, which = np.unique(packed.view(f"S{packed.shape[1]}").ravel(), return_index=True, return_inverse=True)
     words = np.array(list(map(str, names)), dtype=object)

@@ -1,4 +1,4 @@
-"""What a cell means in its column: a number in either decimal convention, a word, or nothing."""
+"""Interpret each cell within its column: as a number in either decimal convention, a word, or a missing value."""
 
 import re
 from collections import defaultdict
@@ -14,9 +14,9 @@ import pandas as pd
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.wording import listing, show
 from consilience.tables.journal import Journal
-from consilience.tables.spelling import GAPS, as_text, cased_key_of, key_of, no_and_yes, tidy
+from consilience.tables.spelling import MISSING_WORDS, as_text, cased_key_of, key_of, no_and_yes, tidy
 
-# A result such as <12.5 is read as this share beyond its limit, so that it ranks below a measured 12.5.
+# A censored value such as <12.5 is moved this fraction beyond its limit, so that it ranks below a measured 12.5.
 _BEYOND_LIMIT = 1e-3
 _LIMIT = "(?:<=?|>=?|[≤≥]) ?"
 _UNSTATED_LIMIT = r"(?i)[<>≤≥] ?[a-z]+|bdl|blq|bloq|lod|loq|not detected|undetectable"
@@ -24,19 +24,20 @@ _PLAIN_LETTERS = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)} | str.m
     "\u2212\u2013\u2014\u00a0\u202f\u2019", "---  '", "\ufeff\u200b\x00"
 )
 _NOT_A_NUMBER = (
-    "which is not a number. Correct it, empty it, or list it with --missing; if the column holds categories, say so "
-    "with --kind"
+    "which is not a number. Correct it, empty it, or list it with --missing; if the column holds categories, "
+    "declare that with --kind"
 )
 
 
 def _number(decimal: str, group: str) -> str:
+    """Return the pattern of a number with the given `decimal` mark and thousands separator."""
     whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} '][0-9]{{3}})+)"
     return rf"(?:{_LIMIT})?[+-]?(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][+-]?[0-9]+)? ?%?"
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """What the user may say of a file, where it cannot be told."""
+    """The user's options for what cannot be detected from a file."""
 
     encoding: str | None = None
     sheet: str | None = None
@@ -48,7 +49,7 @@ class Dialect:
 
 
 class Column:
-    """The cells under one header. Each distinct text is examined once, and `codes` gives each row's."""
+    """The cells under one header. Each distinct text is examined once, and `codes` maps each row to its text."""
 
     def __init__(self, cells: pd.Series) -> None:
         self.cells, self.name = cells, str(cells.name)
@@ -72,7 +73,7 @@ class Column:
 
     @cached_property
     def typed(self) -> Floats:
-        """The numbers that the file itself says are numbers, as Parquet and Excel can, and NaN for other cells."""
+        """The value of each cell that the file stores as a number, as Parquet and Excel can, and NaN for the others."""
         if self.cells.dtype.kind in "fiu":
             return self.cells.to_numpy(float, na_value=np.nan)
         if self.cells.dtype.type is Decimal:
@@ -83,18 +84,18 @@ class Column:
 
     @property
     def untyped(self) -> "Column":
-        """The other cells. Only these are ever parsed."""
+        """The cells that are not stored as numbers. Only these are ever parsed."""
         return self._untyped_part or self
 
     @cached_property
     def _untyped_part(self) -> "Column | None":
-        # A column that kept itself here would stay in memory long after its run of rows.
+        # Caching `self` would make a reference cycle, which keeps a chunk in memory until garbage collection.
         is_typed = ~np.isnan(self.typed)
         return Column(self.cells[~is_typed]) if is_typed.any() else None
 
     @cached_property
     def plain(self) -> pd.Series:
-        """The texts, with the digits, signs and spaces of ASCII."""
+        """The distinct texts, with their digits, signs and spaces converted to ASCII."""
         texts = self.texts.copy()
         if (other := texts.str.contains("[^ -~]")).any():
             texts[other] = texts[other].str.translate(_PLAIN_LETTERS).str.strip()
@@ -111,7 +112,7 @@ class Column:
 
     @cached_property
     def rough(self) -> Floats:
-        """Each row's plain number, or NaN. That is enough to tell what kind of column this is."""
+        """Each row's number by a quick parse, or NaN. This is only used to tell what kind of column this is."""
         numbers = pd.to_numeric(self.plain.str.replace(",", "."), errors="coerce")
         return np.asarray(numbers.to_numpy(float, na_value=np.nan)[self.codes])
 
@@ -124,7 +125,7 @@ class Column:
 
 
 class Cells:
-    """Reads the columns of one file. What it learns of the decimal mark holds for the runs of rows that follow."""
+    """Reads the columns of one file. The decimal mark that it detects also applies to later chunks."""
 
     def __init__(self, source: str, dialect: Dialect, journal: Journal) -> None:
         self.source, self.dialect, self.journal = source, dialect, journal
@@ -132,17 +133,17 @@ class Cells:
         self.declared_missing = frozenset(map(key_of, dialect.missing))
         self.kept = frozenset(map(key_of, dialect.keep))
         # Among numbers, a text is looked up in lower case, which is quicker than by its key.
-        self.missing = GAPS | self.declared_missing | {word.lower() for word in dialect.missing}
+        self.missing = MISSING_WORDS | self.declared_missing | {word.lower() for word in dialect.missing}
         self._missing_numbers = pd.to_numeric([w.replace(",", ".") for w in self.declared_missing], errors="coerce")
         self._marks: dict[str, set[str]] = defaultdict(set)
         self._likely_mark: str | None = "."
 
     def aside(self) -> "Cells":
-        """Return a reader whose findings are not recorded."""
+        """Return a reader that records nothing in the journal."""
         return Cells(self.source, self.dialect, Journal())
 
     def survey(self, columns: Iterable[Column], likely_mark: str | None) -> None:
-        """Note which decimal marks the numbers of these columns prove."""
+        """Record which decimal marks the unambiguous numbers of these columns use."""
         self._likely_mark = likely_mark
         for column in columns:
             if not self._marks[column.name] and self.is_numeric(column):
@@ -150,28 +151,29 @@ class Cells:
                 proofs = {".": point & ~comma, ",": comma & ~point}
                 self._marks[column.name] = {mark for mark, proof in proofs.items() if proof.any()}
 
-    def gaps(self, column: Column) -> Booleans:
-        """Mark the texts that would be gaps among numbers."""
+    def missing_texts(self, column: Column) -> Booleans:
+        """Mark the distinct texts that would be missing values in a numeric column."""
         return column.plain.str.lower().isin(self.missing).to_numpy(bool)
 
     def non_numbers(self, column: Column) -> Booleans:
-        """Mark the texts that are neither numbers nor gaps."""
-        return ~(column.with_point | column.with_comma | self.gaps(column))
+        """Mark the distinct texts that are neither numbers nor missing values."""
+        return ~(column.with_point | column.with_comma | self.missing_texts(column))
 
     def is_numeric(self, column: Column) -> bool:
-        """Tell whether a column holds at least as many numbers as words. Limits such as <18 may be either."""
+        """Return whether a column holds at least as many numbers as words. Limits such as <18 count as neither."""
         own = column.untyped
         exact = (own.with_point | own.with_comma) & ~own.matches(f"{_LIMIT}.*")
         numbers = len(column.cells) - len(own.cells) + own.counts[exact].sum()
-        # An accountant's negative is refused as a number, and must not pass for a word.
+        # A negative in accounting style, such as (1.50), is not counted as a word, so that parsing refuses it.
         words = self.non_numbers(own)
         return bool(not words.any() or numbers >= own.counts[words & ~own.matches(r"\(?\d+[.,]\d+[-)]")].sum())
 
     def vocabulary(self, column: Column) -> set[str]:
-        """Return the keys of what a column holds, without any word for a gap."""
+        """Return the keys of a column's distinct texts, except those that mean a missing value."""
         return {self.key(text) for text in column.texts if key_of(text) not in self.missing}
 
     def numbers(self, column: Column) -> Floats:
+        """Return each row's number, or NaN if it is missing."""
         values = column.typed.copy()
         values[np.isnan(values)] = self._parsed(column.untyped)[column.untyped.codes]
         for number in self._missing_numbers:
@@ -181,19 +183,20 @@ class Cells:
         return values
 
     def _parsed(self, column: Column) -> Floats:
-        text, gaps = column.plain, self.gaps(column)
-        point, comma = column.with_point & ~gaps, column.with_comma & ~gaps
+        """Parse each distinct text as a number, and record a problem for any that is invalid or ambiguous."""
+        text, is_missing = column.plain, self.missing_texts(column)
+        point, comma = column.with_point & ~is_missing, column.with_comma & ~is_missing
         if (words := self.non_numbers(column)).any():
             unstated = words & column.matches(_UNSTATED_LIMIT)
             self.refuse(column, unstated, "a result beyond a limit. Write the limit as a number, as in <0.5")
             self.refuse(column, words & ~unstated, _NOT_A_NUMBER)
-        self.count_as_missing(column, gaps)
+        self.count_as_missing(column, is_missing)
         marks = self._marks[column.name] or set().union(*self._marks.values())
         mark = self.dialect.decimal or (min(marks) if len(marks) == 1 else None)
         if mark is None:
-            # Where the format makes the point likely, only a comma needs explaining.
+            # Where the format makes the point likely, only a comma is ambiguous.
             doubt = point & comma & column.matches(".*,.*" if self._likely_mark else ".*[.,].*")
-            self.refuse(column, doubt, "whose mark may be decimal or may group thousands. Say which with --decimal")
+            self.refuse(column, doubt, "whose mark may be decimal or may group thousands. Choose with --decimal")
         digits = text.str.replace("[ '%<>=≤≥]", "", regex=True)
         by_comma = comma & (~point | (mark == ","))
         digits = digits.str.replace(",", "").mask(by_comma, digits.str.replace(".", "").str.replace(",", "."))
@@ -208,7 +211,7 @@ class Cells:
     def words(self, column: Column, spellings: dict[str, Any], meant: Collection[str] = ()) -> Array:
         """Return each cell in its known spelling, or None. A new word joins `spellings` as it is most often written.
 
-        A word for a gap is a value if its key is among those `meant`.
+        A word that usually marks a missing value is kept as a value if its key is in `meant`.
         """
         texts, values = column.texts.tolist(), np.full(len(column.texts), None)
         absent = (self.missing - self.kept - set(map(key_of, meant))) | self.declared_missing
@@ -222,7 +225,7 @@ class Cells:
         return values[column.codes]
 
     def ask_about_case(self, column: Column) -> None:
-        """Letter case is an accident in words, but may be all that parts short codes such as AA, Aa and aa."""
+        """Record a problem if letter case may be all that distinguishes short codes, such as AA, Aa and aa."""
         if self.dialect.case:
             return
         spellings: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
@@ -235,7 +238,7 @@ class Cells:
             is_code = sum(map(str.isalpha, key)) <= 2 or irregular or len(spellings) == 1
             if len(common) > 1 and is_code and not no_and_yes({key}):
                 self.journal.problem(
-                    f"column {column.name!r} has {listing(common)}, which differ only in letter case. Say "
+                    f"column {column.name!r} has {listing(common)}, which differ only in letter case. Use "
                     "--case matters if they are different values, or --case ignored if they are one."
                 )
 
@@ -248,7 +251,8 @@ class Cells:
             others = f" (and {more:,} more)" if more else ""
             self.journal.problem(f"column {column.name!r} has {where}{others}, {reason}.")
 
-    def count_as_missing(self, column: Column, gaps: Booleans) -> None:
-        for at in np.flatnonzero(gaps):
+    def count_as_missing(self, column: Column, is_missing: Booleans) -> None:
+        """Record in the journal that the marked texts were read as missing values."""
+        for at in np.flatnonzero(is_missing):
             if text := tidy(column.texts[at]):
                 self.journal.changed("Read as missing", show(text), column.name, column.counts[at])

@@ -1,4 +1,4 @@
-"""Which columns are sources, and which of them belong together."""
+"""Decide which columns are sources, and which of them form one source together."""
 
 import re
 import warnings
@@ -18,10 +18,10 @@ Columns = Mapping[str, Column]
 
 ANSWER_FIELDS = {"answer", "confidence"}
 IDS, DATES, NOTES, EMPTY, FOLD = "names the rows", "dates or times", "free text", "empty", "a fold"
-# With fewer rows, a real source may well have no two values alike.
-ENOUGH_TO_TELL = 20
-# A column with more different values than this is no vote, and a vector with more fields is no panel of raters.
-FEW = 12
+# With fewer rows than this, even a real source may have all different values, as an id does.
+MIN_ROWS_TO_JUDGE = 20
+# The most distinct values in a column of votes, and the most raters whose columns share a prefix.
+FEW_VALUES = 12
 _NAME_IF_DISTINCT = re.compile(
     r"(.* )?(item|case|sample|specimen|patient|subject|participant|record|key|name|file|no|nr|number|code|barcode|"
     r"accession|serial)|#"
@@ -58,7 +58,7 @@ def declared_layout(headers: Iterable[str], names: Collection[str]) -> Layout:
 
 
 def ignored_headers(frame: pd.DataFrame, names: Collection[str]) -> list[str]:
-    """Return the columns that the `names` stand for: headers, sources, or the headers that joined files have."""
+    """Return the columns that `names` refer to: by header, by source, or by their header before a join."""
     in_files = [
         own[h] for own in frame.attrs.get("files", {}).values() for h in headers_of(declared_layout(own, names))
     ]
@@ -70,7 +70,7 @@ def headers_of(layout: Layout) -> list[str]:
 
 
 def guessed_layout(columns: Columns, cells: Cells, classes: Collection[str], whole_names: Collection[str]) -> Layout:
-    """Columns that share a name before a dot are one source if together they make a vector. Other names stay whole."""
+    """Group the columns that share a prefix before a dot into one source, if together they form a vector."""
     layout: Layout = {}
     dotted = [header for header in columns if re.search(r".\.\S", header) and header not in whole_names]
     taken = set(map(key_of, columns))
@@ -98,7 +98,7 @@ def _grouped(headers: list[str], stem: Callable[[str], str]) -> list[list[str]]:
 
 
 def _one_source(headers: list[str]) -> Layout:
-    """The source's name is what all the headers start with, up to a dot. The rest of each is its field."""
+    """Name a source after the dotted prefix that all its headers share. The rest of each header is the field."""
     parts = [header.split(".") for header in headers]
     shared, most = 0, min(map(len, parts)) - 1
     while shared < most and len({key_of(own[shared]) for own in parts}) == 1:
@@ -108,26 +108,26 @@ def _one_source(headers: list[str]) -> Layout:
 
 
 def _is_vector(columns: list[Column], cells: Cells, classes: Collection[str]) -> bool:
-    """Numbers make a vector, unless each column is a vote by itself."""
+    """Return whether numeric columns form one vector, rather than each being a separate vote."""
     if not all(map(cells.is_numeric, columns)):
         return False
     if (is_list := all(re.search(r"\.#\d+$", column.name) for column in columns)) or len(columns) < 2:
         return is_list
-    if any(len(column.texts) > max(FEW, len(classes) + FEW) for column in columns):
+    if any(len(column.texts) > max(FEW_VALUES, len(classes) + FEW_VALUES) for column in columns):
         return True
     values = set().union(*map(cells.vocabulary, columns))
     if values <= {"0", "1"} and np.sum([own.matches(r"1(\.0*)?")[own.codes] for own in columns], axis=0).max() <= 1:
-        return True  # Each row marks one class.
+        return True  # The columns are a one-hot encoding.
     if not classes:
         return not all(re.fullmatch(r"-?\d+", value) for value in values)
     values.discard("-1")
     are_classes = values <= set(classes) or (values == {"0", "1"} and no_and_yes(classes))
-    return not (are_classes and len(columns) <= FEW)
+    return not (are_classes and len(columns) <= FEW_VALUES)
 
 
 def role_of(column: Column, cells: Cells) -> str | None:
-    """Say why a column is no source, or return None if it may be one."""
-    name, filled = name_key(column.name), ~cells.gaps(column)
+    """Return the reason why a column is not a source, or None if it may be one."""
+    name, filled = name_key(column.name), ~cells.missing_texts(column)
     rows = int(column.counts[filled].sum())
     if not (column.texts != "").any():
         return EMPTY
@@ -136,33 +136,35 @@ def role_of(column: Column, cells: Cells) -> str | None:
     if (column.texts == NESTED).any():
         cells.journal.problem(
             f"column {column.name!r} holds several records or lists in a cell. Leave it out with --ignore or, if each "
-            f"record of a JSON list is an answer, say --long ITEM,{column.name}.SOURCE,{column.name}.ANSWER."
+            f"record of a JSON list is an answer, use --long ITEM,{column.name}.SOURCE,{column.name}.ANSWER."
         )
-    if _FOLD_NAME.fullmatch(name) and len(column.texts) <= 2 * FEW:
+    if _FOLD_NAME.fullmatch(name) and len(column.texts) <= 2 * FEW_VALUES:
         return FOLD
     dates = column.counts[column.matches(f"(?i)(?:{_DAY})(?:[ t,]+{_TIME})?|{_TIME}")].sum()
     if _DATE_NAME.fullmatch(name) or 2 * dates > rows:
         return DATES
     is_distinct, is_numeric = filled.sum() >= 0.95 * rows, cells.is_numeric(column)
     sentences = column.counts[column.matches(r"(?:\S+\s+){3,}\S+")].sum()
-    if not is_numeric and (_NOTE_NAME.fullmatch(name) or (2 * sentences > rows and 2 * filled.sum() > rows >= FEW)):
+    if not is_numeric and (
+        _NOTE_NAME.fullmatch(name) or (2 * sentences > rows and 2 * filled.sum() > rows >= FEW_VALUES)
+    ):
         return NOTES
     with_unit = column.matches(_WITH_UNIT)
-    if not is_numeric and with_unit.sum() > FEW and 2 * column.counts[with_unit].sum() > rows:
+    if not is_numeric and with_unit.sum() > FEW_VALUES and 2 * column.counts[with_unit].sum() > rows:
         cells.refuse(
-            column, with_unit, "a number with its unit. Move the unit to the header, or say --kind or --ignore"
+            column, with_unit, "a number with its unit. Move the unit to the header, or use --kind or --ignore"
         )
         return None
     is_whole = column.counts[column.matches(r"\d+")].sum() >= 0.9 * rows
     if is_distinct and rows > 2 and (is_whole or not is_numeric) and _NAME_IF_DISTINCT.fullmatch(name):
         return IDS
-    if not is_distinct or rows < ENOUGH_TO_TELL:
+    if not is_distinct or rows < MIN_ROWS_TO_JUDGE:
         return None
     return IDS if not is_numeric or (is_whole and _numbers_name_rows(column)) else None
 
 
 def _numbers_name_rows(column: Column) -> bool:
-    """Tell whether distinct whole numbers are ids: padded with zeros, or a count with few gaps."""
+    """Return whether distinct whole numbers are ids: padded with zeros, or nearly consecutive."""
     digits = column.plain[column.matches(r"\d+")]
     numbers, widths = digits.astype(float), digits.str.len()
     spread = (numbers.max() - numbers.min()) / len(numbers)
@@ -171,14 +173,14 @@ def _numbers_name_rows(column: Column) -> bool:
     if spread < 2 or widths.min() == widths.max() >= 5:
         warnings.warn(
             f"The column {column.name!r} is read as a source, but its whole numbers all differ. "
-            "If it names the rows, say so with --id.",
+            "If it identifies the rows, name it with --id.",
             stacklevel=2,
         )
     return False
 
 
 def ask_about_counts(columns: Columns, labels: pd.Series | None, cells: Cells) -> None:
-    """In a table that lists each pattern of answers once, a column of whole numbers says how often each was seen."""
+    """Ask for --weight if the table seems to list each pattern of answers once, with a column of counts."""
     candidates = [own for own in columns.values() if len(own.texts) > 2 and own.matches(r"\d+(\.0*)?").all()]
     if not candidates or len(columns) < 3:
         return
@@ -186,13 +188,13 @@ def ask_about_counts(columns: Columns, labels: pd.Series | None, cells: Cells) -
     patterns = pd.DataFrame({header: own.codes for header, own in columns.items() if own is not counts})
     patterns[counts.name] = 0 if labels is None else pd.factorize(labels)[0]
     sizes = patterns.nunique()
-    if sizes.max() > FEW or patterns.duplicated().any():
+    if sizes.max() > FEW_VALUES or patterns.duplicated().any():
         return
     hint = (
-        f"every row is a different pattern, so {counts.name!r} seems to count them. Say --weight {counts.name} if it "
+        f"every row is a different pattern, so {counts.name!r} seems to count them. Use --weight {counts.name} if it "
         f"does, or --kind {counts.name}=measurement if it is a source."
     )
-    # Among very many possible patterns, a few rows differ by chance.
+    # With very many possible patterns, all rows may differ by chance (the birthday bound).
     unlikely = len(patterns) ** 2 >= 2 * np.prod(sizes.to_numpy(float))
     if _COUNT_NAME.fullmatch(name_key(counts.name)) and (unlikely or "weight" not in name_key(counts.name)):
         cells.journal.problem(hint)

@@ -1,4 +1,4 @@
-"""Read a table file as cells under their headers. Text stays text here; `cells` says what it means."""
+"""Read a table file as cells under their headers. Text is not interpreted here, but in `cells`."""
 
 import csv
 import gzip
@@ -57,22 +57,22 @@ def _format_of(path: Path) -> str:
 
 
 def read_whole(path: Path, expected: Expected, dialect: Dialect) -> pd.DataFrame:
-    """Read a small table at once, and say nothing of the rows that are skipped."""
+    """Read a small table at once, without reporting skipped rows."""
     journal = Journal()
-    runs = list(read_runs(path, expected, dialect, journal))
-    return joined_runs(runs, journal) if runs else pd.DataFrame()
+    chunks = list(read_chunks(path, expected, dialect, journal))
+    return join_chunks(chunks, journal) if chunks else pd.DataFrame()
 
 
-def joined_runs(runs: Sequence[pd.DataFrame], journal: Journal) -> pd.DataFrame:
-    """Put the runs of one file together, without the empty rows."""
-    frame = pd.concat(runs)
-    frame.attrs, empty = runs[0].attrs, is_empty(frame)
+def join_chunks(chunks: Sequence[pd.DataFrame], journal: Journal) -> pd.DataFrame:
+    """Concatenate the chunks of one file, without the empty rows."""
+    frame = pd.concat(chunks)
+    frame.attrs, empty = chunks[0].attrs, is_empty(frame)
     journal.skipped("with nothing in it", frame.index[empty])
     return frame[~empty]
 
 
-def read_runs(path: Path, expected: Expected, dialect: Dialect, journal: Journal) -> Iterator[pd.DataFrame]:
-    """Yield the rows in runs, indexed by their number in the file.
+def read_chunks(path: Path, expected: Expected, dialect: Dialect, journal: Journal) -> Iterator[pd.DataFrame]:
+    """Yield the rows in chunks, indexed by their number in the file.
 
     A frame's `attrs` may hold `decimal`, the mark that the format makes likely, and `id`, a column that names the rows.
     """
@@ -103,7 +103,7 @@ def is_empty(frame: pd.DataFrame) -> Booleans:
 
 
 def _rows_of(frame: pd.DataFrame, texts: list[str]) -> Booleans:
-    """Mark the rows that hold just these texts. A row of numbers is never taken for a header."""
+    """Mark the rows that hold exactly these texts. A row of numbers is never taken for a header."""
     same = np.full(len(frame), not all(map(str.isdecimal, texts)))
     for at, text in enumerate(texts):
         if not same.any():
@@ -131,6 +131,7 @@ def _names_and_start(
 
 
 def _text(path: Path, expected: Expected, dialect: Dialect, journal: Journal) -> Iterator[pd.DataFrame]:
+    """Read delimited text or JSON, detecting the encoding, the separator and the header."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
         head = file.read(_HEAD_BYTES) + file.readline(_HEAD_BYTES)
@@ -141,7 +142,7 @@ def _text(path: Path, expected: Expected, dialect: Dialect, journal: Journal) ->
             raise ValueError(f"{path} is JSON, which names its own columns. Leave out --header.")
         yield from read_json(partial(opener, path, "rt", encoding=encoding), text, path, expected, _CHUNK_CELLS)
         return
-    # A sample of whole lines and of even length cuts no character in two, in UTF-8 or in UTF-16.
+    # A sample of whole lines and of even length splits no character, in UTF-8 or in UTF-16.
     sample = head[:-1] if len(head) >= _HEAD_BYTES and len(head) % 2 else head
     text = head.decode(encoding := dialect.encoding or _encoding(sample, path), errors="ignore")
     tried = {mark: list(islice(_parsed(io.StringIO(text, newline=""), mark), _HEAD_ROWS)) for mark in _SEPARATORS}
@@ -158,14 +159,14 @@ def _text(path: Path, expected: Expected, dialect: Dialect, journal: Journal) ->
         journal.remark("The first column has no header, so it is taken to name the rows.")
     with opener(path, "rt", encoding=encoding, newline="") as file:
         rows = islice(_whole_rows(file, separator, path), done, None)
-        while run := list(islice(rows, max(_CHUNK_CELLS // len(names), 1))):
-            frame = _text_frame(run, names, done + 1, journal, path)
-            frame.attrs, done = dict(notes), done + len(run)
+        while chunk := list(islice(rows, max(_CHUNK_CELLS // len(names), 1))):
+            frame = _text_frame(chunk, names, done + 1, journal, path)
+            frame.attrs, done = dict(notes), done + len(chunk)
             yield frame
 
 
 def _require_text(path: Path, start: str) -> None:
-    """Other formats show in the ending, or as markup or control characters at the `start` of the text."""
+    """Refuse an unsupported format, recognised by its ending or by markup or control characters at the `start`."""
     ending = Path(path.name.removesuffix(".gz")).suffix[1:].lower()
     named = [name for name, endings in _OTHER_FORMATS.items() if re.fullmatch(endings, ending)]
     named += ["XML or HTML"] if re.match(r"(?i)\s*<([?!]|html|table)", start) else []
@@ -177,7 +178,7 @@ def _require_text(path: Path, start: str) -> None:
 
 
 def _is_spaced(rows: Rows) -> bool:
-    """Spaces separate if they cut every row alike, and leave no other separator at a cell's edge or in the header."""
+    """Return whether spaces split all rows equally, leaving no other separator in the header or at a cell's end."""
     cells = [cell for row in rows for cell in row]
     has_marks = any(set(cell) & set(",;|") for cell in rows[0]) or any(cell.endswith((",", ";", "|")) for cell in cells)
     return len({len(row) for row in rows if row}) == 1 and not has_marks
@@ -187,7 +188,7 @@ def _encoding(head: bytes, path: Path) -> str:
     matches = from_bytes(head, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=0.5)
     if not matches:
         raise ValueError(f"{path} is not text in a usual encoding. Name its --encoding.")
-    # A table has too little prose to rank them by, and other text is hardly ever valid UTF-8.
+    # Prefer UTF-8: a table has too little prose to rank the matches, and other encodings are rarely valid UTF-8.
     return "utf-8-sig" if any("utf_8" in match.could_be_from_charset for match in matches) else matches[0].encoding
 
 
@@ -199,7 +200,7 @@ def _parsed(lines: Any, separator: str) -> Iterator[list[str]]:
 
 
 def _whole_rows(file: Any, separator: str, path: Path) -> Iterator[tuple[str, ...]]:
-    """An open quote would swallow the rest of the file, and with it the empty line that is added here."""
+    """Yield the rows, and detect an unclosed quote by the way it swallows an empty line that is appended here."""
     rows = map(tuple, _parsed(chain(file, ["\n"]), separator))
     last, number = next(rows), 1
     for row in rows:
@@ -210,7 +211,7 @@ def _whole_rows(file: Any, separator: str, path: Path) -> Iterator[tuple[str, ..
 
 
 def _has_row_names(names: list[str], rows: Rows, separator: str, path: Path) -> bool:
-    """R writes a name before each row, and no header above those."""
+    """Detect R's format, in which each row starts with a name that has no header."""
     rows = [row for row in rows if row]
     if len(rows) < 2 or any(len(row) != len(names) + 1 for row in rows) or not any(row[-1] for row in rows):
         return False
@@ -223,9 +224,9 @@ def _has_row_names(names: list[str], rows: Rows, separator: str, path: Path) -> 
     )
 
 
-def _text_frame(run: Rows, names: list[str], first: int, journal: Journal, path: Path) -> pd.DataFrame:
-    index = pd.RangeIndex(first, first + len(run))
-    rows = pa.array(run, pa.list_(pa.large_string()))
+def _text_frame(chunk: Rows, names: list[str], first: int, journal: Journal, path: Path) -> pd.DataFrame:
+    index = pd.RangeIndex(first, first + len(chunk))
+    rows = pa.array(chunk, pa.list_(pa.large_string()))
     starts, lengths = rows.offsets.to_numpy()[:-1], np.diff(rows.offsets.to_numpy())
     width = max(len(names), lengths.max())
     columns = [rows.values.take(pa.array(starts + at, mask=lengths <= at)).fill_null("") for at in range(width)]
@@ -237,7 +238,7 @@ def _text_frame(run: Rows, names: list[str], first: int, journal: Journal, path:
             "that holds the separator."
         )
     frame = frame.iloc[:, : len(names)].set_axis(names, axis=1)
-    # A line without separators is no row of the table, unless the table has one column.
+    # A blank line is not a row of the table, unless the table has one column.
     if len(names) > 1 and (blank := lengths <= 1).any():
         blank &= is_empty(frame)
         journal.skipped("with nothing in it", index[blank])
@@ -281,7 +282,7 @@ def _sheet_cells(sheet: Any, merges: bool) -> list[list[Any]]:
     cells = [list(map(_cell, row)) for row in sheet.to_python(skip_empty_area=False, preserve_errors=True)]
     for (top, left), (bottom, right) in sheet.merged_cell_ranges if merges else ():
         if top < len(cells) and left < len(cells[top]):
-            # What is merged along one row from the table's edge is a title or a footnote.
+            # Cells that are merged along one row from the table's left edge are a title or footnote, and stay one cell.
             width = 1 if top == bottom and left == sheet.start[1] else min(right + 1, len(cells[top])) - left
             cells += [[""] * len(cells[top]) for _ in range(len(cells), min(bottom + 1, len(cells) + _HEAD_ROWS))]
             for row in cells[top : bottom + 1]:

@@ -1,4 +1,4 @@
-"""Find the header among the first rows of a file, and say what some names mean."""
+"""Find the header among the first rows of a file, and look up columns by name."""
 
 import re
 from collections import Counter
@@ -10,7 +10,7 @@ import pandas as pd
 from consilience.core.wording import listing, show
 from consilience.tables.spelling import key_of, name_key, tidy
 
-#: Tells whether the key of a cell is a name that the header should have.
+#: A test of whether a cell's key is a column name that the caller expects in the header.
 Expected = Callable[[str], bool]
 Rows = Sequence[Sequence[str]]
 
@@ -24,19 +24,19 @@ def is_id_name(header: str) -> bool:
 
 
 class Header(NamedTuple):
-    """Where a header is, under one way to read a file."""
+    """A candidate for the header row, under one choice of separator or sheet."""
 
     evidence: int
     width: int
     position: int
 
     def merit(self, separator: str, names: int) -> tuple[int, ...]:
-        """The best way has the most evidence. A wrong separator, such as a decimal comma, passes over the header."""
+        """Rank the candidates: by evidence, and then by position, since a wrong separator tends to skip the header."""
         return self.width == names, self.evidence, -self.position, separator != " ", self.width
 
 
 def find_header(rows: Rows, expected: Expected) -> Header | None:
-    """The header is the fullest row with an `expected` name, or else the first that is half as full as any."""
+    """Return the first well-filled row that has an `expected` name, or else the first well-filled row."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     most = max(filled, default=0)
     full = [at for at, count in enumerate(filled) if count and 2 * count >= most and (count > 1 or most == 1)]
@@ -44,7 +44,7 @@ def find_header(rows: Rows, expected: Expected) -> Header | None:
         return None
     named = [at for at in full if any(expected(key_of(cell)) for cell in rows[at])]
     at = (named or full)[0]
-    # A row of group names has gaps, which the names below it fill. A logger's own line is longer than its table's.
+    # Move down one row if this one only names groups of columns, or is a data logger's longer line of metadata.
     later = rows[at + 1 :]
     is_longer = filled[at] > max(map(len, later), default=0) and any(any(map(_is_number, row)) for row in later)
     if at + 1 in full and (filled[at + 1] > filled[at] + 1 or is_longer) and not any(map(_is_number, later[0])):
@@ -57,7 +57,7 @@ def find_header(rows: Rows, expected: Expected) -> Header | None:
 
 
 def require_names(rows: Rows, expected: Expected, where: object) -> None:
-    """Refuse a first row that is data: numbers, or words that come again below."""
+    """Refuse a first row that looks like data: numbers, or words that recur below."""
     first = [key_of(cell) for cell in rows[0]]
     counts_columns = len(first) > 2 and first in ([str(start + at) for at in range(len(first))] for start in (0, 1))
     if counts_columns or any(map(expected, first)):
@@ -67,7 +67,7 @@ def require_names(rows: Rows, expected: Expected, where: object) -> None:
     like_data = [
         _is_number(cell) or any(row[at : at + 1] == [cell] for row in below) for at, cell in enumerate(first) if cell
     ]
-    # The first column may hold ids, which never come again.
+    # The first column may hold ids, which never recur.
     if all(like_data[1:] or like_data) and (like_data[0] or re.search(r"\d", first[0])):
         raise ValueError(
             f"{where} seems to have no header: its first row is {listing(rows[0])}. Name the columns with --header, "

@@ -1,4 +1,4 @@
-"""Read a file that says which coarser classes each class is under."""
+"""Read the file of --hierarchy, which gives the coarser classes above each class."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -36,9 +36,9 @@ def read_hierarchy(path: Path, dialect: Dialect) -> tuple[pd.DataFrame, list[str
 
 
 def with_hierarchy(table: TrainingTable, hierarchy: pd.DataFrame) -> tuple[TrainingTable, list[str]]:
-    """Make the hierarchy the table's classes. A column that is named after a level holds labels, and is no source.
+    """Make the hierarchy the table's classes. A column that is named after a level holds labels, and is not a source.
 
-    Return the names of such columns too. They fill in for any row that has no finer label.
+    Return the names of such columns too. They label any row that has no finer label.
     """
     coarser = parsed.levels if (parsed := Hierarchy.of(hierarchy)) else ()
     finest_first = [*hierarchy.columns.drop(list(coarser)), *reversed(coarser)]

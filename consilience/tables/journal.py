@@ -1,4 +1,4 @@
-"""What reading a table changed, skipped or could not settle."""
+"""A record of what reading a table changed, skipped or found ambiguous."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def _first_few(parts: Sequence[str], separator: str) -> str:
 
 
 class Journal:
-    """Adds up over all the runs of a long file, so that each thing is said once, with its whole count."""
+    """Accumulates over all chunks of a file, so that each finding is reported once with its total count."""
 
     def __init__(self) -> None:
         self._cells: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
@@ -35,7 +35,7 @@ class Journal:
         self._remarks[sentence] = None
 
     def problem(self, sentence: str) -> None:
-        """Record what the user must settle. Reading goes on until `stop_at_problems`, to find the others too."""
+        """Record something that the user must resolve. Reading continues until `stop_at_problems`, to find them all."""
         self._problems[sentence] = None
 
     def stop_at_problems(self, where: str) -> None:

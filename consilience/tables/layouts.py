@@ -1,4 +1,4 @@
-"""Bring the three layouts to one: a table with a row for each item, and `name` or `name.field` columns."""
+"""Convert wide, long and multi-file input to one table, with a row per item and `name` or `name.field` columns."""
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,11 +15,11 @@ from consilience.tables import long_tables
 from consilience.tables.bookkeeping import is_clock
 from consilience.tables.cells import Cells, Column, Dialect
 from consilience.tables.columns import ignored_headers, role_of
-from consilience.tables.formats import joined_runs, name_of, read_runs
+from consilience.tables.formats import join_chunks, name_of, read_chunks
 from consilience.tables.headers import Expected, find, is_id_name, require, tidy_names
 from consilience.tables.journal import Journal
 from consilience.tables.merging import merged
-from consilience.tables.spelling import GAPS, as_text, key_of, name_key, tidy
+from consilience.tables.spelling import MISSING_WORDS, as_text, key_of, name_key, tidy
 
 # The id of files that are joined by the order of their rows.
 _POSITION = "row number"
@@ -27,10 +27,10 @@ _POSITION = "row number"
 
 @dataclass(frozen=True)
 class Request:
-    """The files to read, and what the user has said of them. The `journal` records how they were read.
+    """The files to read, and the user's options for them. The `journal` records how they were read.
 
-    A long table's columns `item`, `rater` and `answer` are set aside in `crowds` if they, with any labels, pass
-    `is_crowd`. Otherwise each of its sources gets a column. Merging by time marks the `held` cells of each column.
+    If a long table passes `is_crowd`, given any labels, its columns `item`, `rater` and `answer` are put in `crowds`.
+    Otherwise each of its sources gets a column. Merging by time records in `held` which cells were carried forward.
     """
 
     paths: Sequence[Path]
@@ -52,7 +52,7 @@ class Request:
 
 
 class _File(NamedTuple):
-    """`name` is that of its source, and `long` has its item, source and answer if it has one answer a row."""
+    """One input file. `name` is its source's name, and `long` has its item, source and answer columns, if any."""
 
     path: Path
     name: str
@@ -60,7 +60,7 @@ class _File(NamedTuple):
     long: list[str]
 
     def headers(self, roles: Iterable[str | None]) -> dict[str, str]:
-        """Map its headers to the `roles` that they have, which may be written with the file's name."""
+        """Map the file's headers to the `roles` that they fill. A role may be prefixed with the file's name."""
         found = {r: find(self.frame, r) or find(self.frame, r.removeprefix(f"{self.name}.")) for r in roles if r}
         return {header: role for role, header in found.items() if header}
 
@@ -68,10 +68,11 @@ class _File(NamedTuple):
 def read_rows(
     request: Request, expected: Expected, target: str | None, usual: Mapping[str, Any] | None = None
 ) -> Iterator[pd.DataFrame]:
-    """Yield the rows of one wide table: in runs if a model has `usual` notes on it, and else all at once.
+    """Yield one wide table: in chunks if `usual` has a model's notes on its training table, and otherwise whole.
 
-    The long form and several files are read whole, and joined. Such a table's `attrs` hold the three `long` columns,
-    the headers of the `files`, and the `clocks` among those. Any table's may hold a `key` of several columns.
+    A long table and multiple files are always read whole, and joined. The result's `attrs` then hold the three `long`
+    columns, the headers of each of the `files`, and the `clocks` among those. The `attrs` of any table may hold a
+    `key`: several columns that together identify a row.
     """
     notes, stems, files = usual or {}, [name_of(path) for path in request.paths], []
     identifier, long = request.identifier or notes.get("id"), request.long or notes.get("long", ())
@@ -83,19 +84,19 @@ def read_rows(
         return bool(named) and (name_key(key) in named or expected(key))
 
     for path, stem in zip(request.paths, stems, strict=True):
-        runs = read_runs(path, is_header, request.dialect, request.journal)
-        runs = (_with_key(run, long[0] if long else identifier) for run in runs)
-        if (first := next(runs, None)) is None:
+        chunks = read_chunks(path, is_header, request.dialect, request.journal)
+        chunks = (_with_key(chunk, long[0] if long else identifier) for chunk in chunks)
+        if (first := next(chunks, None)) is None:
             raise ValueError(f"{path} has no rows.")
         if usual is None or request.transposed or len(stems) > 1:
-            first = joined_runs([first, *runs], request.journal)
+            first = join_chunks([first, *chunks], request.journal)
         first = _transposed(first, request, path) if request.transposed else first
         found = _long_columns(first, path, long, target, request, expected if usual is None or long else None)
         if not found and len(stems) == 1:
-            yield from chain([first], runs)
+            yield from chain([first], chunks)
             return
         name = stem if stems.count(stem) == 1 else f"{path.resolve().parent.name}/{stem}"
-        files.append(_File(path, name, joined_runs([first, *runs], request.journal), found))
+        files.append(_File(path, name, join_chunks([first, *chunks], request.journal), found))
     longs = [file.long for file in files if file.long]
     if request.long and not longs:
         raise ValueError(f"None of the files has all the columns of --long: {listing(request.long)}.")
@@ -117,7 +118,7 @@ def read_rows(
 
 
 def _with_key(frame: pd.DataFrame, name: str | None) -> pd.DataFrame:
-    """If `name` lists several columns, add the id that they make together."""
+    """If `name` lists several columns, add the composite id that they form."""
     parts = [find(frame, part.strip()) for part in (name or "").split(",")]
     if len(parts) > 1 and all(parts) and not find(frame, name):
         ids = as_text(frame[parts[0]]).str.cat(frame[parts[1:]].apply(as_text), "|")
@@ -126,7 +127,7 @@ def _with_key(frame: pd.DataFrame, name: str | None) -> pd.DataFrame:
 
 
 def _transposed(frame: pd.DataFrame, request: Request, path: Path) -> pd.DataFrame:
-    """Turn a table with a row for each rater, whose items are the columns that hold answers as most do."""
+    """Transpose a table that has a row per rater. The items are the columns of the majority type, numbers or words."""
     cells, ignored = request.cells().aside(), ignored_headers(frame, request.ignore)
     key = require(frame, request.identifier or next(filter(is_id_name, frame), frame.columns[0]), path)
     columns = [Column(frame[h]) for h in frame if h != key and h not in ignored]
@@ -142,7 +143,7 @@ def _transposed(frame: pd.DataFrame, request: Request, path: Path) -> pd.DataFra
 def _long_columns(
     frame: pd.DataFrame, path: Path, names: Sequence[str], target: str | None, request: Request, known: Expected | None
 ) -> list[str]:
-    """Return the item, source and answer of a long table. One with a `known` source as a column is not judged."""
+    """Return the item, source and answer columns if the table is long. A `known` source's column shows it is wide."""
     if request.long and len(request.paths) == 1:
         return [require(frame, name, path) for name in names]
     if len(found := [header for name in names if (header := find(frame, name))]) == 3:
@@ -154,22 +155,23 @@ def _long_columns(
     if request.time or request.sequence or (identifier and frame[identifier].is_unique):
         return []
     labels = as_text(frame[truth]).replace("", None) if truth else None
-    found, is_plain = long_tables.by_shape(rest, labels, request.cells())
+    found, is_unambiguous = long_tables.by_shape(rest, labels, request.cells())
     if len(found) == 2 and len(request.paths) == 1:
         frame.attrs["key"] = found
-    elif len(found) == 3 and not is_plain:
+    elif len(found) == 3 and not is_unambiguous:
         raise ValueError(
-            f"{path} seems to hold one answer a row, since each {found[0]!r} comes once for each {found[1]!r}. Say "
+            f"{path} seems to hold one answer a row, since each {found[0]!r} comes once for each {found[1]!r}. Use "
             f"--long {shlex.quote(','.join(found))}, which names the item, the source and the answer; or, if its "
             f"columns are sources, --id {shlex.quote(','.join(h for h in frame if h in found[:2]))}."
         )
-    return found if is_plain else []
+    return found if is_unambiguous else []
 
 
 def _shared_id(files: list[_File], target: str | None) -> str:
+    """Guess the column by which to join the files."""
     tables = [file.frame for file in files if not file.frame.attrs.get("by_position")]
     shared = [h for frame in tables[:1] for h in frame if h != find(frame, target) and all(find(t, h) for t in tables)]
-    # An id that goes on from one file to the next, such as that of an annotation, joins nothing.
+    # Prefer an id whose values the files share, over one that keeps counting from file to file.
     ids = sorted(filter(is_id_name, shared), key=lambda h: not tables[0][h].isin(tables[-1][find(tables[-1], h)]).any())
     likely = [h for frame in tables[:1] for h in (frame.attrs.get("id"), *ids, frame.columns[0]) if h in shared]
     if not likely and len(tables) == len(files):
@@ -178,7 +180,7 @@ def _shared_id(files: list[_File], target: str | None) -> str:
 
 
 def _one_source(frame: pd.DataFrame, name: str, target: str | None, attrs: dict[str, Any]) -> pd.DataFrame:
-    """Name a file's columns after it, and note them in the `attrs` of the whole table."""
+    """Prefix a file's columns with its name, and record them in the `attrs` of the joined table."""
     is_alone = frame.shape[1] == 1 and name != target
     own = {h: name if is_alone else f"{name}.{h.removeprefix(f'{name}.')}" for h in frame}
     attrs["files"][name] = own
@@ -187,6 +189,7 @@ def _one_source(frame: pd.DataFrame, name: str, target: str | None, attrs: dict[
 
 
 def _merged(files: list[_File], target: str | None, request: Request, attrs: dict[str, Any]) -> pd.DataFrame:
+    """Merge the files by time. Each source of a long file is a log of its own."""
     logs, keys = {}, list(filter(None, [request.time, request.sequence]))
     for file in files:
         apart = file.headers([target]) | {require(file.frame, key, file.path): key for key in keys}
@@ -204,7 +207,7 @@ def _merged(files: list[_File], target: str | None, request: Request, attrs: dic
 def _joined(
     files: list[_File], target: str | None, apart: list[str | None], request: Request, attrs: dict[str, Any]
 ) -> pd.DataFrame:
-    """Join the files by id. Any of them may hold the `target`, and the other columns that stand `apart`."""
+    """Join the files by id. Any of them may hold the `target`, or the other non-source columns in `apart`."""
     parts, journal, identifier = {}, request.journal, attrs["id"]
     shared: dict[Any, list[pd.Series]] = {role: [] for role in (target, *apart) if role != identifier}
     for file, ids in zip(files, _ids(files, identifier), strict=True):
@@ -247,7 +250,7 @@ def _ids(files: list[_File], identifier: str) -> Iterator[pd.Series]:
     for path, _, frame, long in files:
         if identifier != _POSITION and (find(frame, identifier) or not frame.attrs.get("by_position")):
             own = _names(frame, long[0] if long else require(frame, identifier, f"{path}, joined by --id,"), path)
-            # 0.0 and 0 are one id, unless a file tells them apart.
+            # 0.0 and 0 are one id, unless a file has both.
             plain = own.str.replace(r"^(-?\d+)(?:\.0*|(\.\d*[1-9])0*)$", r"\1\2", regex=True)
             spellings = dict(zip(plain.tolist(), own.tolist(), strict=True)) | spellings
             ids[path] = plain.map(spellings) if plain.nunique() == own.nunique() else own
@@ -277,6 +280,7 @@ def _answers(
 
 
 def _spread(frame: pd.DataFrame, source: str, path: Path) -> pd.DataFrame:
+    """Pivot a long table to one column for each source."""
     ids, names = frame["item"], frame["rater"]
     pairs = pd.MultiIndex.from_arrays([ids, names])
     kept, clash = _one_each(frame["answer"].set_axis(pairs))
@@ -302,10 +306,10 @@ def _one_label_each(labels: pd.Series, role: str) -> pd.Series:
 
 
 def _one_each(values: pd.Series) -> tuple[pd.Series, int | None]:
-    """Keep one value for each key of the index. Also return the position of a value that differs from the kept one."""
+    """Keep one value for each index key. Also return the position of a value that conflicts with it, if any."""
     keys = as_text(values).map(key_of)
-    # A word for a gap gives way to any other value, but is kept otherwise: it may be a class.
-    order = np.argsort(keys.isin(GAPS).to_numpy(int) + (keys == "").to_numpy(int), kind="stable")
+    # A word such as NA gives way to any other value. Otherwise it is kept, because it may be a class.
+    order = np.argsort(keys.isin(MISSING_WORDS).to_numpy(int) + (keys == "").to_numpy(int), kind="stable")
     first = order[~values.index[order].duplicated()]
-    clash = (keys.to_numpy() != keys.iloc[first].reindex(keys.index).to_numpy()) & ~keys.isin(GAPS).to_numpy()
+    clash = (keys.to_numpy() != keys.iloc[first].reindex(keys.index).to_numpy()) & ~keys.isin(MISSING_WORDS).to_numpy()
     return values.iloc[first], int(clash.argmax()) if clash.any() else None

@@ -17,13 +17,13 @@ from consilience.tables.layouts import Request
 from consilience.tables.spelling import as_text, key_of
 
 _IMAGE = re.compile(r"\.(jpe?g|jfif|png|tiff?|webp|bmp|gif|p[bgp]m|heic|heif|avif|pdf)$", re.IGNORECASE)
-# What file managers and photographers leave among images.
+# Files that commonly lie among images, and are skipped without a warning.
 _CLUTTER = re.compile(r"^thumbs\.db$|\.(ini|txt|md|csv|json|xml|xmp|nc|xlsx)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`files` has a path or None for each part, and then for each further column of images."""
+    """The samples' images. `files` has a path or None for each part, and for each further column of images."""
 
     files: pd.DataFrame
     ids: pd.Series
@@ -44,7 +44,7 @@ def read_manifest(
     usual_id: str | None = None,
     any_parts: bool = False,
 ) -> Manifest:
-    """A column of images under another name is taken for a misnamed part, unless there may be `any_parts`."""
+    """List the images. An image column that is not in `parts` is taken to be misnamed, unless `any_parts` is set."""
     first, *others = request.paths
     if others or first.is_dir() or _IMAGE.search(first.name):
         if group or request.identifier:
@@ -76,7 +76,7 @@ def read_manifest(
             f"{first} lacks {absent[0]!r}, but has images in {list(headers.values())[-1]!r}. "
             "Rename that column, or list it with --ignore."
         )
-    # A manifest that was written on Windows parts its folders with backslashes.
+    # A manifest that was written on Windows has backslashes in its paths.
     files = {
         part: {row: first.parent / text.replace("\\", "/") for row, text in (texts[header].items() if header else ())}
         for part, header in headers.items()

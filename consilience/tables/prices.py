@@ -1,4 +1,4 @@
-"""Read a file of prices."""
+"""Read the file of --prices."""
 
 from collections.abc import Collection
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""From a table to fit on, to the `X` and `y` of a fusion."""
+"""Read a training table as the `X` and `y` of a fusion."""
 
 import re
 import warnings
@@ -31,8 +31,8 @@ from consilience.tables.columns import (
 from consilience.tables.headers import find, require
 from consilience.tables.layouts import Request, read_rows
 from consilience.tables.spelling import (
-    GAPS,
     MINUS_SIGNS,
+    MISSING_WORDS,
     WORDS_FOR_NONE,
     as_text,
     has_long_integers,
@@ -48,10 +48,10 @@ _IGNORED, _UNDECLARED, _ = _NOT_CARRIED = "ignored", "not declared", EMPTY
 
 @dataclass(frozen=True)
 class Roles:
-    """What the user has said of the columns. `kinds` are the declared sources: all of them, if `only_declared`.
+    """The roles that the user has given to columns. `kinds` are declared sources: the only ones, if `only_declared`.
 
     `numeric` is True if the target is a number to estimate, False if the user chose an engine for classes, and None if
-    nothing was said.
+    no engine was chosen.
     """
 
     target: str | None = None
@@ -65,9 +65,10 @@ class Roles:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingTable:
-    """`notes` say how the table was read. They are kept with the model, so that later files are read alike.
+    """The arguments for `fit`, as read from a table.
 
-    `kinds` are those that were declared, or that only the table as a whole shows.
+    `kinds` are the sources that were declared, or inferred from the table as a whole. `notes` record how the table was
+    read. They are saved with the model, so that later files are read in the same way.
     """
 
     X: Any
@@ -82,6 +83,7 @@ class TrainingTable:
 
 
 def read_training(request: Request, roles: Roles) -> TrainingTable:
+    """Read the whole table. Problems are collected in the journal, and raised together."""
     cells = request.cells()
     is_crowd = None if roles.numeric else partial(crowds.are_votes, declared=roles.kinds, cells=cells)
     request = replace(request, crowds={}, is_crowd=is_crowd)
@@ -89,6 +91,8 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
     if not len(frame):
         raise ValueError(f"{cells.source} has a header, but no rows.")
     long = crowds.renamed(request.crowds, roles.kinds)
+
+    # Decide the role of each column, and drop the rows that are not samples.
     named = _named_columns(frame, request, roles, cells)
     columns = {header: Column(frame[header]) for header in frame}
     apart = _set_apart(frame, columns, named, request, cells)
@@ -115,6 +119,8 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
             used.remove(header)
     if not (used or long):
         raise ValueError(f"{cells.source} has no column that could be a source, among {listing(frame.columns)}.")
+
+    # Read the labels first, because the classes help to group the columns into sources.
     target, y = columns.get(named.get("target", "")), None
     if target and not roles.numeric:
         if "lifetimes" in frame.attrs:
@@ -128,7 +134,7 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
     whole_names = used if roles.numeric else frame.attrs.get("whole_names", ())
     layout = declared | guessed_layout(undeclared, cells, classes, whole_names)
     for name, own in frame.attrs.get("files", {}).items():
-        # What is left of a file is its source, as it is in a file that never had the other columns.
+        # If only one column of a file is used, its source takes the file's name, as with a one-column file.
         if len(left := [h for h in own.values() if h in used]) == 1 and left[0] in layout.keys() - declared.keys():
             layout[name] = layout.pop(left[0])
     layout = dict(sorted(layout.items(), key=lambda source: used.index(next(iter(source[1].values())))))
@@ -140,11 +146,12 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
     else:
         every = Layout({name: {None: name} for name in long}) | layout
         X = _sources(every, columns | votes, roles.kinds, classes, cells, labelled=y is not None)
-    X |= {name: crowds.one_cell_an_item(answers, X[name], frame.index) for name, answers in long.items()}
+    X |= {name: crowds.grouped_by_item(answers, X[name], frame.index) for name, answers in long.items()}
 
+    # Check for ambiguities, and read the remaining roles.
     if y is not None and not (listed or roles.numeric):
         fields = {key_of(name) for own in layout.values() for name in own if name}
-        labels.ask_about_gap_classes(y, [columns[h] for h in used if cells.is_numeric(columns[h])], fields, cells)
+        labels.ask_about_missing_classes(y, [columns[h] for h in used if cells.is_numeric(columns[h])], fields, cells)
     if not (roles.weight or roles.kinds or roles.numeric or frame.attrs.get("long")):
         ask_about_counts(undeclared, y, cells)
     groups = labels.read_group(frame, named.get("group"), cells)
@@ -152,7 +159,7 @@ def read_training(request: Request, roles: Roles) -> TrainingTable:
     clock = TimingReader.of(frame, request, cells)
     timing = clock.read(frame).holding(layout, request.held) if clock else None
     for name in X.keys() & {"label", "sample"}:
-        mend = "say --target label" if name == "label" and y is None else "rename it"
+        mend = "use --target label" if name == "label" and y is None else "rename it"
         cells.journal.problem(f"no source can be called {name!r}: {mend}, or leave it out with --ignore {name}.")
     kinds = dict(roles.kinds)
     if (y is None or not y.count()) and not (long or roles.numeric):
@@ -196,14 +203,16 @@ def _named_columns(frame: pd.DataFrame, request: Request, roles: Roles, cells: C
             f"Its columns are {listing(frame.columns, most=12)}."
         )
     if roles.target and (as_text(frame[find(frame, roles.target)]) == "").all():
-        warnings.warn(f"The column {roles.target!r} is empty, so only agreement is learned from.", stacklevel=2)
+        warnings.warn(
+            f"The column {roles.target!r} is empty, so the fit uses only the sources' agreement.", stacklevel=2
+        )
     return {role: require(frame, name, cells.source) for role, name in names.items() if name}
 
 
 def _set_apart(
     frame: pd.DataFrame, columns: Columns, named: dict[str, str], request: Request, cells: Cells
 ) -> dict[str, str]:
-    """Return the reasons for those columns that are no part even of a declared source."""
+    """Return the reason for each column that is left out even if it belongs to a declared source."""
     reasons = bookkeeping.in_files(frame.attrs.get("files", {}), columns, columns.get(named.get("target", "")), cells)
     reasons |= dict.fromkeys(frame.attrs.get("clocks", ()), bookkeeping.CLOCK)
     reasons |= dict.fromkeys(frame.attrs.get("key", ()), IDS)
@@ -216,7 +225,7 @@ def _set_apart(
 def _left_out(
     columns: Columns, settled: list[str], apart: dict[str, str], roles: Roles, cells: Cells
 ) -> dict[str, str]:
-    """Return the reason why each column that is no source is none."""
+    """Return the reason for each column that is not a source."""
     stems = Counter(header.partition(".")[0] for header in columns if re.search(r".\.\S", header))
     reasons = {}
     for header, column in columns.items():
@@ -243,7 +252,7 @@ def _say_what_is_left_out(left_out: dict[str, str], cells: Cells) -> None:
 def _strays(
     columns: Columns, used: list[str], identifier: str | None, cells: Cells, listed: Mapping[str, Any]
 ) -> Booleans:
-    """Mark the rows that are no samples, and record why."""
+    """Mark the rows that are not samples, and record why."""
     ids, own = columns.get(identifier or ""), [columns[header] for header in used]
     numeric = [column for column in own if cells.is_numeric(column)]
     worded = [column for column in own if column not in numeric]
@@ -271,13 +280,16 @@ def _sources(
     *,
     labelled: bool,
 ) -> dict[str, Any]:
+    """Read each source's columns as numbers, or as words in the spelling of the classes."""
     fields = {name: {key: columns[header] for key, header in own.items()} for name, own in layout.items()}
     votes = {name: column for name, own in fields.items() if (column := values.vote_column(own))}
     worded = {name for name, column in votes.items() if _holds_words(column, kinds.get(name), classes, cells)}
-    vocabularies = {n: cells.vocabulary(own) for n, own in votes.items() if n in worded or len(own.texts) <= len(GAPS)}
+    vocabularies = {
+        n: cells.vocabulary(own) for n, own in votes.items() if n in worded or len(own.texts) <= len(MISSING_WORDS)
+    }
     everywhere = set().union(*(vocabularies[name] for name in worded))
     spellings = dict(classes)
-    # Without labels only agreement can teach, so yes, TRUE and 1 must be one answer.
+    # Without labels the fit relies on agreement, so yes, TRUE and 1 must be read as the same answer.
     shared = None
     if not labelled:
         shared = no_and_yes(classes) if classes else values.common_no_and_yes(vocabularies.values())
@@ -292,10 +304,10 @@ def _sources(
             cells.ask_about_case(votes[name])
             for state in getattr(kinds.get(name), "states", None) or ():
                 spellings.setdefault(cells.key(state), state)
-            meant = values.meant_gaps(vocabularies[name] or everywhere, classes)
+            meant = values.markers_to_keep(vocabularies[name] or everywhere, classes)
             words = cells.words(votes[name], spellings, meant)
-            for slip in labels.slips(pd.Series(words, votes[name].cells.index), cells, classes):
-                warnings.warn(f"In the column {votes[name].name!r}, {slip}.", stacklevel=2)
+            for typo in labels.typos(pd.Series(words, votes[name].cells.index), cells, classes):
+                warnings.warn(f"In the column {votes[name].name!r}, {typo}.", stacklevel=2)
         X[name] = values.readings(own, words, cells, spellings)
         if words is None:
             _warn_of_placeholders(name, X[name].to_numpy(float))
@@ -309,11 +321,12 @@ def _numbers(name: str, column: Column, cells: Cells) -> pd.Series:
 
 
 def _holds_words(column: Column, declared: "cs.Source | None", classes: Mapping[str, Any], cells: Cells) -> bool:
+    """Return whether to read a column as words rather than as numbers."""
     if declared is not None and declared.numeric:
         return False
-    if not cells.is_numeric(column) or cells.gaps(column).all():
+    if not cells.is_numeric(column) or cells.missing_texts(column).all():
         return True
-    if len(column.texts) > 2 * len(classes) + len(GAPS) and declared is None:
+    if len(column.texts) > 2 * len(classes) + len(MISSING_WORDS) and declared is None:
         return False
     words = cells.vocabulary(column)
     if has_long_integers(words) and (words <= classes.keys() or (declared is not None and declared.worded)):
@@ -329,6 +342,6 @@ def _warn_of_placeholders(name: str, numbers: Any) -> None:
         if count and len(rest) and max(rest.min() - placeholder, placeholder - rest.max()) > np.ptp(rest):
             warnings.warn(
                 f"Source {name!r} has {placeholder} in {count:,} cells, far from its other values. If that marks a "
-                f"gap, say --missing={placeholder}.",
+                f"missing value, use --missing={placeholder}.",
                 stacklevel=2,
             )

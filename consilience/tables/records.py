@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. A nested record gives dotted columns, and a list a column for each position."""
+"""Read JSON and JSON Lines. A nested record gives dotted columns, and a list gives a column for each position."""
 
 import json
 import re
@@ -13,7 +13,7 @@ import pandas as pd
 from consilience.tables.headers import Expected
 from consilience.tables.spelling import NESTED
 
-#: The most characters in a JSON file and in one of JSON Lines' lines, the deepest nesting, and the most columns.
+#: The most characters in a JSON file and in a line of JSON Lines, the deepest nesting, and the most columns.
 MOST_CHARACTERS, MOST_IN_A_LINE, MOST_DEPTH, MOST_COLUMNS = 2**27, 2**22, 32, 20_000
 _TOO_DEEP = f"It is nested more than {MOST_DEPTH} levels deep, which is the limit."
 
@@ -21,7 +21,7 @@ Record = dict[str, Any]
 
 
 def read_json(opened: Callable[[], Any], head: str, path: Path, expected: Expected, cells: int) -> Iterator[Any]:
-    """Yield runs of about so many `cells`. A record may leave out any column, so a first pass finds them all."""
+    """Yield chunks of about `cells` cells. A record may omit any column, so a first pass collects them all."""
     seems_lines = re.match(r"\s*\{.*\}[ \t\r]*\n\s*\{", head) or re.search(r"(?i)\.(jsonl|ndjson)", path.name)
     has_lines = seems_lines and not re.match(r"\s*\[", head)
     is_named = cache(expected)
@@ -50,9 +50,9 @@ def read_json(opened: Callable[[], Any], head: str, path: Path, expected: Expect
         if len(names) > MOST_COLUMNS:
             raise ValueError(f"{path} has more than {MOST_COLUMNS:,} columns, which is the limit.")
     again, done = rows(), 0
-    while names and (run := list(islice(again, cells // max(len(names), 8) + 1))):
-        frame = pd.DataFrame({name: pd.array([row.get(name) for row in run]) for name in names})
-        yield frame.set_axis(pd.RangeIndex(done + 1, (done := done + len(run)) + 1))
+    while names and (chunk := list(islice(again, cells // max(len(names), 8) + 1))):
+        frame = pd.DataFrame({name: pd.array([row.get(name) for row in chunk]) for name in names})
+        yield frame.set_axis(pd.RangeIndex(done + 1, (done := done + len(chunk)) + 1))
 
 
 def _document(file: Any, is_named: Expected) -> list[Any]:
@@ -68,7 +68,7 @@ def _document(file: Any, is_named: Expected) -> list[Any]:
         whole = {name: dict(enumerate(own)) for name, own in whole.items()}
     if not all(isinstance(own, dict) for own in whole.values()):
         return [whole if any(map(is_named, whole)) else None]
-    # Of the two kinds of key, the rows have more.
+    # The outer keys are row ids if they outnumber the inner keys, and otherwise column names.
     inner: dict[Any, Record] = {key: {} for own in whole.values() for key in own}
     if len(whole) >= len(inner) and not any(map(is_named, whole)):
         return [{"row": key} | own for key, own in whole.items()]
@@ -79,7 +79,7 @@ def _document(file: Any, is_named: Expected) -> list[Any]:
 
 
 def _rows(record: Any, is_named: Expected) -> list[Record]:
-    """A record is one row, or a row for each record in a list whose fields the user has named."""
+    """Flatten a record to one row or, if the user has named the fields of a list in it, to a row for each element."""
     if not isinstance(record, dict):
         raise ValueError('Give a record for each row, such as {"id": 1, "judge": "pass"}.')
     row = _flat(record, "", {})

@@ -1,4 +1,4 @@
-"""The ways in which people write one word, one name, or nothing."""
+"""Normalise the different spellings of a word, a column name or a missing value."""
 
 import re
 import unicodedata
@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 _SPREADSHEET_ERRORS = "#n/a #na #div/0! #value! #ref! #name? #num! #null! #spill! #calc!"
-# These are gaps among numbers. Among words, they may be the negative of a test, a grade, or a class.
+# Among numbers these are missing values. Among words they may be a negative test result, a grade or a class.
 MINUS_SIGNS = frozenset(["-", "--"])
 WORDS_FOR_NONE = frozenset(["none", "nil"])
 WORDS_FOR_UNKNOWN = frozenset(["na", "null", "missing"])
-GAPS = (
+MISSING_WORDS = (
     frozenset(["", "n/a", "n.a.", "nan", "<na>", "?", ".", "\\n", *_SPREADSHEET_ERRORS.split()])
     | MINUS_SIGNS
     | WORDS_FOR_NONE
@@ -36,23 +36,23 @@ NO_AND_YES = (
 
 
 def tidy(text: str) -> str:
-    """Drop invisible marks and stray spaces, and write each accented letter in one way."""
+    """Remove invisible characters and extra spaces, and normalise accents."""
     return " ".join(re.sub("[\ufeff\u200b\x00]", "", unicodedata.normalize("NFC", text)).split())
 
 
 def cased_key_of(value: Any) -> str:
-    """Return what the spellings of one word, or of one whole number, have in common if letter case matters."""
+    """Return a key that is equal for all spellings of a word or whole number that have the same letter case."""
     key = re.sub("[\u2212\u2013\u2014]", "-", unicodedata.normalize("NFKC", tidy(str(value))))
     return re.sub(r"^(-?\d+)[.,]0+$|^([^.]*[^\W\d])\.$", r"\1\2", key)
 
 
 def key_of(value: Any) -> str:
-    """Return what all spellings of one word, or of one whole number, have in common."""
+    """Return a key that is equal for all spellings of a word or whole number."""
     return cased_key_of(value).casefold()
 
 
 def name_key(name: Any) -> str:
-    """Programs write the spaces of a column's name as underscores or dots."""
+    """Return the key of a column name, in which spaces, underscores and dots are equivalent."""
     return re.sub("[ _.]+", " ", key_of(name))
 
 
@@ -68,32 +68,32 @@ def as_text(column: pd.Series) -> pd.Series:
 
 
 def written_out(cell: Any) -> Any:
-    """Write a decimal with all its digits and no exponent. Any other cell stays as it is."""
+    """Format a Decimal with all its digits and no exponent. Return any other cell unchanged."""
     return f"{cell:f}" if isinstance(cell, Decimal) else cell
 
 
 def has_long_integers(keys: Iterable[Any]) -> bool:
-    """Tell whether any is a whole number of so many digits that a float may round it."""
+    """Return whether any key is a whole number with so many digits that a float may round it."""
     return any(re.fullmatch(r"-?\d{16,}", str(key)) for key in keys)
 
 
 def no_and_yes(keys: Collection[str]) -> tuple[str, str] | None:
-    """Return the pair of words for no and yes to which all of some keys belong, if there is one."""
+    """Return the pair of words for no and yes that includes all the `keys`, if there is one."""
     return next((pair for pair in NO_AND_YES if keys and set(keys) <= set(pair)), None)
 
 
-def gaps_with_meaning(words: Collection[str]) -> frozenset[str]:
-    """Return the words for a gap that are values beside these other `words` of a column.
+def meaningful_markers(words: Collection[str]) -> frozenset[str]:
+    """Return the usual markers of a missing value that are real values in a column with these other `words`.
 
-    >>> sorted(gaps_with_meaning({"+", "++"}) & MINUS_SIGNS), sorted(gaps_with_meaning({"mild", "severe"}))
+    >>> sorted(meaningful_markers({"+", "++"}) & MINUS_SIGNS), sorted(meaningful_markers({"mild", "severe"}))
     (['-', '--'], ['nil', 'none'])
     """
     signs = MINUS_SIGNS if any(re.fullmatch(r"\d?\(?[+±][-+/)\d]*", word) for word in words) else frozenset()
     return signs if len(words) == 2 and no_and_yes(words) else signs | WORDS_FOR_NONE
 
 
-def is_slip(rare: str, common: str) -> bool:
-    """Tell whether one key may be another mistyped: cut short, or with a letter added, lost, changed or swapped."""
+def is_typo(rare: str, common: str) -> bool:
+    """Return whether `rare` may be a typo of `common`: cut short, or with a letter added, lost, changed or swapped."""
     if re.findall(r"\d+", rare) != re.findall(r"\d+", common) and re.search(r"\d", common):
         return False
     if len(common) < 2 or not any(letter.isalpha() for letter in common):

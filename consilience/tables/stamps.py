@@ -18,7 +18,7 @@ _NO_STAMP = "which is no time. Write a number, a date such as 2024-03-31 14:05, 
 
 
 class Stamps:
-    """Reads one column, a run of rows at a time. `order` is "day-first" or "month-first", once that is known."""
+    """Reads one column of time stamps, chunk by chunk. `order` is "day-first" or "month-first", once that is known."""
 
     def __init__(self, cells: Cells, order: str | None) -> None:
         self._cells, self.order = cells, order
@@ -34,10 +34,10 @@ class Stamps:
             self.dated = not cells.is_numeric(column)
         if not self.dated:
             cells.survey([column], likely_mark)
-            cells.refuse(column, cells.gaps(column), "but every row needs its time")
+            cells.refuse(column, cells.missing_texts(column), "but every row needs its time")
             return cells.numbers(column)
         if column.matches(_ISO).all():
-            # Loggers write this form by the million, and pandas reads it many times as fast.
+            # Long logs usually have ISO 8601 stamps, which pandas parses much faster than the general pattern.
             days, moments = column.plain.str[:10], pd.to_datetime(column.plain, format="ISO8601", errors="coerce")
             clock = (moments - moments.dt.normalize()).dt.total_seconds().to_numpy()
         else:
@@ -65,7 +65,7 @@ class Stamps:
         if not np.array_equal(readings[0], readings[-1], equal_nan=True):
             self._cells.journal.problem(
                 f"column {column.name!r} has dates such as {days[first.notna()].iloc[-1]!r}, in which the day may come "
-                "first or second. Say --dates day-first or --dates month-first."
+                "first or second. Use --dates day-first or --dates month-first."
             )
         return readings[0]
 
@@ -73,7 +73,7 @@ class Stamps:
 def _dates(days: pd.Series, fields: pd.DataFrame, order: str) -> Floats:
     day, month = (fields[0], fields[2]) if order == "day-first" else (fields[2], fields[0])
     year = fields[3].where(fields[3].str.len() != 2, "20" + fields[3].fillna(""))
-    # The parser would mend 13/01 by swapping its parts, and fill in whatever is left out.
+    # Numeric dates get a strict format: the general parser would swap the parts of 13/01, and fill in absent ones.
     numeric = pd.to_datetime(
         year.astype("string") + "-" + month.astype("string") + "-" + day.astype("string"),
         format="%Y-%m-%d",
@@ -100,6 +100,6 @@ def _time_of_day(parts: pd.DataFrame) -> Floats:
     return np.asarray(60 * (60 * hour + number("minute") - zone) + number("second"))
 
 
-def past_midnight(waits: Floats) -> Floats:
-    """Mend the waits between times of day: a clock that falls back by more than half a day has passed midnight."""
-    return np.where((waits < -_DAY / 2) & (waits > -_DAY), waits + _DAY, waits)
+def past_midnight(intervals: Floats) -> Floats:
+    """Correct the intervals between times of day: a step back of more than half a day has passed midnight."""
+    return np.where((intervals < -_DAY / 2) & (intervals > -_DAY), intervals + _DAY, intervals)

@@ -1,4 +1,4 @@
-"""Rows that are no samples: empty ones, totals, and the units below a header."""
+"""Detect rows that are not samples: empty rows, totals, and the units below a header."""
 
 from collections.abc import Collection
 
@@ -9,17 +9,17 @@ from consilience.core.wording import listing
 from consilience.tables.cells import Cells, Column
 
 _TOTAL = r"(?i)(?:grand |sub-?)?(?:totals?|sums?|means?|averages?|overall)(?: \(.*\))?:?"
-# These may be names too, so they count only in a table that has a total.
+# These may also be ids, so they count only in a table that has a total.
 _BESIDE_TOTAL = r"(?i)(?:sd|s\.d\.|sem|std|st\.? ?dev|standard deviation|median|min(?:imum)?|max(?:imum)?|count|n):?"
-# One of a few numbers may equal the sum of the others by chance.
+# A sum needs this many terms, since one of a few numbers may equal the sum of the others by chance.
 _MANY_TERMS, _ROUNDING = 8, 1e-4
-# A value stands alone if at most this many others of its column do, and the rest come this often on average.
+# A unique value is unusual if its column has at most this many, and its values occur this often on average.
 _MOST_ALONE, _REPEATS = 3, 4
 _HEAD_ROWS = 100
 
 
 def totals(first: Column, ids: Column | None, cells: Cells) -> Booleans:
-    """Mark the rows that a word such as Total heads, in a place where it cannot be a reading."""
+    """Mark the rows that start with a word such as Total, in a column where it cannot be a reading."""
     marked = np.zeros(len(first.cells), dtype=bool)
     for column in filter(None, [ids, first]):
         if column.cells.dtype.kind not in "fiu" and (column is ids or cells.is_numeric(column)):
@@ -33,7 +33,7 @@ def sums(numeric: Collection[Column], others: Collection[Column], cells: Cells) 
     rows = len(next(iter([*numeric, *others])).cells)
     possible, shown = np.ones(rows, dtype=bool), np.zeros(rows, dtype=bool)
     for column in others:
-        possible &= cells.gaps(column)[column.codes]
+        possible &= cells.missing_texts(column)[column.codes]
     for column in numeric:
         if not (possible.any() and (~cells.non_numbers(column.untyped)).all()):
             return np.zeros(rows, dtype=bool)
@@ -45,13 +45,15 @@ def sums(numeric: Collection[Column], others: Collection[Column], cells: Cells) 
 
 
 def unread(columns: Collection[Column], cells: Cells, meant: Collection[str]) -> Booleans:
-    """Mark the rows that have only gaps in these columns. Words for a gap that may be `meant` as values are none."""
+    """Mark the rows that have only missing values in these columns. The words in `meant` count as real values."""
     marked = np.ones(len(next(iter(columns)).cells), dtype=bool)
     for column in columns:
         if marked.any():
             own, is_typed = column.untyped, ~np.isnan(column.typed)
-            gaps = cells.gaps(own) & (cells.is_numeric(column) | ~own.plain.str.lower().isin(meant).to_numpy(bool))
-            marked[~is_typed] &= gaps[own.codes]
+            is_missing = cells.missing_texts(own) & (
+                cells.is_numeric(column) | ~own.plain.str.lower().isin(meant).to_numpy(bool)
+            )
+            marked[~is_typed] &= is_missing[own.codes]
             marked[is_typed] = False
     return marked
 
@@ -59,7 +61,7 @@ def unread(columns: Collection[Column], cells: Cells, meant: Collection[str]) ->
 def units(numeric: Collection[Column], others: Collection[Column], ids: Column | None, cells: Cells) -> Booleans:
     """Mark the rows without an id that have words where numbers belong, and no number.
 
-    One such word beside other readings is a slip. Rows of several words just below the header need not lack an id.
+    One such word beside other readings is a typo. Rows of several words just below the header may have an id.
     """
     rows = len(next(iter([*numeric, *others])).cells)
     words, numbers = np.zeros((2, rows), dtype=int)
@@ -70,20 +72,20 @@ def units(numeric: Collection[Column], others: Collection[Column], ids: Column |
         numbers += is_typed
     marked = (words > 0) & (numbers == 0)
     if marked.any():
-        familiar = sum((~cells.gaps(own) & (own.counts > 1))[own.codes] for own in others)
+        familiar = sum((~cells.missing_texts(own) & (own.counts > 1))[own.codes] for own in others)
         leading = np.logical_and.accumulate(words * marked > 1) & (next(iter(numeric)).cells.index < _HEAD_ROWS)
-        marked &= (familiar == 0) & (leading | (True if ids is None else cells.gaps(ids)[ids.codes]))
+        marked &= (familiar == 0) & (leading | (True if ids is None else cells.missing_texts(ids)[ids.codes]))
     return marked
 
 
 def unlike_the_rest(columns: Collection[Column], ids: Column | None, cells: Cells, known: Collection[str]) -> Booleans:
-    """Mark the rows without an id whose categories are all their own, and ask about any other such row.
+    """Mark the rows whose categories occur in no other row and that have no id. If such a row has an id, ask.
 
     Values that are `known` to be real never count.
     """
     alone, shared = np.zeros((2, len(next(iter(columns)).cells)), dtype=int)
     for column in columns:
-        filled = ~cells.gaps(column)
+        filled = ~cells.missing_texts(column)
         single = filled & (column.counts == 1)
         if single.sum() <= _MOST_ALONE and _REPEATS * filled.sum() <= column.counts[filled].sum():
             keys = [cells.key(text) for text in column.texts]
@@ -91,7 +93,7 @@ def unlike_the_rest(columns: Collection[Column], ids: Column | None, cells: Cell
             alone += single[column.codes]
             shared += (filled & ~single)[column.codes]
     odd = (alone >= 2) & (shared == 0)
-    unnamed = np.zeros_like(odd) if ids is None else cells.gaps(ids)[ids.codes]
+    unnamed = np.zeros_like(odd) if ids is None else cells.missing_texts(ids)[ids.codes]
     for at in np.flatnonzero(odd & ~unnamed):
         row = [column.texts[column.codes[at]] for column in columns]
         cells.journal.problem(

@@ -1,4 +1,4 @@
-"""From a table to answer for, to the `X` that a fitted fusion takes, a run of rows at a time."""
+"""Read a table of new rows, chunk by chunk, as the `X` of a fitted fusion."""
 
 import re
 import warnings
@@ -37,18 +37,18 @@ Sources = Mapping[str, "cs.Source"]
 
 @dataclass(frozen=True)
 class NewRows:
-    """The sources of some rows, with their ids, if they have any, and the columns that are `carried` to the answers."""
+    """A chunk of rows: their sources, their ids if any, and the columns that are `carried` over to the answers."""
 
     X: Any
     ids: pd.Series | None
     carried: pd.DataFrame | None = None
     timing: Timing | None = None
-    #: The place of each row among those to label, from 1, or 0.
+    #: Each row's rank among those to label, from 1, or 0 if it was not chosen.
     to_label: Integers | None = None
 
 
 def read_new(request: Request, fusion: "Fusion | cs.NumberFusion", carry: Sequence[str] = ()) -> Iterator[NewRows]:
-    """Yield each run of rows, spelt as the `fusion` knows them."""
+    """Yield each chunk of rows, with its values spelt as the `fusion` knows them."""
     notes, sources = getattr(fusion, "table_", {}), _sources(fusion)
     request = _as_in_training(request, fusion)
     if crowd_names(sources):
@@ -67,7 +67,7 @@ def read_new(request: Request, fusion: "Fusion | cs.NumberFusion", carry: Sequen
         columns = {header: Column(frame[header]) for header in frame}
         long = crowds.renamed(request.crowds, sources)
         if not long and (stray := _strays(frame, columns, identifier, layout, sources, cells)).any():
-            # Without ids, only its place tells which row an answer is for, so every row keeps it.
+            # Without ids, answers are matched to rows by position, so a stray row is blanked and not dropped.
             frame = frame[~stray] if identifier else frame.mask(pd.Series(stray, frame.index), axis=0)
             columns = {header: Column(frame[header]) for header in frame}
         cells.survey([columns[header] for header in headers_of(layout)], frame.attrs.get("decimal", "."))
@@ -78,7 +78,7 @@ def read_new(request: Request, fusion: "Fusion | cs.NumberFusion", carry: Sequen
         for name, answers in long.items():
             crowd: Any = sources[name]
             spelt = _readings({None: Column(answers["answer"])}, crowd, classes, cells)
-            X[name] = crowds.one_cell_an_item(answers, spelt, frame.index, crowd.raters_)
+            X[name] = crowds.grouped_by_item(answers, spelt, frame.index, crowd.raters_)
         timing = clock.read(frame).holding(layout, request.held) if clock else None
         cells.journal.stop_at_problems(cells.source)
         if len(frame):
@@ -116,7 +116,7 @@ def _classes_by_key(fusion: "Fusion | cs.NumberFusion", cells: Cells) -> dict[st
 def _arrangement(
     frame: pd.DataFrame, request: Request, sources: Sources, notes: Any, carry: Sequence[str], timed: list[str]
 ) -> tuple[str | None, Layout, list[str]]:
-    """Return the id's header, the sources' headers, and those to carry, among which are the `timed`."""
+    """Return the header of the id, the sources' headers, and the headers to carry, which include the `timed`."""
     cells = request.cells()
     if request.identifier and "whole_names" not in frame.attrs:
         identifier: str | None = require(frame, request.identifier, cells.source)
@@ -151,7 +151,7 @@ def _check_names(unknown: list[str], given: list[str], sources: Sources, cells: 
     if not given or (absent and unknown):
         raise ValueError(
             f"{cells.source} lacks {listing(absent)} and has the unknown columns [{listing(unknown)}]. Correct any "
-            "misspelt name, or list the columns that are no source with --ignore."
+            "misspelt name, or list the columns that are not sources with --ignore."
         )
     if absent:
         warnings.warn(f"There is no column for {listing(absent)}, which counts as missing in every row.", stacklevel=2)
@@ -162,6 +162,7 @@ def _check_names(unknown: list[str], given: list[str], sources: Sources, cells: 
 def _strays(
     frame: pd.DataFrame, columns: Columns, identifier: str | None, layout: Layout, sources: Sources, cells: Cells
 ) -> Booleans:
+    """Mark the rows that are not samples, and record why."""
     ids, worded, numeric = columns.get(identifier or ""), list[Column](), list[Column]()
     for name, own in layout.items():
         fields = {key: columns[header] for key, header in own.items()}

@@ -12,10 +12,10 @@ from consilience.tables.columns import Layout
 from consilience.tables.formats import is_empty
 from consilience.tables.headers import find, require
 from consilience.tables.layouts import Request
-from consilience.tables.spelling import GAPS
+from consilience.tables.spelling import MISSING_WORDS
 from consilience.tables.stamps import Stamps, past_midnight
 
-# Empty rows keep their place in the answers. As a recording of their own, they disturb no other.
+# Empty rows keep their place in the answers. They form a separate recording, so that they affect no real one.
 _NO_RECORDING = "\0"
 
 
@@ -26,25 +26,25 @@ class Timing(NamedTuple):
     times: pd.Series | pd.DataFrame | None
 
     def holding(self, layout: Layout, held: Mapping[str, pd.Series]) -> "Timing":
-        """Mark each source's readings that are `held` from an earlier row."""
+        """Add a column to `times` for each source, marking its readings that are `held` from an earlier row."""
         marks = {name: held[h] for name, own in layout.items() for h in own.values() if h in held}
         return self._replace(times=pd.DataFrame({"": self.times} | marks, self.sequences.index)) if marks else self
 
 
 class TimingReader:
-    """Reads the two columns a run of rows at a time, and checks that time never runs backwards."""
+    """Reads the sequence and time columns chunk by chunk, and checks that time never runs backwards."""
 
     def __init__(self, sequence: str | None, time: str | None, order: str | None, cells: Cells) -> None:
         self.sequence, self.time, self._cells, self._stamps = sequence, time, cells, Stamps(cells, order)
         self._spellings: dict[str, Any] = {}
-        #: Each recording's last stamp as it was written, and with any midnights added.
+        #: Each recording's last time stamp: as written, and with a day added for each midnight that has passed.
         self._written, self._elapsed = dict[str, float](), dict[str, float]()
 
     @classmethod
     def of(
         cls, frame: pd.DataFrame, request: Request, cells: Cells, usual: Mapping[str, Any] | None = None
     ) -> "TimingReader | None":
-        """Take the columns that the user names, or else those in the `usual` notes on the model's table."""
+        """Use the columns that the user names, or else those of the training table. Return None if there are none."""
         usual, ignored = usual or {}, [find(frame, name) for name in request.ignore]
         headers = []
         for role, name in (("sequence", request.sequence), ("time", request.time)):
@@ -62,13 +62,13 @@ class TimingReader:
         return {"sequence": self.sequence, "time": self.time, "dates": self._stamps.order}
 
     def read(self, frame: pd.DataFrame) -> Timing:
-        """The caller has the journal stop at any problems."""
+        """Read one chunk. Problems go to the journal, which the caller must check."""
         filled, ids = frame[~is_empty(frame)], pd.Series(_NO_RECORDING, frame.index, object)
         ids[filled.index] = ""
         if self.sequence:
             column = Column(filled[self.sequence])
             self._cells.refuse(column, (column.texts == "").to_numpy(bool), "but every row needs its recording's id")
-            ids[filled.index] = self._cells.words(column, self._spellings, GAPS - {""})
+            ids[filled.index] = self._cells.words(column, self._spellings, MISSING_WORDS - {""})
         if not self.time:
             return Timing(ids, None)
         times = pd.Series(0.0, frame.index)
@@ -80,13 +80,16 @@ class TimingReader:
 
     def _elapsed_times(self, written: pd.Series, ids: pd.Series, column: Column) -> Floats:
         before = written.groupby(ids).shift().fillna(ids.map(self._written.get).astype(float))
-        waits, elapsed = (written - before).fillna(0).to_numpy(), written
+        intervals, elapsed = (written - before).fillna(0).to_numpy(), written
         if self._stamps.wraps:
-            midnights = pd.Series((past_midnight(waits) - waits).round(), ids.index).groupby(ids).cumsum()
+            midnights = pd.Series((past_midnight(intervals) - intervals).round(), ids.index).groupby(ids).cumsum()
             earlier = ids.map(lambda name: round(self._elapsed.get(name, 0) - self._written.get(name, 0)))
-            waits, elapsed = past_midnight(waits), written + midnights + earlier
-        if (waits < 0).any() and written.notna().all():
-            at, mend = int((waits < 0).argmax()), "" if self.sequence else ", or name its recordings with --sequence"
+            intervals, elapsed = past_midnight(intervals), written + midnights + earlier
+        if (intervals < 0).any() and written.notna().all():
+            at, mend = (
+                int((intervals < 0).argmax()),
+                "" if self.sequence else ", or name its recordings with --sequence",
+            )
             self._cells.journal.problem(
                 f"column {column.name!r} has {column.texts[column.codes[at]]!r} in row {ids.index[at]}, which is "
                 f"earlier than the row before it. Sort the table by time, oldest first{mend}. If the clocks went back, "

@@ -1,4 +1,4 @@
-"""Parquet, netCDF and NumPy's arrays, whose columns have names and types of their own."""
+"""Read Parquet, netCDF and NumPy files, whose columns have their own names and types."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from consilience.tables.spelling import NESTED
 
 
 def read_parquet(path: Path, cells: int) -> Iterator[pd.DataFrame]:
-    """Read a file, or a folder of parts, in runs of about so many `cells`. A column of lists is a vector."""
+    """Read a file, or a folder of parts, in chunks of about `cells` cells. A column of lists is a vector."""
     from pyarrow import dataset, parquet
 
     if path.is_dir() and not any(part.suffix.lower() in (".parquet", ".pq") for part in path.rglob("*")):
@@ -81,7 +81,7 @@ def _flat_frame(table: Any, widths: dict[str, int], done: int) -> pd.DataFrame:
 
 
 def _exact_type(kind: Any) -> Any:
-    """Return a pandas type for integers and decimals that holds gaps, so that they are never rounded to floats."""
+    """Return a nullable pandas type for integers and decimals, so that they are never rounded to floats."""
     if pa.types.is_decimal(kind):
         return pd.ArrowDtype(pa.decimal128(kind.precision, kind.scale) if kind.bit_width < 128 else kind)
     if pa.types.is_integer(kind):
@@ -90,7 +90,7 @@ def _exact_type(kind: Any) -> Any:
 
 
 def _name_rows(frame: pd.DataFrame, index: list[Any], position: int) -> None:
-    """pandas stores an index as a column or, if it counts evenly, as its start and step."""
+    """Use a stored pandas index as the id. It is stored as a column or, if it is a range, as its start and step."""
     if len(index) == 1 and isinstance(index[0], str):
         if not index[0].startswith("__index_level_"):
             frame.attrs["id"] = index[0]
@@ -109,7 +109,7 @@ def read_netcdf(path: Path, _: int) -> Iterator[pd.DataFrame]:
         raw = xr.load_dataset(path, decode_cf=False)
     except ValueError as error:
         raise ValueError(f"{path} is not a whole netCDF file.") from error
-    # What was never written holds the format's default for its type, which the file need not declare.
+    # Unwritten cells hold netCDF's default fill value, which the file need not declare.
     for variable in raw.variables.values():
         if variable.dtype.kind in "fiu" and variable.dtype.itemsize > 1:
             unset = variable.dtype.type(default_fillvals[variable.dtype.str[1:]])
@@ -118,7 +118,7 @@ def read_netcdf(path: Path, _: int) -> Iterator[pd.DataFrame]:
     dataset = xr.decode_cf(raw).reset_coords()
     frame = table(dataset.drop_vars([name for name in dataset if not dataset[name].ndim]))
     for name in frame.columns.intersection(list(raw.variables)):
-        # Decoding, or a join with gaps, makes floats of plain integers, and so rounds the large ones.
+        # Decoding, or a join with missing values, turns integers into floats and so rounds the large ones.
         is_packed = raw[name].attrs.keys() & {"scale_factor", "add_offset", "_Unsigned"}
         if raw[name].dtype.kind in "iu" and frame[name].dtype.kind in "fiu" and not is_packed:
             whole = raw[name].to_numpy().astype(f"{raw[name].dtype.kind}8")

@@ -1,4 +1,4 @@
-"""Without labels, the sources must name the classes themselves."""
+"""Infer the classes and the sources' kinds from a table that has no labels."""
 
 from collections import Counter
 from typing import Any
@@ -9,14 +9,14 @@ import consilience as cs
 from consilience.core.wording import listing
 from consilience.tables.cells import Cells
 
-# Whole numbers are votes if another source gives the very same number in this share of rows.
+# Whole numbers are votes if another source gives the same number in this fraction of rows.
 _AGREEMENT = 0.25
 
 
 def classes_and_kinds(
     X: dict[str, Any], kinds: dict[str, "cs.Source"], listed: dict[str, Any], cells: Cells
 ) -> tuple[dict[str, Any], dict[str, "cs.Source"]]:
-    """Add to the `listed` classes and the declared `kinds` what only the sources side by side can show."""
+    """Extend the `listed` classes and the declared `kinds` with what comparing the sources reveals."""
     single = {name: own.dropna() for name, own in X.items() if isinstance(own, pd.Series) and name not in kinds}
     numbers = {name: own for name, own in single.items() if own.dtype == float}
     whole = {name: own for name, own in numbers.items() if not (own % 1).any()}
@@ -43,7 +43,7 @@ def classes_and_kinds(
 
 
 def _agreement(columns: dict[str, pd.Series]) -> pd.Series:
-    """Return the share of each column's numbers that another gives in the same row."""
+    """Return the fraction of each column's numbers that another gives in the same row."""
     if len(columns) < 2:
         return pd.Series()
     long = pd.concat(columns, names=["source", "row"]).rename("answer").reset_index()
@@ -51,7 +51,7 @@ def _agreement(columns: dict[str, pd.Series]) -> pd.Series:
 
 
 def _are_unrelated(columns: dict[str, pd.Series]) -> bool:
-    """Numbers of cases or raters are not all from one set, and agree no more than they do in any other order."""
+    """Detect ids of cases or raters: columns with different sets of values that agree no more than by chance."""
     if len({frozenset(own) for own in columns.values()}) < 2 or (rows := max(map(len, columns.values()))) < 50:
         return False
     shuffled = {
@@ -73,6 +73,6 @@ def _require_common_answers(columns: dict[str, pd.Series], votes: list[str], cel
         hint = "If the sources estimate a number, use --engine number. " if are_numbers else ""
         cells.journal.problem(
             f"there are no labels, and {cause} ({'; '.join(examples)}). {hint}Name a column of true classes with "
-            "--target, or spell the answers alike. If each row is one source's answer, say --long ITEM,SOURCE,ANSWER, "
+            "--target, or spell the answers alike. If each row is one source's answer, use --long ITEM,SOURCE,ANSWER, "
             "or for a log, --long TIME,SOURCE,VALUE --time TIME."
         )

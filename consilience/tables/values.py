@@ -1,4 +1,4 @@
-"""From the columns of one source to its readings, in the spelling of the classes."""
+"""Assemble the columns of one source into its readings, spelt as the classes are."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ import pandas as pd
 
 from consilience.tables.cells import Cells, Column
 from consilience.tables.columns import ANSWER_FIELDS
-from consilience.tables.spelling import NO_AND_YES, WORDS_FOR_NONE, gaps_with_meaning, key_of, no_and_yes
+from consilience.tables.spelling import NO_AND_YES, WORDS_FOR_NONE, key_of, meaningful_markers, no_and_yes
 
 Fields = Mapping[str | None, Column]
 
@@ -38,10 +38,10 @@ def readings(fields: Fields, words: Any, cells: Cells, spellings: Mapping[str, A
     return pd.DataFrame(numbers, index, [spellings.get(cells.key(name), name) for name in fields])
 
 
-def meant_gaps(words: Collection[str], classes: Collection[str]) -> set[str]:
-    """Return the words for a gap that are values in a column with these other `words`."""
-    meant = {*gaps_with_meaning(words), *classes}
-    # Among votes, a word that is no class is an abstention.
+def markers_to_keep(words: Collection[str], classes: Collection[str]) -> set[str]:
+    """Return the usual markers of a missing value that are real values in a column with these other `words`."""
+    meant = {*meaningful_markers(words), *classes}
+    # Among votes, "none" is an abstention unless it is a class.
     return meant - (WORDS_FOR_NONE - set(classes)) if classes and set(words) <= set(classes) else meant
 
 

@@ -22,7 +22,7 @@ _SHEET_DIGITS = 15
 
 
 def write_answers(parts: Iterable[xr.Dataset], output: Path | None) -> None:
-    """Write a result that comes a run of rows at a time. With no `output`, print it as CSV."""
+    """Write a result chunk by chunk. With no `output`, print it as CSV."""
     if output is None:
         write_csv(_tables(parts, written_out), sys.stdout.buffer)
     elif output.suffix.lower() == ".nc":

@@ -91,7 +91,7 @@ def test_dates_in_doubt_are_asked_about_unless_it_makes_no_difference(model):
     assert len(answers(model, short[:3])) == 3
     expected, found = answers(model, TABLE[:100]), answers(model, short, "--dates", "month-first")
     np.testing.assert_allclose(probabilities(found), probabilities(expected))
-    assert "Say --dates day-first or" in run("predict", model, "new.csv", fails=True)
+    assert "Use --dates day-first or" in run("predict", model, "new.csv", fails=True)
 
 
 def test_empty_rows_and_absent_columns(model):
