@@ -31,13 +31,13 @@ def kernel(function: _F) -> _F:
 def inline(function: _F) -> _F:
     """Like `kernel`, for a small function that must be inlined into its caller's loop.
 
-    It may not allocate. In return its arrays skip reference counting, which costs more than its work.
+    It may not allocate. In return it skips reference counting, which would cost more than its work.
     """
     return _compiled(function, forceinline=True, _nrt=False)
 
 
 def summing(function: _F) -> _F:
-    """Like `inline`, for sums that the compiler may reorder, and so vectorise. Functions that it calls are not reordered."""
+    """Like `inline`, for sums that the compiler may reorder, and so vectorise. Its callees are not reordered."""
     return _compiled(function, forceinline=True, _nrt=False, fastmath={"contract", "reassoc"})
 
 

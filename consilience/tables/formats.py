@@ -47,7 +47,7 @@ def require_applicable(dialect: Dialect, paths: Sequence[Path]) -> None:
     for option, takers in {"sheet": ["Excel"], "encoding": ["text"], "header": ["text", "Excel"]}.items():
         if getattr(dialect, option) and formats.isdisjoint(takers):
             raise ValueError(
-                f"--{option} goes with {' and '.join(takers)} files, and {paths[0]} is none. Leave it out."
+                f"--{option} goes with {' and '.join(takers)} files, and {paths[0]} is not one. Leave it out."
             )
 
 

@@ -42,7 +42,7 @@ def read_json(opened: Callable[[], Any], head: str, path: Path, expected: Expect
             cause = _TOO_DEEP if isinstance(error, RecursionError) else error
             if isinstance(error, json.JSONDecodeError):
                 cause = f"{error}, near {error.doc[max(error.pos - 15, 0) : error.pos + 15]!r}."
-            raise ValueError(f"{f'Row {number} of ' if number else ''}{path} is no table in JSON: {cause}") from None
+            raise ValueError(f"{f'Row {number} of ' if number else ''}{path} is not a table in JSON: {cause}") from None
 
     names: Record = {}
     for row in rows():

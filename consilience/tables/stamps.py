@@ -14,7 +14,7 @@ _STAMP = rf"(?i)^(?P<day>.*?)(?:(?:^|,? (?:at )?|(?<=\d)[t_]){_CLOCK})?$"
 _NUMERIC_DAY = r"^(\d\d?)([-/.]) ?(\d\d?)[-/.] ?(\d\d|\d{4})$"
 _ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?"
 _DAY = 86400.0
-_NO_STAMP = "which is no time. Write a number, a date such as 2024-03-31 14:05, or a time of day"
+_NO_STAMP = "which is not a time. Write a number, a date such as 2024-03-31 14:05, or a time of day"
 
 
 class Stamps:

@@ -135,7 +135,9 @@ def read_arrays(path: Path, _: int) -> Iterator[pd.DataFrame]:
             loaded = np.load(file, allow_pickle=False)
             arrays = {path.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except ValueError as error:
-        raise ValueError(f"{path} is no whole NumPy file of numbers or text. Pickled objects are not read.") from error
+        raise ValueError(
+            f"{path} is not a valid NumPy file of numbers or text. Pickled objects are not read."
+        ) from error
     columns: dict[str, Any] = {}
     for name, array in arrays.items():
         for field, own in ({f: array[f] for f in array.dtype.names} if array.dtype.names else {name: array}).items():

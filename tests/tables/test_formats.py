@@ -109,7 +109,7 @@ def test_json_lines_stream_and_answers_are_written_as_json(monkeypatch):
         ("a.jsonl", lines({f"k{at}": 1} for at in range(20_001)), "20,000 columns"),
         ("a.json", "[1, 2, 3]", "a record for each row"),
         ("a.json", '{"version": 1, "config": {"a": 2}}', "a record for each row"),
-        ("a.json", "a,truth\nx,no\n", "no table in JSON"),
+        ("a.json", "a,truth\nx,no\n", "not a table in JSON"),
         ("a.csv", "<!DOCTYPE html>\n<p>Sign in, please</p>", "XML or HTML"),
         ("a.yaml", "- a: 1, 2\n- a: 2, 3", "YAML"),
     ],

@@ -49,3 +49,8 @@ def test_many_whole_numbers_are_classes_if_the_user_says_so():
     codes = sorted(set(thermometers(300, 0)["truth"].astype(int)))
     assert read(target="truth", classes=list(map(str, codes))).classes == codes
     assert sorted(set(read(target="truth", numeric=False).y)) == codes
+
+
+def test_unlabelled_numbers_are_pointed_to_their_engine():
+    thermometers()[["room.a", "room.b"]].set_axis(["a", "b"], axis=1).to_csv("table.csv", index=False)
+    assert "--engine number" in refusal("fuse table.csv")

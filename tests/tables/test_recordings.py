@@ -108,12 +108,12 @@ def test_empty_rows_and_absent_columns(model):
     [
         (TABLE[::-1], [], "in row 3, which is earlier than the row before it"),
         (TABLE.assign(when=["soon", *TIMES[1:]]), [], "'soon' in row 2"),
-        (TABLE.assign(when=[*TIMES[:-1], "2024-02-30 10:00"]), [], "in row 601, which is no time"),
-        (TABLE.assign(when=[*TIMES[:-1], None]), [], "in row 601, which is no time"),
+        (TABLE.assign(when=[*TIMES[:-1], "2024-02-30 10:00"]), [], "in row 601, which is not a time"),
+        (TABLE.assign(when=[*TIMES[:-1], None]), [], "in row 601, which is not a time"),
         (TABLE.assign(when=WAITS), [], "are numbers, but were dates"),
         (TABLE.assign(walker=[None, *TABLE["walker"][1:]]), [], "in row 2, but every row needs"),
         (TABLE, ["--sequence", "runner"], "no column 'runner'"),
-        (TABLE, ["--coverage", "0.9"], "rows by themselves"),
+        (TABLE, ["--coverage", "0.9"], "only for independent rows"),
     ],
 )
 def test_bad_recordings_get_a_message_that_names_the_cause(model, table, options, message):
