@@ -138,7 +138,7 @@ def test_a_row_without_neighbours_is_answered_as_without_time(calm):
     X, _, _ = recorded(50, seed=7)
     alone = calm.predict_proba(X)
     np.testing.assert_allclose(calm.predict_proba(X, sequences=np.arange(50)), alone, atol=0.02)
-    with pytest.warns(UserWarning, match="usual wait"):
+    with pytest.warns(UserWarning, match="median interval"):
         np.testing.assert_allclose(calm.predict_proba(X, times=np.arange(50) * 1e6), alone, atol=0.02)
 
 

@@ -1,1 +1,1 @@
-"""Further questions to a fitted model: the worth of each source, drift, sets and intervals."""
+"""Analyses of a fitted model: each source's value, drift, conformal sets and credible intervals."""

@@ -1,4 +1,4 @@
-"""What each source is worth, and whether it has changed since training."""
+"""Measure what each source adds to the fusion, and detect sources that have begun to fail since training."""
 
 from dataclasses import replace
 
@@ -13,9 +13,9 @@ from consilience.models.trust.messages import Messages, combine
 from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Reports
 
-# Where the rows cannot tell which of two sources failed, this ridge shares the blame.
+# If the rows cannot tell which of two sources failed, this ridge penalty divides the faults between them.
 _RIDGE = 0.1
-# Watching sources costs the square of their number, so many sources get fewer rows.
+# The cost of `changes` is quadratic in the number of sources, so with many the training rows are subsampled.
 _WATCHED_CELLS, _FEWEST_WATCHED = 10**8, 100
 
 
@@ -40,7 +40,7 @@ def _auc(probabilities: Floats, labels: Integers, weights: Floats) -> float:
 
 
 def merits(parameters: Parameters, reports: Reports) -> dict[str, Floats]:
-    """Return each source's `accuracy` and `auc` alone, and its `gain`: the rise in the fusion's log loss without it."""
+    """Return each source's `accuracy` and `auc` as the only source, and its `gain`: the rise in log loss without it."""
     messages = Messages(replace(parameters, prior=parameters.trust.class_shares), reports)
     sources = np.arange(len(reports.present))
 
@@ -48,8 +48,8 @@ def merits(parameters: Parameters, reports: Reports) -> dict[str, Floats]:
         return _mean(messages.losses(reports.present & (sources != without)[:, None]), reports.weights)
 
     areas = [
-        _auc(probabilities[heard], reports.labels[heard], reports.weights[heard])
-        for probabilities, heard in zip(reports.probabilities, reports.present, strict=True)
+        _auc(probabilities[present], reports.labels[present], reports.weights[present])
+        for probabilities, present in zip(reports.probabilities, reports.present, strict=True)
     ]
     return {
         "accuracy": _accuracies(reports),
@@ -59,16 +59,17 @@ def merits(parameters: Parameters, reports: Reports) -> dict[str, Floats]:
 
 
 def changes(parameters: Parameters, old: Reports, new: Reports) -> dict[str, Array]:
-    """Estimate, without labels, the share of each source's `new` reports that have become unrelated to the class.
+    """Estimate, without labels, the fraction of each source's `new` reports that have become unrelated to the class.
 
-    A failing source disagrees more with the others, but then they disagree more with it too. So the rise in everyone's
-    disagreement is matched to the rises that the `old` rows show when each source in turn is made to fail. Those rows
-    must be weighted to the new rows' mix of classes, since sources agree more on some classes than on others.
+    A failing source disagrees more with the others, but then they also disagree more with it. So each source in turn is
+    permuted in the `old` rows, to see how much that raises every source's disagreement. Non-negative least squares then
+    fits the observed rises with the simulated ones. The old rows must be weighted to the new class distribution, since
+    sources agree more on some classes than on others.
     """
     sources, kept, classes = old.probabilities.shape
     rng = np.random.default_rng(0)
     rows = min(kept, max(_WATCHED_CELLS // (sources**2 * classes), _FEWEST_WATCHED))
-    # The old rows are compared with the same sources missing as the new.
+    # The old rows get the new rows' patterns of missing sources, so that the two are comparable.
     old = old.take(rng.choice(kept, rows, replace=False))
     old = replace(old, present=old.present & new.present[:, rng.integers(new.present.shape[1], size=rows)])
     (usual, usual_error), (now, error) = _disagreement(parameters, old), _disagreement(parameters, new)
@@ -78,23 +79,23 @@ def changes(parameters: Parameters, old: Reports, new: Reports) -> dict[str, Arr
         unseen = np.where(seen[:sources], 0, np.nan)
         return {"missing": missing, "new_faults": unseen, "failing": np.zeros(sources, dtype=bool)}
     rises = np.zeros((len(usual), sources))
-    for source, heard in enumerate(old.present):
+    for source, present in enumerate(old.present):
         donors = np.tile(np.arange(rows), (sources, 1))
-        donors[source, heard] = rng.permutation(donors[source, heard])
+        donors[source, present] = rng.permutation(donors[source, present])
         rises[:, source] = np.nan_to_num(_disagreement(parameters, old.from_donors(donors))[0] - usual)
-    # A failure shows in the source's own disagreement or, if it speaks only jointly, in that of the joint message.
+    # A failure shows in the source's own disagreement or, if it contributes only through a term, in that of the terms.
     own, joint = np.abs(np.diag(rises)), np.abs(rises[-1])
     system = np.vstack([rises * seen[:, None], np.diag(_RIDGE * np.maximum(own, joint) + 1e-6)])
     shares = np.minimum(nnls(system, np.append(np.nan_to_num(now - usual), np.zeros(sources)))[0], 1)
     shares = np.where(seen[:sources], shares, np.nan)
-    is_clear = (shares * own > noise[:sources]) | ((joint > own) & (now[-1] - usual[-1] > noise[-1]))
-    return {"missing": missing, "new_faults": shares, "failing": (shares > NOTABLE_SHARE) & is_clear}
+    is_significant = (shares * own > noise[:sources]) | ((joint > own) & (now[-1] - usual[-1] > noise[-1]))
+    return {"missing": missing, "new_faults": shares, "failing": (shares > NOTABLE_SHARE) & is_significant}
 
 
 def _disagreement(parameters: Parameters, reports: Reports) -> tuple[Floats, Floats]:
-    """Return the mean chance that each source's report is unrelated, at even prior odds, and its standard error.
+    """Return the mean probability, at even prior odds, that each source's report is unrelated, and its standard error.
 
-    A last entry has the same for what the terms add to the sources' messages. It is NaN if there are no terms.
+    A last entry has the same for the combined message of the terms. It is NaN if there are no terms.
     """
     parameters = replace(parameters, prior=parameters.trust.class_shares)
     messages, nu = Messages(parameters, reports).sent(reports.present)
@@ -104,8 +105,8 @@ def _disagreement(parameters: Parameters, reports: Reports) -> tuple[Floats, Flo
     joint = softmax(fused - product + np.log(parameters.prior), axis=1) / parameters.prior
     others = softmax(np.concatenate([product - tempered, product[None]]), axis=2)
     unrelated = 1 / (1 + (others * np.concatenate([np.exp(messages), joint[None]])).sum(axis=2))
-    heard = np.vstack([reports.present, np.full(len(product), bool(parameters.terms))])
-    weights = (heard & (reports.present.sum(axis=0) > 1)) * (1.0 if reports.weights is None else reports.weights)
+    present = np.vstack([reports.present, np.full(len(product), bool(parameters.terms))])
+    weights = (present & (reports.present.sum(axis=0) > 1)) * (1.0 if reports.weights is None else reports.weights)
     mean = _mean(unrelated, weights)
     variance = _mean((unrelated - mean[:, None]) ** 2, weights)
     return mean, np.sqrt(variance * _mean(weights, weights) / np.maximum(weights.sum(axis=1), 1e-300))

@@ -16,16 +16,16 @@ from consilience.models.trust.messages import log_posterior
 from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Report, Reports, report_of
 
-# The probabilities of all draws are held for as many rows as make this many numbers.
+# Rows are taken in chunks, so that the probabilities under all draws hold at most about this many numbers.
 _HELD_VALUES = 2**23
 
 
 def intervals(
     model: FittedModel, posterior: xr.Dataset, batch: Batch | None, level: float, rates: Iterable[str]
 ) -> xr.Dataset:
-    """Bound the trust, any of the further `rates` that were drawn, and the probabilities of a `batch`."""
+    """Return equal-tailed intervals for the trust, any `rates` that were drawn, and a `batch`'s probabilities."""
     if not 0 < level < 1:
-        raise ValueError(f"level is {show(level)}. Give a share between 0 and 1, such as 0.9.")
+        raise ValueError(f"level is {show(level)}. Give a probability between 0 and 1, such as 0.9.")
     names = list(model.sources)
     if not isinstance(posterior, xr.Dataset) or list(posterior.indexes.get("source", [])) != names:
         raise ValueError(f"Give the Dataset that this fusion's posterior(X, y) returned, for {listing(names)}.")
@@ -43,8 +43,8 @@ def intervals(
         redrawn = zip(draws, _drawn_reports(model, posterior, batch, rows), strict=False)
         numbers = model.numbers(batch, rows)
         fused = [
-            log_posterior(draw, replace(Reports.of(heard, draw.tables, draw.trust.class_shares), numbers=numbers))
-            for draw, heard in redrawn
+            log_posterior(draw, replace(Reports.of(reports, draw.tables, draw.trust.class_shares), numbers=numbers))
+            for draw, reports in redrawn
         ]
         out[rows] = np.moveaxis(np.quantile(np.exp(fused), shares, axis=0), 0, -1)
     out = allowing_for_unknown(out, model, batch)
@@ -64,7 +64,7 @@ def _drawn_reports(model: FittedModel, posterior: xr.Dataset, batch: Batch, rows
 
 
 def _drawn_models(model: FittedModel, posterior: xr.Dataset) -> Iterator[Parameters]:
-    """Yield the model that predicts, with each draw's values in place of its own."""
+    """Yield the parameters of the fitted model, including its terms, with each draw's values in place."""
     network = model.network
     drawn: dict[Any, Any] = {
         name: values.transpose("chain", "draw", ...).to_numpy() for name, values in posterior.items()

@@ -1,1 +1,1 @@
-"""Raters, in a `Crowd` or as columns of votes: learning from their agreement, describing them, and their posterior."""
+"""Models of raters, in a `Crowd` or as columns of votes: Dawid-Skene EM, the opinion pool, and rater posteriors."""

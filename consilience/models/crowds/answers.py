@@ -1,4 +1,4 @@
-"""Who said what about which item, as arrays with one entry an answer."""
+"""The raters' answers, as sparse (item, rater, answer) triples."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,16 +14,16 @@ from consilience.models.crowds.constants import REPETITION_PAIRS, RULE_LUCK, USU
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Answers:
-    """Triples of positions. Nothing here is as large as items by raters.
+    """Answers as parallel arrays of positions. No array here has the size items × raters.
 
     Attributes
     ----------
     item, rater, answer : (answers,) integer arrays
-        An answer is the position of the class that it names.
+        `answer` is the position of the class that was given.
     items, raters, classes : int
-        How many there are of each. Some may have no answer.
+        The number of each. Some may have no answer.
     repetition : float
-        The share of a rater's further answer to an item that only repeats their first.
+        The correlation between one rater's repeated answers to an item.
     """
 
     item: Integers
@@ -36,9 +36,9 @@ class Answers:
 
     @cached_property
     def visit(self) -> Integers:
-        """A number for each answer, which one rater's answers to one item share."""
+        """The id of each answer's (item, rater) pair."""
         keys = self.item.astype(np.int64) * self.raters + self.rater
-        # Repeats are rare, and sorting rules them out several times as fast as they can be numbered.
+        # Repeats are rare, and ruling them out by a sort is several times as fast as factorising the keys.
         return np.arange(len(keys)) if np.diff(np.sort(keys)).all() else pd.factorize(keys)[0]
 
     @cached_property
@@ -48,7 +48,7 @@ class Answers:
 
     @cached_property
     def weight(self) -> Floats:
-        """What each answer counts as: 1, or less if the rater answered the item more than once."""
+        """The weight of each answer: 1, or less if the rater answered the item more than once."""
         return 1 / (1 + self.repetition * (self.times - 1))
 
     @cached_property
@@ -58,7 +58,7 @@ class Answers:
 
     @property
     def cells(self) -> Integers:
-        """Each `rater * classes + answer` that occurs, in order."""
+        """The distinct (rater, answer) pairs that occur, as sorted values of `rater * classes + answer`."""
         return self._cells[0]
 
     @property
@@ -80,8 +80,8 @@ class Answers:
         return flat.reshape(self.items, self.classes).astype(float, copy=False)
 
     @cached_property
-    def heard(self) -> Floats:
-        """The weight of each item's answers."""
+    def totals(self) -> Floats:
+        """The total weight of each item's answers."""
         return np.bincount(self.item, self.weight, self.items).astype(float, copy=False)
 
     def take(self, kept: Booleans) -> Self:
@@ -95,19 +95,21 @@ class Answers:
         return self.take(~pd.Series(self.visit).duplicated().to_numpy())
 
     def given(self, weights: Floats) -> Floats:
-        """Count each rater's answers, given how many items each item stands for."""
+        """Count each rater's answers, with the given sample weight for each item."""
         return np.bincount(self.rater, weights[self.item], self.raters).astype(float)
 
     def majority(self) -> Floats:
-        """Return the (items, classes) verdict of a plain vote, in which ties are shared."""
+        """Return the (items, classes) majority vote. Tied classes get equal probabilities."""
         votes = self.votes.T.round(9).copy()
         leaders = votes == votes.max(axis=0)
         return (leaders / leaders.sum(axis=0)).T
 
     def company(self) -> tuple[Floats, Floats]:
-        """For each answer, count the other raters' answers to its item: those that agree with it, and all."""
-        agreeing = _alike(self.item * self.classes + self.answer) - _alike(self.visit * self.classes + self.answer)
-        return agreeing, _alike(self.item) - self.times
+        """For each answer, count the other raters' answers to its item: those that agree with it, and all of them."""
+        agreeing = _count_equal(self.item * self.classes + self.answer) - _count_equal(
+            self.visit * self.classes + self.answer
+        )
+        return agreeing, _count_equal(self.item) - self.times
 
     def seen_repetition(self) -> float:
         """Estimate `repetition`, from how much more often raters agree with themselves than with each other."""
@@ -115,18 +117,19 @@ class Answers:
         if not own_pairs:
             return USUAL_REPETITION
         agreeing, others = self.company()
-        own = (_alike(self.visit * self.classes + self.answer) - 1).sum() / 2 / own_pairs
+        own = (_count_equal(self.visit * self.classes + self.answer) - 1).sum() / 2 / own_pairs
         between = (agreeing.sum() + 1) / (others.sum() + 2)
         seen = max(0.0, (own - between) / (1 - between))
         return float((own_pairs * seen + REPETITION_PAIRS * USUAL_REPETITION) / (own_pairs + REPETITION_PAIRS))
 
 
 def find_rules(cells: Integers, given: Floats, shape: tuple[int, int], items: float, *, singly: bool) -> Booleans:
-    """Mark the raters who name one class or keep silent, so that what tells is whether they speak.
+    """Mark the labelling rules: raters who give one class or abstain, so that the evidence is whether they fire.
 
-    `given` counts the answers in each of the `cells`, and `shape` is (raters, classes). A rater may also name one class
-    by luck or from laziness. So such raters are rules where the plain cases give most of the answers. Elsewhere the
-    plain cases are, if rules may come `singly`.
+    `given` counts the answers in each of the `cells`, and `shape` is (raters, classes). An ordinary rater may also give
+    only one class, by chance or from laziness, so a rater is an evident rule only if chance cannot explain it. If
+    evident rules give more answers than the raters who use several classes, every single-class rater is a rule.
+    Otherwise only the evident ones are, and only if `singly` allows rules among ordinary raters.
     """
     raters, classes = shape
     rater, answer = np.divmod(cells, classes)
@@ -135,11 +138,11 @@ def find_rules(cells: Integers, given: Floats, shape: tuple[int, int], items: fl
     totals = np.bincount(rater, given, raters)
     single = (np.bincount(rater, minlength=raters) == 1) & (totals < items)
     shares = (np.bincount(answer, given, classes) + 1) / (given.sum() + classes)
-    plainly = single & (shares[named] ** totals < RULE_LUCK)
-    return single if totals[plainly].sum() > totals[~single].sum() else plainly & singly
+    evident = single & (shares[named] ** totals < RULE_LUCK)
+    return single if totals[evident].sum() > totals[~single].sum() else evident & singly
 
 
-def _alike(keys: Integers) -> Floats:
-    """Count the entries that have each entry's key."""
+def _count_equal(keys: Integers) -> Floats:
+    """For each entry, count the entries that have the same key."""
     group = pd.factorize(keys)[0]
     return np.bincount(group)[group].astype(float)

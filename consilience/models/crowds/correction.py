@@ -1,7 +1,7 @@
-"""Learn from labels how to correct the pool.
+"""Correct the opinion pool with labels, by a ridge multinomial logistic regression.
 
-The regression models the label given the reports. So it holds however the rows were chosen from their reports, which
-tables of reports given the label do not.
+The regression is discriminative: it models the label given the reports. It therefore stays valid when the labelled rows
+were selected by their reports, whereas confusion matrices counted on such rows have a selection bias.
 """
 
 from dataclasses import dataclass, replace
@@ -18,22 +18,24 @@ from consilience.models.crowds.pool import Correction, Opinions, Pool
 from consilience.models.learning.rows import KEPT_ROWS
 from consilience.models.learning.selection import fit_propensity, looks_chosen, traits
 
-#: The prior's standard deviations: of the two powers, of M, of the bias, and of a lone source's weight and cells.
-#: Those of a source shrink with the square root of the number of sources in a row, since their parts add up.
+#: Standard deviations of the normal priors on the coefficients in `pool.py`: alpha and beta, M, b, a source's weight,
+#: and its cells. The last two are divided by the square root of the number of sources in a row, whose contributions add
+#: up.
 POWER_SDS: Final = 0.5, 0.3
 SHARE_SD: Final = 1.0
 CLASS_BIAS_SD: Final = 0.5
 SOURCE_SD: Final = 1.0
 CELL_SD: Final = 0.5
-#: Cross-validation chooses one of these factors on all the deviations.
+#: Cross-validation chooses one of these factors to scale all the standard deviations.
 PRIOR_WIDTHS: Final = 0.3, 1.0, 3.0
-#: Beyond the labelled rows the correction has the share 1 - exp(-REACH * gain), with its held-out gain in nats a row.
-#: A pool that the labels refute where they are is not believed elsewhere either.
+#: In rows unlike the labelled ones, the correction has the mixture weight 1 - exp(-REACH * gain), where gain is its
+#: held-out gain in nats per row. A pool that fails on the labelled rows is thus trusted less elsewhere too.
 REACH: Final = 2.0
-#: Beside random labels the pool keeps this share, which falls by a factor of e for so many nats of held-out gain.
+#: With randomly sampled labels, the uncorrected pool keeps the mixture weight UNREFUTED_SHARE * exp(-gain /
+#: REFUTING_GAIN), where gain is the correction's total held-out gain in nats.
 UNREFUTED_SHARE: Final = 0.35
 REFUTING_GAIN: Final = 8.0
-#: The tables' share in the answer is drawn towards one half by so many rows on either side.
+#: The mixture weight of the supervised tables is shrunk towards one half by this many pseudo-rows on each side.
 EVEN_ROWS: Final = 10.0
 
 # With more unknowns than this, the cells and M are left out.
@@ -42,7 +44,11 @@ _MOST_UNKNOWNS = 100_000
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Cells:
-    """What each source says, as a (rows, cells) matrix. Each cell has a `source`, and the class `named` or -1."""
+    """The sources' reports as a sparse (rows, cells) design matrix.
+
+    A cell is one source's vote or score for one class. Each has its `source`, and the class `named`, which is -1 for a
+    feature that names no class.
+    """
 
     values: csr_array
     source: Integers
@@ -53,13 +59,13 @@ class Cells:
         return replace(self, values=self.values[rows])
 
     def parts(self, correction: Correction) -> Floats:
-        """Return the (rows, classes) sum of the sources' parts."""
+        """Return the (rows, classes) sum of the sources' contributions to the logits."""
         table = correction.by_source[self.source, None] * (self.named[:, None] == np.arange(len(correction.bias)))
         return self.values @ (table + correction.by_cell if len(correction.by_cell) else table)
 
 
 class Labelled(NamedTuple):
-    """Some labelled rows."""
+    """The training data of the correction."""
 
     opinions: Opinions
     cells: Cells
@@ -73,7 +79,7 @@ class Labelled(NamedTuple):
 
 
 class CrossFit(NamedTuple):
-    """The correction that each fold did not help to fit, its probabilities on that fold, and the prior's width."""
+    """The correction fitted without each fold, the out-of-fold probabilities, and the scale of the prior."""
 
     by_fold: dict[int, Correction]
     held_out: Floats
@@ -89,9 +95,9 @@ def teaching_rows(labels: Integers, weights: Floats) -> Integers:
 def corrected_pool(
     pool: Pool, opinions: Opinions, rows: Labelled, labelled: Booleans, weights: Floats, trained: float = 0.0
 ) -> tuple[Pool, CrossFit]:
-    """Fit the correction on some `rows`. The `opinions`, and which rows are `labelled`, are of all rows.
+    """Fit the correction on the labelled `rows`, and choose its mixture weights by testing for selection bias.
 
-    `trained` is as in `looks_chosen`.
+    `opinions`, `labelled` and `weights` cover all rows. `trained` is as in `looks_chosen`.
     """
     found = cross_fit(rows)
     pool = replace(pool, correction=fit_correction(rows, found.width))
@@ -105,15 +111,15 @@ def corrected_pool(
 
 
 def cross_fit(rows: Labelled) -> CrossFit:
-    """Hold each fold out in turn, under the width of the prior that predicts the labels best."""
+    """Cross-validate the correction under each scale of the prior, and return the best."""
     held = {fold: np.flatnonzero(rows.folds == fold) for fold in np.unique(rows.folds).tolist()}
     splits = {fold: (rows.take(np.flatnonzero(rows.folds != fold)), rows.take(own)) for fold, own in held.items()}
 
     def under(width: float) -> CrossFit:
         found = CrossFit({}, np.empty_like(rows.opinions.pooled), width)
-        for fold, (taught, tested) in splits.items():
-            correction = found.by_fold[fold] = fit_correction(taught, width)
-            found.held_out[held[fold]] = correction.probabilities(tested.opinions, tested.cells.parts(correction))
+        for fold, (train, test) in splits.items():
+            correction = found.by_fold[fold] = fit_correction(train, width)
+            found.held_out[held[fold]] = correction.probabilities(test.opinions, test.cells.parts(correction))
         return found
 
     def log_posterior(found: CrossFit) -> float:
@@ -124,16 +130,16 @@ def cross_fit(rows: Labelled) -> CrossFit:
 
 
 def fit_correction(rows: Labelled, width: float) -> Correction:
-    """Return the most probable correction, under normal priors round none."""
+    """Return the maximum a posteriori correction, under zero-mean normal priors scaled by `width`."""
     opinions, cells = rows.opinions, rows.cells
     classes = opinions.pooled.shape[1]
     is_free = (len(cells.source) + classes) * classes <= _MOST_UNKNOWNS
     names = np.flatnonzero(cells.named >= 0)
-    company = np.sqrt(max(cells.values[:, names].sum() / max(len(rows.labels), 1), 1))
-    cell_sds = np.where(cells.named >= 0, CELL_SD / company, SOURCE_SD)
+    root_sources = np.sqrt(max(cells.values[:, names].sum() / max(len(rows.labels), 1), 1))
+    cell_sds = np.where(cells.named >= 0, CELL_SD / root_sources, SOURCE_SD)
     sds = {
         "powers": np.array(POWER_SDS),
-        "by_source": np.full(cells.sources, SOURCE_SD / company),
+        "by_source": np.full(cells.sources, SOURCE_SD / root_sources),
         "by_cell": np.outer(cell_sds if is_free else [], np.ones(classes)),
         "by_share": np.full((classes * is_free, classes), SHARE_SD),
         "bias": np.full(classes, CLASS_BIAS_SD),
@@ -164,7 +170,7 @@ def fit_correction(rows: Labelled, width: float) -> Correction:
 
 
 def table_share(by_tables: Floats, corrected: Floats, labels: Integers, weights: Floats) -> float:
-    """Return the share of the tables in the mixture of two held-out (rows, classes) answers that predicts best."""
+    """Return the weight of `by_tables` that minimises the log loss of its mixture with `corrected`, out of fold."""
     truth = np.arange(len(labels)), labels
     shares = np.linspace(0, 1, 51)[1:-1]
     mixed = np.outer(shares, by_tables[truth]) + np.outer(1 - shares, corrected[truth])
@@ -174,9 +180,10 @@ def table_share(by_tables: Floats, corrected: Floats, labels: Integers, weights:
 def imputed_classes(
     pool: Pool, opinions: Opinions, corrected: Floats, agreed: Floats, labels: Integers, weights: Floats
 ) -> Floats:
-    """Return each row's class, for the prevalence and the raters' rates: its label, or else a belief.
+    """Return each row's class distribution, for the prevalence and the raters' rates: its label, or a posterior.
 
-    Where labels are silent, that is the `agreed` belief, since the caution of the pool would blur the rates.
+    Where the labels say little, that is the Dawid-Skene posterior `agreed`, because the flatter pool would bias the
+    rates.
     """
     labelled = labels >= 0
     count = weights @ labelled
@@ -188,9 +195,10 @@ def imputed_classes(
 
 
 def unlabelled_share(labelled: float, unlabelled: float, classes: int, *, chosen: bool) -> float:
-    """Return what a row without a label counts as in the tables, given a typical rater's answers of each kind.
+    """Return the weight of an unlabelled row in the tables, given a typical rater's number of answers of each kind.
 
-    Random labels soon outweigh those rows, however many there are. Chosen labels need them all, to undo the choice.
+    Randomly sampled labels soon outweigh any number of unlabelled rows. Labels that were selected non-randomly
+    (`chosen`) need those rows at full weight, to undo the selection bias.
     """
     if chosen or not labelled * unlabelled:
         return 1.0

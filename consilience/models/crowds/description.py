@@ -17,7 +17,7 @@ from consilience.models.crowds.source import Crowd
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 
-#: The most numbers that the raters' tables may hold when they are written out.
+#: The largest number of entries in the raters' dense confusion matrices.
 MAX_TABLE_ENTRIES = 50_000_000
 
 
@@ -54,12 +54,12 @@ def describe_raters(model: FittedModel, state: TrainingState) -> xr.Dataset:
 
 
 def _panel_of_columns(state: TrainingState, voters: list[int]) -> tuple[Panel, Floats]:
-    """Return the voters as a panel, and how many answers each gave."""
+    """Return the confusion counts of the columns of votes, and how many answers each column gave."""
     rows = state.rows
     classes = len(state.class_shares)
     caution = 1.0
     if imputed := state.imputed:
-        # The rates rest on all rows, also where those without a label have faded from the tables that answer.
+        # The rates use the unlabelled rows at full weight, though the tables that predict may down-weight them.
         rows = rows.with_counts({at: (1 - imputed.share) * more for at, more in imputed.counts.items()})
         caution = imputed.caution
     counts = np.array([by_answer(rows.counts[at], state.priors[at]).T for at in voters]).reshape(-1, classes)
@@ -69,14 +69,16 @@ def _panel_of_columns(state: TrainingState, voters: list[int]) -> tuple[Panel, F
     totals = np.bincount(rater, counts.sum(axis=1), len(voters))
     rules = find_rules(cells, counts.sum(axis=1), (len(voters), classes), rows.class_counts.sum() - 0.5, singly=True)
     unlabelled = 1 - min(1, rows.stands_for[rows.labels >= 0].sum() / rows.class_counts.sum())
-    doubt = unlabelled * totals[rules].sum() / max(totals.sum(), 1)
-    panel = Panel.counted(cells, counts, rules, rows.class_counts, doubt, caution)
-    # Earlier rows may have faded from the counts, but not from the rows seen.
-    heard = [rows.counts[at][:, : len(state.priors[at].votes) - state.priors[at].silent].sum() for at in voters]
-    return panel, np.maximum(totals, rows.rows_seen[voters] * totals / np.maximum(heard, 1))
+    unverified = unlabelled * totals[rules].sum() / max(totals.sum(), 1)
+    panel = Panel.counted(cells, counts, rules, rows.class_counts, unverified, caution)
+    # `partial_fit` may have down-weighted earlier rows in the counts, but `rows_seen` still has them all.
+    present_counts = [
+        rows.counts[at][:, : len(state.priors[at].votes) - state.priors[at].silent].sum() for at in voters
+    ]
+    return panel, np.maximum(totals, rows.rows_seen[voters] * totals / np.maximum(present_counts, 1))
 
 
 def _distinct(named: list[tuple[str, Any]]) -> list[Any]:
-    """A rater's name stands alone, unless another source has a rater of that name."""
+    """Return the raters' names, each prefixed with its source's if another source has a rater of that name."""
     times = Counter(rater for _, rater in named)
     return [rater if times[rater] == 1 or rater == source else f"{source}.{rater}" for source, rater in named]

@@ -1,4 +1,4 @@
-"""Whether the raters are seen to differ, and to agree, by more than chance. If not, EM would only fit noise."""
+"""Test whether the raters differ, and whether they agree, by more than chance. If not, EM would only fit noise."""
 
 from typing import Final
 
@@ -10,23 +10,23 @@ from consilience.core.numerics import Array, Floats, Integers
 from consilience.models.constants import CLEAR_GAIN
 from consilience.models.crowds.answers import Answers
 
-#: Where the raters show no difference, the prior of their tables is this many times as strong.
+#: If the raters do not differ significantly, the prior of their confusion matrices is this many times as strong.
 MOST_CAUTION: Final = 100.0
-#: It keeps its usual strength once this share of the differences among them is more than chance.
+#: The prior has its usual strength once this fraction of the variance among raters is beyond chance.
 CLEAR_DIFFERENCE: Final = 0.25
-#: Raters who are alike are seen to differ this often.
+#: The significance level of the test for differences among raters.
 DIFFERENCE_LEVEL: Final = 1e-3
-#: Where they agree no more than guessers do, their answer is raised to this power. It still follows the votes.
+#: The pool's inverse temperature when agreement is at chance level. The decision still follows the votes.
 LEAST_SHARPNESS: Final = 0.25
 
 
-def sureness(answers: Answers, weights: Floats) -> float:
-    """Return 1 if pairs of answers agree clearly more often than guesses do, and else less."""
+def agreement_sharpness(answers: Answers, weights: Floats) -> float:
+    """Return the pool's inverse temperature: 1 if answers agree significantly more than guesses would, else less."""
     answers = answers.without_repeats()
-    pairs = weights @ (answers.heard * (answers.heard - 1)) / 2
+    pairs = weights @ (answers.totals * (answers.totals - 1)) / 2
     if pairs < 1:
         return 1.0
-    differing = weights @ (answers.heard**2 - (answers.votes**2).sum(axis=1)) / 2
+    differing = weights @ (answers.totals**2 - (answers.votes**2).sum(axis=1)) / 2
     chance = 1 / answers.classes
     standard_errors = (1 - differing / pairs - chance) * np.sqrt(pairs / (chance * (1 - chance)))
     return float(np.clip(standard_errors / (2 * CLEAR_GAIN), LEAST_SHARPNESS, 1))
@@ -35,12 +35,12 @@ def sureness(answers: Answers, weights: Floats) -> float:
 def caution(answers: Answers, labels: Integers, weights: Floats) -> float:
     """Return the factor by which to strengthen the prior that the raters share, from 1 to `MOST_CAUTION`."""
     answers = answers.without_repeats()
-    real = max(_seen_in_agreement(answers, weights), _seen_in_labels(answers, labels, weights))
-    return float(np.clip((CLEAR_DIFFERENCE / max(real, 1e-9)) ** 2, 1, MOST_CAUTION))
+    excess = max(_seen_in_agreement(answers, weights), _seen_in_labels(answers, labels, weights))
+    return float(np.clip((CLEAR_DIFFERENCE / max(excess, 1e-9)) ** 2, 1, MOST_CAUTION))
 
 
 def _seen_in_labels(answers: Answers, labels: Integers, weights: Floats) -> float:
-    """Return the real share of the differences among the raters' hit rates on the labelled items of each class."""
+    """Return the fraction of the variance of the raters' hit rates on labelled items that is beyond chance."""
     known = labels[answers.item] >= 0
     truth = labels[answers.item[known]]
     counted = weights[answers.item[known]]
@@ -48,28 +48,28 @@ def _seen_in_labels(answers: Answers, labels: Integers, weights: Floats) -> floa
     usual = np.bincount(truth, counted * right) / np.maximum(np.bincount(truth, counted), 1e-9)
     errors = right - usual[truth]
     cell = answers.rater[known] * answers.classes + truth
-    return _real_share(np.bincount(cell, counted * errors) ** 2, np.bincount(cell, counted * errors**2))
+    return _excess_fraction(np.bincount(cell, counted * errors) ** 2, np.bincount(cell, counted * errors**2))
 
 
 def _seen_in_agreement(answers: Answers, weights: Floats) -> float:
-    """Return the real share of the differences among the raters, or 1 if too few of them meet to tell.
+    """Return the fraction of the variance among raters that is beyond chance, or 1 if too few of them overlap.
 
-    Each answer is predicted from the other answers to its item, as if all raters were alike. The raters differ by as
-    much as their errors of prediction add up to more than chance explains: in how often they agree with the others,
-    or in the classes that they favour. No table enters, so EM's own overfitting cannot pass for a difference.
+    Each answer is regressed on the other answers to its item, under the null hypothesis that all raters are alike. The
+    residuals are summed by rater in two ways: for how often the rater agrees with the others, and for which classes the
+    rater favours. No confusion matrix is used, so overfitting by EM cannot look like a difference.
     """
-    others = answers.heard[answers.item] - 1
+    others = answers.totals[answers.item] - 1
     counted = weights[answers.item] * (others > 0)
     if np.count_nonzero(np.bincount(answers.rater, counted)) < 3:
         return 1.0
     others = np.maximum(others, 1)
     usual = np.bincount(answers.answer, counted, answers.classes) / counted.sum()
-    # With s the shares of the other answers, these are s[answer], s @ s and s @ usual.
+    # With s the vote shares of the other answers, the next three are s[answer], s @ s and s @ usual.
     alike = answers.votes[answers.item, answers.answer] - 1
     agreement = alike / others
     squares = ((answers.votes**2).sum(axis=1)[answers.item] - 2 * alike - 1) / others**2
     by_chance = ((answers.votes @ usual)[answers.item] - usual[answers.answer]) / others
-    # An answer is expected to be slope * s + (1 - slope) * usual.
+    # Fit by least squares: the expected one-hot answer is slope * s + (1 - slope) * usual.
     along = agreement - by_chance - usual[answers.answer] + usual @ usual
     spread = squares - 2 * by_chance + usual @ usual
     slope = counted @ along / max(counted @ spread, 1e-9)
@@ -78,21 +78,21 @@ def _seen_in_agreement(answers: Answers, weights: Floats) -> float:
     given = np.bincount(answers.rater, counted, answers.raters)
     skill = np.bincount(answers.rater, counted * errors, answers.raters) ** 2
     skill_noise = np.bincount(answers.rater, counted * errors**2, answers.raters)
-    company = csr_array((counted / others, (answers.rater, answers.item)), (answers.raters, answers.items))
+    item_weights = csr_array((counted / others, (answers.rater, answers.item)), (answers.raters, answers.items))
     cell = answers.rater * answers.classes + answers.answer
-    said = np.bincount(cell, counted * (1 + slope / others), answers.raters * answers.classes)
-    expected = slope * (company @ answers.votes) + (1 - slope) * np.outer(given, usual)
-    favour = ((said.reshape(expected.shape) - expected) ** 2).sum(axis=1)
+    observed = np.bincount(cell, counted * (1 + slope / others), answers.raters * answers.classes)
+    expected = slope * (item_weights @ answers.votes) + (1 - slope) * np.outer(given, usual)
+    favour = ((observed.reshape(expected.shape) - expected) ** 2).sum(axis=1)
     misses = 1 - 2 * usual[answers.answer] + usual @ usual - 2 * slope * along + slope**2 * spread
     favour_noise = np.bincount(answers.rater, counted * misses, answers.raters)
-    return max(_real_share(skill, skill_noise), _real_share(favour, favour_noise))
+    return max(_excess_fraction(skill, skill_noise), _excess_fraction(favour, favour_noise))
 
 
-def _real_share(squares: Array, noise: Array) -> float:
-    """Return the share of the raters' `squares` that is clearly more than their expected `noise`."""
+def _excess_fraction(squares: Array, noise: Array) -> float:
+    """Return the fraction of the summed `squares` that significantly exceeds their expectation, `noise`."""
     if not noise.any():
         return 0.0
-    # Satterthwaite's degrees of freedom. With few raters, chance alone often passes a margin of standard errors.
+    # A chi-squared test with Satterthwaite's degrees of freedom. With few raters, a normal test rejects too often.
     freedom = noise.sum() ** 2 / (noise @ noise)
     if chdtrc(freedom, freedom * squares.sum() / noise.sum()) > DIFFERENCE_LEVEL:
         return 0.0

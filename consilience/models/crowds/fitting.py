@@ -1,4 +1,4 @@
-"""Fit the sources that rest on agreement: crowds, and classifiers that have no labels to learn from."""
+"""Fit the sources that learn from the others' agreement: crowds, and classifiers that have no labels to train on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -37,11 +37,11 @@ def fit_by_agreement(problem: Problem, reports: Mapping[str, Report]) -> dict[st
             others = OtherSources(*so_far(), training, np.ones(len(reports))) if reports else None
             start = others.start(len(training.labels)) if others else None
             reports[name] = report_of(crowd.fit_report(readings[name], training, others, start))
-    if untaught := [name for name in sources if name not in reports]:
+    if unfitted := [name for name in sources if name not in reports]:
         beliefs = consensus(*so_far(), training, np.ones(len(reports))).beliefs
-        heard = np.any([report.present for report in reports.values()], axis=0)
-        guessed = replace(training, labels=np.where(heard, beliefs.argmax(axis=1), MISSING))
-        reports |= {name: report_of(sources[name].fit_report(readings[name], guessed)) for name in untaught}
+        present = np.any([report.present for report in reports.values()], axis=0)
+        pseudo_labelled = replace(training, labels=np.where(present, beliefs.argmax(axis=1), MISSING))
+        reports |= {name: report_of(sources[name].fit_report(readings[name], pseudo_labelled)) for name in unfitted}
     elif not training.labelled.any() and _is_unidentified(*so_far(), training):
         problem.batch.ledger.remarks.append(UNIDENTIFIED)
     return reports
@@ -50,11 +50,11 @@ def fit_by_agreement(problem: Problem, reports: Mapping[str, Report]) -> dict[st
 def _is_unidentified(
     sources: Sequence[Source], reports: Sequence[Report], priors: Mapping[int, TablePrior], training: Training
 ) -> bool:
-    """Tell whether raters are all there is, and too few of them meet."""
+    """Tell whether all sources are raters, no counts are known, and no item has answers from three of them."""
     voters = {at: reports[at] for at, prior in priors.items() if is_voter(prior)}
     crowds = [source for source in sources if isinstance(source, Crowd)]
     known = known_counts(sources, training) or any(crowd.pseudo_count for crowd in crowds)
     if known or len(voters) + len(crowds) < len(sources):
         return False
     votes = answers_of(voters, priors, len(training.labels), len(training.classes))
-    return bool(votes.heard.max() + sum(crowd.most_raters_ for crowd in crowds) < 3)
+    return bool(votes.totals.max() + sum(crowd.most_raters_ for crowd in crowds) < 3)

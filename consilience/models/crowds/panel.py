@@ -1,6 +1,6 @@
-"""Every rater's table of answers by true class, under a prior that they share.
+"""The raters' confusion matrices, under a hierarchical prior that shrinks each rater towards the typical one.
 
-A row of a table has two parts: the hit rate, and how the errors fall among the other classes.
+The row of a matrix for one true class has two parts: the hit rate, and the distribution of errors over other classes.
 
     hit rate = (right + LIKENESS * centre) / (right + wrong + LIKENESS)
     errors   = normalise(counts of each wrong answer + ERRORS_A_CLASS * (classes - 1) * typical errors)
@@ -30,24 +30,25 @@ from consilience.models.crowds.constants import ERRORS_A_CLASS, LIKENESS, SKILL_
 )
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Panel:
-    """The counts, held only for the answers that each rater has given, so that their size follows the answers.
+    """The confusion counts of a set of raters, stored only for the (rater, answer) pairs that occur.
 
     Attributes
     ----------
     typical_hits : (classes,) array
     typical_errors : (classes, answers) array
-        These two describe a rater of whom nothing is known.
+        The hit rates and error distributions of the typical rater, which also serve for a new one.
     odds : (raters,) array
-        Each rater's odds of being right, over the typical odds.
+        Each rater's odds of being right, divided by the typical odds.
     right, wrong : (raters, classes) arrays
-        The answers to items of each true class.
+        The number of right and wrong answers to items of each true class.
     cells : (cells,) integer array
         Each `rater * classes + answer` that was given, in order.
     counts : (cells, classes) array
-        The true classes of those answers. For one of the `rules`, its chance of firing in each class.
+        The counts of those answers by true class. For a labelling rule, its probability of firing in each class.
     rules : (raters,) boolean array
+        Which raters are labelling rules, as `find_rules` defines them.
     caution : float
-        Multiplies the strength of every prior, where the raters are not seen to differ.
+        A factor on the strength of every prior. It is above 1 if the raters do not differ significantly.
     """
 
     typical_hits: Floats
@@ -67,12 +68,12 @@ class Panel:
         counts: Floats,
         rules: Booleans,
         class_counts: Floats,
-        doubt: float = 0,
+        unverified: float = 0,
         caution: float = 1.0,
     ) -> Self:
-        """Learn from the `counts` of some `cells`, on items that have the `class_counts`.
+        """Estimate the matrices from the `counts` of some `cells`, on items whose classes have the `class_counts`.
 
-        `doubt` is the share of the counts that rests on nothing but the rules' own votes.
+        `unverified` is the fraction of the counts that labelling rules gave on items without a label.
         """
         raters = len(rules)
         classes = counts.shape[1]
@@ -83,7 +84,7 @@ class Panel:
         wrong = sums_by(rater, counts * ~names, raters)
         right.flat[cells] = counts[names]
         answered = right + wrong
-        # A rater who answers thousands of items is still one rater, and must not define the typical one.
+        # Each rater's counts are damped, so that one who answers thousands of items does not define the typical rater.
         damped = counts * ~is_rule[:, None] / (1 + answered.take(rater, axis=0) / (caution * LIKENESS))
         hits, errors = _typical(sums_by(answer, damped, classes).T, caution)
         strength = caution * SKILL_ANSWERS
@@ -104,18 +105,18 @@ class Panel:
         if not is_rule.any():
             return panel
         counts = counts.copy()
-        counts[is_rule] = _firing(counts[is_rule], names[is_rule], class_counts, doubt)
+        counts[is_rule] = _firing(counts[is_rule], names[is_rule], class_counts, unverified)
         return replace(panel, counts=counts)
 
     def likelihoods(self, rater: Integers, answer: Integers, without: Floats | float = 0.0) -> Floats:
-        """Return the (answers, classes) chance of each answer under each true class. A new rater is -1.
+        """Return the (answers, classes) probability of each answer under each true class. A new rater is -1.
 
-        `without` is what each answer itself added to the counts, if that is to be left out.
+        For leave-one-out probabilities, `without` is what each answer itself added to the counts.
         """
         classes = len(self.typical_hits)
         at = np.searchsorted(self.cells, rater * classes + answer).clip(max=len(self.cells) - 1)
         given = (self.cells[at] == rater * classes + answer)[:, None]
-        # A rule that names another class is no longer the rater that was counted, and passes for a new one.
+        # A rule that gives another class than its own is treated as a new rater.
         known = ((rater >= 0) & ~self.rules[rater])[:, None]
         names = answer[:, None] == np.arange(classes)
         counts = self.counts.take(at, axis=0) * given
@@ -125,12 +126,14 @@ class Panel:
         centre /= centre + 1 - self.typical_hits
         likeness = self.caution * LIKENESS
         hits = (right + likeness * centre) / (right + wrong + likeness)
-        borrowed = self.caution * ERRORS_A_CLASS * (classes - 1)
-        errors = (counts - without * given + borrowed * self.typical_errors.T.take(answer, axis=0)) / (wrong + borrowed)
+        pseudo_count = self.caution * ERRORS_A_CLASS * (classes - 1)
+        errors = (counts - without * given + pseudo_count * self.typical_errors.T.take(answer, axis=0)) / (
+            wrong + pseudo_count
+        )
         return np.where(given & ~known, counts, np.where(names, hits, (1 - hits) * errors))
 
     def tables(self) -> Floats:
-        """Write out the (raters, classes, answers) tables. What a rule's row lacks of 1 is its silence."""
+        """Return the dense (raters, classes, answers) matrices. A rule's rows sum to its probability of firing."""
         raters, classes = self.right.shape
         rater, answer = np.divmod(np.arange(raters * classes), classes)
         possible = ~self.rules[rater] | np.isin(rater * classes + answer, self.cells)
@@ -138,6 +141,7 @@ class Panel:
 
 
 def prevalence_of(class_counts: Floats) -> Floats:
+    """Return the class distribution, with add-one smoothing."""
     return (class_counts + 1) / (class_counts + 1).sum()
 
 
@@ -147,7 +151,7 @@ def sums_by(groups: Integers, values: Floats, size: int) -> Floats:
 
 
 def _typical(counts: Floats, caution: float) -> tuple[Floats, Floats]:
-    """Draw each class's pooled counts towards the hit rate of all classes, and towards even errors."""
+    """Return the typical rater: pooled counts, shrunk towards the overall hit rate and towards uniform errors."""
     right = np.diag(counts)
     errors = (counts + ERRORS_A_CLASS) * (1 - np.eye(len(counts)))
     overall = (right.sum() + USUAL_HITS[0]) / (counts.sum() + sum(USUAL_HITS))
@@ -156,16 +160,17 @@ def _typical(counts: Floats, caution: float) -> tuple[Floats, Floats]:
     return hits, errors / errors.sum(axis=1, keepdims=True)
 
 
-def _firing(counts: Floats, names: Booleans, class_counts: Floats, doubt: float) -> Floats:
-    """Return the (rules, classes) chance that each rule fires.
+def _firing(counts: Floats, names: Booleans, class_counts: Floats, unverified: float) -> Floats:
+    """Return the (rules, classes) probability that each labelling rule fires.
 
-    Rules overlap little, so their agreement says little about any one of them. Each is therefore drawn towards the
-    precision of all: by as many firings as a rule has on average, where all the evidence is in `doubt`.
+    Rules seldom fire on the same item, so their agreement says little about any one of them. Each is therefore shrunk
+    towards the precision of all rules. With no labels at all, the prior is worth as many firings as an average rule
+    has.
     """
     fired = counts.sum(axis=1, keepdims=True)
     others = prevalence_of(class_counts) * ~names
     precision = (counts[names].sum() + USUAL_HITS[0]) / (fired.sum() + sum(USUAL_HITS))
     common = np.where(names, precision, (1 - precision) * others / others.sum(axis=1, keepdims=True))
-    borrowed = SKILL_ANSWERS + doubt * fired.mean()
-    shares = (counts + borrowed * common) / (fired + borrowed)
+    pseudo_count = SKILL_ANSWERS + unverified * fired.mean()
+    shares = (counts + pseudo_count * common) / (fired + pseudo_count)
     return np.minimum(shares * (fired + 1) / (class_counts + 1), 1)

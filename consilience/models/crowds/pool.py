@@ -1,13 +1,14 @@
-"""The cautious pool of the sources, and its correction by labels, in the array API.
+"""A linear opinion pool of the sources, and its correction by labels, in the array API.
 
-With a the posterior from agreement alone, and m the shares of the votes (or the mean of the scores):
+With a the Dawid-Skene posterior, and m the vote shares (or the mean of the scores):
 
-    p = w * a + (1 - w) * m                                                              the pool
+    p = w * a + (1 - w) * m                                                               the pool
     c = softmax((1 + alpha) * log p + beta * log(a / p) + m @ M + b + each source's part)  the correction
     answer = g * (u * p + (1 - u) * (s * q + (1 - s) * c)) + (1 - g) * (r * c + (1 - r) * p)
 
-Here g is how well labels cover the row, q the answer of the tables that the labels taught, s its share, r the
-correction's reach beyond the labelled rows, and u what an unrefuted pool keeps. With no labels the answer is p.
+Here q is the posterior of the supervised tables, and g is how well the labelled rows cover this row, from 0 to 1. The
+others are mixture weights: s of the supervised tables, u of the uncorrected pool where labels cover the row, and r of
+the correction where they do not. With no labels the answer is p.
 """
 
 from dataclasses import dataclass
@@ -19,15 +20,15 @@ from consilience.core.arrays import log_softmax, safe_log
 from consilience.core.records import stored
 from consilience.models.learning.selection import coverage, traits
 
-#: So much of a vote is spread over the classes, so that a class with no vote stays possible.
+#: This fraction of a vote is spread evenly over the classes, so that a class with no vote stays possible.
 SPARE_VOTE: Final = 0.5
 
-# Probabilities are raised by this before their logarithm becomes a feature, so that no certainty is beyond correction.
+# This is added to a probability before its logarithm becomes a feature, so that even 0 can be corrected.
 _LEAST_PROBABILITY = 1e-3
 
 
 class Opinions(NamedTuple):
-    """Three (rows, classes) probabilities that owe nothing to labels: a, m and p above."""
+    """The three (rows, classes) probabilities that use no labels: a, m and p in the module's formula."""
 
     agreed: Any
     shares: Any
@@ -47,8 +48,9 @@ class Opinions(NamedTuple):
 class Correction:
     """A multinomial logistic regression of the label on the reports, with the log of the pool as its offset.
 
-    A cell is one source's word for one class. Its part is `by_source` on that class, plus its row of `by_cell`.
-    `by_cell` and `by_share` (M) have no rows if they would be too large to learn.
+    `powers` has alpha and beta, `by_share` is M, and `bias` is b. A source's vote or score for a class adds its
+    `by_source` to that class's logit, and a row of `by_cell` to all logits. `by_cell` and `by_share` have no rows if
+    they would be too large to learn.
     """
 
     powers: Any
@@ -58,7 +60,7 @@ class Correction:
     bias: Any
 
     def logits(self, opinions: Opinions, parts: Any) -> Any:
-        """`parts` is the (rows, classes) sum of the sources' parts."""
+        """Return the corrected logits. `parts` is the (rows, classes) sum of the sources' contributions."""
         log_pooled, log_ratio = opinions.features()
         logits = (1 + self.powers[0]) * log_pooled + self.powers[1] * log_ratio + self.bias + parts
         return logits + opinions.shares @ self.by_share if self.by_share.shape[0] else logits
@@ -70,17 +72,19 @@ class Correction:
 @stored(propensity="traits")
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Pool:
-    """The numbers of the formula above.
+    """The parameters of the module's formula.
 
     Attributes
     ----------
     weight : float
-        w, which falls as the sources share more of their errors.
+        w. It falls as the correlation of the sources' errors rises.
     sharpness : float
-        A power on the pool. It is below 1 for raters who hardly agree more than guessers would.
+        The inverse temperature of the pool. It is below 1 for raters whose agreement is close to chance.
     correction : Correction or None
+        None if there were no labels.
     propensity : array or None
-        From which `coverage` gives g. None, for g = 1, if the labelled rows look like a random sample.
+        The model of which rows are labelled, from which `coverage` gives g. It is None, and g is 1, if the labelled
+        rows look like a random sample.
     reach, table_share, unrefuted : float
         r, s and u.
     """
@@ -100,11 +104,13 @@ class Pool:
         return Opinions(agreed, shares, pooled)
 
     def covered(self, opinions: Opinions) -> Any:
+        """Return g, how well the labelled rows cover each row."""
         if self.propensity is None:
             return 1.0
         return coverage(self.propensity, traits(opinions.shares, opinions.pooled))
 
     def answer(self, opinions: Opinions, corrected: Any, by_tables: Any) -> Any:
+        """Mix the pool, its correction c, and the posterior q of the supervised tables."""
         covered = self.covered(opinions)
         near = self.table_share * by_tables + (1 - self.table_share) * corrected
         near = self.unrefuted * opinions.pooled + (1 - self.unrefuted) * near
@@ -112,6 +118,6 @@ class Pool:
 
 
 def vote_shares(votes: Any, spare: float) -> Any:
-    """Turn (rows, classes) sums of votes into shares. With no vote, they are equal."""
+    """Normalise (rows, classes) sums of votes, after spreading `spare` votes evenly over the classes."""
     votes = votes + max(spare, 1e-9) / votes.shape[1]
     return votes / array_namespace(votes).sum(votes, axis=1, keepdims=True)

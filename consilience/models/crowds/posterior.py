@@ -1,4 +1,4 @@
-"""The posterior of the prevalence and the raters' rates, from `RaterModel`. docs/guides/uncertainty.md explains it."""
+"""Sample the posterior of the prevalence and the raters' rates from `RaterModel`. See docs/guides/uncertainty.md."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +24,7 @@ with needing("pyro"):
     import pyro
     import torch
 
-# The program is run on as many draws at once as hold about this many numbers.
+# Draws are evaluated in batches that hold about this many numbers.
 _BATCH_VALUES = 400_000
 
 
@@ -45,10 +45,10 @@ def draw_raters(
     fitted = np.empty((0, classes, classes)) if raters is None else raters["confusion"].to_numpy()
     rules = np.zeros(answers.raters, dtype=bool)
     rules[: len(fitted)] = False if raters is None else raters["is_rule"]
-    # A rule is described by when it speaks, which the program does not generate. Its votes count as they were fitted.
+    # The Pyro model does not generate when a labelling rule fires, so rules enter with their fitted likelihoods.
     fired = rules[answers.rater]
     votes = np.log(fitted[answers.rater[fired], :, answers.answer[fired]] + LEAST_MESSAGE)
-    beside = _Beside(model, state, rows, faults, sums_by(answers.item[fired], votes, answers.items))
+    beside = _OtherEvidence(model, state, rows, faults, sums_by(answers.item[fired], votes, answers.items))
     answers = answers.take(~fired)
 
     program = RaterModel(
@@ -78,8 +78,8 @@ def draw_raters(
     return drawn.assign(hierarchy).assign_coords(raters.coords).assign_coords(diagnostics), fault_rates
 
 
-class _Beside:
-    """What the sources that are no raters say of each row: their fitted messages, but for the fault rates drawn."""
+class _OtherEvidence:
+    """The log likelihoods of the sources that are not raters: their fitted messages, with sampled fault rates."""
 
     def __init__(
         self, model: FittedModel, state: TrainingState, rows: Rows, faults: Mapping[int, Any], fixed: Floats
@@ -108,7 +108,7 @@ class _Beside:
 
 
 def _start(fitted: Floats, rules: Any, prevalence: Floats, answers: Answers) -> dict[str, Any]:
-    """Begin at the fitted rates, so that the classes keep their names."""
+    """Start the sampler at the fitted rates, which prevents label switching."""
     hits = np.diagonal(fitted, axis1=1, axis2=2).clip(0.01, 0.99)
     usable = ~rules[: len(fitted)]
     typical = hits[usable].mean(axis=0) if usable.any() else np.full(answers.classes, 0.75)

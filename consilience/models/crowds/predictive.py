@@ -1,4 +1,4 @@
-"""How far raters agree, in the real answers and in answers simulated from a posterior."""
+"""A posterior predictive check of the raters' agreement."""
 
 from dataclasses import replace
 
@@ -16,10 +16,11 @@ _DIMENSIONS = {"answer_share": ("rater", "answer"), "agreement": ("rater",), "un
 
 
 def statistics(answers: Answers, weights: Floats) -> dict[str, Floats]:
-    """Summarise some answers. A figure that has nothing to rest on is NaN.
+    """Return the test statistics of some answers. A statistic with no data is NaN.
 
-    `answer_share` is how often each rater gives each answer, and `agreement` how often another rater of the same item
-    gives the same. `unanimous` is the share of the items with two raters or more on which all answers are the same.
+    `answer_share` is how often each rater gives each answer, and `agreement` is how often another rater of the same
+    item gives the same one. `unanimous` is the fraction of items with two or more raters on which all answers are the
+    same.
     """
     each = weights[answers.item]
     agreeing, others = (count * each for count in answers.company())
@@ -36,7 +37,7 @@ def statistics(answers: Answers, weights: Floats) -> dict[str, Floats]:
 
 
 def predictive_check(model: FittedModel, state: TrainingState, posterior: xr.Dataset, batch: Batch) -> xr.DataTree:
-    """Have the same raters answer as many new items once for each draw, and set the result beside the real one."""
+    """Simulate the same design of raters and items under each draw, and return its statistics with the observed."""
     if not isinstance(posterior, xr.Dataset) or "confusion" not in posterior:
         raise ValueError("Give the Dataset that posterior returned, for a fusion with a Crowd or columns of votes.")
     answers = rater_answers(model, state, batch)
@@ -51,8 +52,8 @@ def predictive_check(model: FittedModel, state: TrainingState, posterior: xr.Dat
     once = np.ones(answers.items)
     for at in np.ndindex(prevalence.shape[:2]):
         labels = rng.choice(answers.classes, answers.items, p=prevalence[at] / prevalence[at].sum())
-        said = draw_columns(confusion[at][answers.rater, labels[answers.item]], rng)
-        simulated.append(statistics(replace(answers, answer=said), once))
+        simulated_answers = draw_columns(confusion[at][answers.rater, labels[answers.item]], rng)
+        simulated.append(statistics(replace(answers, answer=simulated_answers), once))
     observed = statistics(answers, once)
     predictive = {}
     for name, dims in _DIMENSIONS.items():

@@ -1,6 +1,6 @@
-"""The share of each class, by prediction-powered inference (Angelopoulos, Duchi and Zrnic 2023, arXiv 2311.01453).
+"""The class distribution, by prediction-powered inference (Angelopoulos, Duchi and Zrnic 2023, arXiv 2311.01453).
 
-With f a prediction of the label that is out of fold on the n labelled rows of N, and one weight w for all classes:
+With f a prediction of the one-hot label y that is out of fold on the labelled rows, and one weight w for all classes:
 
     estimate = w * (mean of f over all rows) + (mean of y - w * f over the labelled rows)
 
@@ -52,14 +52,14 @@ _SHOWN_CLASSES = 10
 
 @dataclass(frozen=True)
 class Prevalence:
-    """The `estimate` of each class's share is as precise as so many labelled `rows`, or a `note` says why not."""
+    """An `estimate` of the class distribution, with its effective sample size `rows` or a `note` on why it has none."""
 
     estimate: Floats
     rows: Floats | None = None
     note: str = ""
 
     def quantile(self, level: Any) -> Floats:
-        """Return Wilson's bound for each class, below which the share lies with the confidence `level`."""
+        """Return the Wilson score bound below which each class's prevalence lies with the confidence `level`."""
         if self.rows is None:
             return np.full_like(self.estimate, np.nan)
         share, z = self.estimate, ndtri(level)
@@ -72,7 +72,7 @@ def prevalence(
 ) -> xr.DataArray:
     """Return the DataArray of `Fusion.prevalence`."""
     if not (isinstance(level, Real) and 0 < level < 1):
-        raise ValueError(f"level is {show(level)}. Give a share between 0 and 1, such as 0.9.")
+        raise ValueError(f"level is {show(level)}. Give a probability between 0 and 1, such as 0.9.")
     classes = model.classes
     given = read_labels(y, batch)
     weights = read_weights(sample_weight, batch)
@@ -91,7 +91,7 @@ def prevalence(
 
 
 def in_words(found: xr.DataArray) -> str:
-    """Say what `Fusion.prevalence` has `found`."""
+    """Describe the result of `Fusion.prevalence` in two sentences."""
     shares, note = found.to_numpy(), found.attrs["note"]
     largest = np.sort(np.argsort(-shares[:, 1], kind="stable")[:_SHOWN_CLASSES])
     parts = [
@@ -108,9 +108,9 @@ def in_words(found: xr.DataArray) -> str:
 def estimate_prevalence(
     model: FittedModel, state: TrainingState, batch: Batch, labels: Integers, weights: Floats
 ) -> Prevalence:
-    """Estimate the shares among the rows of a `batch`. A row without a label has -1."""
+    """Estimate the class distribution of the rows of a `batch`. The label of an unlabelled row is -1."""
     if not weights.any():
-        raise ValueError("There are no rows, so the classes have no shares.")
+        raise ValueError("There are no rows, so there is no prevalence to estimate.")
     classes = model.classes
     labelled = (labels >= 0) & (weights > 0)
     if not labelled.any():
@@ -119,16 +119,16 @@ def estimate_prevalence(
     count = weights[labelled].sum()
     if not weights[~labelled].any():
         return Prevalence(weights[labelled] @ truth / count, np.full(len(classes), count))
-    opinions, cells = _said(model, state, batch)
+    opinions, cells = _design(model, state, batch)
     rows = teaching_rows(labels, weights)
-    # Folds that were balanced by class would tell the correction about the labels that it is not to see.
+    # Stratified folds would leak the held-out labels into the correction.
     unstratified = Training(classes=classes, labels=0 * labels, weights=weights, class_shares=state.class_shares)
     folds = unstratified.fold_numbers(rows)
     found = cross_fit(Labelled(opinions.take(rows), cells.take(rows), labels[rows], weights[rows], folds))
     predicted = np.zeros_like(opinions.shares)
     for correction in found.by_fold.values():
         predicted += correction.probabilities(opinions, cells.parts(correction)) / len(found.by_fold)
-    # Measurements have no votes, so for them only the predictions show how the rows were chosen.
+    # Measurements cast no votes, so with only those the test for selection bias uses the predictions.
     shares = opinions.shares if np.ptp(opinions.shares) else predicted
     trained = sum(source.needs_labels for source in model.sources.values()) / len(model.sources)
     if looks_chosen(traits(shares, shares), labelled, weights, trained):
@@ -138,28 +138,28 @@ def estimate_prevalence(
 
 
 def _prediction_powered(truth: Floats, held_out: Floats, weights: Floats, total: Floats, rows: float) -> Prevalence:
-    """`total` is the sum of the predictions over all `rows`. The other arrays are of the labelled ones."""
+    """Apply the module's formula. `total` sums the predictions of all `rows`; other arrays cover labelled ones."""
     count = weights.sum()
 
     def covariance(first: Floats, second: Floats) -> Floats:
         return weights @ ((first - weights @ first / count) * second) / max(count - 1, 1)
 
-    # A few rows cannot tell how good the predictions are.
+    # The weight is the least-squares slope, or 0 if there are too few labels to estimate it.
     slope = covariance(held_out, truth).sum() / max(covariance(held_out, held_out).sum(), 1e-12)
     weight = np.clip(slope, 0, 1) * (count >= AMPLE_ROWS)
     errors = truth - weight * held_out
     estimate = np.maximum(weight * total / rows + weights @ errors / count, 0)
     estimate /= estimate.sum()
-    # The half row stands for errors that the labels happen not to show, which matters for a rare class.
+    # Half a pseudo-row allows for errors that the labels happen not to show, which matters for a rare class.
     variance = (covariance(errors, errors) + 0.5 / count) * (1 / count - 1 / rows) + estimate * (1 - estimate) / rows
     return Prevalence(estimate, np.clip(estimate * (1 - estimate) / variance, count, rows))
 
 
 def _by_model(model: FittedModel, state: TrainingState, batch: Batch, labels: Integers, weights: Floats) -> Floats:
-    """Average the labels and the fused probabilities.
+    """Estimate the class distribution without bounds, by averaging the labels and the fused probabilities.
 
-    Cautious probabilities lean towards equal shares. So the mean is corrected by as much as it misses the fitted
-    prevalence on the training rows.
+    The opinion pool is underconfident, which pulls that mean towards the uniform distribution. It is therefore
+    corrected by its difference from the fitted prevalence on the training rows.
     """
 
     def mean(probability: Floats, labels: Integers, weights: Floats) -> Floats:
@@ -178,10 +178,10 @@ def _by_model(model: FittedModel, state: TrainingState, batch: Batch, labels: In
     return estimate / estimate.sum()
 
 
-def _said(model: FittedModel, state: TrainingState, batch: Batch) -> tuple[Opinions, Cells]:
-    """Return the plain shares of the votes and scores, and each source's report.
+def _design(model: FittedModel, state: TrainingState, batch: Batch) -> tuple[Opinions, Cells]:
+    """Return the plain vote shares, and the sources' reports as a design matrix.
 
-    The fused probabilities will not do, since the fusion may have learned from these very labels.
+    The fused probabilities cannot serve as predictions, since the fusion may have been trained on these very labels.
     """
     classes = len(model.classes)
     every_class = np.arange(classes)
@@ -201,21 +201,21 @@ def _said(model: FittedModel, state: TrainingState, batch: Batch) -> tuple[Opini
         if at in state.priors:
             states = States(report)
             named = (state.priors[at].votes[:, None] == every_class) * is_voter(state.priors[at]) * 1.0
-            said, features = (
+            opinion, features = (
                 states.likelihoods(table) * states.present[:, None]
                 for table in (named, source.state_features(model.classes.tolist()))
             )
-            # A confidence strengthens the answer beside it. Any other feature speaks for itself.
+            # A confidence enters as an interaction with the answer beside it. Any other feature enters as it is.
             if source.graded_levels:
-                blocks.append((csr_array(said * features), np.full(classes, first), every_class))
+                blocks.append((csr_array(opinion * features), np.full(classes, first), every_class))
                 first += 1
             else:
                 blocks.append((csr_array(features), *np.full((2, features.shape[1]), [[first], [-1]])))
         else:
             report = Likelihoods(report).likelihoods(state.projections.get(at))
-            said = vote_shares(np.nan_to_num(report) * state.class_shares, 0.0) * ~np.isnan(report[:, :1])
-        votes += said
-        blocks.append((csr_array(said), np.full(classes, first), every_class))
+            opinion = vote_shares(np.nan_to_num(report) * state.class_shares, 0.0) * ~np.isnan(report[:, :1])
+        votes += opinion
+        blocks.append((csr_array(opinion), np.full(classes, first), every_class))
         first += 1
     values, owners, names = zip(*blocks, strict=True)
     cells = Cells(
@@ -226,14 +226,14 @@ def _said(model: FittedModel, state: TrainingState, batch: Batch) -> tuple[Opini
 
 
 def redrawn(draws: Floats, found: Prevalence, seed: int) -> Floats:
-    """Make (..., classes) `draws` of the prevalence agree with what was `found`: in spread too, if that has bounds."""
+    """Adjust (..., classes) `draws` of the prevalence to the estimate `found`, and to its bounds if it has any."""
     flat = draws.reshape(-1, draws.shape[-1])
     if found.rows is None:
         flat = flat * (found.estimate + 1e-9) / np.median(flat, axis=0)
     else:
         levels = np.tile((np.arange(len(flat))[:, None] + 0.5) / len(flat), flat.shape[1])
         levels = np.random.default_rng(seed).permuted(levels, axis=0)
-        # The commonest class takes what the others leave, so that with two classes both keep their bounds.
+        # The commonest class takes the remainder, so that with two classes both keep their bounds.
         flat = found.quantile(levels)
         commonest = found.estimate.argmax()
         flat[:, commonest] = np.maximum(1 + flat[:, commonest] - flat.sum(axis=1), 0)

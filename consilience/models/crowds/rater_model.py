@@ -1,53 +1,68 @@
-"""Raters as a probabilistic program, from the prevalence down to each answer."""
+"""A hierarchical Dawid-Skene model of raters, as a Pyro program."""
 
 from collections.abc import Mapping
 from math import log
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from consilience.core.extras import needing
 from consilience.core.wording import require_count, require_known
 from consilience.models.crowds.constants import ERRORS_A_CLASS, LIKENESS
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 #: The sites that can be given a prior, from the top of the hierarchy.
 SITES = ("prevalence", "typical_hits", "typical_errors", "spread", "likeness", "hits")
-# A skill that is worth SKILL_ANSWERS answers has about this standard deviation, in log odds.
+# The standard deviation of skill, in log odds, that corresponds to a prior of SKILL_ANSWERS pseudo-answers.
 _USUAL_SPREAD = 0.7
 
 
 class RaterModel:
-    """A Pyro model of who answers what. Call it with no answers to simulate some, or with answers to infer the rest.
+    """A hierarchical Dawid-Skene model in Pyro. Call it without answers to simulate, or with answers to infer.
 
         prevalence           ~ Dirichlet(1, ..., 1)
         typical_hits[k]      ~ Beta(6, 2)               how often a typical rater is right about class k
-        typical_errors[k]    ~ Dirichlet(4, ..., 4)     which other class they name when wrong
+        typical_errors[k]    ~ Dirichlet(4, ..., 4)     which other class they give when wrong
         spread               ~ LogNormal(log 0.7, 0.5)  how far raters differ in skill
-        likeness             ~ LogNormal(log 10, 0.5)   how closely a rater's classes follow that skill
+        likeness             ~ LogNormal(log 10, 0.5)   the concentration of a rater's hit rates around that skill
         skill[r]             ~ Normal(0, 1)
-        hits[r, k]           ~ Beta, with the mean expit(logit(typical_hits[k]) + spread * skill[r]), worth `likeness`
+        hits[r, k]           ~ Beta(mean=expit(logit(typical_hits[k]) + spread * skill[r]), concentration=likeness)
         errors[r, k]         ~ Dirichlet(4 * (classes - 1) * typical_errors[k])
         label[i]             ~ Categorical(prevalence)
-        answer of r to i     ~ Categorical(confusion[r, label[i]]), which `hits` and `errors` make up
+        answer of r to i     ~ Categorical(confusion[r, label[i]]), where `hits` and `errors` make up `confusion`
 
-    Given answers, each item's label is summed out, so that SVI and NUTS see only continuous sites. Needs Pyro.
+    Given answers, each item's label is marginalised, so that SVI and NUTS see only continuous sites. The class needs
+    the `pyro` extra.
 
     Parameters
     ----------
-    item, rater : (answers,) integer arrays
-        Who answers which item, both numbered from 0.
-    classes : int
+    item, rater : array-like of int, of shape (answers,)
+        The item and the rater of each answer, both numbered from 0.
+    classes : int, default 2
+        The number of classes.
     priors : mapping, optional
-        A Pyro distribution, or a fixed value, for any site above from `prevalence` to `likeness`, or for `hits`.
+        A Pyro distribution or a fixed value for any site from `prevalence` to `likeness`, or for `hits`.
     items, raters : int, optional
-        How many there are, if the last have no answer.
+        The number of each. The default is one more than the largest in `item` or `rater`.
+
+    Examples
+    --------
+    Three raters who are never wrong each answer two items:
+
+    >>> import consilience as cs
+    >>> drawn = cs.RaterModel([0, 0, 0, 1, 1, 1], [0, 1, 2, 0, 1, 2], priors={"hits": 1.0})()
+    >>> tuple(drawn["confusion"].shape), drawn["answer"].equal(drawn["label"].repeat_interleave(3))
+    ((3, 2, 2), True)
     """
 
     def __init__(
         self,
-        item: Any,
-        rater: Any,
+        item: ArrayLike,
+        rater: ArrayLike,
         classes: int = 2,
         *,
         priors: Mapping[str, Any] | None = None,
@@ -70,27 +85,36 @@ class RaterModel:
 
     def __call__(
         self,
-        answer: Any = None,
-        label: Any = None,
+        answer: ArrayLike | None = None,
+        label: ArrayLike | None = None,
         *,
-        weight: Any = None,
-        answer_weight: Any = None,
-        known: Any = None,
-        beside: Any = None,
-    ) -> dict[str, Any]:
-        """Run the program, and return its `prevalence` and `confusion`; with no `answer`, also a `label` and `answer`.
+        weight: ArrayLike | None = None,
+        answer_weight: ArrayLike | None = None,
+        known: ArrayLike | None = None,
+        beside: "Tensor | None" = None,
+    ) -> "dict[str, Tensor]":
+        """Run the Pyro program once.
 
         Parameters
         ----------
-        answer : (answers,) integers
-        label : (items,) integers, optional
-            The true class, or -1.
-        weight, answer_weight : (items,) and (answers,) arrays, optional
-            What each item, and each answer, counts as.
-        known : (raters, classes, classes) array, optional
-            Counts of answers by true class, from elsewhere.
-        beside : (items, classes) tensor, optional
-            The log likelihoods that other sources give.
+        answer : array-like of int, of shape (answers,), optional
+            The observed classes. Without them, labels and answers are simulated and the other arguments are unused.
+        label : array-like of int, of shape (items,), optional
+            The true class, or -1 where it is unknown.
+        weight : array-like of shape (items,), optional
+            The weight of each item in the log likelihood. The default is 1.
+        answer_weight : array-like of shape (answers,), optional
+            The weight of each answer. The default is 1.
+        known : array-like of shape (raters, classes, classes), optional
+            Confusion counts known from elsewhere, by true class and answer.
+        beside : Tensor of shape (items, classes), optional
+            The log likelihoods of other sources.
+
+        Returns
+        -------
+        dict of Tensor
+            `prevalence` (classes,) and `confusion` (raters, classes, classes). A simulation also has `label` (items,)
+            and `answer` (answers,).
         """
         import pyro
         import torch
@@ -100,32 +124,40 @@ class RaterModel:
         drawn = {"prevalence": prevalence, "confusion": confusion}
         if answer is None:
             with pyro.plate("items", self.items):
-                label = pyro.sample("label", Categorical(prevalence))
+                drawn["label"] = pyro.sample("label", Categorical(prevalence))
             with pyro.plate("answers", len(self.item)):
-                answer = pyro.sample("answer", Categorical(confusion[self.rater, label[self.item]]))
-            return drawn | {"label": label, "answer": answer}
+                drawn["answer"] = pyro.sample("answer", Categorical(confusion[self.rater, drawn["label"][self.item]]))
+            return drawn
         logs = confusion.log()
         each = logs.transpose(-1, -2).flatten(-3, -2).index_select(-2, self.rater * self.classes + _tensor(answer))
         each = each if answer_weight is None else each * _tensor(answer_weight)[:, None]
         joint = each.new_zeros((*each.shape[:-2], self.items, self.classes)).index_add(-2, self.item, each)
         joint = joint + prevalence.log()[..., None, :] + (0 if beside is None else beside)
         if label is not None:
-            label = _tensor(label)[:, None]
-            joint = joint.masked_fill((label >= 0) & (label != torch.arange(self.classes)), -torch.inf)
+            truth = _tensor(label)[:, None]
+            joint = joint.masked_fill((truth >= 0) & (truth != torch.arange(self.classes)), -torch.inf)
         pyro.factor("answers", (joint.logsumexp(-1) * (1 if weight is None else _tensor(weight))).sum(-1))
         if known is not None:
             pyro.factor("known", (_tensor(known) * logs).sum((-3, -2, -1)))
         return drawn
 
-    def parameters(self) -> tuple[Any, Any]:
-        """Draw the prevalence and the tables. Under `pyro.condition`, this turns a posterior's draws into them."""
+    def parameters(self) -> "tuple[Tensor, Tensor]":
+        """Sample the model's parameters. Under `pyro.condition`, this computes them from a posterior's sites.
+
+        Returns
+        -------
+        prevalence : Tensor of shape (..., classes)
+            The class distribution. Leading axes are those of the conditioned sites.
+        confusion : Tensor of shape (..., raters, classes, classes)
+            The probability of each answer (last axis) given the true class.
+        """
         import torch
         from pyro.distributions import Dirichlet
 
         return self._site("prevalence", Dirichlet(torch.ones(self.classes, dtype=torch.float64))), self._confusion()
 
     def _confusion(self) -> Any:
-        """Draw the hierarchy, and return the (raters, classes, answers) tables."""
+        """Sample the hierarchy, and return the (raters, classes, answers) confusion matrices."""
         import torch
         from pyro.distributions import Beta, Dirichlet
 
@@ -140,19 +172,19 @@ class RaterModel:
         errors = one.new_ones((classes, 1))
         if classes > 2:
             typical = self._site("typical_errors", Dirichlet(ERRORS_A_CLASS * one.expand(classes - 1)), classes)
-            borrowed = ERRORS_A_CLASS * (classes - 1) * typical[..., None, :, :]
-            errors = self._site("errors", Dirichlet(borrowed), raters, classes)
-        # Each row's errors skip its own class.
+            concentration = ERRORS_A_CLASS * (classes - 1) * typical[..., None, :, :]
+            errors = self._site("errors", Dirichlet(concentration), raters, classes)
+        # The errors of each true class cover only the other classes, so later columns move along by one.
         true = torch.arange(classes)[:, None]
-        said = torch.arange(classes)
-        errors = errors[..., true, (said - (said > true).long()).clamp(max=classes - 2)]
-        return torch.where(true == said, hits, (1 - hits) * errors)
+        answered = torch.arange(classes)
+        errors = errors[..., true, (answered - (answered > true).long()).clamp(max=classes - 2)]
+        return torch.where(true == answered, hits, (1 - hits) * errors)
 
     def _hits(self) -> Any:
-        """Draw the (raters, classes) hit rates.
+        """Sample the (raters, classes) hit rates, with a partly non-centred parameterisation.
 
-        A rater with few answers has hit rates that follow their skill closely, which samplers handle badly. So the
-        site, `hit_log_odds`, leaves out that part of the skill. The distribution of the rates is unchanged.
+        The hit rates of a rater with few answers are strongly correlated with their skill, which samplers handle badly.
+        The site `hit_log_odds` therefore omits that part of the skill. The distribution of the rates is unchanged.
         """
         import torch
         from pyro.distributions import Beta, LogNormal, Normal, TransformedDistribution, transforms

@@ -1,4 +1,4 @@
-"""The rates by which raters are described. Any array may have leading axes, such as those of draws."""
+"""The rates that describe raters. Any array may have leading axes, such as those of posterior draws."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ DIMENSIONS = {
 
 
 def rates(confusion: Floats, prevalence: Floats) -> dict[str, Floats]:
-    """Work out the rates from (raters, classes, answers) tables and the classes' shares.
+    """Compute the rates from (raters, classes, answers) confusion matrices and the class distribution.
 
     >>> found = rates(np.array([[[0.9, 0.1], [0.3, 0.7]]]), np.array([0.75, 0.25]))
     >>> [found[name].round(2).tolist() for name in ("accuracy", "sensitivity", "specificity")]
@@ -24,11 +24,11 @@ def rates(confusion: Floats, prevalence: Floats) -> dict[str, Floats]:
     shares = prevalence[..., None, :]
     sensitivity = np.diagonal(confusion, axis1=-2, axis2=-1).copy()
     right = shares * sensitivity
-    said = np.einsum("...k,...rka->...ra", prevalence, confusion)
+    answer_rate = np.einsum("...k,...rka->...ra", prevalence, confusion)
     return {
-        "accuracy": right.sum(axis=-1) / said.sum(axis=-1),
+        "accuracy": right.sum(axis=-1) / answer_rate.sum(axis=-1),
         "confusion": confusion,
         "sensitivity": sensitivity,
-        "specificity": 1 - (said - right) / (1 - shares),
+        "specificity": 1 - (answer_rate - right) / (1 - shares),
         "prevalence": prevalence,
     }

@@ -17,7 +17,7 @@ from consilience.models.sources.base import Source
 
 
 def rater_sources(model: FittedModel, state: TrainingState) -> dict[int, range]:
-    """Number the raters: for the position of each crowd and each column of votes, return the numbers of its own."""
+    """Map the position of each crowd and each column of votes to the numbers of its raters."""
     numbers, first = {}, 0
     for at, source in enumerate(model.sources.values()):
         if isinstance(source, Crowd) or (at in state.priors and is_voter(state.priors[at])):
@@ -27,7 +27,7 @@ def rater_sources(model: FittedModel, state: TrainingState) -> dict[int, range]:
 
 
 def rater_answers(model: FittedModel, state: TrainingState, batch: Batch) -> Answers:
-    """List the answers of all the raters in a batch. Those who are new to a crowd are numbered last."""
+    """List the answers of all the raters in a batch. Raters who are new to a crowd are numbered last."""
     numbers = rater_sources(model, state)
     names = list(model.sources)
     classes = len(model.classes)
@@ -49,7 +49,7 @@ def rater_answers(model: FittedModel, state: TrainingState, batch: Batch) -> Ans
 
 
 def known_of_raters(model: FittedModel, state: TrainingState, raters: int) -> Floats:
-    """Return the (raters, classes, answers) counts that the user gave from elsewhere."""
+    """Return the (raters, classes, answers) confusion counts that the user supplied as `pseudo_count`."""
     known = np.zeros((raters, len(model.classes), len(model.classes)))
     sources = list(model.sources.values())
     for at, places in rater_sources(model, state).items():

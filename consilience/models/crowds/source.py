@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
 from consilience.core.numerics import MISSING, Array, Floats, Integers
@@ -32,9 +34,9 @@ from consilience.models.data.training import Training
 from consilience.models.sources.base import Source
 from consilience.models.sources.known import read_known
 
-# Learning holds a few arrays with a number for each class and item, or each class and distinct (rater, answer).
+# Fitting allocates a few dense arrays of (items, classes) and of (distinct rater-answer pairs, classes).
 MAX_CROWD_CELLS = 100_000_000
-_NO_CLASS = "has the answers {values} in {rows}, which are no class. Those answers are left out."
+_NO_CLASS = "has the answers {values} in {rows}, which are not classes. Those answers are left out."
 
 
 @stored_estimator(
@@ -50,59 +52,106 @@ _NO_CLASS = "has the answers {values} in {rows}, which are no class. Those answe
     hedged="_hedged",
     hedged_prior="_hedged_prior: classes",
     pool="_pool",
-    taught="_taught",
+    taught="_supervised",
     cells="_cells",
 )
 class Crowd(Source):
-    """Answers in the long form: a table with the columns `item`, `rater` and `answer`.
+    """The answers of many raters, each of whom saw some of the items, as one source.
 
-    Each item is a row of the fusion, and labels or other sources align with it by index. A plain array is taken only
-    if the items first appear in sorted order. A rater may answer an item more than once.
-    One who was not there in `fit` is trusted like a typical rater. With T_r the table of rater r, and
-    rho the correlation of the raters' errors, an item with n answers a_r has
+    The readings are a long table with the columns `item`, `rater` and `answer`. Each item is a row of the fusion, and
+    labels or other sources align with it by index. A plain array is accepted beside it only if the items first appear
+    in sorted order. A rater may answer an item more than once. A rater who was not in `fit` is treated as a typical
+    one.
 
-        a = normalise((prevalence * prod_r T_r[:, a_r]) ** (1 / (1 + rho * (n - 1))))
+    Each rater r has a confusion matrix T_r, learned by the EM of Dawid and Skene (1979) under a hierarchical prior.
+    With rho the correlation of the raters' errors, an item with n answers a_r has the posterior
 
-    That is pooled with the shares of the votes and corrected by any labels, just as for columns of votes.
+        normalise((prevalence * prod_r T_r[:, a_r]) ** (1 / (1 + rho * (n - 1))))
+
+    That is averaged with the vote shares in a linear opinion pool, which any labels correct by a logistic regression.
 
     Parameters
     ----------
-    pseudo_count : mapping from a rater to a table, optional
-        Counts known from elsewhere, with a row for each true class and a column for each answer.
+    pseudo_count : mapping from a rater to a (classes, answers) table, optional
+        Confusion counts known from elsewhere, as `pandas.crosstab(y, votes)` gives them. They count like labelled
+        items.
 
     Attributes
     ----------
-    raters_ : array
-    answers_ : array
-        How many answers each rater gave.
+    raters_ : ndarray of shape (raters,)
+        The raters' names.
+    answers_ : ndarray of shape (raters,)
+        The number of answers that each rater gave.
     most_raters_ : int
-        On any one item.
-    prevalence_ : array
+        The largest number of raters on one item.
+    prevalence_ : ndarray of shape (classes,)
+        The estimated class distribution.
     correlation_ : float
-        rho, from 0 for raters who err independently to 1 for raters who always err together.
+        rho, from 0 for independent errors to 1 for raters who always make the same errors.
     repetition_ : float
-        The same for one rater's repeated answers to an item.
-    chosen_ : bool
-        Whether the labelled items differ from the others by more than a random sample would.
+        The same correlation between one rater's repeated answers to an item.
+
+    Examples
+    --------
+    >>> import pandas as pd, consilience as cs
+    >>> answers = pd.DataFrame({
+    ...     "item": [1, 1, 1, 2, 2, 2, 3, 3, 3],
+    ...     "rater": ["ann", "bo", "cy"] * 3,
+    ...     "answer": ["cat", "cat", "cat", "dog", "dog", "cat", "dog", "dog", "dog"],
+    ... })
+    >>> fusion = cs.BayesFusion({"crowd": cs.Crowd()}).fit({"crowd": answers})
+    >>> fusion.predict({"crowd": answers}).tolist()
+    ['cat', 'dog', 'dog']
     """
 
     threadsafe = worded = needs_others = True
     _pool = Pool(weight=1.0)
-    #: With labels: the tables that they taught, and the cells of the pool's correction.
-    _taught: Panel | None = None
+    #: Set only if there are labels: the confusion matrices learned with them, and the cells of the pool's correction.
+    _supervised: Panel | None = None
     _cells: Any = None
 
-    def __init__(self, *, pseudo_count: Any = None) -> None:
+    def __init__(self, *, pseudo_count: Mapping[Any, ArrayLike | pd.DataFrame] | None = None) -> None:
         self.pseudo_count = pseudo_count
 
     def fit(self, readings: Readings, training: Training) -> Self:
+        """Learn the raters' confusion matrices and the opinion pool. A fusion's `fit` does this for you.
+
+        Parameters
+        ----------
+        readings : Readings
+            The answers, with one row for each item.
+        training : Training
+            The classes, and the items' labels and weights.
+
+        Returns
+        -------
+        Crowd
+            This source.
+        """
         self.fit_report(readings, training)
         return self
 
     def fit_report(
         self, readings: Readings, training: Training, others: Others | None = None, start: Floats | None = None
     ) -> Floats:
-        """Fit, with whatever `others` say of the same rows. A labelled row's report is made without its own fold."""
+        """Fit, and report on the training items. The report on a labelled item is out of fold.
+
+        Parameters
+        ----------
+        readings : Readings
+            The answers, with one row for each item.
+        training : Training
+            The classes, and the items' labels and weights.
+        others : callable, optional
+            Maps the weighted (items, classes) posterior to the other sources' log likelihoods, in each round of EM.
+        start : ndarray of shape (items, classes), optional
+            The other sources' votes, which help to initialise EM.
+
+        Returns
+        -------
+        ndarray of shape (items, classes)
+            The likelihoods, as from `report`.
+        """
         study = self._study(readings, training)
         answers = study.answers
         weights = training.weights[:, None]
@@ -114,7 +163,7 @@ class Crowd(Source):
         self._hedged = study.panel(found.hedged * weights)
         self._hedged_prior = prevalence_of(training.weights @ found.hedged)
         self._pool = found.pool(alone=others is None)
-        self._taught = self._cells = None
+        self._supervised = self._cells = None
         if training.labelled.any() and len(answers.item):
             return self._learn_from_labels(replace(study, labels=training.labels), found.beliefs, training)
         self.panel_ = study.panel(found.beliefs * weights)
@@ -122,7 +171,7 @@ class Crowd(Source):
         return self._report(answers)
 
     def _learn_from_labels(self, study: Study, agreed: Floats, training: Training) -> Floats:
-        """Correct the pool, count the raters' tables against the corrected beliefs, and report out of fold."""
+        """Correct the pool, recount the confusion matrices against the corrected posterior, and report out of fold."""
         answers, labels, weights = study.answers, study.labels, study.weights
         self._cells = answers.cells
         opinions, cells = self._opinions(answers), self._cells_of(answers)
@@ -139,8 +188,8 @@ class Crowd(Source):
         chosen = pool.propensity is not None
         study = replace(study, share=unlabelled_share(*study.typical_answers(), answers.classes, chosen=chosen))
         counted = beliefs * study.counted[:, None]
-        self._taught = study.panel(counted)
-        by_tables = self._posterior(answers, self._taught, self.prevalence_)
+        self._supervised = study.panel(counted)
+        by_tables = self._posterior(answers, self._supervised, self.prevalence_)
         for _, held in training.folds(training.labelled):
             others_only = np.isin(np.arange(len(counted)), held, invert=True)
             panel = study.panel(counted * others_only[:, None])
@@ -152,13 +201,37 @@ class Crowd(Source):
 
     @property
     def chosen_(self) -> bool:
+        """Whether the labelled items differ from the others by more than a random sample would."""
         return self._pool.propensity is not None
 
     def report(self, readings: Readings) -> Floats:
+        """Combine each item's answers into class likelihoods.
+
+        Parameters
+        ----------
+        readings : Readings
+            The answers, with one row for each item.
+
+        Returns
+        -------
+        ndarray of shape (items, classes)
+            The posterior divided by `prevalence_`, or NaN for an item with no answer.
+        """
         return self._report(self.answers_in(readings))
 
     def answers_in(self, readings: Readings) -> Answers:
-        """Number the answers as they were in `fit`. New raters come after the `raters_`."""
+        """Encode the answers with the numbering of `fit`.
+
+        Parameters
+        ----------
+        readings : Readings
+            The answers, with one row for each item.
+
+        Returns
+        -------
+        Answers
+            The positions `item`, `rater` and `answer`, each of shape (answers,). New raters follow the `raters_`.
+        """
         return self._numbered(readings, *triples(readings))
 
     def _numbered(self, readings: Readings, item: Integers, raters: Coded, values: Coded) -> Answers:
@@ -179,8 +252,23 @@ class Crowd(Source):
             repetition=self.repetition_,
         )
 
-    def posterior_reports(self, readings: Readings, report: Array, posterior: Any) -> Iterator[Array]:
-        """Its reports move as its raters' tables do round their mean."""
+    def posterior_reports(self, readings: Readings, report: Array, posterior: xr.Dataset) -> Iterator[Array]:
+        """Rescale a report by the ratio of each drawn confusion matrix to its posterior mean.
+
+        Parameters
+        ----------
+        readings : Readings
+            The answers, with one row for each item.
+        report : ndarray of shape (items, classes)
+            The fitted report on those items.
+        posterior : Dataset
+            The result of `BayesFusion.posterior`.
+
+        Yields
+        ------
+        ndarray of shape (items, classes)
+            The likelihoods under each draw.
+        """
         if "confusion" not in posterior:
             yield from super().posterior_reports(readings, report, posterior)
             return
@@ -188,42 +276,101 @@ class Crowd(Source):
         tables = np.concatenate(own.transpose("chain", "draw", ...).to_numpy())
         answers = self.answers_in(replace(readings, ledger=Ledger("Source", None)))
         rater, answer = np.divmod(answers.cells, answers.classes)
-        exponent = effective_share(answers.heard, self.correlation_)[:, None]
+        exponent = effective_share(answers.totals, self.correlation_)[:, None]
         for ratios in tables / tables.mean(axis=0):
-            logs = (
-                np.nan_to_num(np.log(ratios[rater.clip(max=len(ratios) - 1), :, answer]))
-                * (rater < len(ratios))[:, None]
-            )
+            logs = np.nan_to_num(np.log(ratios[rater.clip(max=len(ratios) - 1), :, answer]))
+            logs[rater >= len(ratios)] = 0
             yield report * np.exp(answers.by_cell @ logs * exponent)
 
     @classmethod
     def claims(cls, readings: Readings) -> bool:
+        """Tell whether an undeclared source is a crowd.
+
+        Parameters
+        ----------
+        readings : Readings
+            The source's training readings.
+
+        Returns
+        -------
+        bool
+            True if they came from a table of items, raters and answers.
+        """
         return holds_answers(readings)
 
     def votes(self, readings: Readings) -> list[Readings]:
-        """A crowd counts as two voters, so that whatever it says is shared."""
+        """Return the answers, from which the classes are inferred when there are no labels.
+
+        Parameters
+        ----------
+        readings : Readings
+            The answers, with one row for each item.
+
+        Returns
+        -------
+        list of Readings
+            All the answers twice, so that each counts as a value that two voters have in common.
+        """
         return 2 * [all_answers(readings)]
 
     def obstacle(self, use: Literal["export", "time"]) -> str:
-        reason = "whose answers are no fixed columns" if use == "export" else "which has no time"
+        """Explain why a crowd cannot be exported or fused over time.
+
+        Parameters
+        ----------
+        use : {"export", "time"}
+            What was asked for.
+
+        Returns
+        -------
+        str
+            The end of an error message that begins "Source 'name' is".
+        """
+        reason = "whose raters are not fixed columns" if use == "export" else "whose answers have no order in time"
         return f"a Crowd, {reason}. Give each rater a column of votes."
 
     def extended(self, readings: Readings) -> Self:
+        """Refuse `partial_fit` with a ValueError, since EM needs all the answers at once.
+
+        Parameters
+        ----------
+        readings : Readings
+            The new answers.
+        """
         readings.refuse("is a Crowd, whose raters are learned from all their answers at once. Call fit with them all.")
 
     @property
     def reports_held_out(self) -> bool:
+        """Always True: `fit_report` gives out-of-fold reports."""
         return True
 
     def known_values(self) -> list[Any]:
-        """Return the answers that it knows: the classes, and any abstentions."""
+        """List the answers that the crowd accepts without a warning.
+
+        Returns
+        -------
+        list
+            The classes, and then any abstentions seen in `fit`.
+        """
         return [*self._classes.tolist(), *self._abstentions]
 
     def known_table(self, classes: Array) -> None:
-        """A crowd has no states. What is known of its raters is in `known_counts`."""
+        """Return None, since a crowd has a table for each rater. Those are in `known_counts`.
+
+        Parameters
+        ----------
+        classes : ndarray of shape (classes,)
+            Not used.
+        """
 
     def known_counts(self) -> dict[int, Floats]:
-        """Return the (classes, answers) counts that were given, by the rater's position."""
+        """Return `pseudo_count` as arrays in the order of the classes.
+
+        Returns
+        -------
+        dict
+            From a rater's position in `raters_` to counts of shape (classes, answers).
+        """
         classes = self._classes.tolist()
         known = {}
         for rater, table in (self.pseudo_count or {}).items():
@@ -233,6 +380,7 @@ class Crowd(Source):
         return known
 
     def _study(self, readings: Readings, training: Training) -> Study:
+        """Check and encode the answers for EM, which is run without the labels."""
         if not (self.pseudo_count is None or isinstance(self.pseudo_count, Mapping)):
             readings.refuse("is a Crowd, whose pseudo_count maps a rater to a table of counts, as in {'ann': table}.")
         item, raters, values = triples(readings)
@@ -263,27 +411,28 @@ class Crowd(Source):
         if not len(answers.item) or not len(self._hedged.cells):
             return np.full((answers.items, answers.classes), np.nan)
         opinions, correction = self._opinions(answers), self._pool.correction
-        if correction is None or self._taught is None:
+        if correction is None or self._supervised is None:
             return self._likelihoods(answers, opinions.pooled)
         corrected = correction.probabilities(opinions, self._cells_of(answers).parts(correction))
-        by_tables = self._posterior(answers, self._taught, self.prevalence_)
+        by_tables = self._posterior(answers, self._supervised, self.prevalence_)
         return self._likelihoods(answers, self._pool.answer(opinions, corrected, by_tables))
 
     def _likelihoods(self, answers: Answers, posterior: Floats) -> Floats:
-        return np.where(answers.heard[:, None] > 0, posterior / self.prevalence_, np.nan)
+        return np.where(answers.totals[:, None] > 0, posterior / self.prevalence_, np.nan)
 
     def _opinions(self, answers: Answers) -> Opinions:
         agreed = self._posterior(answers, self._hedged, self._hedged_prior)
         return self._pool.opinions(agreed, vote_shares(answers.votes, SPARE_VOTE))
 
     def _posterior(self, answers: Answers, panel: Panel, prior: Floats) -> Floats:
+        """Return the Dawid-Skene posterior, tempered for the correlation of errors."""
         rater, answer = np.divmod(answers.cells, answers.classes)
         logs = np.log(panel.likelihoods(np.where(rater < len(self.raters_), rater, -1), answer))
-        exponent = effective_share(answers.heard, self.correlation_)[:, None]
+        exponent = effective_share(answers.totals, self.correlation_)[:, None]
         return normalised((np.log(prior) + answers.by_cell @ logs) * exponent)
 
     def _cells_of(self, answers: Answers) -> Cells:
-        """Put the answers in the cells of `fit`. Any other answer, such as a new rater's, counts only in the pool."""
+        """Map the answers to the cells of `fit`. Any other answer, such as a new rater's, enters only the pool."""
         at = np.searchsorted(self._cells, answers.cells).clip(max=len(self._cells) - 1)
         known = self._cells[at] == answers.cells
         moved = csr_array((1.0 * known, (np.arange(len(at)), at)), (len(at), len(self._cells)))

@@ -1,1 +1,1 @@
-"""Plans that ask only the sources that are worth their price."""
+"""Cost-sensitive sequential feature acquisition: plans that ask only the sources that are worth their price."""

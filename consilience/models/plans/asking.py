@@ -1,4 +1,4 @@
-"""Ask a user's function for one source's readings, so that a failure costs only its own rows."""
+"""Call a user's function for one source's readings, so that an exception loses only the rows that cause it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +12,8 @@ from consilience.core.wording import show
 
 _FAILED = "failed in {rows}, with {values}. It counts as missing there."
 _DOWN = "failed in {rows}, with {values}. It seemed to be down, so it was not called again, and counts as missing."
-# After this many failed calls in succession, single rows are drawn at random, since a run of bad rows looks like an
-# outage. If as many of those fail too, the service is down.
+# After this many consecutive failed calls, single rows are sent in random order, since a run of bad rows looks like an
+# outage. If as many of those fail too, the service is taken to be down.
 _PATIENCE = 16
 
 
@@ -21,7 +21,10 @@ class Service:
     """Collects what `function` returns for the rows of `index`, as a column in which the rest are missing."""
 
     def __init__(self, name: str, function: Callable[[pd.Index], Any], index: pd.Index, batch_size: int) -> None:
-        self._name, self._function, self._index, self._batch_size = name, function, index, batch_size
+        self._name = name
+        self._function = function
+        self._index = index
+        self._batch_size = batch_size
         self._parts: list[Array] = []
         self._fields: tuple[Any, ...] | None = None
         self._order = np.full(len(index), -1)
@@ -33,7 +36,7 @@ class Service:
         self.errors: list[str] = []
 
     def ask(self, rows: Integers) -> None:
-        """Call for the rows in batches. One that fails is halved and sent again, unless the service is down."""
+        """Request the rows in batches. A batch that fails is halved and sent again, unless the service is down."""
         self.failed[rows] = True
         pending = [rows[start : start + self._batch_size] for start in range(0, len(rows), self._batch_size)][::-1]
         while pending and self._failures < 2 * _PATIENCE:
@@ -79,13 +82,14 @@ class Service:
             column.order = column.index.get_indexer(asked)
         if column.order is None and len(column.values) != len(rows):
             raise ValueError(
-                f"{subject} returned {len(column.values)} readings for {len(rows)} rows. Return one a row."
+                f"{subject} returned {len(column.values)} readings for {len(rows)} rows. Return one per row."
             )
         values = column.read(slice(0, len(rows)))
         if pd.isna(values).all():
             return
         if column.fields and self._fields and column.fields != self._fields:
-            # A batch has only the fields that some row of it has, such as a confidence.
+            # A batch of records has only the fields that occur in it, so an optional one such as a confidence may be
+            # new.
             fields = tuple(dict.fromkeys([*self._fields, *column.fields]))
             self._parts = [_in_fields(part, self._fields, fields) for part in self._parts]
             values = _in_fields(values, column.fields, fields)
@@ -101,6 +105,6 @@ def _in_fields(values: Array, own: tuple[Any, ...], wanted: tuple[Any, ...]) -> 
 
 
 def _names_rows(index: pd.Index, asked: pd.Index) -> bool:
-    """Tell whether an answer's index says which of the `asked` rows it is about, and does not merely count them."""
+    """Tell whether a result's index identifies the `asked` rows, and is not merely a default RangeIndex."""
     counts = index.name is None and asked.name is not None and index.equals(pd.RangeIndex(len(index)))
     return bool(not counts and index.is_unique and index.isin(asked).all())

@@ -1,11 +1,13 @@
-"""Learn a policy from held-out reports, by backward induction with regressions (Longstaff and Schwartz 2001).
+"""Learn a policy from out-of-fold reports, by backward induction with regressions (Longstaff and Schwartz 2001).
 
-From the largest set of sources back to the smallest, the cost that each move really led to is regressed on what was
-known before it. Each row then takes the move that the other rows say is best. So a source is worth what follows from
-it, however many steps later.
+A state is the set of sources that have been asked, and a move either stops or asks one more. From the largest set back
+to the smallest, the cost that each move led to in each row is regressed on what was known before it. Each row then
+takes the move that is best under the leave-one-out regression. A source's value thus includes all later moves.
+
+A budget is met by bisection on a Lagrange multiplier, which converts prices into the unit of the cost of mistakes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,22 +21,23 @@ from consilience.models.plans.routes import ALL_SUBSETS, routes
 from consilience.models.trust.messages import Messages
 from consilience.models.trust.reports import Report, Reports
 
-# With many sources, about so many (row, source, class) cells are replayed, but at least so many rows.
+# With many sources, the rows are subsampled to about this many (row, source, class) cells, but no fewer rows than this.
 _CELLS, _FEWEST_ROWS = 400_000, 2000
-# A category with at most this many states that is no vote, such as the light, may say which source to ask.
+# A category that is not a vote, such as the lighting, is a feature of the policy if it has at most this many states.
 _CONTEXT_STATES = 16
 _RIDGE = 0.1
-_HALVINGS = 12
-# At most this share of the price is kept in reserve.
+_BISECTIONS = 12
+# The safety margin under a budget is at most this fraction of the mean price.
 _MOST_RESERVE = 0.025
 # A mean of equal prices may exceed them by rounding, and must still fit a budget of that price.
 _ROUNDING = 1e-9
 
 
 class Outcome(NamedTuple):
-    """A policy, and its mean price, accuracy and cost of mistakes on the held-out rows.
+    """A policy, with its mean price `spent`, its accuracy and its mean cost of mistakes on the validation sample.
 
-    What it `needs` of a budget is that price and half its standard error, since new rows will differ by chance.
+    `needs` is the budget that it requires: the mean price plus half its standard error, since new rows differ by
+    chance.
     """
 
     policy: Policy
@@ -45,9 +48,11 @@ class Outcome(NamedTuple):
 
 
 class _Set(NamedTuple):
-    """A set of sources, and the regression on what is known there.
+    """A set of asked sources, with the ridge regression on what is known there.
 
-    `stopping` has each row's smoothed cost of mistakes, its price, whether it is right, and its real cost of mistakes.
+    `stopping` is (4, rows). If a row stops here, these are its smoothed cost of mistakes, its price, whether it is
+    right, and its actual cost of mistakes. `features` use the out-of-fold tables, and `final_features` those fitted on
+    all rows.
     """
 
     price: float
@@ -60,7 +65,7 @@ class _Set(NamedTuple):
 
 
 class Planner:
-    """Replays the labelled, held-out `reports` once for each set of sources, and then plans at any price of money."""
+    """Fuses the labelled, out-of-fold `reports` once for each set of sources, and then plans for any multiplier."""
 
     def __init__(self, model: FittedModel, reports: Reports, prices: Prices, cost: Floats) -> None:
         shares = model.trust.class_shares
@@ -70,15 +75,15 @@ class Planner:
         self._model = model
         self._cost = cost
         self._messages = Messages(model.parameters, reports)
-        # What a plan pays is counted with the tables that it will really use, since whole states may change sides.
+        # Spending is estimated with the final tables, since all rows in one state may take another move under those.
         final = Reports.of(reports.by_source, model.parameters.tables, shares).probabilities
         self._final = Messages(model.parameters, replace(reports, probabilities=final))
         self._weights = reports.weights / reports.weights.sum()
-        # Half of each row's label gives way to the posterior of all sources, which is as true and less noisy.
+        # The target is the mean of the label and the posterior given all sources, which reduces its variance.
         self._truth = np.eye(len(shares))[reports.labels]
         self._smooth = (self._truth + self._fused(np.ones(len(model.sources), dtype=bool))) / 2
         self.sets, stops = routes(self._messages, prices, self._log_loss)
-        # A step leads from a set to one that holds it and one source more.
+        # A step leads from a set to a superset with one more source.
         steps = ~(self.sets @ ~self.sets.T) & (self.sets.sum(axis=1) == self.sets.sum(axis=1)[:, None] + 1)
         self._parts: list[_Set] = []
         for asked, may_stop, step in zip(self.sets, stops, steps, strict=True):
@@ -87,28 +92,29 @@ class Planner:
         self._stopping = np.hstack([part.stopping for part in self._parts])
 
     def alone(self, source: int) -> float:
-        """Return the accuracy of one source, with the prior where it is missing."""
+        """Return the accuracy of one source as the only one, with the prior where it is missing."""
         reports, prior = self._messages.reports, self._model.prior
         fused = np.exp(self._messages.alone[source] * reports.present[source, :, None]) * prior
         return float(self._weights @ ((fused @ self._cost).argmin(axis=1) == reports.labels))
 
-    def at(self, money: float, first: int | None = None) -> Outcome:
-        """Minimise mistakes plus `money` times the price. `first` fixes the first move."""
+    def at(self, multiplier: float, first: int | None = None) -> Outcome:
+        """Minimise the cost of mistakes plus `multiplier` times the price. `first` fixes the first move."""
         moves = [part.moves for part in self._parts]
         weights = [np.zeros((1, 1))] * len(self._parts)
         moves[0] = moves[0] if first is None else np.array([first])
-        # For each set, where each row ends up from there, as a position in the flat (sets, rows) arrays: first when
-        # it is held out, and then under the final tables.
+        # For each set, where each row stops if it starts there, as a position in the flat (sets, rows) arrays. The
+        # first line uses the out-of-fold tables, and the second the final ones.
         ends = dict[int, Integers]()
         rows = np.tile(np.arange(len(self._weights)), (2, 1))
-        total = self._stopping[0] + money * self._stopping[1]
+        total = self._stopping[0] + multiplier * self._stopping[1]
         for at, part in reversed(list(enumerate(self._parts))):
             options = [at * rows.shape[1] + rows if move == STOP else ends[move] for move in moves[at].tolist()]
             ends[at] = options[0]
             if len(options) > 1:
                 costs = np.array([total[option[0]] for option in options[1:]]) - total[options[0][0]]
                 weights[at] = np.pad(part.solver @ costs.T, [(0, 0), (1, 0)])
-                # Each row chooses by a regression without it. Where nothing is known yet, all must choose alike.
+                # Each row chooses by the leave-one-out prediction. With no features, all rows must choose the same
+                # move.
                 held_out = weights[at].T[1:] @ part.features - part.leverage * (len(part.features) > 1) * costs
                 predicted = np.stack([held_out, weights[at].T[1:] @ part.final_features], axis=1)
                 least = np.zeros(1)
@@ -121,15 +127,14 @@ class Planner:
         spent = prices @ self._weights
         policy = Policy(sets=self.sets, moves=tuple(moves), weights=tuple(weights))
         error = min(float(np.linalg.norm((prices - spent) * self._weights)) / 2, _MOST_RESERVE * spent)
-        return Outcome(
-            policy, spent, (spent + error) * (1 - _ROUNDING), right @ self._weights, mistakes @ self._weights
-        )
+        needs = (spent + error) * (1 - _ROUNDING)
+        return Outcome(policy, spent, needs, right @ self._weights, mistakes @ self._weights)
 
     def within(self, budget: float) -> Outcome:
-        """Return the best policy that keeps the budget.
+        """Return the best policy that stays within the budget.
 
-        All rows make the same first move, so the price jumps where that changes. Both sides of a jump are tried, and
-        so are the cheapest source and the best that the budget can buy by itself.
+        All rows make the same first move, so the mean price jumps where that move changes. The first moves on both
+        sides of the jump are tried, and so are the cheapest source and the best single source that the budget can buy.
         """
         best, over = self._bisected(budget, None)
         if over is None or self._parts[0].features.shape[0] > 1:
@@ -143,8 +148,8 @@ class Planner:
         kept = [one for one in [best, *tried] if one.needs <= budget]
         return min(kept, key=lambda one: one.mistakes)
 
-    def prices_of_money(self, count: int) -> Floats:
-        """Return prices from one at which nearly nothing is bought to one at which all that helps is."""
+    def multipliers(self, count: int) -> Floats:
+        """Return multipliers from one at which almost nothing is bought to one at which all that helps is bought."""
         prices = np.array([part.price for part in self._parts])
         if not prices.any():
             return np.ones(1)
@@ -153,19 +158,19 @@ class Planner:
 
     def _bisected(self, budget: float, first: int | None) -> tuple[Outcome, Outcome | None]:
         """Return the outcomes just within the budget, if any is, and just over it."""
-        dear, cheap = self.prices_of_money(2)[[0, -1]]
-        within, over = self.at(dear, first), self.at(cheap, first)
+        high, low = self.multipliers(2)[[0, -1]]
+        within, over = self.at(high, first), self.at(low, first)
         if over.needs <= budget:
             return over, None
         if within.needs > budget:
             return within, within
-        for _ in range(_HALVINGS):
-            money = np.sqrt(dear * cheap)
-            middle = self.at(money, first)
+        for _ in range(_BISECTIONS):
+            multiplier = np.sqrt(high * low)
+            middle = self.at(multiplier, first)
             if middle.needs <= budget:
-                within, dear = middle, money
+                within, high = middle, multiplier
             else:
-                over, cheap = middle, money
+                over, low = middle, multiplier
             if within.needs > 0.995 * budget:
                 break
         return within, over
@@ -187,12 +192,11 @@ class Planner:
             mistakes = [(beliefs * self._cost.T[decided]).sum(axis=1) for beliefs in (self._smooth, self._truth)]
             stopping = np.array([mistakes[0], np.full(len(decided), price), decided == reports.labels, mistakes[1]])
             if asked.any() and len(moves) > 1:
-                known = context(self._model, reports.by_source, asked[:, None])
+                known = context(self._model, dict(enumerate(reports.by_source)), asked[:, None], len(decided))
                 described = final = features(probability, self._cost, known)
                 if not self._model.trust.is_classifier[asked].all():
-                    final = features(
-                        self._model.fused(self._final, reports.present & asked[:, None]), self._cost, known
-                    )
+                    refitted = self._model.fused(self._final, reports.present & asked[:, None])
+                    final = features(refitted, self._cost, known)
         weighted = described.T * (self._weights * len(self._weights))
         solver = np.linalg.solve(weighted @ described + _RIDGE * np.diag(np.arange(len(weighted)) > 0), weighted)
         leverage = (described.T * solver).sum(axis=0)
@@ -200,7 +204,7 @@ class Planner:
 
 
 def context_sources(model: FittedModel) -> list[int]:
-    """Return the positions of the small categories that are no votes."""
+    """Return the positions of the categories with few states that are not votes."""
     classes = set(model.classes.tolist())
     return [
         at
@@ -210,19 +214,17 @@ def context_sources(model: FittedModel) -> list[int]:
     ]
 
 
-def context(
-    model: FittedModel, reports: Sequence[Report] | dict[int, Report], asked: Booleans, rows: int = 0
-) -> Floats:
+def context(model: FittedModel, reports: Mapping[int, Report], asked: Booleans, rows: int) -> Floats:
     """Return the one-hot states of the `context_sources`, where the (sources, rows) array says they were `asked`."""
     sources = list(model.sources.values())
-    parts = [np.empty((rows or len(reports[0].values), 0))]
+    parts = [np.empty((rows, 0))]
     for at in context_sources(model):
         parts.append((reports[at].values[:, None] == np.arange(len(sources[at].states_ or ()))) & asked[at, :, None])
     return np.hstack(parts)
 
 
 def _thinned(reports: Reports, shares: Floats, rows: int) -> Reports:
-    """Draw about so many rows. A rare class is drawn more often than its share, and weighed down again."""
+    """Subsample about `rows` rows. Rare classes are oversampled, and importance weights undo that."""
     favour = reports.weights * shares[reports.labels] ** -0.5
     chances = np.clip(favour * rows / favour.sum(), 1e-12, 1) if rows < len(favour) else np.ones(len(favour))
     drawn = np.random.default_rng(0).random(len(chances)) < chances

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from consilience.core.aliases import RowValues, SourceData
 from consilience.core.arguments import per_row
 from consilience.core.batch import Batch, Column
 from consilience.core.labelled import labels_variable
@@ -27,17 +28,38 @@ from consilience.models.plans.policy import STOP, Policy, features
 from consilience.models.plans.prices import Prices, is_amount
 from consilience.models.trust.reports import Reports
 
+#: The names of sources, or a flag for each row under each name.
+Asked: TypeAlias = "Collection[str] | Mapping[str, RowValues] | pd.DataFrame"
+
 _CURVE_POINTS = 20
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Plan:
-    """Says which source to ask next in each row, and when to stop. Make one with `fusion.plan`.
+    """A policy that says which source to ask next in each row, and when to stop. Make one with `Fusion.plan`.
+
+    It is learned by backward induction on the out-of-fold reports of `fit`. `save` stores it with its model.
 
     Attributes
     ----------
-    expected_spent, expected_accuracy : float
-        The mean price and the accuracy on held-out training rows.
+    expected_spent : float
+        The mean price per row, on the validation sample.
+    expected_accuracy : float
+        The accuracy on the same rows.
+
+    Examples
+    --------
+    The laboratory test is bought only where the cheap strip is ambiguous:
+
+    >>> import numpy as np, consilience as cs
+    >>> rng = np.random.default_rng(0)
+    >>> y = rng.integers(2, size=400)
+    >>> X = {"strip": rng.normal(2.0 * y), "lab": rng.normal(5.0 * y)}
+    >>> plan = cs.BayesFusion.naive().fit(X, y).plan({"strip": 1, "lab": 30}, budget=10)
+    >>> plan.next({"strip": [None, -2.0, 1.0]}).tolist()
+    ['strip', None, 'lab']
+    >>> plan.run({"strip": [-2.0, 1.0], "lab": lambda rows: [5.0] * len(rows)})["spent"].values.tolist()
+    [1.0, 31.0]
     """
 
     model: FittedModel
@@ -54,13 +76,13 @@ class Plan:
         return f"<Plan: right on {self.expected_accuracy:.1%} of rows for {spent}>"
 
     def curve(self) -> xr.Dataset:
-        """Return what other budgets would give on held-out training rows.
+        """Return the accuracy that other budgets would give on the validation sample.
 
         Returns
         -------
         Dataset
-            `spent` and `accuracy` over `point`, from cheap to dear, and the `price` and `accuracy_alone` of each
-            `source`. `experiments.plots.spending` draws it.
+            `spent` and `accuracy` over `point`, in order of rising price, and each source's `price` and
+            `accuracy_alone` over `source`. `experiments.plots.spending` draws it.
         """
         variables = {
             "spent": ("point", self.points[:, 0]),
@@ -70,16 +92,21 @@ class Plan:
         }
         return xr.Dataset(variables, {"source": list(self.model.sources)})
 
-    def next(self, X: Any, asked: Any = None) -> Array:
-        """Return the name of the source to ask next in each row, or None where it is time to answer.
+    def next(self, X: SourceData, asked: "Asked | None" = None) -> Array:
+        """Choose the source to ask next in each row.
 
         Parameters
         ----------
-        X : any form that `infer` takes
+        X : SourceData
             The readings so far, with the others missing. `{}` is one row of which nothing is known.
-        asked : optional
-            The sources that were asked and gave nothing, so that they are not asked again: a list of names for all
-            rows, or a mapping or DataFrame from name to one flag a row.
+        asked : str, list of str, mapping or DataFrame, optional
+            The sources that were asked and gave no reading, so that they are not asked again. Names apply to all rows.
+            A mapping or DataFrame gives flags of shape (rows,) under each name.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            The name of the source, or None where the plan stops.
         """
         names = list(self.model.sources)
         batch = no_readings(pd.RangeIndex(1)) if isinstance(X, dict) and not X else self.model.read(X)
@@ -89,30 +116,32 @@ class Plan:
             flags = dict(asked.items()) if isinstance(asked, Mapping | pd.DataFrame) else dict.fromkeys(listed, True)
             require_known(flags, names, noun="source", where="asked")
             for name, flag in flags.items():
-                given[:, names.index(name)] = (
-                    per_row(flag, "asked", batch).values if isinstance(flag, pd.Series) else flag
-                )
+                aligned = per_row(flag, "asked", batch).values if isinstance(flag, pd.Series) else flag
+                given[:, names.index(name)] = aligned
         with batch:
             return np.array([*names, None])[self._next(batch, given)]
 
-    def run(self, X: Any, *, index: Any = None, batch_size: int = 256) -> xr.Dataset:
-        """Follow the plan in every row, and fuse what it bought.
+    def run(self, X: SourceData, *, index: "RowValues | int | None" = None, batch_size: int = 256) -> xr.Dataset:
+        """Follow the plan in every row, and fuse the readings that it buys.
 
         Parameters
         ----------
-        X : any form that `infer` takes
-            A full table is replayed. In a mapping, any source may be a function instead. It is given the index of up
-            to `batch_size` rows that need the source, and returns one reading for each. If it raises, the batch is
-            halved and tried again, until only the rows that fail are missing. After 32 failures in succession it is
-            not called again. A row is paid for each time that it is sent.
-        index : sequence or int, optional
-            The rows, or their number, if every source is a function. Otherwise it must match the rows of `X`.
+        X : SourceData
+            The readings, of which the plan uses only those that it asks for. In a dict, any source may be a function
+            instead. It gets the index of the rows that need the source, and returns one reading for each. If it raises,
+            the batch is halved and sent again, until only the rows that fail are missing. After 32 consecutive failures
+            it is not called again. A row is paid for each time that it is sent.
+        index : array-like of shape (rows,) or int, optional
+            The rows' index, or their number. It is required if every source is a function, and otherwise must match
+            `X`.
+        batch_size : int, default 256
+            The largest number of rows in one call to a function.
 
         Returns
         -------
         Dataset
-            That of `infer`, with the price `spent` in each row, and which sources were `asked` and which `failed`.
-            The `decision` is that of least expected cost.
+            That of `infer`, with the price `spent` (sample) and the flags `asked` and `failed` (sample, source). The
+            `decision` is the class with the least expected cost.
         """
         require_count(batch_size, "batch_size")
         names = list(self.model.sources)
@@ -168,6 +197,7 @@ class Plan:
         return no_readings(index)
 
     def _bought(self, whole: Batch, services: Mapping[str, Service], asked: Booleans) -> Batch:
+        """Return the batch with every reading that was not asked for made missing."""
         columns: dict[Any, Column] = {}
         for at, name in enumerate(self.model.sources):
             column = services[name].column() if name in services else whole.columns.get(name)
@@ -181,7 +211,7 @@ class Plan:
         present = np.empty(asked.shape[::-1], dtype=bool)
         batch.ledger.quiet = quiet
         probability = self._engine.probabilities(batch, present)
-        # A reading that the fusion sets aside has been bought all the same.
+        # A reading that the fusion ignores, such as one that is out of distribution, has still been bought.
         for at in np.flatnonzero(~present.all(axis=1)).tolist():
             if names[at] in batch.columns:
                 present[at] = batch.readings(names[at]).present()
@@ -191,7 +221,7 @@ class Plan:
 
 
 def make_plan(model: FittedModel, reports: Reports, prices: Any, budget: float | None, error_cost: Any) -> Plan:
-    """Plan from the labelled, held-out `reports`; `Fusion.plan` describes the rest."""
+    """Learn a plan from the labelled, out-of-fold `reports`. `Fusion.plan` describes the other arguments."""
     if not len(reports.labels):
         raise ValueError("A plan is learned from labelled rows, and this fusion has none. Give fit some labels.")
     if budget is None and error_cost is None:
@@ -206,7 +236,7 @@ def make_plan(model: FittedModel, reports: Reports, prices: Any, budget: float |
     cost = cost if cost.any() else np.finfo(float).eps * cost_matrix(None, classes)
     planner = Planner(model, reports, priced, cost)
     chosen = planner.at(1.0) if budget is None else planner.within(budget)
-    outcomes = [chosen, *map(planner.at, planner.prices_of_money(_CURVE_POINTS))]
+    outcomes = [chosen, *map(planner.at, planner.multipliers(_CURVE_POINTS))]
     return Plan(
         model=model,
         prices=priced,

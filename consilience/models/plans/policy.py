@@ -1,4 +1,4 @@
-"""What a plan does at each set of sources, given what they said."""
+"""The policy of a plan: which move to make at each set of asked sources, given their reports."""
 
 from dataclasses import dataclass
 
@@ -7,16 +7,17 @@ import numpy as np
 from consilience.core.numerics import Booleans, Floats, Integers
 
 STOP = -1
-# With more classes than this, a plan heeds only how sure the answer is, and not which it is.
+# With more classes than this, the features include only the risk of the decision, and not the class probabilities.
 _MOST_CLASSES = 12
 _KNOTS = np.array([0, 0.01, 0.03, 0.07, 0.15, 0.25, 0.4, 0.6])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """For each of the (sets, sources) `sets`: the sets that it may move to, or STOP, and how to choose among them.
+    """The moves at each of the `sets`, which is a (sets, sources) boolean array sorted by size.
 
-    `weights` turn `features` into the expected cost of each move, of which the least is taken.
+    `moves` has the positions of the sets that may follow each one, or STOP. `weights` map the `features` to the
+    expected cost of each move, and the cheapest is taken.
     """
 
     sets: Booleans
@@ -24,7 +25,7 @@ class Policy:
     weights: tuple[Floats, ...]
 
     def position(self, asked: Booleans) -> Integers:
-        """Return, for each row of (rows, sources), the largest set that has been asked, or -1."""
+        """Return the position of the largest set within each row of the (rows, sources) `asked`, or -1."""
         within = ~(~asked @ self.sets.T)
         return np.where(within.any(axis=1), len(self.sets) - 1 - within[:, ::-1].argmax(axis=1), -1)
 
@@ -42,7 +43,11 @@ class Policy:
 
 
 def features(probability: Floats, cost: Floats, context: Floats) -> Floats:
-    """Describe each row by a constant, the risk of its answer, the runner-up's, its classes and its `context`."""
+    """Return the policy's features for each row.
+
+    They are a constant, a linear spline of the best decision's risk (its expected cost), the margin to the second best,
+    and the `context` and the class probabilities, each also multiplied by the risk.
+    """
     risks = np.partition(probability @ cost, 1, axis=1)[:, :2] / _usual_mistake(cost)
     risk = risks[:, :1]
     parts = [
@@ -58,5 +63,5 @@ def features(probability: Floats, cost: Floats, context: Floats) -> Floats:
 
 
 def _usual_mistake(cost: Floats) -> float:
-    """The cost of a mistake that sets the scale of risks: the dearest that the most cautious decision can make."""
+    """Return the scale of the risks: the worst-case cost of the minimax decision."""
     return float(np.abs(cost).max(axis=0).min()) or float(np.abs(cost).max()) or 1.0

@@ -14,7 +14,7 @@ from consilience.core.wording import require_known, show
 
 @dataclass(frozen=True, kw_only=True)
 class Prices:
-    """Each of the `fees` is paid once in a row, if any of the sources that it `covers` is asked there."""
+    """Each of the `fees` is paid once in a row if any source that it `covers`, a (fees, sources) array, is asked."""
 
     fees: Floats
     covers: Booleans
@@ -23,9 +23,7 @@ class Prices:
     def of(cls, prices: Any, names: Sequence[str]) -> Self:
         """Read a mapping from a source, or a tuple of sources that share one fee, to its price."""
         if not isinstance(prices, Mapping | pd.Series):
-            raise TypeError(
-                f"prices is a {type(prices).__name__}. Give a mapping such as {{'cheap': 0.1, 'dear': 10}}."
-            )
+            raise TypeError(f"prices is a {type(prices).__name__}. Give a mapping such as {{'strip': 1, 'lab': 30}}.")
         covers = np.zeros((len(prices), len(names)), dtype=bool)
         for fee, (key, price) in enumerate(prices.items()):
             covered = list(key) if isinstance(key, tuple | frozenset) else [key]
@@ -45,4 +43,5 @@ class Prices:
 
 
 def is_amount(value: Any) -> bool:
+    """Tell whether a value is a finite number that is not negative."""
     return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < np.inf

@@ -1,4 +1,4 @@
-"""The sets of sources through which a plan may pass, each one source more than some other."""
+"""Choose the sets of sources through which a plan may pass. Each has one source more than some other."""
 
 from collections.abc import Callable
 from itertools import product
@@ -9,20 +9,20 @@ from consilience.core.numerics import Booleans, Floats
 from consilience.models.plans.prices import Prices
 from consilience.models.trust.messages import Messages
 
-# With up to so many priced sources, every subset is tried.
+# With at most this many priced sources, every subset is tried.
 ALL_SUBSETS = 5
-# On a longer route, a plan may stop after so many priced sources: each of the first few, and then ever fewer.
+# With more sources, a plan may stop only after these numbers of priced ones, which grow geometrically.
 _STOPS = np.unique(np.round(1.35 ** np.arange(30)))
-# The routes rank sources by their worth divided by these powers of their price.
-_THRIFT = 0.0, 0.5, 1.0
+# Forward selection ranks the sources by their gain divided by each of these powers of their price.
+_PRICE_POWERS = 0.0, 0.5, 1.0
 
 
 def routes(messages: Messages, prices: Prices, loss: Callable[[Booleans], float]) -> tuple[Booleans, Booleans]:
-    """Return the (sets, sources) sets, the smallest first, and those at which a plan may stop.
+    """Return the (sets, sources) sets, smallest first, and whether a plan may stop at each.
 
-    Many sources get a few routes. Three add next whatever explains most of what is still unexplained, for its price,
-    and so pass over a source that others repeat. One ranks sources by the `loss` without them, which brings those that
-    help only together to the front.
+    With many sources, the sets are the prefixes of a few orderings. Three come from forward selection, which skips
+    redundant sources. One ranks the sources by the `loss` without each, which favours those that help only in
+    combination.
     """
     free = prices.free
     priced = np.flatnonzero(~prices.free)
@@ -32,9 +32,9 @@ def routes(messages: Messages, prices: Prices, loss: Callable[[Booleans], float]
         return sets[np.argsort(sets.sum(axis=1), kind="stable")], np.ones(len(sets), dtype=bool)
     singles = np.eye(len(free), dtype=bool)
     missed = np.array([loss(~singles[source]) for source in priced]) - loss(np.ones(len(free), dtype=bool))
-    orders = [_by_explained(messages, prices, thrift) for thrift in _THRIFT]
+    orders = [_by_explained(messages, prices, price_power) for price_power in _PRICE_POWERS]
     orders.append(priced[np.argsort(-missed / np.sqrt(prices.spent(singles[priced])), kind="stable")].tolist())
-    # A route may start with a dear source, but the smallest budget must be able to buy something.
+    # The orderings may all start with an expensive source, but a small budget must be able to buy something.
     orders.append([min(orders[0], key=lambda source: float(prices.spent(singles[source])))])
     sets = np.unique(
         np.vstack([free, *(free | singles[order].cumsum(axis=0).astype(bool) for order in orders)]), axis=0
@@ -44,7 +44,7 @@ def routes(messages: Messages, prices: Prices, loss: Callable[[Booleans], float]
     return sets, np.isin(bought, [0, *_STOPS, len(priced)])
 
 
-def _by_explained(messages: Messages, prices: Prices, thrift: float) -> list[int]:
+def _by_explained(messages: Messages, prices: Prices, price_power: float) -> list[int]:
     """Order the priced sources by forward selection, in a regression of the class on their probabilities."""
     reports, shares = messages.reports, messages.parameters.trust.class_shares
     columns = np.concatenate([np.exp(messages.alone) * shares, np.eye(len(shares))[None, reports.labels]]) - shares
@@ -56,8 +56,8 @@ def _by_explained(messages: Messages, prices: Prices, thrift: float) -> list[int
     order = []
     while not asked.all():
         added = prices.spent(asked | np.eye(len(asked), dtype=bool)) - prices.spent(asked)
-        worth = moments[-1, :-1] ** 2 / (np.diag(moments)[:-1] + ridge) / np.maximum(added, 1e-9) ** thrift
-        source = int(np.where(asked, -1, np.where(added > 0, worth, np.inf)).argmax())
+        gain = moments[-1, :-1] ** 2 / (np.diag(moments)[:-1] + ridge) / np.maximum(added, 1e-9) ** price_power
+        source = int(np.where(asked, -1, np.where(added > 0, gain, np.inf)).argmax())
         moments = moments - np.outer(moments[source], moments[source]) / (moments[source, source] + ridge)
         asked[source] = True
         order.append(source)

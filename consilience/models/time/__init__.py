@@ -1,1 +1,1 @@
-"""Fusion over time: recordings, the chain of class and health, its learning, filters, streams, export and check."""
+"""Fusion over time: a hidden Markov model of the class and of each source's health, with filtering and smoothing."""

@@ -1,4 +1,4 @@
-"""What a fusion knows about time. `step.py` has the formulas."""
+"""The parameters of the hidden Markov model. `step.py` has the formulas."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +10,9 @@ from consilience.core.numerics import Floats
 from consilience.core.records import stored
 
 CONDITIONS = ("sound", "unrelated", "frozen")
-#: A run of equal readings is one stage older each time its length doubles.
+#: The lengths at which a run of equal readings enters its next stage, a column of `Chain.repeats`.
 RUN_STAGES = 2 ** np.arange(1, 9)
-# A class that the prior rules out keeps this share in the chain, which divides by it.
+# The chain divides by the prior, so a class that the prior rules out keeps this probability.
 _LEAST_SHARE = 1e-12
 _BALANCING_ROUNDS = 200
 
@@ -27,31 +27,33 @@ _BALANCING_ROUNDS = 200
 )
 @dataclass(frozen=True, kw_only=True)
 class Chain:
-    """How the class and the sources' health carry over from one row to the next.
+    """The Markov chains of the class and of the sources' health.
 
     Attributes
     ----------
     prior, transitions
-        The share of each class, and the (classes, classes) chance of the next. The transitions preserve the shares.
+        The class distribution, and the (classes, classes) transition matrix, whose stationary distribution it is.
     persistence
-        The share of the link between two rows that survives each further step of time between them.
+        The factor by which the link between two rows decays in each further time step. See `step.links`.
     novelty
-        The exponent of a row's evidence in the chain: how much of it the row before had not already said.
+        The evidence exponent: the power of a row's evidence in the chain. It is below 1 if errors are autocorrelated.
     reliance, blind_reliance
-        The chain's share of the answer, beside the row's own; and that share where no sound source reports.
+        The mixture weight of the chain beside the row's own posterior, and that weight where no working source reports.
     health_prior, health_transitions, health_persistence
         The same as for the class, over the `CONDITIONS`.
     steadiness, response
-        For each source, how far its report foretells its next one, and how readily it follows the class.
+        For each source, how well its report predicts its next one, and how quickly it follows a change of class.
     suspicion
-        How much a source's disagreement counts against its health, from 0 to 1.
+        How much a source's disagreement with the class counts against its health, from 0 to 1.
     repeats, repeat_rows, run_stages
-        The chance that a working source repeats its reading exactly. Each source has a block of rows that starts at its
-        `repeat_rows`, with one for each state, or for each class that a classifier may favour. The columns are stages.
+        The probability that a working source repeats its reading exactly. Each source has a block of rows that starts
+        at its entry in `repeat_rows`, with a row for each state, or for each class that a classifier may favour. The
+        columns are the stages of a run, whose bounds are `run_stages`.
     ignored_below, trusted_above
-        Between these chances of being sound, a source's weight rises from 0 to 1.
+        A source's weight rises from 0 to 1 as its probability of working rises from the first to the second.
     interval, dated
-        The usual time between rows, if the training rows had time stamps. It is in seconds if they were dates.
+        The median time between training rows, if they had time stamps, and whether those were dates. If so, it is in
+        seconds.
     """
 
     prior: Any
@@ -75,7 +77,7 @@ class Chain:
     dated: bool = False
 
     def backwards(self) -> Self:
-        """Return the chain as it looks when time runs the other way."""
+        """Return the time-reversed chain."""
         return replace(
             self,
             transitions=_reversed(self.transitions, self.prior),
@@ -83,25 +85,28 @@ class Chain:
         )
 
     def suits(self, sizes: Sequence[int]) -> bool:
-        """Tell whether `repeats` has the blocks for sources with so many states or classes."""
+        """Tell whether `repeats` has the right blocks for sources with these numbers of states or classes."""
         shape = sum(sizes), len(self.run_stages) + 1
         return bool(self.repeats.shape == shape and np.array_equal(self.repeat_rows, np.cumsum(sizes) - sizes))
 
     def with_prior(self, prior: Floats) -> Self:
+        """Return the chain with its transitions rescaled to another stationary distribution."""
         return replace(self, **balanced(self.prior[:, None] * self.transitions, prior))
 
 
 def balanced(pairs: Floats, prior: Floats) -> dict[str, Any]:
-    """Scale positive counts of (class, next class) pairs until both margins are the `prior`. Return a chain's parts.
+    """Return a chain's `prior`, `transitions` and `persistence`, from positive counts of (class, next class) pairs.
 
-    Then a row about which nothing is known gets the prior, as it does without time.
+    Iterative proportional fitting (Sinkhorn scaling) makes both margins equal to the `prior`. A row about which nothing
+    is known then gets the prior, as it does without time.
     """
     prior = np.maximum(prior, _LEAST_SHARE) / np.maximum(prior, _LEAST_SHARE).sum()
     pairs = pairs * np.sqrt(np.outer(prior / pairs.sum(axis=1), prior / pairs.sum(axis=0)))
     for _ in range(_BALANCING_ROUNDS):
         pairs = pairs * (prior / pairs.sum(axis=0))
         pairs = pairs * (prior / pairs.sum(axis=1))[:, None]
-    # Scaling converges slowly when classes last long. What is still astray is moved in one go (Altschuler et al. 2017).
+    # Scaling converges slowly when classes last long, so a rounding step makes the margins exact (Altschuler et al.
+    # 2017).
     pairs = pairs * np.minimum(prior / pairs.sum(axis=0), 1)
     short, wanted = (np.maximum(prior - pairs.sum(axis=axis), 0) for axis in (1, 0))
     pairs = pairs + np.outer(short, wanted / (wanted.sum() or 1))

@@ -13,10 +13,10 @@ from consilience.models.time.chain import CONDITIONS, Chain
 
 
 def unrolled(chain: Chain, classes: Sequence[Any], links: Sequence[float], sources: Sequence[str] = ()) -> Any:
-    """Return the pgmpy network of a recording, with a row for each of the `links` of its class to the row before.
+    """Return the pgmpy network of a recording, with one row for each of the `links` to the row before.
 
-    Row t has the class `label[t]`. Each of the `sources` has there its condition, `<source>_health[t]`, and a leaf
-    `<source>[t]` that shows the class while the source is sound, and otherwise its condition.
+    Row t has the class node `label[t]`. Each of the `sources` has a health node, `<source>_health[t]`, and a leaf
+    `<source>[t]`, which equals the class while the source works and otherwise names its condition.
     """
     names = list[str]()
     states = list[tuple[Any, ...]]()
@@ -33,14 +33,14 @@ def unrolled(chain: Chain, classes: Sequence[Any], links: Sequence[float], sourc
         table = link * transitions + (1 - link) * prior if row else prior
         add(f"{name}[{row}]", values, [f"{name}[{row - 1}]"] if row else [], table)
 
-    shown = np.zeros((len(classes), 3, len(classes) + 2))
-    shown[:, 0, :-2] = np.eye(len(classes))
-    shown[:, 1, -2] = 1
-    shown[:, 2, -1] = 1
+    emission = np.zeros((len(classes), 3, len(classes) + 2))
+    emission[:, 0, :-2] = np.eye(len(classes))
+    emission[:, 1, -2] = 1
+    emission[:, 2, -1] = 1
     for row, link in enumerate(links):
         add_link(CLASS_NODE, row, classes, chain.prior, chain.transitions, link)
         for source in sources:
             add_link(f"{source}_health", row, CONDITIONS, chain.health_prior, chain.health_transitions, 1)
             above = [f"{CLASS_NODE}[{row}]", f"{source}_health[{row}]"]
-            add(f"{source}[{row}]", [*classes, "(unrelated)", "(frozen)"], above, shown)
+            add(f"{source}[{row}]", [*classes, "(unrelated)", "(frozen)"], above, emission)
     return exchange.to_pgmpy(Network(tuple(names), tuple(states), tuple(parents), tuple(tables)))

@@ -1,4 +1,4 @@
-"""The engine for recordings. It filters the sources' health, has the graph fuse each row, and then runs the chain."""
+"""The engine for recordings. It estimates the sources' health, fuses each row, and then runs the chain of the class."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,27 +21,31 @@ from consilience.models.time.episodes import episodes
 from consilience.models.time.monitor import Monitor, Observed, StreamState
 from consilience.models.time.recordings import Recordings, read_recordings
 
-#: The pace of a recording is judged on this many waits, and is unlike that of training if it is off by this factor.
+#: A warning about the sampling interval needs this many intervals, with a median that differs from that of training by
+#: this factor.
 PACE_WAITS = _PACE_FACTOR = 10
-#: Consecutive rows, and the state from which the filter goes on into them.
+#: Some consecutive rows, and the state of the filter before the first of them.
 Stretch = tuple[slice, StreamState]
 
 
 class Trace(NamedTuple):
-    """Everything that is worked out on the way to the answer, which is `weighted.probability`."""
+    """The intermediate results over some rows. The final answer is `weighted.probability`."""
 
     weighted: WeightedReports
     present: Booleans
     health: Floats
-    alone: Floats
+    #: Each row's posterior from its own reports.
+    per_row: Floats
     link: Floats
-    #: Each row's posterior without the readings that the chain has already heard.
-    news: Floats
+    #: The same without the carried-forward readings that have entered the chain already.
+    chain_input: Floats
 
 
 def chain_of(model: FittedModel) -> Chain:
     if model.chain is None:
-        raise ValueError("This fusion was fitted row by row, and knows nothing of time. Call fit(X, y, sequences=...).")
+        raise ValueError(
+            "This fusion was fitted row by row, so it has no model of time. Call fit(X, y, sequences=...)."
+        )
     return model.chain
 
 
@@ -54,8 +58,8 @@ def require_clock(chain: Chain, *, dated: bool) -> None:
     """Refuse time stamps that cannot be compared with those of training."""
     if chain.interval is None:
         raise ValueError(
-            "This fusion was fitted without time stamps, so it cannot tell a gap from the usual wait. Give times to "
-            "fit too, or leave them out here."
+            "This fusion was fitted without time stamps, so it does not know the usual interval between rows. Give "
+            "times to fit too, or leave them out here."
         )
     if dated != chain.dated:
         given, fitted = ("dates", "numbers") if dated else ("numbers", "dates")
@@ -63,13 +67,13 @@ def require_clock(chain: Chain, *, dated: bool) -> None:
 
 
 def remarks_on_pace(steps: Floats) -> list[str]:
-    """Warn if the usual wait is far from that of training, as it is if the time stamps are in another unit."""
+    """Warn if the median interval is far from that of training, as it is if time stamps are in another unit."""
     waits = steps[(steps > 0) & (steps < np.inf)]
     if len(waits) < PACE_WAITS or 1 / _PACE_FACTOR < (usual := np.median(waits[: 10**4])) < _PACE_FACTOR:
         return []
     return [
-        f"The usual wait between these rows is {usual:.3g} times that of fit, so what was learned of time does not "
-        "apply to them. Give times in the unit that fit had, or fit on recordings of this pace."
+        f"The median interval between these rows is {usual:.3g} times that in fit, so the learned transitions do not "
+        "apply to them. Give times in the same unit as in fit, or fit on recordings with this sampling rate."
     ]
 
 
@@ -83,10 +87,10 @@ def run_chain(
     prior: Floats | None = None,
     held: Booleans | None = None,
 ) -> Trace:
-    """Filter the `stretches`, whose states are brought up to date, or smooth the whole batch if there are none.
+    """Filter the `stretches` and update their states in place, or smooth the whole batch if there are none.
 
-    The (rows, sources) readings that are `held` from an earlier row count in their own row, but are no repeats,
-    and reach the chain only as far as it has lost its link to that row.
+    `held` marks the (rows, sources) readings that were carried forward from an earlier row. They count in their own
+    row's posterior, but not as repeats, and they enter the chain only as far as its link to the row before has decayed.
     """
     chain = monitor.chain
     count, sources = observed.present.shape
@@ -107,17 +111,17 @@ def run_chain(
         weights[:, rows] = (step.weights(chain, health[rows, :, 0]) * observed.present[rows]).T
 
     def temper(rows: slice) -> None:
-        answer[rows] = step.tempered(chain, news[rows, None], links.label[rows])
+        answer[rows] = step.tempered(chain, chain_input[rows, None], links.label[rows])
 
     def blend(rows: slice) -> None:
-        answer[rows, 0] = step.blended(chain, belief[rows, 0], alone[rows], weights[:, rows].sum(axis=0))
+        answer[rows, 0] = step.blended(chain, belief[rows, 0], per_row[rows], weights[:, rows].sum(axis=0))
 
     _in_chunks(weigh, count, sources)
-    news = alone = engine.fuse_weighted(batch, WeightedReports(observed.reports, weights), prior)
+    chain_input = per_row = engine.fuse_weighted(batch, WeightedReports(observed.reports, weights), prior)
     if held is not None:
-        unheard = 1 - held * np.nan_to_num(links.label)
-        news = engine.fuse_weighted(batch, WeightedReports(observed.reports, weights * unheard.T), prior)
-    # The answer's array first holds the chain's evidence.
+        fresh = 1 - held * np.nan_to_num(links.label)
+        chain_input = engine.fuse_weighted(batch, WeightedReports(observed.reports, weights * fresh.T), prior)
+    # To save memory, `answer` holds the chain's evidence until `blend` overwrites it.
     _in_chunks(temper, count, len(chain.prior))
     for rows, state in whole:
         sweeps.filter_class(chain, answer[rows], links.label[rows], state.belief, belief[rows])
@@ -125,7 +129,7 @@ def run_chain(
         belief = sweeps.smooth(chain, answer, links.label, belief)
     _in_chunks(blend, count, len(chain.prior))
     weighted = WeightedReports(observed.reports, weights, answer[:, 0])
-    return Trace(weighted, observed.present, health, alone, links.label[:, 0], news)
+    return Trace(weighted, observed.present, health, per_row, links.label[:, 0], chain_input)
 
 
 def _in_chunks(work: Callable[[slice], None], rows: int, width: int) -> None:
@@ -134,7 +138,7 @@ def _in_chunks(work: Callable[[slice], None], rows: int, width: int) -> None:
 
 
 def lasting_fault(trace: Trace) -> Floats:
-    """As without time, a source that is missing has no fault."""
+    """Return the probability that each source has failed. As without time, it is 0 where the source is missing."""
     fault = trace.health[..., 1] + trace.health[..., 2]
     fault *= trace.present
     return fault
@@ -142,7 +146,7 @@ def lasting_fault(trace: Trace) -> Floats:
 
 @dataclass(frozen=True)
 class TimeEngine(Engine):
-    """Answers for one call's `recordings`. It filters the `stretches`, or looks ahead if there are none."""
+    """The engine for one call's `recordings`. It filters the `stretches`, or smooths if there are none."""
 
     engine: BayesEngine
     monitor: Monitor
@@ -181,7 +185,7 @@ class TimeEngine(Engine):
         path = result["decision"].to_numpy()
         if self.stretches is None and batch.rows:
             path = model.classes[
-                sweeps.likeliest_path(chain, trace.news if chain.reliance else trace.alone, trace.link)
+                sweeps.likeliest_path(chain, trace.chain_input if chain.reliance else trace.per_row, trace.link)
             ]
         index = batch.index.to_flat_index()
         result = result.assign_coords(condition=list(CONDITIONS)).assign(
@@ -194,7 +198,7 @@ class TimeEngine(Engine):
         return result if order is None else result.isel(sample=np.argsort(order))
 
     def trace(self, batch: Batch) -> tuple[Batch, Trace]:
-        """Put the rows in the order of the recordings, and follow them."""
+        """Sort the rows by recording, and run the chain over them."""
         batch = batch if self.recordings.order is None else batch.take(self.recordings.order)
         observed = self.monitor.observe(batch)
         held = self.recordings.held_by(self.engine.model.sources) if self.recordings.held else None

@@ -13,7 +13,7 @@ DETAILS = ("sequence", "source", "condition", "first", "last", "rows", "recovere
 
 
 def episodes(health: Floats, recordings: Recordings, index: pd.Index, sources: list[str]) -> xr.DataArray:
-    """An episode is a run of rows in which a source is more likely failed than sound. Earlier ones come first.
+    """Return a table of the runs of rows in which a source is more likely failed than working, earliest first.
 
     `health` is (rows, sources, 3) and `index` names its rows, in the order of the `recordings`.
     """
@@ -22,6 +22,7 @@ def episodes(health: Floats, recordings: Recordings, index: pd.Index, sources: l
     ends = np.roll(begins, -1)
     source, first = np.nonzero(failed & (begins | ~np.roll(failed, 1, axis=1)))
     last = np.nonzero(failed & (ends | ~np.roll(failed, -1, axis=1)))[1]
+    # An episode is frozen if that condition has more probability than "unrelated", summed over its rows.
     lead = np.append(0, np.cumsum(health[..., 2].T[failed] - health[..., 1].T[failed]))
     is_frozen = np.diff(lead[np.append(0, np.cumsum(last + 1 - first))]) > 0
     columns = [

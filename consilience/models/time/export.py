@@ -14,19 +14,22 @@ from consilience.models.time.step import State, first_state, step
 from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Reports
 
-#: The further inputs and the further output.
+#: The names of the two extra inputs and the extra output of a graph that filters.
 RESERVED = "state", "elapsed", "next_state"
 
 
 def step_description(chain: Chain, fields: int) -> dict[str, Any]:
-    """Return the further metadata, for sources with so many `fields` in all."""
+    """Return the filter's metadata. `fields` is the total number of input columns of all sources."""
     return {"state_size": sum(part.size for part in first_state(chain)) + fields, "interval": chain.interval}
 
 
 def step_outputs(
     model: FittedModel, parameters: Parameters, reports: Reports, inputs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The state is the filter's, flattened, and then each source's last reading. All zeros start a recording."""
+    """Trace one step of the filter.
+
+    The input `state` has the flattened `step.State`, and then each source's last reading. All zeros start a recording.
+    """
     xp = array_namespace(inputs["state"])
     readings = [inputs[name] for name in model.sources]
     first = first_state(model.chain)

@@ -1,4 +1,4 @@
-"""Give each reading a number by which an exact repeat is known, in whichever call it arrives."""
+"""Hash each reading to an integer, its mark, so that an exact repeat is recognised even in a later call."""
 
 from functools import cache
 
@@ -14,7 +14,7 @@ _HALF = np.uint64(32)
 
 
 def fingerprints(source: Source, report: Report, batch: Batch, name: str, rows: slice) -> Integers:
-    """Return equal integers for equal readings in some `rows`. Those of missing readings mean nothing."""
+    """Return equal integers for equal readings in some `rows`. The value for a missing reading is arbitrary."""
     if source.exact_states:
         return np.asarray(report.values)
     readings = batch.readings(name, rows)
@@ -28,6 +28,7 @@ def fingerprints(source: Source, report: Report, batch: Batch, name: str, rows: 
     numbers = np.add(values, 0.0, dtype=np.float64, order="C")
     if numbers.size == len(numbers):
         return numbers.reshape(-1).view(np.int64)
+    # NaN has many bit patterns, and all must hash alike.
     numbers[np.isnan(numbers)] = np.nan
     bits = numbers.view(np.uint64)
     return ((bits ^ (bits >> _HALF)) @ _multipliers(bits.shape[1])).view(np.int64)
@@ -35,5 +36,5 @@ def fingerprints(source: Source, report: Report, batch: Batch, name: str, rows: 
 
 @cache
 def _multipliers(fields: int) -> Array:
-    """Odd numbers that never change, since a saved stream holds marks."""
+    """Return the hash's odd multipliers. They must never change, since a saved stream holds marks."""
     return np.cumprod(np.full(fields, 0x9E3779B97F4A7C15, dtype=np.uint64))

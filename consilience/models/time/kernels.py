@@ -1,4 +1,4 @@
-"""`sweeps.py` again, in Numba, for long recordings."""
+"""Numba versions of the loops in `sweeps.py`, for long recordings. That module documents the arguments."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from consilience.models.time.chain import Chain
     from consilience.models.time.sweeps import HealthEvidence
 
-# A product over the sources is rescaled after so many of them, long before it could overflow.
+# A product over the sources is rescaled after this many factors, long before it could overflow.
 _SOURCES_AT_A_TIME = 8
 # With fewer classes than this, a call to BLAS costs more than it saves.
 _MANY_CLASSES = 7
-# Unsigned indexes spare the test for negative ones.
+# With unsigned indexes, Numba omits its check for negative ones.
 _ONE = np.uintp(1)
 
 
@@ -37,11 +37,11 @@ def count_runs(marks: Integers, present: Booleans, begins: Booleans, last: Integ
 
 
 def filter_health(
-    chain: "Chain", shares: Floats, signs: "HealthEvidence", joint: Floats, backwards: bool, health: Floats
+    chain: "Chain", shares: Floats, inputs: "HealthEvidence", joint: Floats, backwards: bool, health: Floats
 ) -> None:
     moves = chain.transitions, chain.prior, chain.health_transitions, chain.health_prior
     sources = chain.steadiness, chain.response, chain.suspicion, chain.repeats, chain.repeat_rows, chain.run_stages
-    arguments: tuple[Any, ...] = (*signs, *moves, *sources, shares, joint, backwards, health)
+    arguments: tuple[Any, ...] = (*inputs, *moves, *sources, shares, joint, backwards, health)
     _filter_health(*arguments)
 
 
@@ -67,7 +67,7 @@ def _filter_health(
     backwards: bool,
     health: Floats,
 ) -> None:
-    """The work is laid out by condition, source and class, so that most loops are long and unbroken."""
+    """The arrays are laid out by condition, source and class, so that most loops are long and contiguous."""
     rows = len(runs)
     classes, sources = (np.uintp(joint.shape[0]), np.uintp(joint.shape[1]))
     now = joint.T.copy().reshape(3, -1)
@@ -75,7 +75,7 @@ def _filter_health(
     by_class, spare_by_class = now.reshape(-1, len(prior)), spare.reshape(-1, len(prior))
     spread = np.empty(joint.size // 3)
     totals = np.empty(joint.size // 3)
-    heard = evidence.reshape(rows + 1, -1)
+    flat_evidence = evidence.reshape(rows + 1, -1)
     belief = np.empty(classes)
     before = np.empty(classes)
     moves = np.empty_like(transitions)
@@ -106,7 +106,7 @@ def _filter_health(
             run = runs[row, 0, source]
             first = source * classes
             for label in range(classes):
-                overlap += heard[row + _ONE, first + label] * heard[row, first + label] * shares[label]
+                overlap += flat_evidence[row + _ONE, first + label] * flat_evidence[row, first + label] * shares[label]
             frozen = 1.0 * (run < 0)
             if run > 0:
                 stage = 0
@@ -116,10 +116,10 @@ def _filter_health(
             scale, against = 1 / (1 - steady + steady * overlap), response[source] * suspicion
             in_favour = response[source] if run == 0 else against
             for at in range(first, first + classes):
-                news = heard[row + _ONE, at] * scale - 1
-                now[0, at] *= 1 + against * min(news, 0.0) + in_favour * max(news, 0.0)
+                excess = flat_evidence[row + _ONE, at] * scale - 1
+                now[0, at] *= 1 + against * min(excess, 0.0) + in_favour * max(excess, 0.0)
                 now[2, at] *= frozen
-        _share_the_class(now, spread, totals, belief, before)
+        _pool_class_evidence(now, spread, totals, belief, before)
         if backwards:
             if classes < _MANY_CLASSES:
                 _move_classes(by_class, moves, spare_by_class)
@@ -161,8 +161,8 @@ def _move_conditions(now: Floats, out: Floats, transitions: Floats, prior: Float
 
 
 @inline
-def _share_the_class(now: Floats, spread: Floats, totals: Floats, belief: Floats, before: Floats) -> None:
-    """Pool what each source's joint has learned of the class since `before`, and give each the result."""
+def _pool_class_evidence(now: Floats, spread: Floats, totals: Floats, belief: Floats, before: Floats) -> None:
+    """Multiply the class evidence that the sources' joints have gained since `before`, and pass it to each."""
     classes = np.uintp(len(belief))
     sources = np.uintp(len(totals)) // classes
     for at in range(len(totals)):
@@ -215,7 +215,7 @@ def filter_class(
         if backwards:
             for label in range(len(prior)):
                 out[row, 0, label] = belief[label]
-            _hear(belief, evidence, row)
+            _multiply_in(belief, evidence, row)
         for label in range(len(prior)):
             total = 0.0
             for earlier in range(len(prior)):
@@ -224,13 +224,13 @@ def filter_class(
         for label in range(len(prior)):
             belief[label] = moved[label]
         if not backwards:
-            _hear(belief, evidence, row)
+            _multiply_in(belief, evidence, row)
             for label in range(len(prior)):
                 out[row, 0, label] = belief[label]
 
 
 @inline
-def _hear(belief: Floats, evidence: Floats, row: int) -> None:
+def _multiply_in(belief: Floats, evidence: Floats, row: int) -> None:
     total = 0.0
     for label in range(len(belief)):
         belief[label] *= evidence[row, 0, label]
@@ -254,7 +254,7 @@ def likeliest_path(evidence: Floats, link: Floats, transitions: Floats, prior: F
                 origin += (way > top) * (earlier - origin)
                 top = max(top, way)
             reached[label], came_from[row, label] = top, origin
-        _hear(reached, evidence, row)
+        _multiply_in(reached, evidence, row)
         best, reached = reached, best
     path = np.empty(rows, np.int64)
     label = int(best.argmax())

@@ -1,4 +1,4 @@
-"""Have the sources report on recordings, and follow each one's health through them."""
+"""Collect the sources' reports on recordings, and estimate each source's health by filtering or smoothing."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from consilience.models.trust.reports import Likelihoods, Report, Reports, State
 @stored(belief="1 classes", health="1 classes sources 3", evidence="1 sources classes", run="sources", marks="sources")
 @dataclass(kw_only=True)
 class StreamState:
-    """Where the filter stands in one recording: a `step.State`, with each source's last reading and the last time."""
+    """The filter's state in one recording: a `step.State`, with the marks of the last readings and the last time."""
 
     belief: Floats
     health: Floats
@@ -38,7 +38,11 @@ class StreamState:
 
 
 class Observed(NamedTuple):
-    """Each source's report, (rows, sources) arrays about those, and each classifier's evidence by itself."""
+    """The sources' reports on some rows.
+
+    `present`, `kinds` (see `step.kind_of`) and `marks` (see `fingerprints`) are (rows, sources). `evidence` has the
+    (classifiers, rows, classes) likelihood ratios of each classifier as the only source.
+    """
 
     reports: Sequence[Report]
     present: Booleans
@@ -50,8 +54,8 @@ class Observed(NamedTuple):
 class Links(NamedTuple):
     """For each row, whether it begins a recording, and the (rows, 1) links of class and health to the row before.
 
-    The `label` link of a record that was sent again is NaN, and the sweeps pass over it. `new` marks the (rows,
-    sources) readings of all other records.
+    The `label` link of a duplicate record is NaN, and the sweeps skip it. `new` marks the (rows, sources) readings of
+    all other records.
     """
 
     begins: Booleans
@@ -61,7 +65,7 @@ class Links(NamedTuple):
 
 
 class Monitor:
-    """Has the sources of a model report on a batch, and works out their health by filtering or by smoothing."""
+    """The health filter of a model's sources."""
 
     def __init__(self, model: FittedModel, chain: Chain) -> None:
         self.model = model
@@ -71,7 +75,8 @@ class Monitor:
         self._calibration = trust.take(self._classifiers)
         self._width = len(model.sources) * len(model.classes)
         self._chunk_rows = max(chunks.CHUNK_VALUES // (4 * self._width), 1)
-        # The evidence of each state is worked out once. Its rows are those of `chain.repeats`, and a last one is flat.
+        # A lookup table of each state's evidence. Its rows are those of `chain.repeats`, and a last flat one for a
+        # missing report.
         self._evidence = np.ones((len(chain.repeats) + 1, len(model.classes)))
         for source, (table, first) in enumerate(zip(model.parameters.tables, chain.repeat_rows, strict=True)):
             if table is not None:
@@ -106,28 +111,28 @@ class Monitor:
         return Observed(reports, kinds >= 0, kinds, marks, evidence)
 
     def links(self, observed: Observed, steps: Floats, stretches: Sequence[tuple[slice, StreamState]]) -> Links:
-        """A record was sent again if it has the time stamp of the one before it, and no reading that differs."""
+        """Return the rows' links. A duplicate record has the time stamp and the readings of the one before."""
         links = Links(np.isinf(steps), observed.present, *step.links(self.chain, steps[:, None]))
         if steps.all():
             return links
-        resent = (steps == 0) & observed.present.any(axis=1)
+        duplicate = (steps == 0) & observed.present.any(axis=1)
         for rows, state in stretches:
             before = state.marks.copy(), state.run.copy()
             runs = sweeps.count_runs(observed.marks[rows], observed.present[rows], links.begins[rows], *before)
-            resent[rows] &= runs.all(axis=1)
-        links.label[resent] = np.nan
-        return links._replace(new=observed.present & ~resent[:, None])
+            duplicate[rows] &= runs.all(axis=1)
+        links.label[duplicate] = np.nan
+        return links._replace(new=observed.present & ~duplicate[:, None])
 
     def filtered(self, observed: Observed, links: Links, rows: slice, state: StreamState, health: Floats) -> None:
-        """Write the `health` in some rows, going on from the `state`."""
+        """Filter some `rows` into `health`, starting from the `state` and updating it in place."""
         for part in self._chunks(rows):
             runs = sweeps.count_runs(observed.marks[part], links.new[part], links.begins[part], state.marks, state.run)
-            signs = self._signs(observed, links, part, runs, state.evidence)
-            sweeps.filter_health(self.chain, self.model.trust.class_shares, signs, state.health, health[part, None])
-            state.evidence = signs.evidence[-1].copy()
+            inputs = self._filter_inputs(observed, links, part, runs, state.evidence)
+            sweeps.filter_health(self.chain, self.model.trust.class_shares, inputs, state.health, health[part, None])
+            state.evidence = inputs.evidence[-1].copy()
 
     def smoothed(self, observed: Observed, links: Links) -> Floats:
-        """Return the (rows, sources, 3) health given whole recordings. The two directions run at once."""
+        """Return the (rows, sources, 3) health given whole recordings. The two passes run in parallel."""
         blank = StreamState.blank(self.chain)
         shares = self.model.trust.class_shares
         runs = sweeps.count_runs(observed.marks, links.new, links.begins, blank.marks, blank.run)
@@ -141,12 +146,11 @@ class Monitor:
             chain = self.chain.backwards() if backwards else self.chain
             joint = blank.health.copy()
             for part in reversed(parts) if backwards else parts:
-                before = (
-                    self._evidence_alone(observed, slice(part.start - 1, part.start)) if part.start else blank.evidence
-                )
-                signs = self._signs(observed, links, part, runs[part], before)
+                last_row = slice(part.start - 1, part.start)
+                before = self._evidence_alone(observed, last_row) if part.start else blank.evidence
+                inputs = self._filter_inputs(observed, links, part, runs[part], before)
                 found = np.empty_like(health[part])
-                sweeps.filter_health(chain, shares, signs, joint, found[:, None], backwards=backwards)
+                sweeps.filter_health(chain, shares, inputs, joint, found[:, None], backwards=backwards)
                 with lock:
                     is_second = part.start in swept_once
                     health[part] = sweeps.smooth_health(self.chain, health[part], found) if is_second else found
@@ -160,15 +164,15 @@ class Monitor:
             yield slice(start, min(start + self._chunk_rows, rows.stop))
 
     def _calibrated(self, likelihoods: Floats) -> Floats:
-        """Return the classifiers' evidence. One tall report serves for them all, which saves a call for each."""
-        tall = Likelihoods(likelihoods.reshape(-1, likelihoods.shape[2]))
-        reports = Reports.of([tall], [None], self.model.trust.class_shares)
+        """Return the classifiers' evidence. Their rows are stacked, so that one call serves them all."""
+        stacked = Likelihoods(likelihoods.reshape(-1, likelihoods.shape[2]))
+        reports = Reports.of([stacked], [None], self.model.trust.class_shares)
         present = reports.present.reshape(likelihoods.shape[:2])
         return np.asarray(
             step.evidence_alone(self._calibration, reports.probabilities.reshape(likelihoods.shape), present)
         )
 
-    def _signs(
+    def _filter_inputs(
         self, observed: Observed, links: Links, rows: slice, runs: Integers, before: Floats
     ) -> sweeps.HealthEvidence:
         evidence = np.concatenate([before, self._evidence_alone(observed, rows)])

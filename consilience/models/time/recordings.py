@@ -17,7 +17,7 @@ from consilience.core.wording import require_known
 from consilience.models.constants import FEW_SHARE, MOST_SHARE
 from consilience.models.data.training import FOLDS
 
-#: Whole recordings are held out if there are this many, and few rows lie in one that holds most of their class.
+#: Cross-validation holds out whole recordings only if there are at least this many. See `held_out_together`.
 FEWEST_RECORDINGS: Final = 3
 
 _A_STAMP = "Give every row a number, or every row a date, as from pandas.to_datetime."
@@ -25,7 +25,7 @@ _A_STAMP = "Give every row a number, or every row a date, as from pandas.to_date
 
 @dataclass(frozen=True)
 class Recordings:
-    """Rows put in order, one recording after another.
+    """The rows of a call, sorted so that each recording is contiguous.
 
     Attributes
     ----------
@@ -34,9 +34,9 @@ class Recordings:
     order
         The position in the input of each row, or None if the recordings were not interleaved.
     times, dated
-        The time of each row, if given, and whether those were dates or durations, which are now in seconds.
+        The time of each row, if given, and whether those were dates or durations, which are converted to seconds.
     held
-        For some sources, the rows whose reading is one that an earlier row has had already.
+        For some sources, the rows whose reading was carried forward from an earlier row.
     """
 
     rows: int
@@ -64,6 +64,7 @@ class Recordings:
         return np.cumsum(self.begins) - 1
 
     def ordered(self, values: Array) -> Array:
+        """Sort values from the order of the input into that of the recordings."""
         return values if self.order is None else values[self.order]
 
     def restored(self, values: Array) -> Array:
@@ -71,7 +72,7 @@ class Recordings:
         return values if self.order is None else values[np.argsort(self.order)]
 
     def held_by(self, sources: Collection[str]) -> Booleans:
-        """Return a (rows, sources) array that marks the held readings."""
+        """Return a (rows, sources) array that marks the carried-forward readings."""
         return np.column_stack([self.held.get(name, np.zeros(self.rows, dtype=bool)) for name in sources])
 
     def times_of(self, rows: Integers) -> pd.DataFrame | None:
@@ -82,7 +83,7 @@ class Recordings:
         return pd.DataFrame({name: self.restored(own)[rows] for name, own in columns})
 
     def interval(self) -> float | None:
-        """Return the usual time from one row to the next."""
+        """Return the median positive time from one row to the next."""
         if self.times is None:
             return None
         waits = np.diff(self.times)[~self.begins[1:]]
@@ -91,7 +92,7 @@ class Recordings:
         return float(np.median(waits[waits > 0]))
 
     def steps(self, interval: float | None) -> Floats:
-        """Return the time since the row before, in usual intervals. It is infinite at the start of a recording."""
+        """Return the time since the row before, in units of `interval`. It is infinite at the start of a recording."""
         steps = np.ones(self.rows)
         if self.times is not None and interval is not None:
             steps[1:] = np.diff(self.times) / interval
@@ -100,9 +101,9 @@ class Recordings:
 
 
 def read_recordings(sequences: Any, times: Any, batch: Batch) -> Recordings:
-    """Read one id a row, or one id for all rows. Without any, all rows are one recording.
+    """Read `sequences`, which is one id for each row or one for all. If it is None, all rows are one recording.
 
-    `times` may be a DataFrame: the time stamps, and then a column for some sources that marks their held readings.
+    `times` may be a DataFrame: the time stamps, and then a column for some sources that marks carried-forward readings.
     """
     if isinstance(times, pd.DataFrame):
         require_known(times.columns[1:], batch.columns, noun="source", where="times")
@@ -119,7 +120,7 @@ def read_recordings(sequences: Any, times: Any, batch: Batch) -> Recordings:
         numbers, names = pd.factorize(ids.values)
         ids.reject(numbers < 0, "Give every row the id of its recording.")
         if names.dtype == "datetime64[ns]":
-            # NumPy would hand these out as integers.
+            # `tolist` would turn these into integers.
             names = pd.DatetimeIndex(names).to_numpy(object)
     order = np.argsort(numbers, kind="stable") if (numbers[1:] < numbers[:-1]).any() else None
     sizes = np.bincount(numbers, minlength=len(names))
@@ -134,7 +135,7 @@ def read_recordings(sequences: Any, times: Any, batch: Batch) -> Recordings:
         recordings.restored((np.diff(seconds, prepend=-np.inf) < 0) & ~recordings.begins),
         "That is earlier than the row before it. Sort each recording by time, or give each its own id in sequences.",
     )
-    return Recordings(batch.rows, recordings.names, recordings.starts, order, seconds, dated)
+    return replace(recordings, times=seconds, dated=dated)
 
 
 def read_time(time: Any) -> tuple[float, bool]:
@@ -165,10 +166,10 @@ def _seconds(stamps: Readings) -> tuple[Floats, bool]:
 
 
 def held_out_together(recordings: Recordings, labels: Integers) -> Integers | None:
-    """Group the rows for holding out, because neighbouring rows give each other away.
+    """Group the rows for cross-validation, because autocorrelated rows would leak across folds.
 
-    The groups are whole recordings if they can be. While there are too few, or one holds nearly all rows of some class,
-    the longest are cut into runs.
+    The groups are whole recordings where possible. While there are too few of them, or one has nearly all rows of some
+    class, the longest are cut into shorter blocks.
     """
     labels = recordings.ordered(labels)
     numbers = recordings.numbers
@@ -184,8 +185,8 @@ def held_out_together(recordings: Recordings, labels: Integers) -> Integers | No
 
 
 def _is_spread(groups: Integers, labels: Integers) -> bool:
-    """Tell whether the other groups could teach about each one. A few rare classes may be left untaught."""
+    """Tell whether there are enough groups, and no class but a few rare ones is concentrated in a single group."""
     cells, counts = np.unique(groups * (labels.max() + 1) + labels, return_counts=True)
-    untaught = counts > MOST_SHARE * np.bincount(labels)[cells % (labels.max() + 1)]
+    concentrated = counts > MOST_SHARE * np.bincount(labels)[cells % (labels.max() + 1)]
     is_varied = len(np.unique(groups)) >= FEWEST_RECORDINGS
-    return bool(is_varied and counts[untaught].sum() <= FEW_SHARE * len(labels))
+    return bool(is_varied and counts[concentrated].sum() <= FEW_SHARE * len(labels))

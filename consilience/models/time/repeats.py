@@ -1,4 +1,4 @@
-"""Learn how often a working source repeats its reading exactly, so that one that rightly does is not called frozen."""
+"""Learn how often a working source repeats its reading exactly, so that a steady source is not called frozen."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,37 +10,41 @@ from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.models.sources.base import Source
 from consilience.models.time.chain import RUN_STAGES, Chain
 
-#: A lone run in training is a failure if it is this many times as long as all but a hundredth of the source's runs.
+#: A run in the training data is a freeze if it is this many times the 99th percentile of the source's run lengths, and
+#: no other such run has the same reading.
 FROZEN_RUN: Final = 10.0
 
 
 def repeat_chances(kinds: Integers, runs: Integers, marks: Integers, recording: Integers, sizes: list[int]) -> Floats:
-    """Return the `repeats` of a chain, from (rows, sources) `kinds`, `runs` and `marks`. `sizes` counts the kinds."""
+    """Return `Chain.repeats`, from the (rows, sources) `kinds`, `runs` and `marks`.
+
+    `sizes` has each source's number of kinds. The hazard that a run ends is estimated for each kind and stage.
+    """
     blocks = []
     stages = len(RUN_STAGES) + 1
     for kind, run, mark, size in zip(kinds.T, runs.T, marks.T, sizes, strict=True):
-        heard = np.flatnonzero(run >= 0)
-        heard = heard[~_is_frozen(run[heard], mark[heard])]
-        followed = recording[heard[1:]] == recording[heard[:-1]]
-        earlier, later = heard[:-1][followed], heard[1:][followed]
+        present = np.flatnonzero(run >= 0)
+        present = present[~_is_frozen(run[present], mark[present])]
+        followed = recording[present[1:]] == recording[present[:-1]]
+        earlier, later = present[:-1][followed], present[1:][followed]
         cells = kind[earlier] * stages + np.searchsorted(RUN_STAGES, run[earlier] + 1, side="right")
         tries, ends = (np.bincount(cells, w, size * stages).reshape(size, stages) for w in (None, run[later] == 0))
-        ending = np.empty((size, stages))
+        hazard = np.empty((size, stages))
         expected = np.full(size, (ends[:, 0].sum() + 0.5) / (tries[:, 0].sum() + 1))
         for stage in range(stages):
             seen = (ends[:, stage] + expected) / (tries[:, stage] + 1)
-            # Counts may only make a repeat likelier than expected. A state may have been seen in one restless hour,
-            # and the longest runs in training all ended, which is no reason to think that a longer one cannot be.
-            ending[:, stage] = np.minimum(seen, expected)
+            # The counts may lower the hazard but never raise it. A state may have been seen only in a changeable
+            # period, and all the longest training runs ended, which does not rule out a longer one.
+            hazard[:, stage] = np.minimum(seen, expected)
             # The odds that a run ends are expected to halve each time that its length doubles.
-            aged = ending[:, stage] / 2
-            expected = aged / (aged + 1 - ending[:, stage])
-        blocks.append(1 - ending)
+            aged = hazard[:, stage] / 2
+            expected = aged / (aged + 1 - hazard[:, stage])
+        blocks.append(1 - hazard)
     return np.vstack(blocks)
 
 
 def _is_frozen(run: Integers, mark: Integers) -> Booleans:
-    """Mark the repeats in which a source froze in training, lest they pass for its habit.
+    """Mark the repeats in which a source froze during training, so that they are not learned as normal.
 
     Such a run is far longer than the source's others. A meter at rest has long runs too, but always at one reading.
     """
@@ -52,7 +56,7 @@ def _is_frozen(run: Integers, mark: Integers) -> Booleans:
 
 
 def with_states(chain: Chain, before: Mapping[str, Source], after: Mapping[str, Source]) -> Chain:
-    """Follow sources that have gained states. Nothing is known of a new one's repeats, so they are no evidence."""
+    """Extend `repeats` to sources that have gained states. A repeat of a new state is no evidence of freezing."""
     blocks = np.split(chain.repeats, chain.repeat_rows[1:])
     for at, (old, new) in enumerate(zip(before.values(), after.values(), strict=True)):
         if old.states_ is not None and new.states_ is not None:

@@ -1,4 +1,4 @@
-"""A bounded sample of the training recordings, cut to one length so that NumPy can follow them side by side."""
+"""A bounded sample of the training recordings, cut to one length so that NumPy can filter them in parallel."""
 
 from dataclasses import dataclass, replace
 from math import ceil
@@ -19,10 +19,10 @@ from consilience.models.trust.messages import LEAST_MESSAGE
 from consilience.models.trust.parameters import Parameters
 from consilience.models.trust.reports import Reports
 
-#: Held-out recordings are cut to this length, which bounds the turns of learning's loops.
+#: The recordings are cut into segments of this length, which bounds the number of iterations of the Python loops.
 SEGMENT_ROWS: Final = 128
 
-# Neighbouring rows gain and lose together, so standard errors are taken over blocks of this many.
+# The losses of consecutive rows are autocorrelated, so standard errors are taken over blocks of this many.
 _BLOCK_ROWS = 16
 
 
@@ -36,13 +36,13 @@ class Segments:
     steps: Floats
     kinds: Integers
     runs: Integers
-    #: The readings that an earlier row has had already, if there are any.
+    #: Which readings were carried forward from an earlier row, or None if none was.
     held: Booleans | None = None
-    #: The (segments, sources) that were made to fail.
+    #: The (segments, sources) in which a fault is simulated.
     failed: Booleans | bool = False
 
     def evidence(self, parameters: Parameters) -> Floats:
-        """Return each source's evidence by itself, after one row of none."""
+        """Return each source's likelihood ratios as the only source, after one leading row of ones."""
         flat = step.evidence_alone(parameters.trust, self.reports.probabilities, self.reports.present).swapaxes(0, 1)
         evidence = flat.reshape(*self.runs.shape, -1)
         return np.concatenate([np.ones_like(evidence[:1]), evidence])
@@ -52,22 +52,22 @@ class Segments:
         posterior = step.row_posterior(parameters, self.reports, weight.reshape(self.labels.size, -1).T)
         return np.asarray(posterior.reshape(*self.labels.shape, -1))
 
-    def news(self, chain: Chain, parameters: Parameters, weight: Floats | float = 1.0) -> Floats:
-        """Return each row's posterior without the held readings, as far as the chain has heard them already."""
-        held = np.zeros(self.runs.shape) if self.held is None else self.held
-        return self.row_posterior(parameters, weight * (1 - held * step.links(chain, self.steps)[0][..., None]))
+    def chain_input(self, chain: Chain, parameters: Parameters, row: Floats, weight: Floats | float = 1.0) -> Floats:
+        """Return the rows' posterior `row`, without the carried-forward readings that are in the chain already."""
+        if self.held is None:
+            return row
+        return self.row_posterior(parameters, weight * (1 - self.held * step.links(chain, self.steps)[0][..., None]))
 
     def health(self, chain: Chain, shares: Floats, evidence: Floats) -> Floats:
-        """Return each source's health given its whole segment. `evidence` comes from the method of that name."""
-        signs = sweeps.HealthEvidence(evidence, self.kinds, self.runs, *step.links(chain, self.steps))
+        """Return each source's smoothed health. `evidence` comes from the method of that name."""
+        inputs = sweeps.HealthEvidence(evidence, self.kinds, self.runs, *step.links(chain, self.steps))
         start = step.first_state(chain, self.labels.shape[1]).health
-        health = sweeps.filter_health(chain, shares, signs, start.copy())
-        return sweeps.smooth_health(
-            chain, health, sweeps.filter_health(chain.backwards(), shares, signs, start, backwards=True)
-        )
+        forward = sweeps.filter_health(chain, shares, inputs, start.copy())
+        backward = sweeps.filter_health(chain.backwards(), shares, inputs, start, backwards=True)
+        return sweeps.smooth_health(chain, forward, backward)
 
     def beliefs(self, chain: Chain, row: Floats) -> Floats:
-        """Return the chain's beliefs, filtered and smoothed."""
+        """Return the chain's filtered and smoothed posteriors of the class."""
         link = step.links(chain, self.steps)[0]
         evidence = step.tempered(chain, row, link)
         filtered = sweeps.filter_class(chain, evidence, link, np.tile(chain.prior, (link.shape[1], 1)))
@@ -81,14 +81,18 @@ class Segments:
         return float(np.average(values, weights=self.weights))
 
     def wins(self, gains: Floats) -> bool:
+        """Tell whether the rows' gains in log loss are significant."""
         rows, segments = np.indices(gains.shape)
         blocks = rows // _BLOCK_ROWS * gains.shape[1] + segments
         return wins(gains.ravel(), self.weights.ravel(), TERM_GAIN, blocks=blocks.ravel())
 
-    def replayed(self, order: Integers, seed: int) -> Self:
-        """Have up to half of the sources in each segment report on other times. `order` ranks them by name."""
+    def with_faults(self, order: Integers, seed: int) -> Self:
+        """Simulate faults: in each segment, up to half of the sources replay their reports from another time.
+
+        `order` ranks the sources by name, so that the result does not depend on the order of the columns.
+        """
         rows, segments, sources = self.runs.shape
-        # The simulator takes the rows in the order of time, which runs down each segment and on into the next.
+        # The simulator needs the rows in time order, which runs down each segment and on into the next.
         by_time = np.arange(rows * segments).reshape(rows, segments).T.ravel()
         times = np.tile(np.arange(rows * segments), (sources, 1))
         simulator = Simulator(self.reports.take(by_time), order, np.random.default_rng(seed))
@@ -105,18 +109,18 @@ class Segments:
 def segments_of(
     state: TrainingState, recordings: Recordings, steps: Floats, kinds: Integers, runs: Integers, held: Booleans
 ) -> Segments:
-    """Lay the recordings end to end, and cut them into segments. Of too many, labelled ones are kept first."""
+    """Concatenate the recordings and cut them into segments. If there are too many, labelled ones are preferred."""
     rows = state.rows
     total = recordings.rows
-    # A single segment would go to a kernel, and small jobs compile nothing.
+    # There are at least two segments, because a single one would go to the Numba kernel and trigger compilation.
     count = max(ceil(total / SEGMENT_ROWS), 2)
     length = ceil(total / count)
     positions = np.arange(count * length).reshape(count, length)
     weights = recordings.ordered(rows.weights * (rows.labels >= 0))[positions % total] * (positions < total)
     room = max(2 * most_kept(len(rows.reports), len(rows.class_counts)) // length, 2)
-    luck = np.random.default_rng(state.settings.seed).random(count)
-    kept = np.sort(np.lexsort((luck, ~weights.any(axis=1)))[:room])
-    # The last segment is filled up with the first rows again, which there count for nothing.
+    priority = np.random.default_rng(state.settings.seed).random(count)
+    kept = np.sort(np.lexsort((priority, ~weights.any(axis=1)))[:room])
+    # The last segment is padded with the first rows, which have no weight there.
     taken = positions[kept].T % total
     reports = state.held_out(rows.take(recordings.ordered(np.arange(total))[taken.ravel()]))
     steps = np.where(total > positions[kept].T, steps[taken], np.inf)

@@ -1,16 +1,20 @@
-"""One step of the filter, in the array API, so that it serves NumPy and ONNX alike.
+"""One step of the hidden Markov filter, in the array API, so that it serves NumPy and ONNX alike.
 
-The first axis of each array is for recordings that are followed side by side. A step has three parts.
+The first axis of each array is for recordings that are filtered in parallel. A step has three parts.
 
-1. Health. Each source is sound, unrelated or frozen. Against an unrelated source, which follows a course of its own,
-   a report has the likelihood `sound_odds[class]` if the source is sound, and `frozen_odds` if it is frozen. The exact
-   joint of all healths grows as 3 ** sources. So the filter keeps each source's joint with the class, and takes the
-   sources to be independent given the class. That is its only approximation.
+1. Health. Each source is "sound" (working), "unrelated" to the class, or "frozen". Relative to an unrelated source, a
+   report has the likelihood `sound_odds[class]` if the source works, and `frozen_odds` if it is frozen. The exact
+   joint of all sources' health has 3 ** sources states. The filter instead keeps each source's joint with the class,
+   and treats the sources as independent given the class (assumed-density filtering). That is its only approximation.
 2. The row. It is fused as it would be without time, but each source's exponent is scaled by its `weights`.
-3. The class. A Markov chain hears the row's evidence raised to the `novelty`, and its belief is `blended` with the
-   row's own. Errors last too, and the blend bounds what a run of equal errors can do to the confidence.
+3. The class. The forward algorithm takes in the row's evidence, raised to the evidence exponent `novelty`. The answer
+   is a mixture of the chain's posterior and the row's own, which bounds the overconfidence that autocorrelated errors
+   can cause.
 
-`kernels.py` repeats the first and the last for long recordings. Tests hold them equal.
+The "link" between two rows is the probability that the transition matrix applies; otherwise the chain restarts from its
+prior. It is 1 at the usual interval, decays over longer ones, and is 0 at the start of a recording.
+
+`kernels.py` repeats parts 1 and 3 for long recordings. Tests check that the two agree.
 """
 
 from math import log
@@ -29,19 +33,20 @@ _REVERSED = 3, 2, 1, 0
 
 
 class State(NamedTuple):
-    """What the filter keeps between rows. All are floats.
+    """What the filter keeps between rows. All arrays are of floats.
 
     Attributes
     ----------
     begun : (recordings,)
         0 before the first row, and then 1.
     belief : (recordings, classes)
+        The filtered posterior of the class.
     health : (recordings, classes, sources, 3)
         Each source's joint distribution of class and condition.
     evidence : (recordings, sources, classes)
-        What each source said by itself in the last row.
+        Each source's likelihood ratios in the last row, from `evidence_alone`.
     run : (recordings, sources)
-        How many times in a row each source has repeated its reading.
+        How many consecutive times each source has repeated its reading.
     """
 
     begun: Any
@@ -77,27 +82,29 @@ def step(
     link, health_link = (state.begun * share for share in links(chain, steps))
     present = xp.permute_dims(reports.present, (1, 0))
     evidence = xp.permute_dims(evidence_alone(trust, reports.probabilities, reports.present), (1, 0, 2))
-    # A record that is sent again has the time stamp of the one before it, and no reading that differs.
-    resent = ((steps == 0) & (state.begun > 0) & xp.any(present, axis=1) & xp.all(repeated | ~present, axis=1))[:, None]
-    run = xp.where(present & ~resent, xp.where(repeated, state.run + 1, 0.0), state.run)
+    # A duplicate record has the time stamp and the readings of the one before it, and changes nothing.
+    duplicate = ((steps == 0) & (state.begun > 0) & xp.any(present, axis=1) & xp.all(repeated | ~present, axis=1))[
+        :, None
+    ]
+    run = xp.where(present & ~duplicate, xp.where(repeated, state.run + 1, 0.0), state.run)
     runs = xp.where(present, run, -1.0)
     kinds = xp.stack([kind_of(report) for report in reports.by_source], axis=1)
 
-    said = sound_odds(chain, trust.class_shares, evidence, state.evidence, runs, link)
-    joint = update_health(predict_health(chain, state.health, link, health_link), said, frozen_odds(chain, kinds, runs))
-    joint = xp.where(resent[..., None, None], state.health, joint)
+    odds = sound_odds(chain, trust.class_shares, evidence, state.evidence, runs, link)
+    joint = update_health(predict_health(chain, state.health, link, health_link), odds, frozen_odds(chain, kinds, runs))
+    joint = xp.where(duplicate[..., None, None], state.health, joint)
     health = xp.sum(joint, axis=1)
     weight = xp.permute_dims(weights(chain, health[..., 0]), (1, 0)) * xp.astype(reports.present, health.dtype)
 
     row = row_posterior(parameters, reports, weight)
     belief = normalised(predict_class(chain, state.belief, link) * tempered(chain, row, link))
-    belief = xp.where(resent, state.belief, belief)
+    belief = xp.where(duplicate, state.belief, belief)
     answer = blended(chain, belief, row, xp.sum(weight, axis=0))
     return State(xp.ones_like(state.begun), belief, joint, evidence, run), answer, health
 
 
 def links(chain: Chain, steps: Any) -> tuple[Any, Any]:
-    """Return how much of the link between two rows is left after so many `steps`, for the class and for health."""
+    """Return the links of the class and of health between two rows that are `steps` usual intervals apart."""
     xp = array_namespace(steps)
     # Rounding keeps a clock's jitter from weakening every link.
     extra = xp.where(steps > 1, xp.floor(steps - 0.5), 0.0)
@@ -109,7 +116,7 @@ def normalised(values: Any) -> Any:
 
 
 def evidence_alone(trust: Trust, probabilities: Any, present: Any) -> Any:
-    """Return the (sources, rows, classes) likelihood ratios of each report by itself, or 1 where there is none."""
+    """Return the (sources, rows, classes) likelihood ratios of each report as the only source, or 1 if missing."""
     xp = array_namespace(probabilities)
     messages = log_messages(trust, probabilities, xp.ones_like(present[0, :]))
     return xp.where((present & (trust.nu_alone > 0)[:, None])[..., None], xp.exp(messages), 1.0)
@@ -125,22 +132,23 @@ def kind_of(report: Any) -> Any:
 
 
 def sound_odds(chain: Chain, class_shares: Any, evidence: Any, before: Any, runs: Any, link: Any) -> Any:
-    """Return how much likelier each report is from a sound source than from an unrelated one, for each class.
+    """Return the likelihood ratio of each report under a working source to an unrelated one, for each class.
 
-    Only what the source's own last report did not foretell is news. So following a change of class counts for much,
-    and going on agreeing for little. `runs` counts the repeats, and is 0 for a new reading and -1 for none.
+    The evidence is divided by how well the source's own last report predicted it. Following a change of class therefore
+    counts for much, and continued agreement for little. `runs` counts repeats: 0 is a new reading, and -1 a missing
+    one.
     """
     xp = array_namespace(evidence)
     steadiness = chain.steadiness * link[:, None]
-    foretold = 1 - steadiness + steadiness * xp.sum(evidence * before * class_shares, axis=-1)
-    news = evidence / foretold[..., None] - 1
-    # Sound sources err for many rows on end, so only a new reading that fits the class counts in full.
-    counted = xp.where((news > 0) & (runs == 0)[..., None], news, chain.suspicion * news)
+    predicted = 1 - steadiness + steadiness * xp.sum(evidence * before * class_shares, axis=-1)
+    excess = evidence / predicted[..., None] - 1
+    # Working sources also make long runs of errors, so only a new reading that fits the class counts in full.
+    counted = xp.where((excess > 0) & (runs == 0)[..., None], excess, chain.suspicion * excess)
     return 1 + chain.response[:, None] * counted
 
 
 def frozen_odds(chain: Chain, kinds: Any, runs: Any) -> Any:
-    """Return how much likelier each reading is from a frozen source, which always repeats, than from one that works."""
+    """Return the likelihood ratio of each reading under a frozen source, which always repeats, to a working one."""
     xp = array_namespace(kinds)
     stage = xp.sum(xp.astype(runs[..., None] >= xp.astype(chain.run_stages, runs.dtype), xp.int64), axis=-1)
     cells = xp.reshape((kinds + chain.repeat_rows) * chain.repeats.shape[1] + stage, (-1,))
@@ -149,7 +157,7 @@ def frozen_odds(chain: Chain, kinds: Any, runs: Any) -> Any:
 
 
 def predict_health(chain: Chain, joint: Any, link: Any, health_link: Any) -> Any:
-    """Move each source's joint of class and condition on to the next row."""
+    """The prediction step: advance each source's joint of class and condition to the next row."""
     xp = array_namespace(joint)
     _, classes, sources, conditions = joint.shape
     # With the axes reversed, NumPy's inner loops run over the recordings and not over the three conditions.
@@ -164,7 +172,7 @@ def predict_health(chain: Chain, joint: Any, link: Any, health_link: Any) -> Any
 
 
 def update_health(joint: Any, sound_odds: Any, frozen_odds: Any) -> Any:
-    """Bring one row's reports to bear on the joints. Each source hears the others through the class."""
+    """The update step: condition each source's joint on its own report, and on the others' through the class."""
     xp = array_namespace(joint)
     now = xp.permute_dims(joint, _REVERSED)
     sound = now[0, ...] * xp.permute_dims(sound_odds, (1, 2, 0))
@@ -176,31 +184,31 @@ def update_health(joint: Any, sound_odds: Any, frozen_odds: Any) -> Any:
 
 
 def weights(chain: Chain, sound: Any) -> Any:
-    """Return the factor of each source's exponent, given its chance of being `sound`. At 0 it counts as missing."""
+    """Return the factor on each source's exponent, given its probability of working. At 0 it counts as missing."""
     rise = (sound - chain.ignored_below) / (chain.trusted_above - chain.ignored_below)
     xp = array_namespace(rise)
     return xp.where(rise > 0, xp.where(rise < 1, rise, 1.0), 0.0)
 
 
 def row_posterior(parameters: Parameters, reports: Reports, weight: Any) -> Any:
-    """Fuse rows without time, given the (sources, rows) `weight`."""
+    """Fuse rows without time, with the exponents scaled by the (sources, rows) `weight`."""
     nu, alone = exponents(parameters.trust, reports.present & (weight > 0))
     messages = log_messages(parameters.trust, reports.probabilities, alone, least=0.0)
     return array_namespace(weight).exp(combine(parameters, reports, messages, nu * weight))
 
 
 def predict_class(chain: Chain, belief: Any, link: Any) -> Any:
-    """Move a belief about the class on to the next row."""
+    """The prediction step: advance the posterior of the class to the next row."""
     return link[:, None] * (belief @ chain.transitions) + (1 - link[:, None]) * chain.prior
 
 
 def tempered(chain: Chain, row: Any, link: Any) -> Any:
-    """Return the part of a row's evidence that is new. All of it is, where no earlier row is linked to it."""
+    """Raise a row's likelihood ratios to the evidence exponent, which rises to 1 as the link falls to 0."""
     novelty = 1 - (1 - chain.novelty) * link[..., None]
     return array_namespace(row).exp(novelty * safe_log(row / chain.prior))
 
 
-def blended(chain: Chain, belief: Any, row: Any, voices: Any) -> Any:
-    """Mix the chain's belief with the row's own posterior, in which the weights of the sources add up to `voices`."""
-    heard = array_namespace(row).where(voices < 1, voices, 1.0)[..., None]
-    return row + (chain.blind_reliance + (chain.reliance - chain.blind_reliance) * heard) * (belief - row)
+def blended(chain: Chain, belief: Any, row: Any, total_weight: Any) -> Any:
+    """Mix the chain's posterior with the row's own. `total_weight` is the sum of the sources' weights in the row."""
+    presence = array_namespace(row).where(total_weight < 1, total_weight, 1.0)[..., None]
+    return row + (chain.blind_reliance + (chain.reliance - chain.blind_reliance) * presence) * (belief - row)

@@ -1,11 +1,12 @@
 """Filter records as they arrive."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from datetime import date, timedelta
 
 import numpy as np
 import xarray as xr
 
+from consilience.core.aliases import RowValues, SourceData, Times
 from consilience.core.labelled import labels_variable
 from consilience.core.numerics import Floats
 from consilience.core.records import RECORDS, Record
@@ -27,12 +28,36 @@ from consilience.models.time.engine import (
 from consilience.models.time.monitor import Monitor, StreamState
 from consilience.models.time.recordings import read_recordings, read_time
 
+TimeStamp = float | date | timedelta | np.datetime64 | np.timedelta64
+
 
 class Stream:
-    """The filter of a fusion, from `BayesFusion.stream`. Its answers are those of `infer(..., look_ahead=False)`.
+    """An online hidden Markov filter, which takes records as they arrive. Make one with `BayesFusion.stream`.
 
-    It keeps a few small arrays for each recording, however many records it has seen. `save` stores it together with its
-    model, and `load` gives a stream that goes on where this one stood. A record that is refused changes nothing.
+    Its answers are those of `infer(..., look_ahead=False)`. It keeps a few small arrays for each recording, however
+    many records it has seen. `save` stores it with its model, and `load` returns a stream that continues from the same
+    state. A record that raises an error leaves the state unchanged.
+
+    Parameters
+    ----------
+    model : FittedModel
+        The `model_` of a fusion that was fitted with `sequences` or `times`.
+    states : mapping, optional
+        The filter's state in each recording, by id. By default no recording has begun.
+
+    Examples
+    --------
+    >>> import consilience as cs
+    >>> y = ["off"] * 8 + ["on"] * 8
+    >>> fusion = cs.BayesFusion().fit({"switch": y}, y, sequences="monday")
+    >>> stream = fusion.stream()
+    >>> stream.update({"switch": "on"})["decision"].item()
+    'on'
+
+    A record with no reading is answered from the earlier ones:
+
+    >>> stream.update({"switch": None})["decision"].item()
+    'on'
     """
 
     def __init__(self, model: FittedModel, states: Mapping[Hashable, StreamState] | None = None) -> None:
@@ -44,17 +69,22 @@ class Stream:
         self._first_waits: list[float] = []
         self._templates: dict[int, xr.Dataset] = {}
 
-    def update(self, record: Any, *, time: Any = None, sequence: Hashable = None) -> xr.Dataset:
-        """Take in one record, and return its `probability`, `decision`, `fault` and `health`.
+    def update(self, record: SourceData, *, time: TimeStamp | None = None, sequence: Hashable = None) -> xr.Dataset:
+        """Filter one record.
 
         Parameters
         ----------
         record : mapping, Series or array
-            A value or a vector under each source's name, or a row of a table. A source may be None, or left out.
-        time : number or date, optional
-            Without it, the record is taken to come after the usual wait.
-        sequence : optional
+            A value or a vector under each source's name, or one row of a table. A source may be None, or left out.
+        time : number, date or duration, optional
+            The record's time stamp. By default it follows the last record by the median interval of `fit`.
+        sequence : hashable, optional
             The id of the record's recording, for a stream that follows several.
+
+        Returns
+        -------
+        Dataset
+            `probability` (label), the scalar `decision`, `fault` (source) and `health` (source, condition).
         """
         batch = plain_record(record, self.model.sources) or self.model.read(as_one_row(record), "the stream")
         if batch.rows != 1:
@@ -75,8 +105,26 @@ class Stream:
             probability = allowing_for_unknown(np.asarray(trace.weighted.probability), self.model, batch)[0]
         return self._labelled(probability, lasting_fault(trace)[0], trace.health[0])
 
-    def infer(self, X: Any, *, sequences: Any = None, times: Any = None) -> xr.Dataset:
-        """Take in many records at once, and answer as `BayesFusion.infer` does. Episodes stop at these rows."""
+    def infer(
+        self, X: SourceData, *, sequences: "RowValues | Hashable" = None, times: "Times | None" = None
+    ) -> xr.Dataset:
+        """Filter many records at once.
+
+        Parameters
+        ----------
+        X : SourceData
+            The readings, in time order within each recording.
+        sequences : array-like of shape (rows,), or one id, optional
+            Each row's recording. By default the rows continue the one that `update` uses by default.
+        times : array-like of shape (rows,) or DataFrame, optional
+            The time stamps, as in `BayesFusion.infer`. By default the rows are one median interval apart.
+
+        Returns
+        -------
+        Dataset
+            That of `BayesFusion.infer` over time, with the dimensions `sample`, `label` and `source`. Its `episodes`
+            cover only these rows.
+        """
         batch = self.model.read(X, "the stream")
         recordings = read_recordings(sequences, times, batch)
         if times is not None:
@@ -96,11 +144,17 @@ class Stream:
         return result
 
     def end(self, sequence: Hashable = None) -> None:
-        """Forget a recording, so that its next record starts a new one."""
+        """Forget a recording, so that the next record with its id starts a new one.
+
+        Parameters
+        ----------
+        sequence : hashable, optional
+            The id of the recording. The default is the one that `update` uses by default.
+        """
         self.states.pop(sequence, None)
 
     def _labelled(self, probability: Floats, fault: Floats, health: Floats) -> xr.Dataset:
-        """Fill a template for the decision. That is far quicker than building a Dataset, which aligns its labels."""
+        """Copy and fill a cached Dataset. That is far faster than building one, which aligns its coordinates."""
         model, best = self.model, int(probability.argmax())
         if best not in self._templates:
             decision = model.classes[best, ...].copy()
@@ -122,7 +176,7 @@ class Stream:
         return self.states.get(sequence) or StreamState.blank(self._chain)
 
     def _steps_to(self, sequence: Hashable, seconds: float) -> float:
-        """Return the wait since a recording's last record, in usual intervals."""
+        """Return the time since a recording's last record, in usual intervals."""
         if sequence not in self.states:
             return np.inf
         wait = seconds - self.states[sequence].time
