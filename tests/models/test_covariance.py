@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import consilience as cs
 from consilience.inference import student
@@ -140,8 +141,17 @@ def test_sets_summaries_and_plans_come_from_the_same_model(fusion):
     X, y = rig(200, seed=1)
     assert fusion.predict_set(X).sum("label").mean() < 1.1
     assert fusion.summary()["gain"].sel(source="rater") < 0.05
-    result = fusion.plan(dict.fromkeys(fusion.sources_, 1), error_cost=100).run(X)
-    assert (result["decision"] == y).mean() > 0.97
+    plan = fusion.plan(dict.fromkeys(fusion.sources_, 1), error_cost=100)
+    assert plan.expected_accuracy > 0.97
+    assert (plan.run(X)["decision"] == y).mean() > 0.97
+
+
+def test_intervals_from_a_draw_at_the_fitted_values_are_the_prediction(fusion):
+    trust, X = fusion.model_.trust, troubled(20)[0]
+    fitted = {"nu": trust.nu_all, "fault_rate": trust.fault_rate, "sharpness": trust.sharpness_alone}
+    draw = {name: (("chain", "draw", "source"), values[None, None]) for name, values in fitted.items()}
+    bounds = fusion.intervals(xr.Dataset(draw, {"source": list(fusion.sources_)}), X)
+    np.testing.assert_allclose(bounds["probability"].sel(bound="median"), fusion.predict_proba(X), atol=1e-9)
 
 
 def test_the_exported_graph_gives_the_same_answers(fusion, tmp_path):
