@@ -55,7 +55,7 @@ def adapted_to_table(
             ranks = _ranks(fusion, rows, labels, options.to_label)
             rows = replace(rows, to_label=ranks)
             request.journal.remark(
-                f"The column to_label numbers {counted(np.count_nonzero(ranks), 'row')} to label. Put the true classes "
+                f"The column to_label numbers {counted(int(ranks.max()), 'row')} to label. Put the true classes "
                 "in a column of the input table, and run predict again with --adapt --target COLUMN."
             )
         if options.adapt:

@@ -57,8 +57,8 @@ class Ledger:
         texts += self.remarks
         parts = self.parts
         self.notes, self.remarks, self.parts = [], [], []
-        for text in texts:
-            warnings.warn(text, stacklevel=_levels_to_caller())
+        for message in texts:
+            warnings.warn(message, stacklevel=_levels_to_caller())
         for part in parts:
             part.warn()
 
