@@ -145,9 +145,10 @@ class Plan:
         """
         require_count(batch_size, "batch_size")
         names = list(self.model.sources)
-        functions = {name: X[name] for name in X if callable(X[name])} if isinstance(X, dict) else {}
+        given = X if isinstance(X, dict) else {}
+        functions = {name: value for name, value in given.items() if callable(value)}
         require_known(functions, names, noun="source", where="X")
-        whole = self._rows({name: X[name] for name in X if name not in functions} if functions else X, index)
+        whole = self._rows({name: given[name] for name in given if name not in functions} if functions else X, index)
         services = {name: Service(name, function, whole.index, batch_size) for name, function in functions.items()}
         # A source that is neither in the table nor a function cannot be asked, and is not paid for.
         absent = np.array([name not in whole.columns and name not in services for name in names])
