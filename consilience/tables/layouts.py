@@ -195,7 +195,7 @@ def _merged(files: list[_File], target: str | None, request: Request, attrs: dic
         apart = file.headers([target]) | {require(file.frame, key, file.path): key for key in keys}
         roles, rest = file.frame[list(apart)].rename(columns=apart), file.frame.drop(columns=list(apart))
         if file.long:
-            for source, values in rest[file.long[2]].groupby(_names(rest, file.long[1], file.path)):
+            for source, values in rest[file.long[2]].groupby(_source_names(rest, file.long[1], file.path)):
                 attrs["whole_names"].append(target if name_key(source) == name_key(target) else source)
                 logs[source] = roles.loc[values.index, keys].join(values.rename(attrs["whole_names"][-1]))
             logs |= {file.name: roles.drop_duplicates()} if target in roles else {}
@@ -268,11 +268,16 @@ def _names(frame: pd.DataFrame, header: str, path: Path) -> pd.Series:
     return names
 
 
+def _source_names(frame: pd.DataFrame, header: str, path: Path) -> pd.Series:
+    """Return the source of each row of a long table, with one spelling for each source."""
+    names = _names(frame, header, path)
+    return names.groupby(names.map(key_of)).transform("min")
+
+
 def _answers(
     frame: pd.DataFrame, ids: pd.Series, source: str, answer: str, path: Path, journal: Journal
 ) -> pd.DataFrame:
-    names = _names(frame, source, path)
-    names = names.groupby(names.map(key_of)).transform("min")
+    names = _source_names(frame, source, path)
     if others := [header for header in frame.columns if header not in (source, answer)]:
         journal.remark(f"Not used, as the table is long: {listing(others)}.")
     journal.remark(f"Read {path} as long: each row is one {source}'s {answer} on one {ids.name}.")

@@ -178,3 +178,10 @@ def test_an_outage_in_the_target_of_a_log_is_no_label(word):
     assert found.y.tolist() == [None, "no", None, "yes", "yes", None]
     assert f"Read as missing: {word!r} in 2 cells of 'home'" in printed
     assert read(**log_of, dialect=Dialect(keep=(word,)))[0].y.tolist()[-1] == word
+
+
+def test_a_source_of_a_log_may_be_spelt_in_several_ways():
+    write("what,state,at\ndoor,on,1\nDoor,off,2\nhome,no,2\nHOME,yes,11\ndoor,on,30\n")
+    found = read(target="home", time="at", long=("at", "what", "state"))[0]
+    assert [values.tolist() for values in found.X.values()] == [["on", "off", "off", "on"]]
+    assert found.y.tolist() == [None, "no", "yes", "yes"]
