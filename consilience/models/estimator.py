@@ -14,6 +14,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
+from consilience.core.aliases import (
+    Classes,
+    RowValues,
+    Seed,
+    SourceData,
+    Targets,
+    Times,
+)
 from consilience.core.batch import Batch
 from consilience.core.marks import MARK
 from consilience.core.numerics import Array, Floats, Integers
@@ -49,12 +57,12 @@ from consilience.models.update import Learner, adapted, problem_of, updated
 
 
 class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
-    """The part of a `Fusion` that learns. An engine says what is to be learned."""
+    """The methods that learn, which `BayesFusion` and `BeliefFusion` share."""
 
     sources: Mapping[str, Source] | None
     prior: Any
     calibrate: bool
-    random_state: Any
+    random_state: Seed
     #: How the command line read the training table, if it made this model.
     table_: dict[str, Any]
     _engine_type: ClassVar[Any]
@@ -65,13 +73,13 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
 
     @abstractmethod
     def _settings(self, names: list[str], seed: int) -> Settings:
-        """Check the settings, and say what is to be learned of the sources."""
+        """Validate the constructor's arguments, and return the settings for learning."""
 
     @abstractmethod
     def _learned(
         self, state: TrainingState, sources: Mapping[str, Source], classes: Array, problem: Problem | None
     ) -> tuple[FittedModel, TrainingState]:
-        """Learn a model from the `state`, which holds all rows at hand. In `partial_fit` there is no `problem`."""
+        """Learn a model from the `state`, which holds all available rows. In `partial_fit` there is no `problem`."""
 
     def _prior(self, state: TrainingState, classes: Array) -> Floats:
         return state.class_shares if self._learns_prior else read_shares(self.prior, classes.tolist(), "prior")
@@ -80,12 +88,12 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
     def _learns_prior(self) -> bool:
         return isinstance(self.prior, str) and self.prior == "learn"
 
-    def _resolved(self, X: Any, y: Any, sources: Mapping[str, Source] | None, **options: Any) -> Problem:
+    def _resolved(self, X: SourceData, y: Any, sources: Mapping[str, Source] | None, **options: Any) -> Problem:
         """Read the rows, and settle the classes and each source's kind. The `options` are those of `resolve`."""
         return resolve(X, y, sources, calibrate=bool(self.calibrate), owner=type(self).__name__, **options)
 
     def _finest(self, batch: Batch, y: Any) -> Any:
-        """Replace each coarse label by a class under it."""
+        """Replace each coarse label by a class under it, drawn from this fusion's posterior."""
         hierarchy = self.model_.hierarchy
         if hierarchy is None or not hierarchy.is_coarse(labels := read_labels(y, batch).values).any():
             return y
@@ -103,14 +111,17 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
 
     @property
     def classes_(self) -> Array:
+        """The labels, and any further class for which a `Scores` source has a column, of shape (classes,)."""
         return self._fitted().classes
 
     @property
     def sources_(self) -> dict[str, Source]:
+        """The fitted sources, by name."""
         return dict(self._fitted().sources)
 
     @property
     def prior_(self) -> Floats:
+        """The prior probability of each of `classes_`, of shape (classes,)."""
         return self._fitted().prior.copy()
 
     @property
@@ -120,7 +131,7 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
 
     @property
     def shift_(self) -> Shift:
-        """What `adapt` found: "none", a new mix of "classes", or "sources" that have moved."""
+        """What `adapt` found: "none", label shift ("classes"), or drift of the sources ("sources")."""
         return self._adaptation().shift
 
     @property
@@ -130,57 +141,99 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
+        X: SourceData,
+        y: "Targets | None" = None,
         *,
-        classes: Any = None,
-        groups: Any = None,
-        sample_weight: Any = None,
-        sequences: Any = None,
-        times: Any = None,
+        classes: "Classes | None" = None,
+        groups: "RowValues | None" = None,
+        sample_weight: "RowValues | None" = None,
+        sequences: "RowValues | None" = None,
+        times: "Times | None" = None,
     ) -> Self:
-        """Fit the sources, and learn how far to trust each.
+        """Fit the sources, and learn how far to trust each from its out-of-fold reports.
 
-        Rows whose label is None or NaN, or all rows if there is no `y`, teach through the sources' agreement.
-        Rows of one of the `groups`, such as a batch, site or subject, are always held out together.
-        `classes` lists the classes in the order that `classes_` is to have; any other value of a vote is an abstention.
-        It may be a hierarchy: a nested mapping such as `{family: [species, ...]}`, or a DataFrame with a column for
-        each level. `classes_` is then its finest level, and a label, a vote or a score may name any level.
-        `sequences` gives each row the id of its recording, within which rows are in time order, and `times` its time
-        stamp, a number or a date. A `BayesFusion` then also learns how the class carries over from row to row.
+        Parameters
+        ----------
+        X : SourceData
+            The readings: a mapping from each source's name to an array of shape (rows,) or (rows, fields), a data
+            frame with the columns `source` or `source.field`, a Dataset, or records. NaN and None are missing readings.
+        y : Targets of shape (rows,), optional
+            The true classes. Rows whose label is None or NaN, or all rows if there is no `y`, are learned from through
+            the sources' agreement. The labelled rows need not be a random sample.
+        classes : Classes, optional
+            The classes, in the order that `classes_` is to have. A vote for anything else is an abstention. In a
+            hierarchy, `classes_` is the finest level, and a label, a vote or a score may name any level.
+        groups : RowValues of shape (rows,), optional
+            The batch, site or subject of each row. Cross-validation always holds out the rows of a group together.
+        sample_weight : RowValues of shape (rows,), optional
+            How many rows each row counts for.
+        sequences : RowValues of shape (rows,), optional
+            The id of each row's recording, within which the rows are in time order. A `BayesFusion` then also learns
+            a hidden Markov model of the class and of each source's health.
+        times : Times of shape (rows,), optional
+            The time stamp of each row. Without `sequences`, all rows form one recording.
+
+        Returns
+        -------
+        self
+            If the fit fails, any earlier model is left as it was.
+
+        Examples
+        --------
+        >>> import numpy as np, consilience as cs
+        >>> rng = np.random.default_rng(0)
+        >>> y = rng.integers(2, size=200)
+        >>> X = {name: rng.normal(3.0 * y) for name in "abc"}
+        >>> fusion = cs.BayesFusion().fit(X, y)
+        >>> fusion.predict({"a": [0.1, 3.2], "b": [-0.4, None], "c": [0.3, 2.8]}).tolist()
+        [0, 1]
         """
         return self._fit(X, y, groups, sample_weight, classes, keep_order=True, sequences=sequences, times=times)
 
     def partial_fit(
         self,
-        X: Any,
-        y: Any,
-        classes: Any = None,
+        X: SourceData,
+        y: Targets,
+        classes: "Classes | None" = None,
         *,
         forget: float | Literal["auto"] = "auto",
-        groups: Any = None,
-        sample_weight: Any = None,
-        sequences: Any = None,
-        times: Any = None,
+        groups: "RowValues | None" = None,
+        sample_weight: "RowValues | None" = None,
+        sequences: "RowValues | None" = None,
+        times: "Times | None" = None,
     ) -> Self:
-        """Learn from more labelled rows. They may have been chosen in any way, for example for being hard.
+        """Learn from more labelled rows. They may have been selected in any way, for example for being hard.
 
-        A source that has changed is learned from the new rows alone, with new levels or a new classifier if those do
-        better. New categories join, and so does a new source if `X` also has all the earlier ones.
+        A source that has drifted is learned from the new rows alone, with new bins or a new classifier if those do
+        better. New categories are added, and so is a new source if `X` also has all the earlier ones.
 
         Parameters
         ----------
-        X, y, groups, sample_weight, sequences, times
-            As in `fit`, except that every row needs a label.
-        classes : sequence, optional
+        X : SourceData
+            The readings of the rows, in any form that `fit` takes.
+        y : Targets of shape (rows,)
+            The true classes. Every row needs one.
+        classes : Classes, optional
             All the classes, for a first call whose rows may not show them all.
         forget : "auto" or float, default "auto"
-            The share of their weight that the earlier rows lose, from 0 to 1. "auto" keeps them whole, but forgets the
-            earlier reports of any source that has changed.
+            The fraction of their weight that the earlier rows lose, from 0 to 1. "auto" keeps their whole weight, but
+            forgets the earlier reports of any source that has drifted.
+        groups, sample_weight, sequences, times : shape (rows,), optional
+            As in `fit`.
 
         Returns
         -------
         self
+
+        Examples
+        --------
+        >>> import numpy as np, consilience as cs
+        >>> rng = np.random.default_rng(0)
+        >>> y = rng.integers(2, size=200)
+        >>> X = {name: rng.normal(3.0 * y) for name in "abc"}
+        >>> fusion = cs.BayesFusion().fit(cs.table(X)[:150], y[:150])
+        >>> fusion.partial_fit(cs.table(X)[150:], y[150:]).summary()["rows"].values.tolist()
+        [200, 200, 200]
         """
         if forget != "auto" and not (isinstance(forget, Real) and 0 <= forget <= 1):
             raise ValueError(f"forget is {show(forget)}. Give 'auto', or a share from 0 to 1.")
@@ -214,24 +267,37 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
             self._note_columns(X, batch)
         return self._adopt(model, state)
 
-    def adapt(self, X: Any, y: Any = None) -> Self:
+    def adapt(self, X: SourceData, y: "Targets | None" = None) -> Self:
         """Return a new fusion for rows like `X`, such as next month's batch, from no labels or a few.
 
-        If only the mix of classes is new (label shift), the prior follows it. If the sources have moved, the rows are
-        labelled by co-training, and trust is learned again from them. If nothing has changed, the answers stay as they
-        are. This fusion is not changed, and the new one can be adapted to the next batch in turn.
+        Under label shift, the prior is estimated again by expectation maximisation (Saerens et al., 2002). If the
+        sources have drifted, the rows are labelled by co-training (Blum and Mitchell, 1998), and trust is learned again
+        from them. If nothing has changed, the answers stay as they are. This fusion is not modified.
 
         Parameters
         ----------
-        X
-            The new rows. At least 50 are needed to follow sources that have moved, and at most 2,000 are looked at.
-        y : optional
+        X : SourceData
+            The new rows. Following a drift needs at least 50, and at most 2,000 are used.
+        y : Targets of shape (rows,), optional
             Their labels, with None or NaN where there is none. `to_label` says which rows to label.
 
         Returns
         -------
         Fusion
-            Its `shift_` is "none", "classes" or "sources", and its `adaptation_` says in a sentence what was done.
+            A fusion of the same class, which can be adapted to the next batch in turn. Its `shift_` is "none",
+            "classes" or "sources", and its `adaptation_` says in a sentence what was done.
+
+        Examples
+        --------
+        >>> import numpy as np, consilience as cs
+        >>> rng = np.random.default_rng(0)
+        >>> y = rng.integers(2, size=200)
+        >>> X = {name: rng.normal(3.0 * y) for name in "abc"}
+        >>> fusion = cs.BayesFusion().fit(X, y)
+        >>> later = {name: rng.normal(3.0 * (np.arange(300) < 30)) for name in "abc"}
+        >>> adapted = fusion.adapt(later)
+        >>> adapted.shift_, adapted.prior_.round(1).tolist()
+        ('classes', [0.9, 0.1])
         """
         with self._read(X) as batch:
             labels = encode_labels(read_labels(self._finest(batch, y), batch), self.classes_)
@@ -240,18 +306,40 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
                 batch.ledger.remarks.append(state.adaptation.in_words())
         return copy(self)._adopt(model, state)
 
-    def to_label(self, X: Any, n: int) -> Integers:
-        """Return the positions of the `n` rows whose labels would help `adapt` most, the most useful first.
+    def to_label(self, X: SourceData, n: int) -> Integers:
+        """Choose the rows whose labels would help `adapt` most.
 
-        Each is the row at the centre of a cluster of rows with similar reports, and so stands for many. Rows in which
-        no source reports are never chosen, so there may be fewer than `n`.
+        Each is the row at the centre of a cluster of rows with similar reports, and so represents many others.
+
+        Parameters
+        ----------
+        X : SourceData
+            The readings of the rows, in any form that `fit` takes.
+        n : int
+            How many rows to choose. It should exceed the number of classes.
+
+        Returns
+        -------
+        array of shape (n,)
+            Positions in `X`, the most useful first. A row in which no source reports is never chosen, so there may be
+            fewer than `n`.
         """
         require_count(n, "n")
         with self._read(X) as batch:
             return rows_to_label(self.model_, self.training_, batch, n)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """As in a Pipeline, a source is a parameter under its name, and its settings are `name__setting`."""
+        """Return the settings, as scikit-learn's `get_params` does.
+
+        Parameters
+        ----------
+        deep : bool, default True
+            Whether to include each declared source under its name, and its settings as `name__setting`.
+
+        Returns
+        -------
+        dict
+        """
         params = super().get_params(deep=deep)
         if deep and isinstance(self.sources, Mapping):
             for name, source in self.sources.items():
@@ -261,6 +349,17 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
         return params
 
     def set_params(self, **params: Any) -> Self:
+        """Change settings, as scikit-learn's `set_params` does.
+
+        Parameters
+        ----------
+        **params
+            Any keys of `get_params`. A source's name replaces that source, and `name__setting` changes its setting.
+
+        Returns
+        -------
+        self
+        """
         self.sources = params.pop("sources", self.sources)
         if isinstance(self.sources, Mapping):
             taken = super().get_params(deep=False)
@@ -274,7 +373,7 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
         return tags
 
     def _adopt(self, model: FittedModel, training: TrainingState) -> Self:
-        """Become fitted. This comes last in `fit`, so that a fit that fails leaves the earlier model whole."""
+        """Take on a fitted model. This comes last in `fit`, so that a fit that fails leaves the earlier model intact."""
         self._engine = self._engine_type(model)
         self._merits = {}
         self._first_rows = None
@@ -288,11 +387,11 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit(X, y) first.")
         return self.model_
 
-    def _read(self, X: Any) -> Batch:
+    def _read(self, X: SourceData) -> Batch:
         return self._fitted().read(X, type(self).__name__)
 
-    def _read_with_new_sources(self, X: Any) -> Batch:
-        """A source under a new name is taken only beside all the earlier ones, lest a slip in a name pass for one."""
+    def _read_with_new_sources(self, X: SourceData) -> Batch:
+        """Accept an unknown source only beside all the earlier ones, so that a misspelt name is not taken for one."""
         names = list(self.sources_)
         if isinstance(X, pd.DataFrame | Mapping):
             given = list(map(str, group_headers(X.columns, names) if isinstance(X, pd.DataFrame) else X))
@@ -316,7 +415,7 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
             fixed=getattr(self, "structure", None) is not None,
         )
 
-    def _note_columns(self, X: Any, batch: Batch) -> None:
+    def _note_columns(self, X: SourceData, batch: Batch) -> None:
         self.n_features_in_ = np.shape(X)[1] if isinstance(X, pd.DataFrame) else len(batch.columns)
         self.__dict__.pop("feature_names_in_", None)
         if isinstance(X, pd.DataFrame) and all(isinstance(header, str) for header in X.columns):
@@ -324,33 +423,39 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
 
     def _fit(
         self,
-        X: Any,
+        X: SourceData,
         y: Any,
         groups: Any,
         sample_weight: Any,
         classes: Any,
         *,
         keep_order: bool = False,
-        sequences: Any = None,
-        times: Any = None,
-        refine_labels: bool = True,
+        sequences: "RowValues | None" = None,
+        times: "Times | None" = None,
     ) -> Self:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         options: dict[str, Any] = {"classes": classes, "groups": groups, "sample_weight": sample_weight, "seed": seed}
         problem = self._resolved(X, y, self.sources, **options, keep_order=keep_order)
         hierarchy = problem.training.hierarchy
-        if refine_labels and hierarchy and hierarchy.is_coarse(read_labels(y, problem.batch).values).any():
-            # A first fit, to which coarse labels are missing, says which class under each is likely.
+        if hierarchy and hierarchy.is_coarse(read_labels(y, problem.batch).values).any():
+            # A first fit treats the coarse labels as missing, and then says which class under each is likely.
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                first = clone(self)._fit(X, y, groups, sample_weight, hierarchy, refine_labels=False)
+                first = clone(self)._fit_problem(self._resolved(X, y, self.sources, **options), seed, None)
             problem = self._resolved(X, first._finest(problem.batch, y), self.sources, **options)
+        self._fit_problem(problem, seed, recorded_reader(X), sequences, times)
+        self._note_columns(X, problem.batch)
+        return self
+
+    def _fit_problem(
+        self, problem: Problem, seed: int, reader: dict[str, Any] | None, sequences: Any = None, times: Any = None
+    ) -> Self:
         recordings = None
         if sequences is not None or times is not None:
             self._require_time()
             problem, recordings = in_recordings(problem, sequences, times)
         self._require_feasible(len(problem.sources), problem.training.classes)
         settings = self._settings(list(problem.sources), seed)
-        # Over time a source's health turns it down, which a mean of the sources would not heed.
+        # Over time the health filter down-weights a failing source, and shrinkage to the sources' mean would undo that.
         settings = replace(settings, fading=settings.fading and recordings is None)
         with problem.batch as batch:
             own_reports = fit_sources(problem)
@@ -358,16 +463,15 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
             state = counted_state(problem, reports, settings)
             if settings.joint and recordings is None:
                 state = replace(state, rows=with_numbers(state.rows, problem.sources, problem.readings))
-            # Over time a source's health turns it down, which a pool of votes would not heed.
-            state = with_unlabelled_rows(state, problem.sources, problem.training.classes, pooled=recordings is None)
+            state = with_unlabelled_rows(state, problem.sources, problem.training.classes)
             state = with_own_reports(state, own_reports, problem)
-            model, kept = self._learn(state, problem.sources, problem.training.classes, hierarchy, problem)
+            model, kept = self._learn(
+                state, problem.sources, problem.training.classes, problem.training.hierarchy, problem
+            )
             chain = recordings and learn_chain(model, replace(kept, rows=state.rows), batch, recordings)
             if settings.calibrate or np.isnan([settings.nu, settings.fault_rate]).any():
                 batch.ledger.remarks += remarks_on(model, kept)
-        self._adopt(replace(model, reader=recorded_reader(X), chain=chain), kept)
-        self._note_columns(X, batch)
-        return self
+        return self._adopt(replace(model, reader=reader, chain=chain), kept)
 
     def _learn(
         self,
@@ -377,7 +481,7 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
         hierarchy: Hierarchy | None,
         problem: Problem | None = None,
     ) -> tuple[FittedModel, TrainingState]:
-        """Return the model, and the state with only those rows that are to be kept."""
+        """Return the model, and the training state cut down to the validation sample."""
         state = replace(state, class_shares=shares_of(state.rows.class_counts, shrink=state.settings.calibrate))
         model, state = self._learned(state, sources, classes, problem)
         rows = replace(state.rows, numbers={at: state.rows.numbers[at] for at in model.numeric})

@@ -45,10 +45,10 @@ class FittedModel:
     belief: BeliefRule | None = None
     #: The image reader whose table this model was fitted on, if any, with its settings and detectors.
     reader: dict[str, Any] | None = None
-    #: What was learned of time. Only the package `time` reads it.
+    #: The hidden Markov model of a fit on recordings. Only the package `time` reads it.
     chain: Any = None
     hierarchy: Hierarchy | None = None
-    #: What each dependent source speaks of, and the nodes whose tables the user gave.
+    #: The calibration of each dependent source over its own states, and the nodes whose tables the user gave.
     subjects: Mapping[int, Subject] = field(default_factory=dict)
     kept: tuple[Hashable, ...] = ()
     #: The same network as it was declared, if the class has parents there. In `network` their edges are reversed.
@@ -60,7 +60,7 @@ class FittedModel:
 
     @cached_property
     def dependent(self) -> tuple[int, ...]:
-        """The positions of the sources that are more than a learned leaf below the class."""
+        """The positions of the sources that have a given table, a child, or any other parent than the class."""
         parents = self.network.parents
         return tuple(at for at, leaf in enumerate(self.leaves) if at in self.subjects or parents[leaf] != (0,))
 
@@ -128,13 +128,12 @@ class FittedModel:
         return replace(grown, terms=(*self.terms, term))
 
     def with_hierarchy(self, hierarchy: Hierarchy | None) -> "FittedModel":
-        """Hang each coarser level below the next finer one."""
-        model, finer, above = (
-            replace(self, hierarchy=hierarchy),
-            CLASS_NODE,
-            np.eye(len(self.classes) * bool(hierarchy)),
-        )
-        for level, names, table in hierarchy.tables() if hierarchy else ():
+        """Add each coarser level as a deterministic child of the next finer one."""
+        model = replace(self, hierarchy=hierarchy)
+        if hierarchy is None:
+            return model
+        finer, above = CLASS_NODE, np.eye(len(self.classes))
+        for level, names, table in hierarchy.tables():
             if level in self.network.names or level == "sample":
                 raise ValueError(
                     f"The hierarchy's level {show(level)} has the name of a source or node. Rename one of them."
@@ -151,7 +150,7 @@ class FittedModel:
         return replace(self, network=grown(self.network), declared=self.declared and grown(self.declared))
 
     def graph(self) -> Graph:
-        """Return a graph of its own, so that whatever is done to it leaves the model as it is."""
+        """Return a graph with copies of the tables, so that fitting it leaves the model as it is."""
         network = self.declared or self.network
         copied = replace(network, tables=tuple(table.copy() for table in network.tables))
         return Graph(copied, None, latents=[self.network.names[node] for node in self.hidden])
@@ -187,11 +186,11 @@ class FittedModel:
 
     @cached_property
     def numeric(self) -> tuple[int, ...]:
-        """The positions of the sources whose readings a term takes as they are."""
+        """The positions of the sources whose raw readings a term uses."""
         return tuple(at for term in self.terms for at in getattr(term, "numeric", ()))
 
     def numbers(self, batch: Batch, rows: slice) -> dict[int, Any]:
-        """Return those readings, for the sources that the batch has."""
+        """Return the raw readings of the `numeric` sources that the batch has."""
         named = list(self.sources.items()) if self.numeric else []
         given = [(at, *named[at]) for at in self.numeric if named[at][0] in batch.columns]
         return {at: source.numbers(batch.readings(name, rows)) for at, name, source in given}

@@ -1,4 +1,4 @@
-"""The built-in kinds of source, and the terms that a Bayesian fusion tries. Shared code knows none of them."""
+"""The built-in kinds of source, and the terms that a Bayesian fusion tries. Shared code imports none of them."""
 
 from consilience.models.crowds.source import Crowd
 from consilience.models.crowds.term import PoolTerm

@@ -143,7 +143,7 @@ class Update:
         if not fresh and self._may_wait(state, later, sources):
             return self._with_new_counts(later, sources)
         if state.imputed:
-            later = with_unlabelled_rows(later, sources, model.classes, pooled=not is_timed)
+            later = with_unlabelled_rows(later, sources, model.classes)
         updated, later = self.learner.learn(later, sources)
         chain = carried_over(model, updated) if len(sources) == len(model.sources) else None
         if self.recordings:

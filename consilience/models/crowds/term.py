@@ -1,4 +1,7 @@
-"""The pool as a leaf of the network. Its message turns the product of the sources' messages into the pool's answer."""
+"""The opinion pool as a term. Its message turns the posterior of the rest of the network into the pool's answer.
+
+`pool.py` has the formulas. This module works out their inputs from the sources' reports.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +19,11 @@ from consilience.models.trust.messages import Messages
 from consilience.models.trust.parameters import HeldOut, TermInputs
 from consilience.models.trust.reports import Report
 
-#: The tables' share grows with the number of random labels, and with so many the pool is left out.
+#: The network's mixture weight grows with the number of randomly sampled labels. With this many, the pool is dropped.
 AMPLE_LABELS: Final = 1000
+
+# The columns of `Voices.roles`.
+HAS_VOTE, IS_RATER, IS_RULE = range(3)
 
 
 @stored(
@@ -28,23 +34,23 @@ AMPLE_LABELS: Final = 1000
 )
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Voices:
-    """What the sources' reports mean by their agreement alone.
+    """The model of each source that was learned from agreement alone, without any label.
 
     Attributes
     ----------
     meanings, logs
-        For each source of states, two (states, classes) tables: the class that each state names or suggests, and its
-        log likelihoods. None for a classifier.
+        For each source of states, two (states, classes) tables: the vote that each state casts, and its
+        log-likelihoods. Both are None for a classifier.
     shares
-        The mix of classes that turns each classifier's likelihoods back into its probabilities.
+        The class prior that turns each classifier's likelihoods back into its probabilities.
     roles : (sources, 3) array
-        Whether each source has a vote in the pool, whether it is a rater, and whether it is a rule.
+        Whether each source has a vote in the pool, whether it is a rater, and whether it is a labelling rule.
     nu, fault_rate
-        Each source's exponent, and each classifier's chance of an unrelated report.
+        Each source's exponent, and each classifier's probability of an unrelated report.
     correlation : float
-        Of the raters' errors.
+        The correlation of the raters' errors.
     spare : float
-        The vote that is spread over the classes. Scores need none.
+        The pseudo-count that smooths the vote shares. Scores need none.
     """
 
     prior: Any
@@ -57,7 +63,7 @@ class Voices:
     correlation: float
     spare: float
 
-    def said(self, reports: Sequence[Report], presence: Any) -> Iterator[Any]:
+    def ballots(self, reports: Sequence[Report], presence: Any) -> Iterator[Any]:
         """Yield each source's (rows, classes) vote or probabilities, times its presence."""
         xp = array_namespace(presence)
         for at, report in enumerate(reports):
@@ -67,48 +73,48 @@ class Voices:
             yield values * presence[at, :, None]
 
     def votes(self, reports: Sequence[Report], presence: Any) -> Any:
-        """Return the (rows, classes) shares of the votes."""
-        votes = sum(said * self.roles[at, 0] for at, said in enumerate(self.said(reports, presence)))
+        """Return the (rows, classes) vote shares."""
+        votes = sum(ballot * self.roles[at, HAS_VOTE] for at, ballot in enumerate(self.ballots(reports, presence)))
         return vote_shares(votes, self.spare)
 
     def agreed(self, reports: Sequence[Report], presence: Any, tempered: Any = None) -> Any:
-        """Return the (rows, classes) posterior, with the raters' part tempered as a crowd's is.
+        """Return the (rows, classes) Dawid-Skene posterior, tempered for the correlation of the raters' errors.
 
-        If the network was learned from agreement alone, its `tempered` messages can stand for the `logs`.
+        If the network too was learned without labels, its `tempered` messages can stand in for the `logs`.
         """
         xp = array_namespace(presence)
-        of_raters = of_others = heard = 0.0
-        for at, (report, said) in enumerate(zip(reports, self.said(reports, presence), strict=True)):
-            logs = self._logs(at, report, said) * presence[at, :, None] if tempered is None else tempered[at, ...]
-            of_raters = of_raters + logs * self.roles[at, 1]
-            of_others = of_others + logs * (1 - self.roles[at, 1])
-            heard = heard + xp.sum(said, axis=1, keepdims=True) * self.roles[at, 1]
-        shared = self.correlation * xp.where(heard > 1, heard - 1, 0.0)
+        of_raters = of_others = answers = 0.0
+        for at, (report, ballot) in enumerate(zip(reports, self.ballots(reports, presence), strict=True)):
+            logs = self._logs(at, report, ballot) * presence[at, :, None] if tempered is None else tempered[at, ...]
+            of_raters = of_raters + logs * self.roles[at, IS_RATER]
+            of_others = of_others + logs * (1 - self.roles[at, IS_RATER])
+            answers = answers + xp.sum(ballot, axis=1, keepdims=True) * self.roles[at, IS_RATER]
+        shared = self.correlation * xp.where(answers > 1, answers - 1, 0.0)
         if tempered is not None:
             # The network's exponents allow for part of the correlation already.
             of_raters = of_raters * (1 + shared / UNSEEN_SHARING)
         return xp.exp(log_softmax((xp.log(self.prior) + of_raters) / (1 + shared) + of_others))
 
-    def _logs(self, at: int, report: Report, said: Any) -> Any:
+    def _logs(self, at: int, report: Report, ballot: Any) -> Any:
         if self.logs[at] is not None:
             return self.nu[at] * report.likelihoods(self.logs[at])
-        return self.nu[at] * safe_log((1 - self.fault_rate[at]) * said / self.shares[at, :] + self.fault_rate[at])
+        return self.nu[at] * safe_log((1 - self.fault_rate[at]) * ballot / self.shares[at, :] + self.fault_rate[at])
 
     def parts(self, reports: Sequence[Report], presence: Any, correction: Correction) -> Any:
-        """Return the (rows, classes) sum of the sources' parts in a `correction`."""
+        """Return the (rows, classes) sum of the sources' contributions to the logits of a `correction`."""
         classes = self.shares.shape[1]
         total = 0.0
-        for at, said in enumerate(self.said(reports, presence)):
-            total = total + correction.by_source[at] * said
+        for at, ballot in enumerate(self.ballots(reports, presence)):
+            total = total + correction.by_source[at] * ballot
             if correction.by_cell.shape[0]:
-                total = total + said @ correction.by_cell[at * classes : (at + 1) * classes, :]
+                total = total + ballot @ correction.by_cell[at * classes : (at + 1) * classes, :]
         return total
 
 
 @stored(folds="held_out", by_fold="held_out")
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PoolTerm:
-    """`by_fold` has the correction that never saw each of the `folds` of the training rows."""
+    """The opinion pool. For each of the training `folds`, `by_fold` has the correction that was fitted without it."""
 
     name: ClassVar[str] = "pool"
     voices: Voices
@@ -130,24 +136,30 @@ class PoolTerm:
         ) and all(len(one.by_source) == sources and len(one.by_cell) in (0, sources * classes) for one in corrections)
 
     def message(self, inputs: TermInputs) -> tuple[Any, Any]:
-        reports, tempered, presence, class_shares, _ = inputs
-        xp = array_namespace(tempered)
-        log_product = log_softmax(xp.log(class_shares) + xp.sum(tempered, axis=0))
-        shares = self.voices.votes(reports.by_source, presence)
-        heard = xp.sum(presence, axis=0)
-        rules = xp.max(self.voices.roles[:, 2])
-        # How often rules fire in each class says nothing of the rows in which none does.
-        spoken = xp.clip(heard, 0.0, 1.0)[:, None]
-        agreed = self.voices.agreed(reports.by_source, presence, tempered if self.pool.correction is None else None)
-        opinions = self.pool.opinions(spoken * agreed + (1 - spoken) * shares, shares)
+        xp = array_namespace(inputs.tempered)
+        log_fused = log_softmax(xp.log(inputs.class_shares) + xp.sum(inputs.tempered, axis=0) + inputs.earlier)
+        answer, exponent = self.revised(xp.exp(log_fused), inputs)
+        return safe_log(answer) - log_fused, exponent
+
+    def revised(self, fused: Any, inputs: TermInputs) -> tuple[Any, Any]:
+        """Return the (rows, classes) answer that replaces an engine's `fused` one, and the (rows,) exponent."""
+        reports, presence = inputs.reports.by_source, inputs.presence
+        xp = array_namespace(presence)
+        shares = self.voices.votes(reports, presence)
+        sources_present = xp.sum(presence, axis=0)
+        agreed = self.voices.agreed(reports, presence, inputs.tempered if self.pool.correction is None else None)
+        # How often rules fire in each class says nothing about the rows in which none fires.
+        any_present = xp.clip(sources_present, 0.0, 1.0)[:, None]
+        opinions = self.pool.opinions(any_present * agreed + (1 - any_present) * shares, shares)
         answer = opinions.pooled
         if self.pool.correction is not None:
-            answer = self.pool.answer(opinions, self._corrected(opinions, inputs), xp.exp(log_product))
-        # A source by itself needs no pool, unless the others are rules that saw the row and kept silent.
-        return safe_log(answer) - log_product, xp.clip(heard - 1 + 2 * rules, 0.0, 1.0)
+            answer = self.pool.answer(opinions, self._corrected(opinions, inputs), fused)
+        # A single source needs no pool, unless the others are rules that saw the row and abstained.
+        has_rules = xp.max(self.voices.roles[:, IS_RULE])
+        return answer, xp.clip(sources_present - 1 + 2 * has_rules, 0.0, 1.0)
 
     def _corrected(self, opinions: Opinions, inputs: TermInputs) -> Any:
-        """A training row meets only the correction that never saw it."""
+        """Apply the correction. A training row gets the one that was fitted without its fold."""
         reports = inputs.reports
 
         def under(correction: Any) -> Any:
@@ -162,13 +174,13 @@ class PoolTerm:
 
     @classmethod
     def fit(cls, held_out: HeldOut) -> Self | None:
-        """Take the term that `with_unlabelled_rows` prepared, and find the share of the tables beside it."""
+        """Take the term that `with_unlabelled_rows` prepared, and choose the network's mixture weight beside it."""
         term, parameters, reports = held_out.pool, held_out.parameters, held_out.reports
         settings = held_out.settings
         if term is None or parameters.terms or not (settings.calibrate and np.isnan(settings.nu).all()):
             return None
         if term.pool.correction is None:
-            is_plain = term.pool.weight == term.pool.sharpness == 1 and not term.voices.roles[:, 2].any()
+            is_plain = term.pool.weight == term.pool.sharpness == 1 and not term.voices.roles[:, IS_RULE].any()
             return None if is_plain else term
         least = reports.weights.sum() / AMPLE_LABELS if term.pool.propensity is None else 0
         if least >= 1:

@@ -1,8 +1,8 @@
-"""The one way of learning from rows without labels, whether there are no labels beside them or many.
+"""Semi-supervised learning from rows without a label, whether there are no labelled rows beside them or many.
 
-1. The sources' agreement gives a cautious pool, which owes nothing to the labels.
-2. The labels correct it, where there are labels.
-3. The corrected beliefs fill in the missing labels, from which the tables and the prevalence are counted.
+1. The sources' agreement gives an opinion pool, which uses no label.
+2. Any labels correct the pool.
+3. The corrected posterior imputes the missing labels, from which the tables and the prevalence are counted.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,9 +24,9 @@ from consilience.models.crowds.correction import (
 from consilience.models.crowds.panel import prevalence_of
 from consilience.models.crowds.pool import SPARE_VOTE
 from consilience.models.crowds.source import Crowd
-from consilience.models.crowds.term import PoolTerm, Voices
+from consilience.models.crowds.term import HAS_VOTE, IS_RATER, IS_RULE, PoolTerm, Voices
 from consilience.models.data.training import Training
-from consilience.models.learning.fitting import known_counts
+from consilience.models.learning.fitting import known_counts, table_priors
 from consilience.models.learning.overlap import error_correlations
 from consilience.models.learning.rows import most_kept
 from consilience.models.learning.state import Imputed, TrainingState
@@ -36,24 +36,40 @@ from consilience.models.trust.messages import LEAST_MESSAGE
 from consilience.models.trust.reports import Likelihoods, Report, Reports
 
 
-def with_unlabelled_rows(
-    state: TrainingState, by_name: Mapping[str, Source], classes: Array, *, pooled: bool = True
-) -> TrainingState:
-    """Add what the rows without a label show to a `state` that has counted only those with one.
-
-    Unless `pooled`, the pool only fills in the labels, and is not offered as a term.
-    """
+def with_unlabelled_rows(state: TrainingState, by_name: Mapping[str, Source], classes: Array) -> TrainingState:
+    """Add what the rows without a label show to a `state` that has counted only those with one."""
     own = state.rows.reports
     of_class = tuple(
         Likelihoods(report.likelihoods(state.projections[at])) if at in state.projections else report
         for at, report in enumerate(own)
     )
     projected = replace(state, rows=replace(state.rows, reports=of_class))
-    state = _with_imputed(projected, list(by_name.values()), classes, pooled)
+    state = _with_imputed(projected, list(by_name.values()), classes)
     return replace(state, rows=replace(state.rows, reports=own))
 
 
-def _with_imputed(state: TrainingState, sources: list[Source], classes: Array, pooled: bool) -> TrainingState:
+def have_correlated_errors(
+    state: TrainingState, by_name: Mapping[str, Source], classes: Array, among: list[int]
+) -> bool:
+    """Tell whether the sources at the positions `among` agree in a way that conditional independence cannot explain.
+
+    That takes at least three sources. No label is used.
+    """
+    if len(among) < 3:
+        return False
+    sources = [source for at, source in enumerate(by_name.values()) if at in among]
+    priors = {
+        among.index(at): prior for at, prior in table_priors(by_name, classes, learned=True).items() if at in among
+    }
+    rows = state.rows
+    unlabelled = np.full_like(rows.labels, MISSING)
+    training = Training(classes=classes, labels=unlabelled, weights=rows.stands_for, class_shares=state.class_shares)
+    return bool(
+        consensus(sources, [rows.reports[at] for at in among], priors, training, np.ones(len(among))).correlation
+    )
+
+
+def _with_imputed(state: TrainingState, sources: list[Source], classes: Array) -> TrainingState:
     rows = state.rows
     weights = rows.stands_for
     labelled = (rows.labels >= 0) & (weights > 0)
@@ -61,7 +77,7 @@ def _with_imputed(state: TrainingState, sources: list[Source], classes: Array, p
         return state
     if len(sources) == 1 and isinstance(sources[0], Crowd):
         return _of_one_crowd(state, sources[0])
-    # Measurements name no class, so only labels can tell their agreement which class is which.
+    # Measurements name no class, so only labels can say which cluster of their agreement is which class.
     has_pool = _name_the_classes(state.priors, len(sources), len(classes))
     shown = np.full_like(rows.labels, MISSING) if has_pool else rows.labels
     training = Training(classes=classes, labels=shown, weights=weights, class_shares=state.class_shares)
@@ -99,21 +115,21 @@ def _with_imputed(state: TrainingState, sources: list[Source], classes: Array, p
         nu=nu,
         caution=study.caution,
         chosen=chosen,
-        pool=term if pooled and has_pool and len(sources) > 1 else None,
+        pool=term if has_pool and len(sources) > 1 else None,
     )
     return replace(
         state,
         rows=replace(counted, class_counts=rows.class_counts + imputed.class_counts),
         priors=voters_priors(replace(agreed, study=study, hedged=for_tables), state.priors, counted.counts),
         expected_faults=agreed.fault_rate,
-        # The interaction term would carry what it learned of the chosen rows over to all others.
+        # Under selection bias, the interaction term would extrapolate from the labelled rows to all the others.
         settings=replace(state.settings, joint=state.settings.joint and not chosen),
         imputed=imputed,
     )
 
 
 def _without_unlabelled_rows(state: TrainingState) -> TrainingState:
-    """A value that only rows without a label show is no vote, even if it is spelt like a class."""
+    """Ignore the unlabelled rows. A value that occurs only in them is no vote, even if it is spelt like a class."""
     priors = {
         at: replace(prior, votes=np.where(state.rows.counts[at].any(axis=0), prior.votes, MISSING))
         for at, prior in state.priors.items()
@@ -123,7 +139,7 @@ def _without_unlabelled_rows(state: TrainingState) -> TrainingState:
 
 
 def _of_one_crowd(state: TrainingState, crowd: Crowd) -> TrainingState:
-    """A crowd by itself has taken the three steps already."""
+    """Add only the class counts, since a crowd that is the only source has taken the three steps in its own fit."""
     rows = state.rows
     class_counts = np.maximum(rows.stands_for.sum() * crowd.prevalence_ - rows.class_counts, 0)
     imputed = Imputed(
@@ -133,7 +149,7 @@ def _of_one_crowd(state: TrainingState, crowd: Crowd) -> TrainingState:
 
 
 def _class_counts(missing: Floats, sources: Sequence[Source]) -> Floats:
-    """A crowd has seen the other sources, and its softened reports would mislead a second estimate."""
+    """Count the imputed labels. A crowd's own estimate is preferred: its tempered reports would bias a second one."""
     crowds = [source for source in sources if isinstance(source, Crowd) and source.answers_.any()]
     return missing.sum() * crowds[0].prevalence_ if crowds else missing.sum(axis=0)
 
@@ -175,16 +191,18 @@ def _voices(
     roles = np.tile([1.0, 0.0, 0.0], (len(sources), 1))
     for at, prior in voters_priors(agreed, state.priors, counts).items():
         table = prior.table(counts[at]).T + LEAST_MESSAGE
-        # A rule's silence is no evidence.
-        spoken = np.arange(len(table))[:, None] < len(table) - prior.silent
+        # A rule's abstention is no evidence.
+        informative = np.arange(len(table))[:, None] < len(table) - prior.silent
         named = prior.votes[:, None] == np.arange(classes) if prior.covers is None else prior.covers.T
         # A vote for a coarser class is shared among those under it.
         named = named / np.maximum(named.sum(axis=1, keepdims=True), 1)
-        meanings[at] = np.where(spoken, named if is_voter(prior) else table / table.sum(axis=1, keepdims=True), 0.0)
-        logs[at] = np.where(spoken, np.log(table), 0.0)
-        roles[at, 0] = is_voter(prior)
-    roles[agreed.voters, 1] = 1
-    roles[agreed.voters, 2] = agreed.study.rules
+        meanings[at] = np.where(
+            informative, named if is_voter(prior) else table / table.sum(axis=1, keepdims=True), 0.0
+        )
+        logs[at] = np.where(informative, np.log(table), 0.0)
+        roles[at, HAS_VOTE] = is_voter(prior)
+    roles[agreed.voters, IS_RATER] = 1
+    roles[agreed.voters, IS_RULE] = agreed.study.rules
     return Voices(
         prior=prevalence_of(rows.stands_for @ agreed.hedged),
         meanings=tuple(meanings),
@@ -199,21 +217,25 @@ def _voices(
 
 
 def _corrected(term: PoolTerm, state: TrainingState, agreed: Floats, trained: float) -> tuple[PoolTerm, Floats]:
-    """Return the term with its correction, and each row's label or the belief that stands in for it."""
+    """Return the term with its correction, and each row's label or the posterior that is imputed for it."""
     rows, voices = state.rows, term.voices
     reports, weights = rows.reports, rows.stands_for
     presence = np.array([report.present for report in reports]) * (voices.nu[:, None] > 0) * 1.0
     for at, prior in state.priors.items():
         presence[at] *= reports[at].values < len(prior.votes) - prior.silent
     shares = voices.votes(reports, presence)
-    heard = presence.any(axis=0)[:, None]
-    opinions = term.pool.opinions(np.where(heard, voices.agreed(reports, presence), shares), shares)
+    any_present = presence.any(axis=0)[:, None]
+    opinions = term.pool.opinions(np.where(any_present, voices.agreed(reports, presence), shares), shares)
 
-    taught = teaching_rows(rows.labels, weights)
+    fitted_on = teaching_rows(rows.labels, weights)
     source, named = np.divmod(np.arange(voices.shares.size), voices.shares.shape[1])
-    values = hstack([csr_array(said) for said in voices.said(_taken(reports, taught), presence[:, taught])], "csr")
+    values = hstack(
+        [csr_array(ballot) for ballot in voices.ballots(_taken(reports, fitted_on), presence[:, fitted_on])], "csr"
+    )
     cells = Cells(values=values, source=source, named=named, sources=len(reports))
-    labelled = Labelled(opinions.take(taught), cells, rows.labels[taught], weights[taught], rows.folds[taught])
+    labelled = Labelled(
+        opinions.take(fitted_on), cells, rows.labels[fitted_on], weights[fitted_on], rows.folds[fitted_on]
+    )
     pool, found = corrected_pool(term.pool, opinions, labelled, rows.labels >= 0, weights, trained)
     assert pool.correction is not None
     corrected = pool.correction.probabilities(opinions, voices.parts(reports, presence, pool.correction))

@@ -90,7 +90,7 @@ class BeliefEngine(Engine):
 
 
 def _ranking(probability: Floats, inputs: MassInputs) -> Integers:
-    """Summation leaves many classes tied. Those go by the sources' mean probability."""
+    """Rank the classes. Summation leaves many tied, and the sources' mean probability breaks those ties."""
     present = inputs.sent.present
     mean = (inputs.probabilities * present[..., None]).sum(axis=1) / np.maximum(present.sum(axis=1), 1)[:, None]
     return ranking(probability, mean)

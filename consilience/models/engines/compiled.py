@@ -24,7 +24,7 @@ from consilience.models.trust.messages import (
     log_messages,
     with_faults,
 )
-from consilience.models.trust.parameters import TermInputs
+from consilience.models.trust.parameters import TermInputs, is_revision
 from consilience.models.trust.reports import Likelihoods, Report, Reports, States
 
 
@@ -177,6 +177,9 @@ class CompiledModel:
         present = observed.codes[: len(by_source)] >= 0
         reports = Reports(by_source=tuple(by_source), probabilities=posteriors, present=present, numbers=numbers)
         inputs = TermInputs(reports, nu[: len(by_source), :, None] * messages, presence.astype(float), shares)
+        if (dependent := self.model.parameters.dependent) and any(map(is_revision, self.model.terms)):
+            own = [observed.likelihoods[:, self.posterior.spans[port]] for port in dependent.sources]
+            inputs = inputs._replace(earlier=dependent.beyond_product(own, nu, inputs.tempered))
         for port, term in enumerate(self.model.terms, start=len(by_source)):
             message, nu[port] = term.message(inputs)
             inputs = inputs._replace(earlier=inputs.earlier + nu[port, :, None] * message)

@@ -30,7 +30,7 @@ class WeightedReports:
 
 
 class Overrides(NamedTuple):
-    """The user's exponents and their normalisation, whether to use the terms, and reports with a weight each."""
+    """Per-call overrides: the exponents, whether to use the terms, and reports weighted by the health filter."""
 
     nu: Any = None
     normalise: Normalisation | None = None

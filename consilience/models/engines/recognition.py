@@ -1,4 +1,4 @@
-"""Whether a row is of any class that the model knows, as far as its embeddings tell."""
+"""Open-set recognition: whether a row is of any class that the model knows, judged from its embeddings."""
 
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,7 @@ _UNLIKE = "is unlike every training picture in {rows}, which may show none of th
 
 @dataclass(frozen=True)
 class Recognition:
-    """`known` is each row's chance to be of some class. `unlike`, by row and source, is why a row is refused."""
+    """`known` is each row's probability of being of some class. `unlike` marks the sources that refuse each row."""
 
     known: Floats
     unlike: Booleans
@@ -27,7 +27,7 @@ class Recognition:
         return np.asarray(self.unlike.any(axis=1))
 
     def spread(self, probability: Floats) -> Floats:
-        """Give every class, on the second axis, the same part of the chance that it is none of them."""
+        """Spread the probability of an unknown class evenly over the classes, which are on the second axis."""
         known = np.expand_dims(self.known, tuple(range(1, probability.ndim)))
         return known * probability + (1 - known) / probability.shape[1]
 
@@ -35,7 +35,7 @@ class Recognition:
 def recognise(model: FittedModel, batch: Batch, given: Exponents | None = None) -> Recognition | None:
     """Note the refused rows, or return None if no source can tell. A row's pictures are independent evidence.
 
-    A source with an exponent below 1, be it fixed or `given`, has that much less say.
+    That evidence is tempered by any exponent below 1, whether fitted or `given`.
     """
     judges = {at: name for at, (name, source) in enumerate(model.sources.items()) if source.recognises}
     if not judges:

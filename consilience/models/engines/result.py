@@ -31,7 +31,7 @@ class Result:
     ) -> tuple[Integers, Integers]:
         """Complete rows whose `probability` is written, and return their best two classes. `ranked` breaks ties.
 
-        An `answer` for all rows, which time has given, takes the place of that probability.
+        Over time, the `answer` of the Markov chain for all rows replaces that probability.
         """
         if answer is not None:
             self.probability[rows] = answer[rows]

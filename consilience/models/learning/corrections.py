@@ -16,15 +16,15 @@ from consilience.models.learning.significance import wins
 from consilience.models.learning.trust import BIAS_SD, SHARPNESS_SD
 from consilience.models.trust.corrections import BeliefRule, Correction, contours_of
 from consilience.models.trust.messages import LEAST_MESSAGE, Messages
-from consilience.models.trust.parameters import Parameters
+from consilience.models.trust.parameters import Parameters, is_revision
 from consilience.models.trust.reports import Reports, States
 
-#: How much more the masses' ranking counts than their probabilities.
+#: In fitting the rule's inverse temperature, the weight of its ranking of the classes beside its probabilities.
 RANKING_WEIGHT: Final = 8.0
 
 # The rule is run a dozen times in fit, on as many rows as make about this much work, within these bounds.
 _TRIAL_WORK, _TRIAL_ROWS = 2_000_000, (200, 2000)
-# The powers at which a ranking is judged.
+# A ranking is scored at the best of these inverse temperatures.
 _POWERS = np.geomspace(0.7, 8, 15)
 
 
@@ -37,11 +37,13 @@ def learn_belief_rule(
     *,
     calibrate: bool,
 ) -> BeliefRule:
+    """Fit the `correction`, and the calibration of the rule's answer. Terms that revise that answer come after both."""
+    parameters = replace(parameters, terms=tuple(term for term in parameters.terms if not is_revision(term)))
     rule = _corrected(parameters, reports, pipeline, correction, groups, calibrate=calibrate)
     labelled = reports.labelled()
     if not calibrate or not len(labelled.labels) or len(labelled.present) < 2:
         return rule
-    # A rare class is drawn more often than its share, and weighed down again.
+    # Importance sampling: a rare class is oversampled, and its weights are lowered to match.
     favour = labelled.weights * parameters.trust.class_shares[labelled.labels] ** -0.5
     rows = np.clip(_TRIAL_WORK * 10 // pipeline.work(len(labelled.present)), *_TRIAL_ROWS)
     chances = np.minimum(favour * rows / favour.sum(), 1)
@@ -56,25 +58,25 @@ def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
     reports, parameters = messages.reports, messages.parameters
     fewer = reports.present & (np.random.default_rng(0).random(reports.present.shape) < 0.6)
     pignistic = np.concatenate([rule.fused(messages, present) for present in (reports.present, fewer)])
-    heard = np.append(reports.present.sum(axis=0), fewer.sum(axis=0))
+    present_count = np.append(reports.present.sum(axis=0), fewer.sum(axis=0))
     labels = np.tile(reports.labels, 2)
     weights = (
         reports.weights / reports.weights.mean() * (parameters.prior / parameters.trust.class_shares)[reports.labels]
     )
-    weights = np.append(weights, weights * DROPOUT_SHARE) * (heard > 1)
+    weights = np.append(weights, weights * DROPOUT_SHARE) * (present_count > 1)
     logs = np.log(pignistic + LEAST_MESSAGE)
     truth = np.eye(pignistic.shape[1])[labels]
-    company = np.log(np.maximum(heard, 1) / 2)
+    log_sources = np.log(np.maximum(present_count, 1) / 2)
     spreads = np.append([1.0, 0.5], np.full(pignistic.shape[1], BIAS_SD))
 
     def loss(x: Floats, spreads: Floats) -> tuple[float, Floats]:
-        probability = replace(rule, calibration=x * spreads).calibrated(pignistic, heard)
+        probability = replace(rule, calibration=x * spreads).calibrated(pignistic, present_count)
         pull = weights[:, None] * (probability - truth)
-        by_power = (pull * logs).sum(axis=1) * np.exp(x[0] * spreads[0] + x[1] * spreads[1] * company)
-        gradient = np.append([by_power.sum(), by_power @ company], pull.sum(axis=0))
+        by_power = (pull * logs).sum(axis=1) * np.exp(x[0] * spreads[0] + x[1] * spreads[1] * log_sources)
+        gradient = np.append([by_power.sum(), by_power @ log_sources], pull.sum(axis=0))
         return x @ x / 2 - weights @ np.log((probability * truth).sum(axis=1) + 1e-300), gradient * spreads + x
 
-    # A bias that is only noise would overturn the rule's close calls, so it must earn its place.
+    # A bias that is only noise would overturn close decisions, so the Bayesian information criterion must favour it.
     classes = pignistic.shape[1]
     without_bias = np.append(spreads[:2], np.zeros(classes))
     bounds = [(-4, 4)] * 2 + [(None, None)] * classes
@@ -82,8 +84,8 @@ def _with_calibration(rule: BeliefRule, messages: Messages) -> BeliefRule:
         minimize(loss, np.zeros_like(spreads), args=(choice,), method="L-BFGS-B", jac=True, bounds=bounds)
         for choice in (without_bias, spreads)
     )
-    earned = plain.fun - biased.fun > (classes - 1) / 2 * np.log(len(reports.labels))
-    return replace(rule, calibration=biased.x * spreads if earned else plain.x * without_bias)
+    needs_bias = plain.fun - biased.fun > (classes - 1) / 2 * np.log(len(reports.labels))
+    return replace(rule, calibration=biased.x * spreads if needs_bias else plain.x * without_bias)
 
 
 def _corrected(
@@ -105,7 +107,9 @@ def _corrected(
     )
     if not len(reports.labels):
         if not by_row and correction is not None:
-            raise ValueError(f"The correction {correction!r} is learned from labels. Give y, or use correction='auto'.")
+            raise ValueError(
+                f"The correction {correction!r} is lneeds_bias from labels. Give y, or use correction='auto'."
+            )
         return rule
     trial_rows = int(np.clip(_TRIAL_WORK // pipeline.work(sources), *_TRIAL_ROWS))
     shuffled = np.random.default_rng(0).permutation(len(reports.labels))
@@ -117,8 +121,8 @@ def _corrected(
     probabilities = rule.inputs(Messages(parameters, reports), reports.present).probabilities
     if correction == "contextual":
         contexts = [
-            _contexts(probabilities[heard, source], reports.labels[heard], reports.weights[heard])
-            for source, heard in enumerate(reports.present)
+            _contexts(probabilities[present, source], reports.labels[present], reports.weights[present])
+            for source, present in enumerate(reports.present)
         ]
         return replace(rule, contexts=tuple(contexts))
     confusions = _confusions(probabilities, reports)
@@ -126,8 +130,8 @@ def _corrected(
         betas = [1.0 if c is None else c.accuracy if correction == "accuracy" else c.sincerity()[0] for c in confusions]
         return replace(rule, reliability=np.array(betas))
     if correction == "auto":
-        tested, taught = np.split(shuffled, [min(trial_rows, len(shuffled) // 2)])
-        candidate = replace(rule, confusions=_confusions(probabilities[taught], reports.take(taught)))
+        tested, trained_on = np.split(shuffled, [min(trial_rows, len(shuffled) // 2)])
+        candidate = replace(rule, confusions=_confusions(probabilities[trained_on], reports.take(trained_on)))
         if not _is_better(candidate, rule, Messages(parameters, reports.take(tested))):
             return rule
     beta: Literal["global", "contextual"] = "contextual" if correction == "contextual_confusion" else "global"
@@ -135,10 +139,10 @@ def _corrected(
 
 
 def _sharpened(rule: BeliefRule, messages: Messages) -> BeliefRule:
-    """Each rule sharpens or softens in its own way, so fit the sharpness to what it returns.
+    """Fit the inverse temperature of the rule's inputs, since each rule sharpens or softens them in its own way.
 
-    The PCR rules rank best when their input is so soft that their probabilities are timid. Ranking matters more, so
-    most of the loss is the Brier score that the answer would have if it were sharpened as best suits it.
+    The PCR rules rank best when their input is so soft that their output is underconfident. Ranking matters more, so
+    most of the loss is the Brier score that the output would have after the best temperature scaling.
     """
     reports = messages.reports
     truth = np.eye(len(messages.parameters.prior))[reports.labels]
@@ -169,7 +173,7 @@ def _is_better(candidate: BeliefRule, current: BeliefRule, messages: Messages) -
 
 
 def _contexts(probabilities: Floats, labels: Integers, weights: Floats) -> tuple[Kind, Floats]:
-    """Choose among discounting, reinforcement and negating, each half of the rows judging the other's fit."""
+    """Choose among discounting, reinforcement and negating, by two-fold cross-validation."""
     contours = contours_of(probabilities)
     truth = labels[:, None] == np.arange(probabilities.shape[1])
     half = np.random.default_rng(0).random(len(weights)) < 0.5

@@ -45,9 +45,9 @@ def counted_state(problem: Problem, reports: Mapping[str, Report], settings: Set
     sources, training = problem.sources, problem.training
     states = sum(len(source.states_ or training.classes) for source in sources.values())
     require_within_limits(len(sources), len(training.classes), states)
-    if unheard := [name for name in sources if not problem.readings[name].present().any()]:
+    if always_missing := [name for name in sources if not problem.readings[name].present().any()]:
         problem.batch.ledger.remarks.append(
-            f"Nothing can be learned of {listing(unheard)}: missing in every training row."
+            f"Nothing can be learned of {listing(always_missing)}: missing in every training row."
         )
     priors = table_priors(sources, training.classes, learned=settings.calibrate)
     rows = count_rows([reports[name] for name in sources], priors, training)
@@ -90,19 +90,19 @@ def learn(
     kept = state.held_out(state.rows.bounded(settings.seed))
     labelled = kept.labelled()
     pool = state.imputed and state.imputed.pool
-    # A source that is best on chosen rows need not be best on the others.
+    # Under selection bias, the best source on the labelled rows need not be the best on the others.
     may_fall_back = may_fall_back and not state.chosen
     # The matrices are small, and BLAS threads would spend longer waiting for each other than working.
     with threadpool_limits(1, "blas"):
         plain = _plain_trust(state, counted)
         parameters = Parameters(prior=shares, trust=learn_trust(kept, settings, plain), tables=())
         held_out = HeldOut(parameters, labelled, list(sources.values()), classes.tolist(), settings, pool)
-        parameters = _with_terms(held_out, terms)
+        parameters = with_terms(held_out, terms)
         if np.isnan(settings.nu).all() and len(sources) > 1 and len(labelled.labels) and may_fall_back:
             parameters = _checked(parameters, kept, settings, plain)
-        parameters = _with_terms(held_out._replace(parameters=parameters), last_terms)
+        parameters = with_terms(held_out._replace(parameters=parameters), last_terms)
         parameters = _with_usual_faults(parameters, settings)
-        trust = _as_sure_as_the_rows(parameters.trust, state)
+        trust = _tempered_for_few_rows(parameters.trust, state)
         # With one source and no labels, its error rate cannot be estimated.
         if len(sources) > 1 or len(labelled.labels):
             trust = replace(trust, alarm=alarm_levels(parameters, kept))
@@ -116,7 +116,8 @@ def learn(
     return reduce(FittedModel.with_term, parameters.terms, model)
 
 
-def _with_terms(held_out: HeldOut, kinds: Sequence[type[Term]]) -> Parameters:
+def with_terms(held_out: HeldOut, kinds: Sequence[type[Term]]) -> Parameters:
+    """Try each kind of term in turn, on top of those that were kept before it."""
     parameters = held_out.parameters
     for kind in kinds:
         if term := kind.fit(held_out._replace(parameters=parameters)):
@@ -125,14 +126,15 @@ def _with_terms(held_out: HeldOut, kinds: Sequence[type[Term]]) -> Parameters:
 
 
 def _plain_trust(state: TrainingState, counted: Mapping[int, Floats]) -> Trust:
+    """Return the uncalibrated trust from which learning starts, with the fault rates that the tables imply."""
     settings = state.settings
     shares = state.class_shares
     faults = state.expected_faults.copy()
     for source, table in counted.items():
-        # A rule's silence is no report, and so no fault.
-        spoken = table.shape[1] - state.priors[source].silent
-        unlikely = tables.unlikely_cells(table[:, :spoken], shares, state.rows.counts[source].sum())
-        faults[source] = tables.fault_share(table[:, :spoken], shares, unlikely)
+        # A rule's abstention is no report, and so no fault.
+        firing = table.shape[1] - state.priors[source].silent
+        unlikely = tables.unlikely_cells(table[:, :firing], shares, state.rows.counts[source].sum())
+        faults[source] = tables.fault_share(table[:, :firing], shares, unlikely)
     is_classifier = np.array([source not in counted for source in range(len(faults))])
     fault_rate = np.where(np.isnan(settings.fault_rate), faults, settings.fault_rate)
     trust = Trust.plain(shares, is_classifier, np.nan_to_num(settings.nu, nan=1.0), fault_rate)
@@ -142,7 +144,7 @@ def _plain_trust(state: TrainingState, counted: Mapping[int, Floats]) -> Trust:
 
 
 def _with_usual_faults(parameters: Parameters, settings: Settings) -> Parameters:
-    """A table takes a reading that says nothing by itself for a fault. That is wrong where a term makes use of it."""
+    """Reset the fault rate of a source that is uninformative alone, and so looks faulty, but that a term uses."""
     trust = parameters.trust
     read = [at for term in parameters.terms for at in getattr(term, "numeric", ())]
     mistaken = np.isin(np.arange(len(trust.fault_rate)), read) & ~trust.is_classifier & np.isnan(settings.fault_rate)
@@ -150,8 +152,8 @@ def _with_usual_faults(parameters: Parameters, settings: Settings) -> Parameters
     return replace(parameters, trust=replace(trust, fault_rate=fault_rate))
 
 
-def _as_sure_as_the_rows(trust: Trust, state: TrainingState) -> Trust:
-    """Lower the exponents of tables that rest on a handful of rows, which are too few to show their own noise."""
+def _tempered_for_few_rows(trust: Trust, state: TrainingState) -> Trust:
+    """Lower the exponents of tables that were counted on too few rows for cross-validation to show their noise."""
     rows = state.rows
     scale = np.ones(len(trust.nu_all))
     for source, counts in rows.counts.items():
@@ -161,11 +163,11 @@ def _as_sure_as_the_rows(trust: Trust, state: TrainingState) -> Trust:
 
 
 def _checked(parameters: Parameters, kept: Reports, settings: Settings, plain: Trust) -> Parameters:
-    """While one source clearly beats the fusion, fall back: expect fewer failures, and then follow that source."""
+    """If one source is significantly better than the fusion, expect fewer failures, and then follow that source."""
     if better_source(parameters, kept.labelled()) is None:
         return parameters
-    calmer = replace(settings, robustness=settings.robustness * FALLBACK_ROBUSTNESS)
-    parameters = replace(parameters, trust=learn_trust(kept, calmer, plain), terms=())
+    less_robust = replace(settings, robustness=settings.robustness * FALLBACK_ROBUSTNESS)
+    parameters = replace(parameters, trust=learn_trust(kept, less_robust, plain), terms=())
     best = better_source(parameters, kept.labelled())
     return parameters if best is None else replace(parameters, trust=following(parameters.trust, best))
 
@@ -173,7 +175,7 @@ def _checked(parameters: Parameters, kept: Reports, settings: Settings, plain: T
 def cross_fitted(
     model: FittedModel, state: TrainingState, relearn: Callable[[TrainingState], FittedModel]
 ) -> dict[int, FittedModel]:
-    """For each fold with labels, return the model that the other folds teach. The terms hold folds out themselves."""
+    """For each fold with labels, return the model learned from the other folds. The terms hold out folds themselves."""
     return {
         fold: replace(relearn(replace(state, rows=state.rows.without(fold))), terms=model.terms, belief=model.belief)
         for fold in np.unique(state.rows.folds[state.rows.labels >= 0]).tolist()

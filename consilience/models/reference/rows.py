@@ -74,6 +74,9 @@ class PlainRow:
         shares = model.trust.class_shares
         earlier = np.zeros(len(shares))
         self._fault_free = np.ones(len(given))
+        if model.dependent and model.terms:
+            product = np.sum([self._for_terms(at).tempered for at in range(len(given))], axis=0)
+            earlier = np.log(self.posterior() / model.prior + 1e-300) - product
         for term in model.terms:
             in_row = list(map(self._for_terms, range(len(given))))
             message, exponent = PLAIN_TERMS[term.name](term, in_row, shares, earlier)

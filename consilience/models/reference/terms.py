@@ -46,7 +46,7 @@ def interactions(term: Any, sources: Sequence[SourceInRow], shares: Floats, earl
 def pool(term: Any, sources: Sequence[SourceInRow], shares: Floats, earlier: Floats) -> tuple[Floats, float]:
     voices, numbers, correction = term.voices, term.pool, term.pool.correction
     classes = len(shares)
-    product = softmax(np.sum([source.tempered for source in sources], axis=0) + np.log(shares))
+    product = softmax(np.sum([source.tempered for source in sources], axis=0) + np.log(shares) + earlier)
     votes = np.full(classes, max(voices.spare, 1e-9) / classes)
     of_raters = np.zeros(classes)
     of_others = np.zeros(classes)

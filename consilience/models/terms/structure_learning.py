@@ -1,7 +1,8 @@
 """Learn a fusion whose network was declared: its tables, and the trust in its dependent sources."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,18 @@ from consilience.core.numerics import Array, Floats
 from consilience.inference.network import Network
 from consilience.models.constants import RARE_SHARE, USUAL_FAULT_RATE
 from consilience.models.data.settings import Settings
-from consilience.models.learning.fitting import learn
+from consilience.models.learning.fitting import learn, with_terms
 from consilience.models.learning.state import TrainingState
 from consilience.models.learning.trust import RESCALING_SD, learn_trust
 from consilience.models.model import CLASS_NODE, FittedModel
 from consilience.models.sources.base import Source
 from consilience.models.sources.tables import with_faults
-from consilience.models.terms.interactions import InteractionTerm
 from consilience.models.terms.rooting import rooted
 from consilience.models.terms.structure import Skeleton
 from consilience.models.terms.structure_tables import NodeEvidence, Prior, learn_tables, towards, towards_faults
 from consilience.models.trust.dependence import Subject
 from consilience.models.trust.messages import LEAST_MESSAGE, Messages, evidence
-from consilience.models.trust.parameters import HeldOut, Trust
+from consilience.models.trust.parameters import HeldOut, Term, Trust
 from consilience.models.trust.reports import Reports
 
 # The tables and the calibration of classifiers of other nodes are learned in turn, this many times.
@@ -32,13 +32,18 @@ _ROUNDS = 3
 
 
 def learn_structure(
-    state: TrainingState, sources: Mapping[str, Source], classes: Array, prior: Floats | None, skeleton: Skeleton
+    state: TrainingState,
+    sources: Mapping[str, Source],
+    classes: Array,
+    prior: Floats | None,
+    skeleton: Skeleton,
+    terms: Sequence[type[Term]],
 ) -> tuple[FittedModel, TrainingState]:
     """Return the model, and the state with its new projections. Without a `prior`, the network has its own.
 
     First the sources are learned as in the naive model. The network's tables are learned from their calibrated
-    reports. Then the trust in the dependent ones moves from the naive one as far as the labels show that it should.
-    Last, the interaction term may add what the network leaves out.
+    reports. Then the trust in the dependent sources is refined on the labelled rows. Last, any of the `terms` may add
+    what the network leaves out.
     """
     naive = learn(state, sources, classes, state.class_shares, may_fall_back=False)
     learner = _TableLearner(naive, state, skeleton)
@@ -54,14 +59,21 @@ def learn_structure(
     reports = state.held_out(state.rows.bounded(state.settings.seed)).labelled()
     with threadpool_limits(1, "blas"):
         as_trained = replace(as_trained, trust=_refined(as_trained, state.settings, reports))
-        held_out = HeldOut(as_trained.parameters, reports, list(sources.values()), classes.tolist(), state.settings)
-        term = InteractionTerm.fit(held_out)
+        held_out = HeldOut(
+            as_trained.parameters,
+            reports,
+            list(sources.values()),
+            classes.tolist(),
+            state.settings,
+            state.imputed and state.imputed.pool,
+        )
+        fitted_terms = with_terms(held_out, terms).terms
     model = replace(learner.model(naive, network, prior), trust=as_trained.trust)
-    return model.with_term(term) if term else model, state
+    return reduce(FittedModel.with_term, fitted_terms, model), state
 
 
 class _TableLearner:
-    """Holds the evidence of the training rows, and the `calibrations` of the classifiers that speak of other nodes."""
+    """Holds the evidence of the training rows, and the `calibrations` of the classifiers of other nodes."""
 
     def __init__(self, naive: FittedModel, state: TrainingState, skeleton: Skeleton) -> None:
         self._state, self._kept, self._trust = state, skeleton.kept, naive.trust
@@ -69,7 +81,7 @@ class _TableLearner:
         numbers = skeleton.network.numbers
         self._nodes = {at: numbers[name] for at, name in enumerate(naive.sources) if name in numbers}
         self._class = numbers[CLASS_NODE]
-        # The other sources say what a row's class is, where it has no label.
+        # Where a row has no label, the sources outside the network give soft evidence on its class.
         self._label: Array = state.rows.labels
         if (self._label < 0).any() and len(self._nodes) < len(self._sources):
             reports = Reports.of(state.rows.reports, self._tables_of(naive), state.class_shares)
@@ -189,7 +201,7 @@ class _TableLearner:
                 or not network.parents[node]
                 or (is_kept and (trust.is_classifier[source] or given > 0))
             ):
-                # Its own node holds what it would report if it worked.
+                # The source's own node holds its fault-free report, and a child of it adds the faults.
                 arrays["fault_rate"][source] = arrays["fault_rate"][source] if trust.is_classifier[source] else rate
                 table = with_faults(np.eye(len(subject.shares)), rate, subject.shares)
                 nodes.append((f"{name}_report", network.states[node], (node,), table))
@@ -219,9 +231,9 @@ class _TableLearner:
 
 
 def _refined(model: FittedModel, settings: Settings, reports: Reports) -> Trust:
-    """Fit how far the dependent sources keep their naive trust, which made up for what the network now explains.
+    """Fit how far the dependent sources keep their naive trust, which corrected for what the network now explains.
 
-    The unknowns are that share, a factor on all learned exponents, and one on each dependent source's.
+    The unknowns are that fraction, a factor on all learned exponents, and one on each dependent source's.
     """
     naive = model.trust
     dependent = np.isin(np.arange(len(model.sources)), model.dependent)

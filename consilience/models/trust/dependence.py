@@ -149,6 +149,10 @@ class DependentSources:
             sent.append(peak + xp.log(xp.sum(xp.exp(product - peak[:, None, ...]), axis=1)))
         return sent[-1]
 
+    def beyond_product(self, evidence: Sequence[Any], nu: Any, tempered: Any) -> Any:
+        """Return these sources' joint (rows, classes) log message, less the `tempered` ones that each sends alone."""
+        return self.log_message(self.tempered(evidence, nu)) - sum(tempered[source, ...] for source in self.sources)
+
     def by_itself(self, at: int, logs: Floats) -> Floats:
         """Return the (rows, classes) likelihood of one leaf's log messages, with all other sources missing."""
         flat = [np.zeros((1, leaf.table.shape[1])) for leaf in self.leaves]

@@ -94,12 +94,11 @@ def combine(parameters: Parameters, reports: Reports, messages: Any, nu: Any) ->
     xp = array_namespace(messages)
     tempered = nu[..., None] * messages
     logits = safe_log(parameters.prior) + xp.sum(tempered, axis=0)
-    if (dependent := parameters.dependent) is not None:
-        # What a dependent source would say by itself gives way to what they say together.
-        alone = sum(tempered[source, ...] for source in dependent.sources)
-        leaves = dependent.tempered(dependent.evidence(reports.by_source, nu), nu)
-        logits = logits - alone + dependent.log_message(leaves)
     inputs = TermInputs(reports, tempered, xp.astype(nu > 0, nu.dtype), parameters.trust.class_shares)
+    if (dependent := parameters.dependent) is not None:
+        inputs = inputs._replace(
+            earlier=dependent.beyond_product(dependent.evidence(reports.by_source, nu), nu, tempered)
+        )
     for term in parameters.terms:
         message, exponent = term.message(inputs)
         inputs = inputs._replace(earlier=inputs.earlier + exponent[:, None] * message)

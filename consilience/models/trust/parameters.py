@@ -167,3 +167,8 @@ class Term(Protocol):
     @property
     def width(self) -> int:
         """About how many numbers `message` holds for each row."""
+
+
+def is_revision(term: Term) -> bool:
+    """Tell whether a term replaces the engine's answer, through `revised(fused, inputs)`, and does not add to it."""
+    return hasattr(term, "revised")
