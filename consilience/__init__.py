@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from consilience.models.storage.file import load, save
     from consilience.models.time.stream import Stream
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Answer",
     "BayesFusion",

@@ -35,6 +35,7 @@ from consilience.models.crowds.rates import DIMENSIONS
 from consilience.models.crowds.roster import rater_sources
 from consilience.models.crowds.term import PoolTerm
 from consilience.models.crowds.unlabelled import have_correlated_errors
+from consilience.models.data.hierarchy import Hierarchy
 from consilience.models.data.labels import encode_labels, read_labels
 from consilience.models.data.settings import ROBUSTNESS, Settings, by_source, read_shares
 from consilience.models.engines.base import Engine
@@ -81,7 +82,7 @@ class BayesFusion(Fusion):
         The Bayesian network, whose class node is "label". By default it is naive Bayes. The tables that it has are
         kept, and the others are learned. A source of any kind may be a child of any nodes, and a source that it leaves
         out is a child of the class. If no edge mentions the class, the class is a parent of every source. "tan" has
-        pgmpy search for a tree-augmented naive Bayes network.
+        pgmpy search for a tree-augmented naive Bayes network. A node named after a level of `classes` is that level.
     latent_states : int or mapping, default 2
         The number of states of each latent node that no table or classifier describes. In a list of edges, a node is
         latent only if this mapping names it.
@@ -502,6 +503,7 @@ class BayesFusion(Fusion):
             for source in problem.sources.values() if self.structure is not None else ():
                 source.coarsen()
             return problem
+        declaration = declaration.with_levels(Hierarchy.of(options.get("classes")))
         if options.get("classes") is None and (states := declaration.states.get(CLASS_NODE)):
             options |= {"classes": list(states), "keep_order": True}
             shown = pd.Series([] if y is None else np.ravel(y), dtype=object).dropna().unique().tolist()
@@ -518,7 +520,10 @@ class BayesFusion(Fusion):
         if problem is None:
             skeleton = skeleton_in(self.model_, sources)
         else:
-            skeleton = skeleton_of(self._declaration, problem, state.rows)
+            declaration = self._declaration
+            skeleton = skeleton_of(
+                declaration and declaration.with_levels(problem.training.hierarchy), problem, state.rows
+            )
         if not self._learns_prior and skeleton.network.parents[skeleton.network.numbers[CLASS_NODE]]:
             raise ValueError(
                 "The class has parents, whose tables settle its prior. Leave prior out, or give it to infer."

@@ -214,9 +214,8 @@ class Fusion(FusionEstimator):
             parts = self._engine.marginals(batch)
             if model.hierarchy:
                 probability = allowing_for_unknown(self._engine.probabilities(batch), model, batch)
-                parts |= {
-                    model.network.numbers[level]: probability @ table for level, _, table in model.hierarchy.tables()
-                }
+                for node in map(model.network.numbers.__getitem__, model.hierarchy.levels[::-1]):
+                    parts[node] = probability @ model.hierarchy.covers(model.network.states[node])
         return distributions(model.network, list(parts), list(parts.values()), "sample").assign_coords(
             batch.coordinate()
         )

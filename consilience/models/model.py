@@ -128,16 +128,16 @@ class FittedModel:
         return replace(grown, terms=(*self.terms, term))
 
     def with_hierarchy(self, hierarchy: Hierarchy | None) -> "FittedModel":
-        """Add each coarser level as a deterministic child of the next finer one."""
+        """Add each coarser level as a deterministic child of a finer one, unless the declared network has it."""
         model = replace(self, hierarchy=hierarchy)
         if hierarchy is None:
             return model
         finer, above = CLASS_NODE, np.eye(len(self.classes))
         for level, names, table in hierarchy.tables():
-            if level in self.network.names or level == "sample":
-                raise ValueError(
-                    f"The hierarchy's level {show(level)} has the name of a source or node. Rename one of them."
-                )
+            if level in self.sources or level == "sample":
+                raise ValueError(f"The hierarchy's level {show(level)} has the name of a source. Rename one of them.")
+            if level in self.kept:
+                continue
             model = model._with_child(level, tuple(names), finer, np.sign(above.T @ table))
             finer, above = level, table
         return model

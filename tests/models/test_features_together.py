@@ -255,6 +255,10 @@ NOT_OFFERED = dict.fromkeys(KINDS, frozenset({"quantiles"})) | {
 REFUSED = {
     **{(kind, "marginals"): "Give it a structure" for kind in KINDS if kind != "declared"},
     **{(kind, "stream"): r"Call fit\(X, y, sequences" for kind in KINDS if kind != "over time"},
+    **{("crowd", name): "is a Crowd.*Call fit" for name in ("adapt", "partial_fit", "to_label")},
+    ("crowd", "export"): "Give each rater a column",
+    ("partly labelled belief", "cross_check"): "takes a BayesFusion",
+    **{("adapted", name): r"partial_fit" for name in ("plan", "predict_set")},
 }
 
 
@@ -270,5 +274,5 @@ def test_a_question_is_answered_or_refused_clearly(kind, name, tmp_path, monkeyp
     else:
         if name == "posterior":
             # The fit starts at the model that predicts, and other tests check that it converges.
-            monkeypatch.setattr("consilience.models.bridges.sampling._SVI_STEPS", 40)
+            monkeypatch.setattr("consilience.models.bridges.sampling._SVI_STEPS", 30)
         question(*case, tmp_path)

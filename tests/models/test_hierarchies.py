@@ -158,3 +158,27 @@ def test_frog_calls(shared_data):
         (cs.BeliefFusion, fit["label"], 0.938),
     ]:
         assert engine().fit(fit.iloc[:, 3:], labels, classes=families).score(test.iloc[:, 3:], test["label"]) >= least
+
+
+@pytest.mark.parametrize("form", ["votes", "scores"])
+def test_a_node_of_a_declared_network_may_be_a_level_of_the_hierarchy(form, tmp_path):
+    rng = np.random.default_rng(0)
+    taxonomy = pd.DataFrame({"family": ["broadleaf"] * 2 + ["conifer"] * 2, "species": ["oak", "elm", "pine", "fir"]})
+    family, species = taxonomy.to_numpy()[rng.integers(4, size=400)].T
+    seen = np.where(rng.random(400) < 0.9, family, rng.permutation(family))
+    rows = pd.DataFrame({"ranger": np.where(rng.random(400) < 0.6, species, rng.permutation(species))})
+    if form == "votes":
+        rows["satellite"] = seen
+    else:
+        rows[["satellite.conifer", "satellite.broadleaf"]] = np.where(
+            seen[:, None] == "conifer", [0.9, 0.1], [0.1, 0.9]
+        )
+    edges = [("label", "ranger"), ("label", "family"), ("family", "satellite")]
+    fusion = cs.BayesFusion(structure=edges).fit(rows, np.where(np.arange(400) < 80, family, species), classes=taxonomy)
+    cs.save(fusion, tmp_path / "model.nc")
+    for model in (fusion, cs.load(tmp_path / "model.nc").partial_fit(rows[:50], species[:50])):
+        assert np.mean(model.marginals(rows)["family"].idxmax("family_state") == family) > 0.92
+        assert model.to_pgmpy().get_parents("satellite") == ["family"]
+        assert cs.cross_check(model, rows[:3])["max_error"] < 1e-10
+    with pytest.raises(ValueError, match="'family' is a level of the hierarchy"):
+        cs.BayesFusion(structure=[*edges, ("ranger", "family")]).fit(rows, species, classes=taxonomy)

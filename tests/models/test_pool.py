@@ -10,6 +10,7 @@ from command_line import answers as answered
 from numpy.testing import assert_allclose
 from samples import calibrated_scores, crowd_answers, forest, judges, long_form, majority_accuracy, only, votes
 from scipy.special import expit
+from sklearn.metrics import log_loss
 
 import consilience as cs
 from consilience.models.learning.selection import looks_chosen
@@ -242,3 +243,27 @@ def test_the_belief_engine_is_not_misled_by_flagged_rows():
     X, y = voters()
     flagged = X.sum(axis=1).to_numpy() > 1
     assert cs.BeliefFusion().fit(X, only(y, flagged)).score(X[~flagged], y[~flagged]) > np.mean(y[~flagged] == 0) - 0.02
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (cs.BeliefFusion(), {}),
+        (cs.BayesFusion(structure=[("judge0", "judge1")]), {}),
+        (cs.BayesFusion(), {"sequences": np.arange(1500) // 250}),
+    ],
+    ids=["belief", "network", "recordings"],
+)
+def test_without_labels_every_kind_of_fusion_is_as_cautious_as_the_default(model, options):
+    X, y = judges(1500, 12, 0.2, lenient=0.4)
+    usual = log_loss(y, cs.BayesFusion().fit(X).predict_proba(X))
+    assert has_pool(model.fit(X, **options))
+    assert log_loss(y, model.predict_proba(X, **options)) < 1.1 * usual
+
+
+def test_a_network_that_explains_the_shared_errors_is_not_overruled_by_the_pool():
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=2000)
+    X = pd.DataFrame({name: votes(rng, y, 2, 0.8) for name in "abcd"})
+    X["copy"] = np.where(rng.random(2000) < 0.97, X["a"], 1 - X["a"])
+    assert not has_pool(cs.BayesFusion(structure=[("a", "copy")]).fit(X))

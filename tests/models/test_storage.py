@@ -109,10 +109,10 @@ def test_files_of_format_1_still_give_their_answers():
     assert_allclose(cs.load(STORED / "result-1.nc")["probability"], expected["bayes"])
 
 
-def stored_models(names):
+def stored_models(names, *more):
     older = Version(sklearn.__version__) < Version("1.9")
     skip = pytest.mark.skipif(older, reason="scikit-learn 1.9 saved this estimator, and an older one need not run it")
-    return [pytest.param(name, marks=[skip] if name == "estimator" else []) for name in names]
+    return [pytest.param(name, *more, marks=[skip] if name == "estimator" else []) for name in names]
 
 
 @pytest.mark.parametrize("name", stored_models(ANSWERS))
@@ -237,16 +237,19 @@ def test_saving_survives_a_forked_child_that_keeps_the_file_open(tmp_path):
         assert cs.load(tmp_path / "result.nc")["entropy"].values.tolist() == [0.5, 0.25] * 2
 
 
-SECOND = json.loads((STORED / "answers-2.json").read_text())
+LATER = {version: json.loads((STORED / f"answers-{version}.json").read_text()) for version in (2, 3)}
 
 
 @pytest.mark.filterwarnings("ignore:.*is unlike every training picture")
-@pytest.mark.parametrize("name", stored_models(SECOND["models"]))
-def test_every_kind_of_model_in_format_2_gives_its_answers_and_goes_on_learning(name):
-    recorded, model = SECOND["models"][name], cs.load(STORED / f"{name}-2.nc")
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [model for version, answers in LATER.items() for model in stored_models(answers["models"], version)],
+)
+def test_every_kind_of_model_in_a_later_format_gives_its_answers_and_goes_on_learning(name, version):
+    recorded, model = LATER[version]["models"][name], cs.load(STORED / f"{name}-{version}.nc")
     rows = pd.DataFrame(**recorded["X"])
     result = getattr(model, recorded["call"])(rows, **recorded["options"])
-    for variable in ("probability", "support", "fault", "conflict"):
+    for variable in recorded.keys() - {"X", "y", "call", "options"}:
         assert_allclose(result[variable], recorded[variable], atol=1e-9, rtol=0, err_msg=variable)
     if recorded["y"]:
         labels = [{str(label): label for label in model.classes_}[label] for label in recorded["y"]]
@@ -254,8 +257,12 @@ def test_every_kind_of_model_in_format_2_gives_its_answers_and_goes_on_learning(
         assert (model.partial_fit(rows, labels).summary()["rows"] - before).max() > 0
 
 
-def test_a_stream_a_graph_and_a_result_in_format_2_open():
-    answer = cs.load(STORED / "stream-2.nc").update(SECOND["stream"]["record"])
-    assert_allclose(answer["probability"], SECOND["stream"]["probability"], atol=1e-9)
-    assert cs.load(STORED / "graph-2.nc").infer({"road": "wet"})["rain"][0, 0] == pytest.approx(0.18 / 0.42)
-    assert_allclose(cs.load(STORED / "result-2.nc")["probability"], SECOND["models"]["bayes"]["probability"])
+@pytest.mark.parametrize("version", LATER)
+def test_a_stream_a_graph_and_a_result_in_a_later_format_open(version):
+    recorded = LATER[version]
+    stream, graph, result = (cs.load(STORED / f"{name}-{version}.nc") for name in ("stream", "graph", "result"))
+    assert_allclose(
+        stream.update(recorded["stream"]["record"])["probability"], recorded["stream"]["probability"], atol=1e-9
+    )
+    assert graph.infer({"road": "wet"})["rain"][0, 0] == pytest.approx(0.18 / 0.42)
+    assert_allclose(result["probability"], recorded["models"]["bayes"]["probability"])

@@ -114,13 +114,21 @@ class Voices:
 @stored(folds="held_out", by_fold="held_out")
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PoolTerm:
-    """The opinion pool. For each of the training `folds`, `by_fold` has the correction that was fitted without it."""
+    """The opinion pool. For each of the training `folds`, `by_fold` has the correction that was fitted without it.
+
+    The Dawid-Skene posterior comes from the network's own messages if it is naive Bayes and has seen no label.
+    """
 
     name: ClassVar[str] = "pool"
     voices: Voices
     pool: Pool
     folds: Any
     by_fold: tuple[Correction, ...] = ()
+    is_naive: bool = True
+
+    @property
+    def uses_messages(self) -> bool:
+        return self.is_naive and self.pool.correction is None
 
     @property
     def width(self) -> int:
@@ -147,7 +155,7 @@ class PoolTerm:
         xp = array_namespace(presence)
         shares = self.voices.votes(reports, presence)
         sources_present = xp.sum(presence, axis=0)
-        agreed = self.voices.agreed(reports, presence, inputs.tempered if self.pool.correction is None else None)
+        agreed = self.voices.agreed(reports, presence, inputs.tempered if self.uses_messages else None)
         # How often rules fire in each class says nothing about the rows in which none fires.
         any_present = xp.clip(sources_present, 0.0, 1.0)[:, None]
         opinions = self.pool.opinions(any_present * agreed + (1 - any_present) * shares, shares)
@@ -179,6 +187,7 @@ class PoolTerm:
         settings = held_out.settings
         if term is None or parameters.terms or not (settings.calibrate and np.isnan(settings.nu).all()):
             return None
+        term = replace(term, is_naive=parameters.dependent is None)
         if term.pool.correction is None:
             is_plain = term.pool.weight == term.pool.sharpness == 1 and not term.voices.roles[:, IS_RULE].any()
             return None if is_plain else term

@@ -64,7 +64,7 @@ def pool(term: Any, sources: Sequence[SourceInRow], shares: Floats, earlier: Flo
             logs = voices.logs[at][source.report]
         has_vote, is_rater, _ = voices.roles[at]
         votes += has_vote * vote
-        logs = source.tempered if correction is None else voices.nu[at] * source.presence * logs
+        logs = source.tempered if term.uses_messages else voices.nu[at] * source.presence * logs
         if is_rater:
             of_raters += logs
             raters += vote.sum()
@@ -77,7 +77,7 @@ def pool(term: Any, sources: Sequence[SourceInRow], shares: Floats, earlier: Flo
     votes /= votes.sum()
     present = sum(source.presence for source in sources)
     shared = voices.correlation * max(raters - 1, 0)
-    of_raters *= 1 + shared / 2 if correction is None else 1
+    of_raters *= 1 + shared / 2 if term.uses_messages else 1
     dawid_skene = softmax((np.log(voices.prior) + of_raters) / (1 + shared) + of_others)
     dawid_skene = min(present, 1) * dawid_skene + (1 - min(present, 1)) * votes
     answer = pooled = softmax(

@@ -1,7 +1,7 @@
 """A user's `structure`, as plain data that can be stored."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +11,8 @@ from consilience.core.numerics import Floats
 from consilience.core.records import stored
 from consilience.core.wording import listing, show
 from consilience.inference.exchange import SUM_TOLERANCE
+from consilience.models.data.hierarchy import Hierarchy
+from consilience.models.model import CLASS_NODE
 
 
 @stored()
@@ -49,6 +51,27 @@ class Declaration:
         for cpd in getattr(structure, "cpds", ()):
             tables[cpd.variable] = _table(cpd, parents[cpd.variable], states)
         return cls(parents, states, tables, latents, usual if is_graph else None)
+
+    def with_levels(self, hierarchy: Hierarchy | None) -> "Declaration":
+        """Make each node that is named after a level of the `hierarchy` a deterministic child of the class."""
+        if hierarchy is None or not self.parents.keys() & hierarchy.levels:
+            return self
+        parents, states, tables = {CLASS_NODE: ()} | self.parents, dict(self.states), dict(self.tables)
+        classes = hierarchy.classes.tolist()
+        for level, names, table in hierarchy.tables():
+            if level not in parents:
+                continue
+            if level in tables or not parents[level] or not set(parents[level]) <= {CLASS_NODE, *hierarchy.levels}:
+                raise ValueError(
+                    f"Node {show(level)} is a level of the hierarchy, so the class settles it. Give it 'label' as its "
+                    "only parent and no table, or rename it."
+                )
+            table = in_order(
+                table, 0, classes, states.setdefault(CLASS_NODE, tuple(classes)), "The hierarchy", CLASS_NODE
+            )
+            tables[level] = in_order(table, 1, names, states.setdefault(level, tuple(names)), "The hierarchy", level)
+            parents[level] = (CLASS_NODE,)
+        return replace(self, parents=parents, states=states, tables=tables)
 
 
 def _table(cpd: Any, parents: tuple[Any, ...], states: dict[Any, tuple[Any, ...]]) -> Floats:

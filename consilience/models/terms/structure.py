@@ -255,7 +255,8 @@ def _search_tree(codes: Mapping[str, Integers], labels: Integers) -> list[Any]:
 def skeleton_in(model: FittedModel, sources: Mapping[str, Source]) -> Skeleton:
     """Return the skeleton that a model was fitted with, for its `sources` as they are now."""
     network = model.declared or model.network
-    apart = {*(model.hierarchy.levels if model.hierarchy else ()), *(f"{name}_report" for name in sources)}
+    apart = {*(model.hierarchy.levels if model.hierarchy else ())} - {*model.kept}
+    apart |= {f"{name}_report" for name in sources}
     apart |= {f"({term.name})" for term in model.terms}
     apart |= {name for at, name in enumerate(sources) if at not in model.dependent}
     parents = {n: tuple(network.names[p] for p in own) for n, own in zip(network.names, network.parents, strict=True)}
