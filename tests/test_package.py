@@ -1,9 +1,11 @@
 """The product as a new user meets it."""
 
 import doctest
+import inspect
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -32,8 +34,29 @@ def test_importing_loads_nothing_heavy():
     assert not {"numba", "pandas", "pgmpy", "sklearn", "torch", "xarray"} & set(loaded)
 
 
-def test_every_public_name_is_documented():
-    assert all(getattr(cs, name).__doc__ for name in cs.__all__)
+def public_functions():
+    """Yield each public function, constructor and method, with the docstring that describes its arguments."""
+    for module in ("", ".evidence", ".detectors", ".experiments", ".experiments.plots", ".presets"):
+        module = import_module(f"consilience{module}")
+        for public in (getattr(module, name) for name in module.__all__):
+            if callable(public) and getattr(public, "__module__", "").startswith("consilience"):
+                yield public
+            for name, method in inspect.getmembers(public, inspect.isroutine) if inspect.isclass(public) else ():
+                is_ours = (getattr(method, "__module__", None) or "").startswith("consilience")
+                # The further hooks of a source serve only the built-in kinds.
+                if is_ours and not name.startswith("_") and not issubclass(public, cs.Source):
+                    yield method
+
+
+def test_every_public_function_describes_its_arguments():
+    undescribed = set()
+    for function in public_functions():
+        text = inspect.getdoc(function) or ""
+        entries = re.findall(r"^([\w, *]+?)(?: :.*)?$", text.partition("Parameters\n---")[2], re.M)
+        described = {name.strip("* ") for entry in entries for name in entry.split(",")}
+        if not text or set(inspect.signature(function).parameters) - described - {"self", "args", "kwargs"}:
+            undescribed.add(function.__qualname__)
+    assert not undescribed
 
 
 def test_the_demo_shows_a_fusion_that_beats_every_camera():

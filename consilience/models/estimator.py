@@ -373,7 +373,7 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
         return tags
 
     def _adopt(self, model: FittedModel, training: TrainingState) -> Self:
-        """Take on a fitted model. This comes last in `fit`, so that a fit that fails leaves the earlier model intact."""
+        """Take on a fitted model. This comes last in `fit`, so that a failed fit leaves the earlier model intact."""
         self._engine = self._engine_type(model)
         self._merits = {}
         self._first_rows = None
