@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from exported import inputs_of, opened
 from numpy.testing import assert_allclose
-from samples import forest, votes
+from samples import forest, judges, only, votes
 
 import consilience as cs
 from consilience.models.bridges.contour import contour_outputs
@@ -37,6 +37,16 @@ def test_the_contour_rule_in_the_array_api_agrees_with_the_engine(settings):
     result = fusion.infer(table)
     for name, values in contour_outputs(model, model.parameters, model.reports(model.read(table)), {}).items():
         assert_allclose(values, result[name], atol=1e-6)
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def test_the_contour_rule_in_the_array_api_includes_the_opinion_pool():
+    X, y = judges(300, 6, 0.4, shared=0.6)
+    fusion = cs.BeliefFusion(rule="dempster_contour").fit(X, only(y, slice(30)))
+    model, table = fusion.model_, X[:60].mask(np.random.default_rng(0).random((60, 6)) < 0.6)
+    assert "pool" in [term.name for term in model.terms]
+    outputs = contour_outputs(model, model.parameters, model.reports(model.read(table)), {})
+    assert_allclose(outputs["probability"], fusion.predict_proba(table), atol=1e-6)
 
 
 def test_the_contour_rule_is_exported_with_a_hierarchy(tmp_path):
