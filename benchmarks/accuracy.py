@@ -1,12 +1,13 @@
-"""Accuracy when sources are working, missing or wrong, beside the plain rules."""
+"""Accuracy when sources are working, missing or wrong, against simple combination rules."""
 
 import time
 from collections import defaultdict
+from copy import deepcopy
 
 import numpy as np
 import pandas as pd
-from multiview import read_views, rows_of, spoil
-from reporting import table
+from multiview import corrupt, read_views, rows_of
+from reporting import table, timed
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
@@ -19,11 +20,11 @@ DRAWS = 3
 
 def forest_scores(views, y, train, test):
     """Return the out-of-bag scores of the training rows, the scores of the test rows, and the seconds taken to fit."""
-    start = time.perf_counter()
+    start = time.process_time()
     forests = {
         n: RandomForestClassifier(100, oob_score=True, random_state=0).fit(v[train], y[train]) for n, v in views.items()
     }
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     held_out = {name: forest.oob_decision_function_ for name, forest in forests.items()}
     return held_out, {name: forest.predict_proba(views[name][test]) for name, forest in forests.items()}, seconds
 
@@ -54,7 +55,7 @@ def plain_rules(held_out, y):
 def failures(rng):
     return {
         "Missing": lambda p: p * np.nan,
-        "Another row's": rng.permutation,
+        "Shuffled": rng.permutation,
         "Stuck": lambda p: p[rng.integers(len(p))],
         "Random one-hot": lambda p: np.eye(p.shape[1])[rng.integers(p.shape[1], size=len(p))],
         "Noise": lambda p: rng.dirichlet(np.ones(p.shape[1]), len(p)),
@@ -71,32 +72,34 @@ def robustness(folder, wrong):
     """Return each method's accuracy under each failure, and further figures of the `BayesFusion`."""
     views, y = read_views(folder)
     accuracy, other = defaultdict(lambda: defaultdict(list)), defaultdict(list)
-    sound, rng = defaultdict(lambda: np.empty((len(y), y.max() + 1))), np.random.default_rng(0)
+    clean, rng = defaultdict(lambda: np.empty((len(y), y.max() + 1))), np.random.default_rng(0)
     for train, test in StratifiedKFold(5, shuffle=True, random_state=0).split(y, y):
         held_out, scores, forest_seconds = forest_scores(views, y, train, test)
-        start = time.perf_counter()
-        fusion, truth = cs.BayesFusion().fit(held_out, y[train]), y[test]
-        other["Time to fit, as a share of the forests'"].append((time.perf_counter() - start) / forest_seconds)
-        cases = [("Sound", scores, None)]
+        fusion, fusion_seconds = timed(cs.BayesFusion().fit, held_out, y[train])
+        truth = y[test]
+        other["Fitting time, relative to the forests'"].append(fusion_seconds / forest_seconds)
+        cases = [("Clean", scores, None)]
         for kind, failure in failures(rng).items():
-            cases += [(kind, *spoil(scores, 1 if kind == "Missing" else wrong, rng, failure)) for _ in range(DRAWS)]
+            cases += [(kind, *corrupt(scores, 1 if kind == "Missing" else wrong, rng, failure)) for _ in range(DRAWS)]
         methods = plain_rules(held_out, y[train])
         for model in (fusion, cs.BeliefFusion().fit(held_out, y[train])):
             name = f"`{type(model).__name__}`"
-            methods[name], sound[name][test] = model.predict_proba, model.predict_proba(scores)
+            methods[name], clean[name][test] = model.predict_proba, model.predict_proba(scores)
         for kind, given, failed in cases:
             for method, predict in methods.items():
                 accuracy[method][kind].append(np.mean(predict(given).argmax(axis=1) == truth))
-            if kind in ("Sound", "Missing"):
+            if kind in ("Clean", "Missing"):
                 sets = fusion.predict_set(given).to_numpy()
                 other[f"Coverage of 95% sets: {kind.lower()}"].append(sets[np.arange(len(truth)), truth].mean())
-            if kind == "Another row's":
+            if kind == "Shuffled":
                 blamed = fusion.infer(given)["fault"].to_numpy().argmax(axis=1)
-                other["The highest `fault` is a wrong source"].append(failed[np.arange(len(truth)), blamed].mean())
+                other["Rows whose highest `fault` marks a wrong source"].append(
+                    failed[np.arange(len(truth)), blamed].mean()
+                )
         other["Accuracy from 30 training rows"] += [
             few_rows(held_out, y[train], scores, truth, rng) for _ in range(DRAWS)
         ]
-    for name, probability in sound.items():
+    for name, probability in clean.items():
         other[f"Calibration error of {name}"] = measure(y, probability).sel(metric="calibration_error").item()
     return accuracy, other
 
@@ -107,9 +110,10 @@ def drift(folder):
     early = batches <= 3
     held_out, scores, _ = forest_scores(views, y, early, ~early)
     truth, updated = y[~early], []
+    fitted = cs.BayesFusion().fit(held_out, y[early])
+    before = fitted.score(scores, truth)
     for draw in range(5):
-        fusion = cs.BayesFusion().fit(held_out, y[early])
-        before = fusion.score(scores, truth)
+        fusion = deepcopy(fitted)
         new = np.random.default_rng(draw).permutation(len(truth)) < 100
         updated.append(fusion.partial_fit(rows_of(scores, new), truth[new]).score(rows_of(scores, ~new), truth[~new]))
     mean = f"Mean: {np.mean(mean_rule(scores).argmax(axis=1) == truth):.1%}"
@@ -136,8 +140,6 @@ def tables(data):
             rows[f"`{name}`", method] = {kind: f"{100 * np.mean(values):.1f}" for kind, values in own.items()}
         for figure, values in other.items():
             further[figure][f"`{name}`"] = f"{np.mean(values):.3f}"
-    return {
-        "accuracy": table(rows, "Top-1 %", ""),
-        "trust": table(further, "`BayesFusion`, unless named"),
-        "drift": table({case: {"Plain rule": a, "`BayesFusion`": b} for case, (a, b) in cases.items()}, "Case"),
-    }
+    yield "accuracy", table(rows, "Top-1 %", "")
+    yield "trust", table(further, "`BayesFusion`, unless named")
+    yield "drift", table({case: {"Baseline": a, "`BayesFusion`": b} for case, (a, b) in cases.items()}, "Case")

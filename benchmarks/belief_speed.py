@@ -1,4 +1,4 @@
-"""DPCR beside the peers' rules, in one run: 72 classes, 3 consonant sources of 10 sets.
+"""The speed of DPCR against other libraries' rules: 72 classes, and 3 consonant sources of 10 focal sets.
 
 Our time includes building the masses from scores. The peers' does not.
 """
@@ -55,4 +55,4 @@ def tables(data):
     for classes in (500, 2000):
         call = partial(ev.combine_scores, stacked_scores(classes, 2000))
         rows[f"`combine_scores` on {classes:,} classes"] = against(call, 2000, {})
-    return {"belief speed": table(rows, "Call")}
+    yield "belief speed", table(rows, "Call")

@@ -1,28 +1,24 @@
-"""Every public call and command with default settings, on a small and a large real table, each beside a floor.
+"""The time of every public call and command, on a small and a large real table, relative to `infer` or `fit`.
 
 The last table makes each job ten times as large. The calls that need Pyro or pictures have benchmarks of their own.
 """
 
 import sys
-import time
-import warnings
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import numpy as np
 from peers import drawn
-from reporting import in_turns, rounded, table, working_megabytes
+from reporting import in_turns, rounded, table, timed, with_kernels, working_megabytes
 from speed import categorical_rows
 from streaming import cost
 from threadpoolctl import threadpool_limits
 
 import consilience as cs
-from consilience.core import compiling
 
-#: For each size, the table and the rows that are answered.
+#: For each size, the table and the number of rows to predict.
 SIZES = {"`youtube_rules`, one row": ("league/youtube_rules", 1), "`rafdb`, 20,000 rows": ("league/rafdb", 20_000)}
 COMMANDS = [
     "fit train.csv --target label -o model.nc",
@@ -35,22 +31,16 @@ COMMANDS = [
 ]
 
 
-def once(call):
-    """Return a call's answer and its CPU time."""
-    start = time.process_time()
-    return call(), time.process_time() - start
-
-
-def beside(seconds, floor, name):
+def beside(seconds, reference, name):
     return (
-        f"{seconds * 1e3:.3g} ms, {seconds / floor:.2g}× `{name}`"
+        f"{seconds * 1e3:.3g} ms, {seconds / reference:.2g}× `{name}`"
         if seconds < 1
-        else (f"{seconds:.1f} s, {seconds / floor:.2g}× `{name}`")
+        else (f"{seconds:.1f} s, {seconds / reference:.2g}× `{name}`")
     )
 
 
 def answering_calls(fusion, rows, folder):
-    """The calls that answer rows. `infer` is the floor of those that label their answer."""
+    """Return the calls that predict, which are compared with `infer`."""
     result, plan = fusion.infer(rows), fusion.plan(dict.fromkeys(fusion.sources_, 1.0), budget=2)
     methods = ["predict_proba", "infer", "predict", "top", "predict_set", "source_probabilities", "impute", "evidence"]
     calls = {name: partial(getattr(fusion, name), rows) for name in methods}
@@ -67,7 +57,7 @@ def answering_calls(fusion, rows, folder):
 
 
 def learning_calls(fusion, X, y, new, folder):
-    """The calls that learn or describe, whose floor is `fit`."""
+    """Return the calls that learn or describe, which are compared with `fit`."""
     copy, fresh = deepcopy(fusion), deepcopy(fusion)
     return {
         "partial_fit, one row": partial(copy.partial_fit, X[:1], y[:1]),
@@ -87,21 +77,21 @@ def learning_calls(fusion, X, y, new, folder):
 
 
 def other_models(X, y, rows):
-    """Each other model's fit, and its call that answers."""
-    belief, belief_fit = once(partial(cs.BeliefFusion().fit, X, y))
-    timed, timed_fit = once(partial(cs.BayesFusion().fit, X, y, sequences=np.arange(len(y)) // 200))
+    """Return the other models' fitting times, and their calls that predict."""
+    belief, belief_fit = timed(partial(cs.BeliefFusion().fit, X, y))
+    temporal, temporal_fit = timed(partial(cs.BayesFusion().fit, X, y, sequences=np.arange(len(y)) // 200))
     rng = np.random.default_rng(0)
     truth = rng.normal(size=len(y) + len(rows))
     readings = cs.table({name: rng.normal(truth) for name in "abcd"})
-    number, number_fit = once(partial(cs.NumberFusion().fit, readings[: len(y)], truth[: len(y)]))
+    number, number_fit = timed(partial(cs.NumberFusion().fit, readings[: len(y)], truth[: len(y)]))
     votes = rows.filter(like="answer") if len(rows) > 1 else {"a": ["x"], "b": ["y"]}
-    fits = {"BeliefFusion.fit": belief_fit, "fit over time": timed_fit, "NumberFusion.fit": number_fit}
+    fits = {"BeliefFusion.fit": belief_fit, "fit over time": temporal_fit, "NumberFusion.fit": number_fit}
     calls = {
         "BeliefFusion.infer": partial(belief.infer, rows),
         "NumberFusion.infer": partial(number.infer, readings[len(y) :]),
         "fuse": partial(cs.fuse, {name.partition(".")[0]: votes[name] for name in votes}),
     }
-    stream = timed.stream()
+    stream = temporal.stream()
     name, call = ("Stream.update", stream.update) if len(rows) == 1 else ("Stream.infer", stream.infer)
     return fits, calls | {name: partial(call, rows) if len(rows) == 1 else partial(call, rows, sequences=0)}
 
@@ -109,12 +99,12 @@ def other_models(X, y, rows):
 def of_one_size(data, name, count, folder):
     X, y, new = drawn(data, name)
     rows, new = new[:count], new[:5000]
-    with patch.object(compiling, "WORTH_COMPILING", np.inf):
-        fusion, fit = once(partial(cs.BayesFusion().fit, X, y))
+    with with_kernels(False):
+        fusion, fit = timed(partial(cs.BayesFusion().fit, X, y))
         fits, others = other_models(X, y, rows)
-        learning = {label: once(call)[1] for label, call in learning_calls(fusion, X, y, new, folder).items()} | fits
+        learning = {label: timed(call)[1] for label, call in learning_calls(fusion, X, y, new, folder).items()} | fits
         calls = answering_calls(fusion, rows, folder) | others
-    with patch.object(compiling, "WORTH_COMPILING", np.inf if count == 1 else 0):
+    with with_kernels(count > 1):
         times = dict(zip(calls, in_turns(list(calls.values()), 5 if count == 1 else 1), strict=True))
     cells = {label: beside(seconds, times["infer"], "infer") for label, seconds in times.items()}
     return cells | {label: beside(seconds, fit, "fit") for label, seconds in ({"fit": fit} | learning).items()}
@@ -127,19 +117,19 @@ def commands(data, folder):
     imports = cost([sys.executable, "-c", "import pandas, sklearn.linear_model, xarray"], folder)[0]
     program = Path(sys.executable).with_name("consilience")
     times = {line.split()[0]: cost([program, *line.split()], folder)[0] for line in COMMANDS}
-    return {f"`{name}`": {"Against the imports": f"{seconds / imports:.1f}×"} for name, seconds in times.items()}
+    return {f"`{name}`": {"Relative to the imports": f"{seconds / imports:.1f}×"} for name, seconds in times.items()}
 
 
 def growth():
-    """Simulated votes: 4 classes, 6 sources, 1,000 rows to fit and 20,000 to answer, and ten times each."""
+    """Simulated votes: 4 classes, 6 sources, 1,000 rows to fit and 20,000 to predict, and ten times each."""
 
     def costs(classes, sources, scale):
         rng = np.random.default_rng(0)
         training, (X, _) = (categorical_rows(classes, sources, rows * scale, rng) for rows in (1000, 20_000))
-        with patch.object(compiling, "WORTH_COMPILING", np.inf):
-            fusion, fit = once(partial(cs.BayesFusion().fit, *training))
+        with with_kernels(False):
+            fusion, fit = timed(partial(cs.BayesFusion().fit, *training))
         found = {"fit": (fit, np.nan)}
-        with patch.object(compiling, "WORTH_COMPILING", 0):
+        with with_kernels():
             for name in ("predict_proba", "infer", "impute"):
                 call = partial(getattr(fusion, name), X)
                 found[name] = in_turns([call], 2)[0], working_megabytes(call)
@@ -155,10 +145,9 @@ def growth():
 
 
 def tables(data):
-    warnings.simplefilter("ignore")
     cells = {}
     with TemporaryDirectory() as folder, threadpool_limits(1):
-        # What is imported on first use is no part of any call's time.
+        # Trigger the lazy imports, so that no timing includes them.
         warm = cs.BayesFusion.naive().fit({"a": [0, 1] * 10}, [0, 1] * 10)
         cs.export(warm, Path(folder, "model.onnx"))
         cs.save(warm, Path(folder, "model.nc"))
@@ -166,8 +155,6 @@ def tables(data):
         for size, (name, count) in SIZES.items():
             for label, cell in of_one_size(data, name, count, Path(folder)).items():
                 cells.setdefault(f"`{label}`", {})[size] = cell
-        return {
-            "calls": table(cells, "Call"),
-            "small commands": table(commands(data, Path(folder)), "Command"),
-            "growth": table(growth(), "Ten times the"),
-        }
+        yield "calls", table(cells, "Call")
+        yield "small commands", table(commands(data, Path(folder)), "Command")
+        yield "growth", table(growth(), "Ten times the")

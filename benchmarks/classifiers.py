@@ -1,11 +1,10 @@
 """Candidates for the default classifier of `Features`: the fusion's accuracy, fitting time and size with each."""
 
 import pickle
-import time
 
 import numpy as np
-from multiview import read_views, rows_of, spoil
-from reporting import table
+from multiview import corrupt, read_views, rows_of
+from reporting import table, timed
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.linear_model import LogisticRegression
@@ -25,10 +24,10 @@ CANDIDATES = {
 
 
 def measure(classifier, views, y, train, test):
-    start = time.perf_counter()
-    fusion = cs.BayesFusion({name: cs.Features(classifier) for name in views}).fit(rows_of(views, train), y[train])
-    seconds, rng = time.perf_counter() - start, np.random.default_rng(0)
-    wrong = [fusion.score(spoil(rows_of(views, test), 1, rng, rng.permutation)[0], y[test]) for _ in range(3)]
+    model = cs.BayesFusion({name: cs.Features(classifier) for name in views})
+    fusion, seconds = timed(model.fit, rows_of(views, train), y[train])
+    rng = np.random.default_rng(0)
+    wrong = [fusion.score(corrupt(rows_of(views, test), 1, rng, rng.permutation)[0], y[test]) for _ in range(3)]
     return fusion.score(rows_of(views, test), y[test]), np.mean(wrong), seconds, len(pickle.dumps(fusion)) / 1e6
 
 
@@ -41,4 +40,4 @@ def tables(data):
             for label, classifier in CANDIDATES.items():
                 figures = np.mean([measure(classifier, views, y, *split) for split in splits], axis=0)
                 rows[label][f"`{name}`"] = "{:.1%}, {:.1%}, {:.0f} s, {:.0f} MB".format(*figures)
-    return {"classifiers": table(rows, "Classifier")}
+    yield "classifiers", table(rows, "Classifier")

@@ -1,4 +1,4 @@
-"""The conflicting-views test of the multi-view papers, with default `Features` sources."""
+"""The conflicting-views test of the multi-view learning literature, with default `Features` sources."""
 
 import numpy as np
 from multiview import read_views, rows_of
@@ -15,22 +15,22 @@ FUML = {"mfeat": {"Clean": "99.20", "Conflicting": "98.78"}, "leaves100": {"Clea
 
 def conflicting(views, y, rng):
     """Give 40% of the rows one view of an example of the next class, and 10% noise in some but not all views."""
-    spoilt, names = {name: values.copy() for name, values in views.items()}, list(views)
+    corrupted, names = {name: values.copy() for name, values in views.items()}, list(views)
     for row in rng.choice(len(y), int(0.4 * len(y)), replace=False):
         name, donors = rng.choice(names), np.flatnonzero(y == (y[row] + 1) % (y.max() + 1))
-        spoilt[name][row] = views[name][rng.choice(donors)]
+        corrupted[name][row] = views[name][rng.choice(donors)]
     for row in rng.choice(len(y), int(0.1 * len(y)), replace=False):
         for name in rng.choice(names, rng.integers(1, len(names)), replace=False):
-            spoilt[name][row] += rng.normal(0, 0.5, views[name].shape[1])
-    return spoilt
+            corrupted[name][row] += rng.normal(0, 0.5, views[name].shape[1])
+    return corrupted
 
 
 def trial(views, y, seed):
     train, test = train_test_split(np.arange(len(y)), test_size=0.2, stratify=y, random_state=seed)
     clean = rows_of(views, test)
-    spoilt = conflicting(clean, y[test], np.random.default_rng(seed))
+    corrupted = conflicting(clean, y[test], np.random.default_rng(seed))
     fusion = cs.BayesFusion({name: cs.Features() for name in views}).fit(rows_of(views, train), y[train])
-    return [100 * fusion.score(given, y[test]) for given in (clean, spoilt)]
+    return [100 * fusion.score(given, y[test]) for given in (clean, corrupted)]
 
 
 def tables(data):
@@ -41,4 +41,4 @@ def tables(data):
         scores = np.array([trial(views, y, seed) for seed in range(SEEDS)])
         ours = {c: f"{own.mean():.2f} ± {own.std():.2f}" for c, own in zip(published, scores.T, strict=True)}
         rows[f"`{name}`", "`BayesFusion`"], rows[f"`{name}`", "FUML, as published"] = ours, published
-    return {"conflicting": table(rows, "Top-1 %", "")}
+    yield "conflicting", table(rows, "Top-1 %", "")

@@ -1,8 +1,7 @@
-"""How often the 90% credible intervals hold the truth, on simulated sources."""
+"""The coverage of the 90% credible intervals, on simulated sources."""
 
 import numpy as np
-import pandas as pd
-from reporting import table
+from reporting import mean_and_error, table
 from scipy.special import softmax
 
 import consilience as cs
@@ -25,6 +24,5 @@ def trial(rng):
 
 
 def tables(data):
-    held = 100 * pd.DataFrame([trial(np.random.default_rng(seed)) for seed in range(TRIALS)])
-    cells = {f"`{name}`": f"{own.mean():.0f} ± {own.sem():.0f}" for name, own in held.items()}
-    return {"credible": table({"Intervals that hold the truth, %": cells}, "")}
+    cells = mean_and_error([trial(np.random.default_rng(seed)) for seed in range(TRIALS)])
+    yield "credible", table({"Coverage, %": cells}, "")

@@ -1,21 +1,18 @@
-"""Exported files beside the fusion in Python: their answers, size and speed."""
+"""Exported files against the fusion in Python: agreement, size and speed."""
 
 import subprocess
 import sys
 import tempfile
-import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from league import read_table, source_of
+from exported import inputs_of, opened
 from reporting import seconds, table
+from tabular import read_table, source_of, tables_in
 
 import consilience as cs
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from exported import inputs_of, opened
 
 TRIED_ROWS = 2000
 FROM_ONNX = """
@@ -37,8 +34,8 @@ def first_answer(script, path):
 def measure(fit, X, folder):
     fusion, names = cs.BayesFusion().fit(*fit), source_of(X)
     X = X[:TRIED_ROWS]
-    gaps = pd.DataFrame(np.random.default_rng(0).random((len(X), names.nunique())) < 0.1, columns=names.unique())
-    X = X.mask(gaps[names].to_numpy())
+    missing = pd.DataFrame(np.random.default_rng(0).random((len(X), names.nunique())) < 0.1, columns=names.unique())
+    X = X.mask(missing[names].to_numpy())
     cs.export(fusion, folder / "model.onnx")
     cs.save(fusion, folder / "model.nc")
     session, about = opened(folder / "model.onnx")
@@ -55,16 +52,15 @@ def measure(fit, X, folder):
         "Rows within 0.001": f"{np.mean(errors <= 1e-3):.2%}",
         "NaN": str(np.isnan(errors).sum()),
         "Size, kB": f"{(folder / 'model.onnx').stat().st_size / 1000:,.0f}",
-        "First answer": f"{start:.1f}×",
-        "One row": f"{latency:.1f}×",
+        "Speed-up, first prediction": f"{start:.1f}×",
+        "Speed-up, one row": f"{latency:.1f}×",
     }
 
 
 def tables(data):
-    warnings.simplefilter("ignore")
     rows = {}
     with tempfile.TemporaryDirectory() as folder:
-        for path in [*sorted((data / "league").glob("*.csv.gz")), data / "sequences" / "hapt.csv.gz"]:
-            (X, y), (test, _) = ((part.drop(columns="sequence", errors="ignore"), y) for part, y in read_table(path))
-            rows[f"`{path.name.removesuffix('.csv.gz')}`"] = measure((X, y), test, Path(folder))
-    return {"exports": table(rows, "Table")}
+        for name, path in (tables_in(data / "league") | {"hapt": data / "sequences" / "hapt.csv.gz"}).items():
+            fit, (test, _) = read_table(path)
+            rows[f"`{name}`"] = measure(fit, test, Path(folder))
+    yield "exports", table(rows, "Table")

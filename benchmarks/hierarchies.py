@@ -1,10 +1,8 @@
 """Frog calls: two classifiers name the species, and a third only the family."""
 
-from timeit import repeat
-
 import numpy as np
 import pandas as pd
-from reporting import table
+from reporting import one_core_seconds, table
 
 import consilience as cs
 
@@ -21,7 +19,7 @@ def by_hand(X, families):
 def measures(fusion, X, y):
     probability = fusion.predict_proba(X)
     true = probability[y.to_numpy()[:, None] == fusion.classes_]
-    seconds = min(repeat(lambda: fusion.predict_proba(X), number=1, repeat=7))
+    seconds = one_core_seconds(lambda: fusion.predict_proba(X))
     return 100 * fusion.score(X, y), -np.log(true).mean(), seconds
 
 
@@ -31,7 +29,7 @@ def tables(data):
     X, y, fit = calls.iloc[:, 3:], calls["label"], calls["part"] == "fit"
     half = y.where(np.arange(len(y)) % 2 == 0, calls["family"])
     ways = {
-        "The family's scores spread by hand": (cs.BayesFusion, by_hand(X, families), y, None),
+        "Family scores split equally among species": (cs.BayesFusion, by_hand(X, families), y, None),
         "`classes=` the hierarchy": (cs.BayesFusion, X, y, families),
         "Every second label is only a family": (cs.BayesFusion, X, half, families),
         "Every label is only a family": (cs.BayesFusion, X, calls["family"], families),
@@ -44,10 +42,10 @@ def tables(data):
     plain = next(iter(found.values()))[:, 2].min()
     rows = {
         way: {
-            "Right, %": f"{own[:, 0].mean():.1f} ± {own[:, 0].std():.1f}",
+            "Accuracy, %": f"{own[:, 0].mean():.1f} ± {own[:, 0].std():.1f}",
             "Log loss": f"{own[:, 1].mean():.3f}",
             "Time to predict": f"{own[:, 2].min() / plain:.1f}×",
         }
         for way, own in found.items()
     }
-    return {"hierarchies": table(rows, "Frog calls")}
+    yield "hierarchies", table(rows, "Frog calls")

@@ -1,14 +1,12 @@
-"""Few labels, chosen labels or none, on ten tables, beside the majority, stacking and the labelled rows alone."""
-
-import warnings
+"""Learning from no labels, few labels or non-randomly selected labels, on ten tables, against three baselines."""
 
 import numpy as np
 import pandas as pd
-from league import encode, read_table
 from reporting import table
 from scipy.special import entr
 from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
+from tabular import features, read_table, tables_in, tied_accuracy
 
 import consilience as cs
 
@@ -16,13 +14,13 @@ import consilience as cs
 TABLES = ["relevance", "summeval", "blend", "rafdb", "youtube_rules"]
 TABLES += ["relevant", "llmbar", "stars", "imdb", "sleep_dodh"]
 RANDOM = {"None": 0, "20": 20, "50": 50, "200": 200}
-CHOSEN = ["Flagged", "Disputed", "Least sure"]
+CHOSEN = ["Flagged", "Disputed", "Least confident"]
 ROWS, CHOSEN_ROWS, DRAWS = 2200, 200, 6
 SAMPLES, TRIALS, RARE = (30, 100, 300), 60, 0.05
 
 
 def read(data, name):
-    """Return the sources and the labels. `relevant` is `relevance` with every grade cut at 2 or more."""
+    """Return the sources and the labels. `relevant` is `relevance` binarised at grade 2."""
     if name == "relevant":
         X, y = read(data, "relevance")
         return (X >= 2).astype(float).mask(X.isna()), (y >= 2).astype(int)
@@ -40,7 +38,7 @@ def fusion_for(name, X):
 
 
 def vote_shares(name, X, classes):
-    """The shares of the votes, with half a vote spread over the classes. For scores, their mean."""
+    """Return the vote shares, smoothed by half a vote. For scores, return their mean."""
     if name == "blend":
         return np.column_stack([1 - X.mean(axis=1), X.mean(axis=1)])
     votes = X.loc[:, ~X.columns.str.endswith(".confidence")]
@@ -71,25 +69,23 @@ def only(y, labelled):
 def scored(probability, classes, y):
     """Return the accuracy in %, with ties shared, and the log loss."""
     truth = y[:, None] == classes
-    leaders = probability >= probability.max(axis=1, keepdims=True) - 1e-12
-    accuracy = np.mean((leaders & truth).sum(axis=1) / leaders.sum(axis=1))
-    return 100 * accuracy, -np.log(np.maximum((probability * truth).sum(axis=1), 1e-6)).mean()
+    return tied_accuracy(probability, truth), -np.log(np.maximum((probability * truth).sum(axis=1), 1e-6)).mean()
 
 
 def stacked(X, y, labelled, classes):
-    """Logistic regression on the labelled rows. A class that they do not show gets the share of half a row."""
-    features = np.hstack(list(encode(X, X).values()))
+    """Fit logistic regression to the labelled rows. A class that they lack gets a pseudo-count of half a row."""
+    encoded = features(X, X)
     probability = np.full((len(y), len(classes)), 0.5 / labelled.sum())
     shown = np.isin(classes, y[labelled])
     if shown.sum() > 1:
-        model = LogisticRegression(C=0.3, max_iter=300).fit(features[labelled], y[labelled])
-        probability[:, shown] = model.predict_proba(features)
+        model = LogisticRegression(C=0.3, max_iter=300).fit(encoded[labelled], y[labelled])
+        probability[:, shown] = model.predict_proba(encoded)
     else:
         probability[:, shown] = 1
     return probability / probability.sum(axis=1, keepdims=True)
 
 
-def one_draw(name, X, y, seed, *, baselines=True):
+def one_draw(name, X, y, seed):
     """Return the accuracy and the log loss on the rows without a label, by kind of labels and method."""
     classes = np.unique(y)
     X, y = drawn(X, y, seed)
@@ -101,17 +97,16 @@ def one_draw(name, X, y, seed, *, baselines=True):
         answers = {"Majority": shares, "consilience": agreed}
         if labelled.any():
             answers["consilience"] = fusion_for(name, X).fit(X, only(y, labelled), classes=classes).predict_proba(X)
-        if labelled.any() and baselines:
             alone = fusion_for(name, X).fit(X[labelled], y[labelled], classes=classes)
-            answers |= {"Stacking": stacked(X, y, labelled, classes), "Labelled rows alone": alone.predict_proba(X)}
+            answers |= {"Stacking": stacked(X, y, labelled, classes), "Labelled rows only": alone.predict_proba(X)}
         for method, probability in answers.items():
             figures[name, seed, kind, method] = scored(probability[~labelled], classes, y[~labelled])
     return figures
 
 
-def unlabelled_gain(path, count, seed):
-    """Return the points of accuracy on the test rows that 2,000 rows without a label add to `count` with one."""
-    (X, y), (test, truth) = read_table(path)
+def unlabelled_gain(parts, count, seed):
+    """Return the points of test accuracy that 2,000 unlabelled rows add to `count` labelled ones."""
+    (X, y), (test, truth) = parts
     rows = np.random.default_rng(seed).permutation(len(y))[: count + 2000]
     X, y = X.iloc[rows].reset_index(drop=True), y[rows]
     classes = np.unique(y)
@@ -133,21 +128,23 @@ def accuracy(data):
         means[kind] = {method: f"{right:.1f} ({loss:.2f})" for method, (right, loss) in own.iterrows()}
         for name, lead in (by_table.loc[kind].loc["consilience"][0] - by_table.loc[kind].loc["Majority"][0]).items():
             leads[f"`{name}`"][kind] = f"{lead:+z.1f}"
-    methods = ["Majority", "Stacking", "Labelled rows alone", "consilience"]
-    return {"labels": table(means, "Labels")[methods], "labels by table": table(leads, "Table")}
+    methods = ["Majority", "Stacking", "Labelled rows only", "consilience"]
+    yield "labels", table(means, "Labels")[methods]
+    yield "labels by table", table(leads, "Table")
 
 
 def unlabelled_rows(data):
     rows = {}
-    for path in sorted((data / "league").glob("*.csv.gz")):
-        gains = {count: [unlabelled_gain(path, count, seed) for seed in range(DRAWS)] for count in (20, 50, 200)}
+    for name, path in tables_in(data / "league").items():
+        parts = read_table(path)
+        gains = {count: [unlabelled_gain(parts, count, seed) for seed in range(DRAWS)] for count in (20, 50, 200)}
         cells = {f"{count} labels": f"{np.mean(own):+z.1f}" for count, own in gains.items()}
-        rows[f"`{path.name.removesuffix('.csv.gz')}`"] = cells
+        rows[f"`{name}`"] = cells
     return table(rows, "Table")
 
 
 def intervals_of(name, X, y):
-    """Yield, for each trial and class, whether the interval holds the whole table's share, and two widths."""
+    """Yield, for each trial and class, whether the interval covers the true prevalence, and two widths."""
     classes, counts = np.unique(y, return_counts=True)
     # The interval does not depend on the labels that the fusion learned from, so one fit serves for all trials.
     fusion = fusion_for(name, X).fit(X[:ROWS], classes=classes)
@@ -169,13 +166,14 @@ def prevalence(data):
         by_table = own.dropna().groupby("table").mean()
         rows[str(count)] = {
             "Coverage, %": f"{100 * own.groupby('table')['held'].mean().mean():.1f}",
-            "Of classes under 5%": f"{100 * own['held'][own['rare']].mean():.1f}",
-            "No bounds given, %": f"{100 * own['width'].isna().mean():.1f}",
-            "Width, against the labels alone": f"{(by_table['width'] / by_table['alone']).mean():.2f}",
+            "Coverage of classes under 5%": f"{100 * own['held'][own['rare']].mean():.1f}",
+            "No interval, %": f"{100 * own['width'].isna().mean():.1f}",
+            "Width, relative to Wilson's interval": f"{(by_table['width'] / by_table['alone']).mean():.2f}",
         }
     return table(rows, "Labels")
 
 
 def tables(data):
-    warnings.simplefilter("ignore")
-    return accuracy(data) | {"unlabelled rows": unlabelled_rows(data), "prevalence": prevalence(data)}
+    yield from accuracy(data)
+    yield "unlabelled rows", unlabelled_rows(data)
+    yield "prevalence", prevalence(data)

@@ -1,12 +1,13 @@
-"""Read a multi-view data set: a folder with one `<view>.csv.gz` a source, of the columns id, label and features."""
+"""Read a multi-view data set: one `<view>.csv.gz` per source, with the columns id, label and the features."""
 
 import numpy as np
 import pandas as pd
+from tabular import tables_in
 
 
 def read_views(folder):
     """Return each view's features, and the position of each row's class."""
-    tables = {path.name.removesuffix(".csv.gz"): pd.read_csv(path) for path in sorted(folder.glob("*.csv.gz"))}
+    tables = {name: pd.read_csv(path) for name, path in tables_in(folder).items()}
     if not tables:
         raise SystemExit(f"{folder} holds no <view>.csv.gz files.")
     labels = np.unique(next(iter(tables.values()))["label"], return_inverse=True)[1]
@@ -17,7 +18,7 @@ def rows_of(views, rows):
     return {name: values[rows] for name, values in views.items()}
 
 
-def spoil(views, count, rng, failure):
+def corrupt(views, count, rng, failure):
     """Replace `count` random views of each row by `failure(values)`. Return the views, and which were replaced."""
     rows = len(next(iter(views.values())))
     failed = rng.random((len(views), rows)).argsort(axis=0) < count

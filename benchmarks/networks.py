@@ -1,29 +1,25 @@
-"""Inference and learning on standard networks, beside pyAgrum and pgmpy in one run."""
+"""Inference and learning on standard networks, against pyAgrum and pgmpy."""
 
 import time
 from functools import partial
-from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pgmpy
 import pyagrum as gum
 from pgmpy.factors.discrete import TabularCPD
 from pgmpy.models import DiscreteBayesianNetwork
 from pgmpy.parameter_estimator import DiscreteEM
 from pgmpy.readwrite import BIFReader
-from reporting import against, one_core_seconds, table, working_megabytes
+from reporting import against, one_core_seconds, table
 from speed import VariableElimination, pyagrum_network
 
 import consilience as cs
 
 EPOCHS = 5
-LARGE = "water", "mildew", "barley", "diabetes", "munin2"
 
 
 def inference(model, rows, targets, hidden):
-    """Time the `targets` on rows drawn from the network, less the values that `hidden(shape)` marks."""
+    """Time the `targets` on rows drawn from the network, without the values that `hidden(shape)` marks."""
     names = sorted(model)
     data = model.simulate(2000, seed=0, show_progress=False)[names].sample(
         rows, replace=True, random_state=0, ignore_index=True
@@ -63,7 +59,7 @@ def inference(model, rows, targets, hidden):
 
 
 def learning(rng):
-    """A latent node of 3 states with 8 children of 4, from the same starting tables."""
+    """Time EM for a latent node of 3 states with 8 children of 4 states. Both libraries start from the same tables."""
     truth, hidden = rng.dirichlet(np.ones(4), (8, 3)).cumsum(axis=-1), rng.integers(3, size=2000)
     data = pd.DataFrame(
         {f"s{i}": (rng.random((2000, 1)) > own[hidden, :-1]).sum(axis=1) for i, own in enumerate(truth)}
@@ -84,49 +80,6 @@ def learning(rng):
     return against(ours, len(data), {"pgmpy": len(data) / their_time})
 
 
-def large(name):
-    """All marginals, as our CPU time over pyAgrum's. Each side's time includes its own preparation for the query."""
-    model = cs.read_network(Path(pgmpy.__file__).parent / "utils" / "example_models" / f"{name}.bif.gz")
-    names, peer, rng = sorted(model), pyagrum_network(model), np.random.default_rng(0)
-    data = model.simulate(100, seed=0, show_progress=False)[names].astype(object)
-    states, leaves = model.states, data[model.get_leaves()]
-    workloads = {
-        "One row, leaves observed": leaves[:1],
-        "One row, half observed": data.loc[:0, rng.random(len(names)) < 0.5],
-        "100 rows, leaves observed": leaves,
-        "100 rows, another half in each": data.mask(rng.random(data.shape) < 0.5),
-    }
-
-    def with_pyagrum(rows):
-        engine, answers = gum.LazyPropagation(peer), []
-        engine.setNumberOfThreads(1)
-        for earlier, row in pairwise([{}, *rows]):
-            (engine.updateEvidence if row.keys() == earlier.keys() else engine.setEvidence)(row)
-            answers.append(np.concatenate([engine.posterior(node).toarray() for node in names]))
-        return answers
-
-    cells = {}
-    for title, evidence in workloads.items():
-        rows = [{node: states[node].index(v) for node, v in row.dropna().items()} for _, row in evidence.iterrows()]
-        repeats = 3 if len(rows) == 1 else 1
-        cs.compile(model).infer(evidence)
-        ours, our_time = best_cpu_time([partial(cs.compile(model).infer, evidence) for _ in range(3)])
-        theirs, their_time = best_cpu_time([partial(with_pyagrum, rows)] * repeats)
-        np.testing.assert_allclose(np.hstack([ours.variables[node] for node in names]), theirs, atol=1e-9)
-        cells[title] = f"{our_time / their_time:.2f}× of {their_time:.2g} s"
-    megabytes = working_megabytes(lambda: cs.compile(model).infer(leaves))
-    return {"Compiling": f"{best_cpu_time([partial(cs.compile, model)])[1]:.2f} s", **cells, "MB": f"{megabytes:.0f}"}
-
-
-def best_cpu_time(calls):
-    times = []
-    for call in calls:
-        start = time.process_time()
-        answer = call()
-        times.append(time.process_time() - start)
-    return answer, min(times)
-
-
 def tables(data):
     rng = np.random.default_rng(0)
     alarm, hepar2 = (BIFReader(data / "networks" / f"{name}.bif").get_model() for name in ("alarm", "hepar2"))
@@ -137,7 +90,4 @@ def tables(data):
         title = f"{name}, all marginals, another half observed in each row"
         rows[title] = inference(model, 40_000, sorted(model), lambda shape: rng.random(shape) < 0.5)
     rows[f"EM: a latent node with 8 children, 2,000 rows, {EPOCHS} epochs"] = learning(rng)
-    return {
-        "networks": table(rows, "Workload"),
-        "large networks": table({name: large(name) for name in LARGE}, "Network"),
-    }
+    yield "networks", table(rows, "Workload")

@@ -1,11 +1,10 @@
-"""`NumberFusion` beside EMOS, the median and stacking, and the covariance term on a hydraulic rig."""
+"""`NumberFusion` against EMOS, the median and stacking, and the covariance term on a hydraulic rig."""
 
 import warnings
 from collections import defaultdict
 
 import numpy as np
 import pandas as pd
-from league import read_table, source_of
 from reporting import one_core_seconds, table
 from scipy.optimize import minimize, nnls
 from scipy.special import ndtr, ndtri
@@ -13,11 +12,12 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from tabular import read_table, source_of
 
 import consilience as cs
 
 LEVELS = np.arange(0.01, 1, 0.02)
-# The least CRPS that any of twelve baselines reached on each table's test rows: sound, and with one source wrong.
+# The lowest CRPS that any of twelve baselines reached on each table's test rows: clean, and with one source wrong.
 BEST = {
     "air_co": (0.338, 0.378),
     "pm25": (0.696, 0.716),
@@ -27,26 +27,26 @@ BEST = {
     "m3": (9.31, 9.56),
     "emotion": (8.88, 9.41),
 }
-# A small table is repeated to about so many rows before its sources are spoilt.
-SPOILT_ROWS = 1500
+# A small table is repeated to about this many rows before its sources are corrupted.
+CORRUPTED_ROWS = 1500
 FEW_LABELS, DRAWS = 30, 5
 
 
-def spoilt(X, count, rng, *, missing=False):
-    """Give `count` of each row's present sources their own readings of another row, or none."""
+def corrupted(X, count, rng, *, missing=False):
+    """Give `count` of each row's present sources its reading from another row, or a missing value."""
     X, names = X.reset_index(drop=True), source_of(X)
     present = X.notna().T.groupby(names, sort=False).any().T
     ranks = np.where(present, rng.random(present.shape), 2).argsort(axis=1).argsort(axis=1)
     values = X.to_numpy(float, copy=True)
-    for (name, heard), rank in zip(present.items(), ranks.T, strict=True):
-        hit = np.flatnonzero(heard & (rank < count))
-        others = X.loc[heard, names == name].to_numpy()
+    for (name, reporting), rank in zip(present.items(), ranks.T, strict=True):
+        hit = np.flatnonzero(reporting & (rank < count))
+        others = X.loc[reporting, names == name].to_numpy()
         values[np.ix_(hit, names == name)] = np.nan if missing else rng.choice(others, len(hit))
     return pd.DataFrame(values, columns=X.columns)
 
 
 def standardiser(X, y):
-    """Return the function that standardises each source, turns it to rise with the label, and fills its gaps."""
+    """Return the function that standardises each source, gives it the label's sign, and imputes it."""
     mean, scale = X.mean(), X.std() * np.where(X.corrwith(pd.Series(y, X.index)) < 0, -1, 1)
 
     def standardised(rows):
@@ -76,7 +76,7 @@ def stacking(X, y):
 
 
 def emos(X, y):
-    """Gneiting et al. (2005): weights that are not negative, and a variance that follows the spread, by least CRPS."""
+    """Fit EMOS (Gneiting et al. 2005) by minimum CRPS: non-negative weights, and a variance linear in the spread."""
     standardised, target = standardiser(X, y), (y - y.mean()) / y.std()
     values, spread, _ = standardised(X)
 
@@ -119,53 +119,53 @@ def geometric_mean(values):
 
 def numbers(folder):
     rows, ratios, covered, unlabelled = {}, defaultdict(list), defaultdict(list), {}
-    for name, (sound, wrong) in BEST.items():
+    for name, (clean, wrong) in BEST.items():
         (X, y), (test, truth) = read_table(folder / f"{name}.csv.gz")
         rng = np.random.default_rng(0)
-        again = np.tile(np.arange(len(truth)), max(SPOILT_ROWS // len(truth), 1))
+        again = np.tile(np.arange(len(truth)), max(CORRUPTED_ROWS // len(truth), 1))
         cases = {
-            "Sound": (test, truth, sound),
-            "One missing": (spoilt(test.iloc[again], 1, rng, missing=True), truth[again], sound),
-            "One wrong": (spoilt(test.iloc[again], 1, rng), truth[again], wrong),
-            "Two wrong": (spoilt(test.iloc[again], 2, rng), truth[again], wrong),
+            "Clean": (test, truth, clean),
+            "One missing": (corrupted(test.iloc[again], 1, rng, missing=True), truth[again], clean),
+            "One wrong": (corrupted(test.iloc[again], 1, rng), truth[again], wrong),
+            "Two wrong": (corrupted(test.iloc[again], 2, rng), truth[again], wrong),
         }
         few = [np.sort(rng.choice(len(y), FEW_LABELS, replace=False)) for _ in range(DRAWS)]
-        own = rows[f"`{name}`"] = {"Best": f"{sound}, {wrong}"}
+        own = rows[f"`{name}`"] = {"Best baseline": f"{clean}, {wrong}"}
         for method, fit in METHODS.items():
             predict = fit(X, y)
             for case, (given, labels, best) in cases.items():
                 quantiles = predict(given)
                 ratios[case, method].append(crps(quantiles, labels) / best)
-                if case == "Sound":
+                if case == "Clean":
                     covered[method].append(np.mean((quantiles[:, 2] <= truth) & (truth <= quantiles[:, -3])))
-            scores = [
-                crps(fit(X.iloc[at], y[at])(test[::3]), truth[::3]) / crps(predict(test[::3]), truth[::3]) for at in few
-            ]
-            ratios[f"{FEW_LABELS} labels", method].append(np.mean(scores) * ratios["Sound", method][-1])
+            with_all_labels = crps(predict(test[::3]), truth[::3])
+            scores = [crps(fit(X.iloc[at], y[at])(test[::3]), truth[::3]) / with_all_labels for at in few]
+            ratios[f"{FEW_LABELS} labels", method].append(np.mean(scores) * ratios["Clean", method][-1])
             own[method] = f"{ratios['Sound', method][-1]:.2f}, {ratios['One wrong', method][-1]:.2f}"
-        own["Its 90% intervals cover"] = f"{covered[method][-1]:.0%}"
-        # The sensors of this table have units of their own, so without labels no method can give the label's.
+        own["Its 90% coverage"] = f"{covered[method][-1]:.0%}"
+        # The sensors of this table use other units than the label, so no method can predict it without labels.
         if name != "air_co":
             fusion = cs.NumberFusion().fit(X)
             unlabelled[name] = [
                 np.abs(fusion.predict(given) - labels).mean() / np.abs(given.median(axis=1) - labels).mean()
-                for given, labels, _ in (cases["Sound"], cases["One wrong"])
+                for given, labels, _ in (cases["Clean"], cases["One wrong"])
             ]
             own["No labels"] = "{:.2f}, {:.2f}".format(*unlabelled[name])
     means = defaultdict(dict)
     for (case, method), values in ratios.items():
         means[case][method] = f"{geometric_mean(values):.3f}"
-    means["90% intervals cover"] = {method: f"{np.mean(values):.1%}" for method, values in covered.items()}
-    for case, ratio in zip(("sound", "one wrong"), geometric_mean(list(unlabelled.values())), strict=True):
+    means["Coverage of 90% intervals"] = {method: f"{np.mean(values):.1%}" for method, values in covered.items()}
+    for case, ratio in zip(("clean", "one wrong"), geometric_mean(list(unlabelled.values())), strict=True):
         means[f"No labels, {case}: absolute error over the plain median's"] = {"`NumberFusion`": f"{ratio:.3f}"}
-    return {"numbers": table(rows, "Table"), "numbers means": table(means, "Mean over the tables")}
+    yield "numbers", table(rows, "Table")
+    yield "numbers means", table(means, "Mean over the tables")
 
 
 def speed(folder):
     rows = pd.read_csv(folder / "pulse.csv.gz")[:5000]
     X, y = rows.drop(columns=["label", "part"]), rows["label"]
     models = cs.NumberFusion().fit(X, y), HistGradientBoostingRegressor().fit(X, y)
-    wrong = spoilt(X, 1, np.random.default_rng(0))
+    wrong = corrupted(X, 1, np.random.default_rng(0))
     jobs = {
         "Fit 5,000 rows of four sources": lambda model: model.fit(X, y),
         "Predict them": lambda model: model.predict(X),
@@ -175,7 +175,10 @@ def speed(folder):
     found = {}
     for name, job in jobs.items():
         taken, theirs = (one_core_seconds(lambda job=job, model=model: job(model)) for model in models)
-        found[name] = {"Milliseconds": f"{1000 * taken:.1f}", "As fast as histogram boosting": f"{theirs / taken:.1f}×"}
+        found[name] = {
+            "Milliseconds": f"{1000 * taken:.1f}",
+            "Speed-up over histogram boosting": f"{theirs / taken:.1f}×",
+        }
     return table(found, "`NumberFusion`, on one core")
 
 
@@ -193,10 +196,10 @@ def hydraulic(folder):
                 "`BayesFusion`": cs.BayesFusion().fit(given, y, groups=groups),
             }
             cases = {
-                "Sound": X[~fit],
-                "One missing": spoilt(X[~fit], 1, rng, missing=True),
-                "One wrong": spoilt(X[~fit], 1, rng),
-                "Two wrong": spoilt(X[~fit], 2, rng),
+                "Clean": X[~fit],
+                "One missing": corrupted(X[~fit], 1, rng, missing=True),
+                "One wrong": corrupted(X[~fit], 1, rng),
+                "Two wrong": corrupted(X[~fit], 2, rng),
             }
             for method, model in models.items():
                 for case, test in cases.items():
@@ -211,6 +214,7 @@ def hydraulic(folder):
 
 
 def tables(data):
-    warnings.simplefilter("ignore")
-    timings = {"numbers speed": speed(data / "numbers")}
-    return numbers(data / "numbers") | timings | {"hydraulic": hydraulic(data / "hydraulic")}
+    warnings.simplefilter("ignore", RuntimeWarning)
+    yield "numbers speed", speed(data / "numbers")
+    yield from numbers(data / "numbers")
+    yield "hydraulic", hydraulic(data / "hydraulic")

@@ -27,11 +27,11 @@ from pictures import overlap
 # These are photographs, and so have no known corners.
 NOT_SCANS = {f"other_{number:03}" for number in (2, 3, 4, 9, 23, 24, 25, 26, 27, 38, 39, 40)}
 PAPERS = [f"other_{number:03}_front.jpg" for number in (1, 5, 8, 12, 16, 17, 18, 29)]
-# The whole picture has no edges, and its form says little about whether it is a scan.
+# The whole picture has no edges, and its shape says little about whether it is a scan.
 OF_THE_WHOLE = ["start", "paper inside", "least paper inside", "lightness", "lines held", "text tilted", "face held"]
 OF_THE_WHOLE += ["margin", "widest margin", "printed paper inside", "least printed paper inside"]
 OF_THE_WHOLE += ["spread of text", "density of text"]
-NEVER, SHARPNESS, PENALTY = -1e4, 30, 0.1
+NEVER, INVERSE_TEMPERATURE, PENALTY = -1e4, 30, 0.1
 
 
 def pictures(data, rng):
@@ -55,7 +55,7 @@ def example(image, truth, face, text):
     terms[2 : len(corners) + 1, : len(cues)] = np.column_stack(list(cues.values()))[1:]
     overlaps = np.zeros(len(terms))
     overlaps[1 : len(corners) + 1] = [0 if truth is None else overlap(own, truth) for own in corners]
-    merits = np.where(overlaps > 0.8, SHARPNESS * (overlaps - overlaps.max()), NEVER)
+    merits = np.where(overlaps > 0.8, INVERSE_TEMPERATURE * (overlaps - overlaps.max()), NEVER)
     merits[0] = NEVER * (overlaps.max() > 0.8)
     return list(cues), terms, NEVER * (np.arange(len(terms)) > len(corners)), merits
 

@@ -1,21 +1,17 @@
-"""The default fusion on data frames of six real tables, beside LightGBM and a logistic pipeline, in one run."""
+"""The default fusion on data frames of six real tables, against LightGBM and logistic regression."""
 
-import warnings
 from functools import partial
-from unittest.mock import patch
 
-import numpy as np
-from league import read_table
 from lightgbm import LGBMClassifier
-from reporting import in_turns, rounded, table
+from reporting import in_turns, rounded, table, with_kernels
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from tabular import read_table
 
 import consilience as cs
-from consilience.core import compiling
 
 TABLES = ["league/imdb", "league/rafdb", "league/thyroid", "league/ai4i", "league/mmlu_pro", "sequences/hapt"]
 ROWS, PEER_ROWS = 100_000, 10_000
@@ -23,10 +19,8 @@ _IN_A_ROW = 10
 
 
 def drawn(data, name):
-    """Return the fit rows, their labels, and many rows drawn from the test part."""
-    (X, y), (test, _) = (
-        (X.drop(columns="sequence", errors="ignore"), y) for X, y in read_table(data / f"{name}.csv.gz")
-    )
+    """Return the training rows, their labels, and many rows drawn from the test part."""
+    (X, y), (test, _) = read_table(data / f"{name}.csv.gz")
     rows = ROWS // 5 if name.endswith("hapt") else ROWS
     return X, y, test.sample(rows, replace=True, random_state=0, ignore_index=True)
 
@@ -51,32 +45,31 @@ def repeated(call):
 
 
 def measure(fusion, rows, boosting, logistic, types):
-    """LightGBM is given its categorical columns ready made, and their conversion is not timed."""
+    """LightGBM is given its categorical columns already converted, and the conversion is not timed."""
     few, one = rows[:PEER_ROWS], rows[:1].copy()
     batch = [partial(fusion.predict_proba, rows), partial(fusion.infer, rows)]
     batch += [partial(boosting.predict_proba, few.astype(types)), partial(logistic.predict_proba, rows)]
     single = [partial(fusion.predict_proba, one), partial(boosting.predict_proba, one.astype(types))]
     single += [partial(logistic.predict_proba, one)]
-    with patch.object(compiling, "WORTH_COMPILING", 0):
+    with with_kernels():
         ours, infer, boosted, linear = in_turns(batch, 3) / [len(rows), len(rows), len(few), len(rows)]
-    # A program that answers one row at a time has compiled nothing at first.
-    with patch.object(compiling, "WORTH_COMPILING", np.inf):
+    # A program that predicts one row at a time has compiled nothing at first.
+    with with_kernels(False):
         latency, *theirs = in_turns([partial(repeated, call) for call in single], 8) / _IN_A_ROW
     return {
-        "Joint term": "yes" if fusion.joint_ else "no",
-        "`predict_proba`, µs a row": f"{ours * 1e6:.2f}",
-        "Against LightGBM": f"{rounded(boosted / ours)}×",
-        "Against the logistic pipeline": f"{linear / ours:.2f}×",
-        "`infer` against LightGBM": f"{rounded(boosted / infer)}×",
+        "Interaction term": "yes" if fusion.joint_ else "no",
+        "`predict_proba`, µs per row": f"{ours * 1e6:.2f}",
+        "Speed-up over LightGBM": f"{rounded(boosted / ours)}×",
+        "Speed-up over logistic regression": f"{linear / ours:.2f}×",
+        "Speed-up of `infer` over LightGBM": f"{rounded(boosted / infer)}×",
         "One row, ms": f"{latency * 1e3:.2f}",
-        "Against the quicker peer": f"{rounded(min(theirs) / latency)}×",
+        "Speed-up over the faster peer": f"{rounded(min(theirs) / latency)}×",
     }
 
 
 def tables(data):
-    warnings.simplefilter("ignore")
     cells = {}
     for name in TABLES:
         X, y, rows = drawn(data, name)
         cells[f"`{name.partition('/')[2]}`"] = measure(cs.BayesFusion().fit(X, y), rows, *fitted_peers(X, y))
-    return {"peers": table(cells, "Table")}
+    yield "peers", table(cells, "Table")

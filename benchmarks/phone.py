@@ -1,24 +1,19 @@
-"""The exported file from pictures to species: in ONNX Runtime, and in the app in Chromium."""
+"""The exported model from photographs to species, in ONNX Runtime and in the web app. `photographs` runs this."""
 
-import sys
+import subprocess
 import tempfile
-import warnings
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import psutil
-from photographs import folds_of, percent
-from reporting import table
+from browser import WEB, build, chromium, phone, photograph, served
+from reporting import percent
 from sklearn.base import clone
 
 import consilience as cs
-from consilience import presets
 from consilience.detectors.embeddings import _middle
 from consilience.detectors.images import read_image
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from browser import build, chromium, phone, photograph, served
 
 IN_THE_BROWSER = 50
 
@@ -38,7 +33,9 @@ def browser_seconds():
 
 
 def in_the_app(path, organ, files):
-    """Return the first species that the app lists for each file with no network, and the browser's CPU time for one."""
+    """Return the app's first species for each file when offline, and the browser's CPU time per file."""
+    if not (WEB / "node_modules").is_dir():
+        subprocess.run(["npm", "run", "--silent", "prebuild"], cwd=WEB, check=True)
     with chromium() as browser, phone(browser) as page:
         with served(build(path.with_suffix(""), path)) as address:
             page.goto(address)
@@ -53,17 +50,16 @@ def in_the_app(path, organ, files):
         return np.array(named), (browser_seconds() - start) / len(files)
 
 
-def measure(files, organ, documents, folder):
-    reader, model = presets.plants([organ], n_jobs=1)
-    X, y = reader.transform(files), np.array([file.parent.name for file in files])
-    alone, folds = X.filter(regex="embedding|_reader"), folds_of(files, y)
-    marks = {name: [] for name in ("Right in Python", "Right", "In the top ten", "Refused", "Documents refused")}
+def measure(model, organ, files, X, y, folds, documents):
+    """Export the `model` of each fold, and return the cells of one row. `X` holds what the reader made of `files`."""
+    alone, folder = X.filter(regex="embedding|_reader"), tempfile.TemporaryDirectory()
+    marks = {name: [] for name in ("Accuracy in Python", "Accuracy", "Top-10", "Rejected", "Documents rejected")}
     for fold in range(5):
-        test, path = folds == fold, folder / f"{organ}{fold}.onnx"
+        test, path = folds == fold, Path(folder.name, f"{organ}{fold}.onnx")
         fusion = clone(model).fit(X[~test], y[~test])
         cs.export(fusion, path)
         if fold == 0:
-            # Every fold's file has the same network, which need see each picture only once.
+            # Every fold's file has the same network, so each picture is embedded only once.
             pictures = (_middle(read_image(file), 224) for file in [*files, *documents])
             (vectors,) = run(path, [f"{organ}_vector"], organ, pictures)
             shown = np.flatnonzero(test)[:IN_THE_BROWSER]
@@ -72,20 +68,14 @@ def measure(files, organ, documents, folder):
         given = np.vstack([vectors[: len(files)][test], vectors[len(files) :]])
         probability, recognised = run(path, ["probability", "recognised"], f"{organ}_embedding", given)
         top = fusion.classes_[np.argsort(-probability[: test.sum()], axis=1)[:, :10]] == y[test, None]
-        refused = np.split(recognised == 0, [test.sum()])
-        found = fusion.predict(alone[test]) == y[test], top[:, 0], top.any(axis=1), *refused
+        rejected = np.split(recognised == 0, [test.sum()])
+        found = fusion.predict(alone[test]) == y[test], top[:, 0], top.any(axis=1), *rejected
         for own, more in zip(marks.values(), found, strict=True):
             own.extend(more)
-    sizes = {"MB": f"{path.stat().st_size / 1e6:.1f}", "App as Python": percent(same), "Seconds": f"{seconds:.2f}"}
+    sizes = {
+        "MB": f"{path.stat().st_size / 1e6:.1f}",
+        "App agrees with Python": percent(same),
+        "Seconds": f"{seconds:.2f}",
+    }
+    folder.cleanup()
     return {name: percent(own) for name, own in marks.items()} | sizes
-
-
-def tables(data):
-    warnings.filterwarnings("ignore", "Nothing can be learned|.*unlike every training picture|.*lacks some features")
-    documents = sorted((data / "documents").glob("*.jpg"))[::3]
-    with tempfile.TemporaryDirectory() as folder:
-        rows = {
-            f"`{name}`": measure(sorted((data / name).glob("*/*.jpg")), organ, documents, Path(folder))
-            for name, organ in [("leaf_photos", "leaf"), ("bark", "bark")]
-        }
-    return {"phone": table(rows, "%")}

@@ -1,28 +1,22 @@
-"""Plans beside the best fixed subset and a cascade. All three keep their budget by the `fit` rows alone."""
+"""Plans against the best fixed subset and a cascade. All three are fitted to the budget on the `fit` rows."""
 
-import time
-import warnings
 from functools import partial
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from league import read_table, source_of
-from reporting import seconds, table
+from reporting import one_core_seconds, table, timed
+from tabular import of_sources, read_table
 
 import consilience as cs
 
 FRUGAL_ML = {3: 69.6, 5: 72.6, 10: 76.1, 15: 77.7}
-# Beyond so many sources, the fixed subset is found by forward selection.
+# With more than this many sources, the fixed subset is found by forward selection.
 ENUMERATED = 5
 
 
-def only(X, names):
-    return X.loc[:, source_of(X).isin(names)]
-
-
 def accuracy(fusion, X, y, names):
-    return fusion.score(only(X, names), y) if names else np.mean(y == fusion.classes_[fusion.prior_.argmax()])
+    return fusion.score(of_sources(X, names), y) if names else np.mean(y == fusion.classes_[fusion.prior_.argmax()])
 
 
 def fixed_subset(fusion, prices, budget, fit, test):
@@ -43,12 +37,12 @@ def cascade(fusion, prices, budget, fit, test):
     prices = prices.sort_values(kind="stable")
 
     def stages(X):
-        return np.array([fusion.predict_proba(only(X, prices.index[: at + 1])) for at in range(len(prices))])
+        return np.array([fusion.predict_proba(of_sources(X, prices.index[: at + 1])) for at in range(len(prices))])
 
     def follow(probabilities, level):
-        sure = probabilities.max(axis=2) >= level
-        sure[-1] = True
-        stop = sure.argmax(axis=0)
+        confident = probabilities.max(axis=2) >= level
+        confident[-1] = True
+        stop = confident.argmax(axis=0)
         return probabilities[stop, np.arange(len(stop))].argmax(axis=1), prices.cumsum().to_numpy()[stop].mean()
 
     known = stages(fit[0])
@@ -62,35 +56,32 @@ def cell(right, spent):
 
 
 def tables(data):
-    warnings.simplefilter("ignore")
     rows, times = {}, {}
     for task, listed in pd.read_csv(data / "league" / "prices.csv").groupby("task", sort=False):
         prices, (fit, test) = listed.set_index("source")["price"], read_table(data / "league" / f"{task}.csv.gz")
         cs.BayesFusion().fit(fit[0][:200], fit[1][:200])
-        start = time.process_time()
-        fusion = cs.BayesFusion().fit(*fit)
-        fitting = time.process_time() - start
+        fusion, fitting = timed(cs.BayesFusion().fit, *fit)
         if task == "thyroid":
             goal, budgets = cell(fusion.score(*test), prices.sum()), [prices.sum() / 2]
         else:
             single = max(prices.index, key=lambda name: accuracy(fusion, *test, [name]))
             goal, budgets = cell(accuracy(fusion, *test, [single]), prices[single]), [0.6 * prices[single]]
         for budget in [*budgets, *FRUGAL_ML] if task == "rafdb" else budgets:
-            start = time.process_time()
-            plan = fusion.plan(prices, budget=budget)
-            planning, result = time.process_time() - start, plan.run(test[0])
+            plan, planning = timed(partial(fusion.plan, prices, budget=budget))
+            result = plan.run(test[0])
             rows[f"`{task}`", f"{budget:.3g}"] = {
                 "Plan": cell(np.mean(result["decision"].to_numpy() == test[1]), result["spent"].mean().item()),
                 "Fixed subset": cell(*fixed_subset(fusion, prices, budget, fit, test)),
                 "Cascade": cell(*cascade(fusion, prices, budget, fit, test)),
-                "To match": f"FrugalML: {FRUGAL_ML[budget]}"
+                "Reference": f"FrugalML: {FRUGAL_ML[budget]}"
                 if budget not in budgets
                 else f"{'All tests' if task == 'thyroid' else 'Best service'}: {goal}",
             }
-        row = only(test[0][:1], [prices.idxmin()])
-        one_row = [seconds(partial(call, row), 50) for call in (plan.next, fusion.predict_proba)]
+        row = of_sources(test[0][:1], [prices.idxmin()])
+        one_row = [one_core_seconds(partial(call, row), 50) for call in (plan.next, fusion.predict_proba)]
         times[f"`{task}`"] = {
-            "Planning, beside fitting": f"{planning / fitting:.2f}×",
-            "`next` on one row, beside `predict_proba`": f"{one_row[0] / one_row[1]:.1f}×",
+            "Planning, relative to `fit`": f"{planning / fitting:.2f}×",
+            "`next` on one row, relative to `predict_proba`": f"{one_row[0] / one_row[1]:.1f}×",
         }
-    return {"prices": table(rows, "Task", "Budget"), "plan times": table(times, "Time")}
+    yield "prices", table(rows, "Task", "Budget")
+    yield "plan times", table(times, "Time")

@@ -1,21 +1,19 @@
-"""Small cases that between them use every part of learning. Each returns log losses and error rates."""
+"""Small cases that together exercise learning, for the sensitivity analysis. Each returns losses and error rates."""
 
-import sys
+from copy import deepcopy
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from league import log_loss, one_wrong, read_table
 from multiview import read_views, rows_of
+from recordings import recorded
+from samples import calibrated_scores, crowd_answers, faulty, forest, independent, judges, machines, only, votes
 from scipy.special import softmax
+from tabular import log_loss, one_wrong, read_recordings, read_table
 
 import consilience as cs
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from samples import calibrated_scores, crowd_answers, faulty, forest, independent, machines, votes
-
-# Every second table of the league. The others are left to test what is chosen here.
+# Half of the twelve-table benchmark. The other half is left to test the values that are chosen here.
 TABLES = ["ai4i", "imdb", "mammography", "rafdb", "thyroid", "waimai"]
 FIT_ROWS, TEST_ROWS = 2000, 3000
 
@@ -25,7 +23,7 @@ def losses(fusion, X, y, **options):
     return [log_loss(y, fusion.classes_, probability), np.mean(fusion.classes_[probability.argmax(axis=1)] != y)]
 
 
-def sound_and_wrong(fusion, X, y):
+def clean_and_wrong(fusion, X, y):
     X = cs.table(X)
     return losses(fusion, X, y) + losses(fusion, one_wrong(X, np.random.default_rng(0)), y)
 
@@ -40,35 +38,37 @@ def league_rows(data, name):
 
 def league(data, name, rows=None, engine=cs.BayesFusion):
     X, y, new, truth = league_rows(data, name)
-    return sound_and_wrong(engine().fit(X[:rows], y[:rows]), new, truth)
+    return clean_and_wrong(engine().fit(X[:rows], y[:rows]), new, truth)
 
 
 def interactions():
     fusion, (X, y) = cs.BayesFusion().fit(*machines(1000)), machines(3000, seed=1)
-    return sound_and_wrong(fusion, X, y) + losses(fusion, X.drop(columns="vote"), y)
+    return clean_and_wrong(fusion, X, y) + losses(fusion, X.drop(columns="vote"), y)
 
 
 def four_kinds(rows, engine=cs.BayesFusion):
     fusion, (X, y) = engine().fit(*forest(rows, missing=0.1)), forest(2000, seed=1, missing=0.1)
     suspects = fusion.suspect(fusion.infer(X)).notnull().mean().item()
     far_out = fusion.infer({"height": np.linspace(30, 130, 100)})["unfamiliar"].mean().item()
-    return [*sound_and_wrong(fusion, X, y), suspects, far_out]
+    return [*clean_and_wrong(fusion, X, y), suspects, far_out]
 
 
 def poor_classifiers():
-    """One is too sure, one swaps two classes, one has faults and zeros, and two are near copies."""
+    """One is overconfident, one swaps two classes, one has faults and zeros, and two are near copies."""
     rng = np.random.default_rng(0)
     y = rng.integers(4, size=2400)
     scores = [calibrated_scores(rng, y, 4) for _ in range(4)]
     X = {
-        "sure": softmax(6 * np.log(scores[0]), axis=1),
+        "overconfident": softmax(6 * np.log(scores[0]), axis=1),
         "swapped": scores[1][:, [1, 0, 2, 3]],
         "faulty": faulty(rng, scores[2].round(1) + 1e-9, 0.2).round(1),
         "first": scores[3],
         "second": softmax(np.log(scores[3]) + rng.normal(scale=0.3, size=(2400, 4)), axis=1),
     }
     fusion, new = cs.BayesFusion(dict.fromkeys(X, cs.Scores())).fit(rows_of(X, slice(400)), y[:400]), slice(400, None)
-    return sound_and_wrong(fusion, rows_of(X, new), y[new]) + losses(fusion, {"sure": X["sure"][new]}, y[new])
+    return clean_and_wrong(fusion, rows_of(X, new), y[new]) + losses(
+        fusion, {"overconfident": X["overconfident"][new]}, y[new]
+    )
 
 
 def rare_class():
@@ -76,7 +76,7 @@ def rare_class():
     fusion = cs.BayesFusion().fit(rows_of(X, slice(1500)), y[:1500])
     rare = np.flatnonzero(y[1500:]) + 1500
     return (
-        sound_and_wrong(fusion, rows_of(X, slice(1500, None)), y[1500:]) + losses(fusion, rows_of(X, rare), y[rare])[1:]
+        clean_and_wrong(fusion, rows_of(X, slice(1500, None)), y[1500:]) + losses(fusion, rows_of(X, rare), y[rare])[1:]
     )
 
 
@@ -84,7 +84,7 @@ def one_strong_source():
     rng = np.random.default_rng(0)
     y = rng.integers(3, size=3000)
     X = {"strong": calibrated_scores(rng, y, 3, 4), **{name: calibrated_scores(rng, y, 3, 0.3) for name in "ab"}}
-    return sound_and_wrong(
+    return clean_and_wrong(
         cs.BayesFusion().fit(rows_of(X, slice(1000)), y[:1000]), rows_of(X, slice(1000, None)), y[1000:]
     )
 
@@ -96,7 +96,7 @@ def repeated_rows():
 
 
 def voters(labels):
-    """Twenty voters share their mistakes, one abstains with -1, and one is a rule that knows two classes."""
+    """Twenty voters have correlated errors, one abstains with -1, and one is a rule that knows two classes."""
     rng = np.random.default_rng(0)
     y = rng.integers(3, size=1500)
     seen = votes(rng, y, 3, 0.85)
@@ -129,34 +129,65 @@ def drifting_sensors(data):
 def failing_source():
     rng, (X, y), (new, truth) = np.random.default_rng(0), forest(600), forest(2000, seed=1)
     X, new, found = cs.table(X).iloc[:, :5], cs.table(new).iloc[:, :5], []
+    fitted = cs.BayesFusion().fit(X, y)
     for rate, rows in [(0, 30), (0.2, 100), (0.6, 30), (1, 100)]:
-        fusion, later = cs.BayesFusion().fit(X, y), new.assign(height=faulty(rng, new["height"].to_numpy(), rate))
+        fusion, later = deepcopy(fitted), new.assign(height=faulty(rng, new["height"].to_numpy(), rate))
         found.append(fusion.summary(later)["failing"].mean().item())
         found += losses(fusion.partial_fit(later[:rows], truth[:rows]), later, truth)
     return found
 
 
-@cache
-def recorded_rows(data, name):
-    frame = pd.read_csv(data / "sequences" / f"{name}.csv.gz")
-    parts = [frame[frame["part"] == part].reset_index(drop=True)[:3000] for part in ("fit", "test")]
-    return [(part.drop(columns=["label", "part", "sequence"]), part["label"], part["sequence"]) for part in parts]
-
-
 def over_time(rows):
-    """In each run of 100 rows the first source is sound, then frozen, then sound, and then on another time."""
+    """In successive blocks of 100 rows, the first source works, freezes, works, and replays another time."""
     (X, y, recording), (new, truth, sequences) = rows
     fusion, position = cs.BayesFusion(joint=False).fit(X, y, sequences=recording), np.arange(len(truth))
     phase = position // 100 % 4
     taken = np.select([phase == 1, phase == 3], [position // 100 * 100, (position + 777) % len(truth)], position)
-    spoilt = new.assign(**{column: new[column].to_numpy()[taken] for column in new.columns[:2]})
-    return [loss for given in (new, spoilt) for loss in losses(fusion, given, truth, sequences=sequences)]
+    corrupted = new.assign(**{column: new[column].to_numpy()[taken] for column in new.columns[:2]})
+    return [loss for given in (new, corrupted) for loss in losses(fusion, given, truth, sequences=sequences)]
 
 
 def simulated_recordings(rows, length):
-    from recordings import recorded
-
     return over_time([recorded(rows, seed=0, length=length), recorded(2000, seed=1)])
+
+
+def first_rows(recordings):
+    return [[column[:3000] for column in part] for part in recordings]
+
+
+def selected_labels():
+    """Only rows on which the majority of the judges vote for the positive class are labelled."""
+    X, y = judges(1000, 7, 0.3)
+    flagged = np.flatnonzero(X.mean(axis=1) > 0.5)[:100]
+    return losses(cs.BayesFusion().fit(X, only(y, flagged)), X, y)
+
+
+def drifting_features(rows, drift, seed):
+    """Return four sources of three features each, whose class means move with `drift`, and the labels."""
+    means, moves = np.random.default_rng(0).normal(size=(2, 4, 3, 3))
+    rng = np.random.default_rng(seed)
+    y = rng.integers(3, size=rows)
+    return {f"s{at}": rng.normal(own[y], 0.8) for at, own in enumerate(means + drift * moves)}, y
+
+
+def adaptation():
+    fusion, (X, y) = cs.BayesFusion().fit(*drifting_features(200, 0, seed=1)), drifting_features(300, 0.7, seed=2)
+    labels = only(y, fusion.to_label(X, 10))
+    return losses(fusion.adapt(X), X, y) + losses(fusion.adapt(X, labels), X, y)
+
+
+def numbers(labels):
+    """Four sensors have correlated noise and faults, and one is nonlinear. The loss is the mean absolute error."""
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=1000)
+    readings = y + rng.normal(scale=0.2, size=1000) + rng.normal(scale=[[0.2], [0.3], [0.5], [0.2]], size=(4, 1000))
+    readings[3] = 2 * np.expm1(readings[3] / 2)
+    X = pd.DataFrame({f"s{at}": faulty(rng, own, 0.03) for at, own in enumerate(readings)})
+    fusion = cs.NumberFusion().fit(X[:labels], y[:labels]) if labels else cs.NumberFusion().fit(X[:500])
+    new, truth = X[500:].reset_index(drop=True), y[500:]
+    lower, upper = fusion.quantiles(new, [0.05, 0.95]).to_numpy().T
+    errors = [np.abs(fusion.predict(given) - truth).mean() for given in (new, one_wrong(new, rng))]
+    return [*errors, np.mean((truth < lower) | (upper < truth))]
 
 
 def cases(data):
@@ -178,6 +209,11 @@ def cases(data):
         "failing source": failing_source,
         "recordings": partial(simulated_recordings, 1200, 200),
         "a short recording": partial(simulated_recordings, 36, 36),
-        "office": lambda: over_time(recorded_rows(data, "office")),
-        "sleep": lambda: over_time(recorded_rows(data, "sleep_dodh")),
+        "office": partial(over_time, first_rows(read_recordings(data, "office"))),
+        "sleep": partial(over_time, first_rows(read_recordings(data, "sleep_dodh"))),
+        "selected labels": selected_labels,
+        "adaptation": adaptation,
+        "numbers": partial(numbers, 500),
+        "numbers, 20 labels": partial(numbers, 20),
+        "numbers, no labels": partial(numbers, 0),
     }

@@ -19,4 +19,4 @@ def tables(data):
         return f"{seconds(call, repeats=3) / rows * 1e9:.0f} ns, {working_megabytes(call):.0f} MB"
 
     rows = {f"`{m}`": {f"{n:,} rows": cost(m, n) for n in (10**6, 10**7)} for m in ("predict_proba", "infer")}
-    return {"scaling": table(rows, "Workload A")}
+    yield "scaling", table(rows, "Workload A")

@@ -22,7 +22,7 @@ def word(rng, length):
 
 
 def table(rng, side, textures):
-    """Return a square ground, which is turned and cut to size later."""
+    """Return a square background, which is rotated and cropped later."""
     if rng.random() < 0.15:
         return cv2.resize(textures[rng.integers(len(textures))], (side, side))
     colour = WOODS[rng.integers(len(WOODS))] if rng.random() < 0.75 else any_colour(rng)
@@ -101,7 +101,7 @@ def pose(rng, aspect, size):
 
 
 def scene(rng, page, papers, textures):
-    """Return a picture, and the corners of the `page` in it. With None for the page, there is only the ground."""
+    """Return a picture, and the corners of the `page` in it. With None for the page, there is only background."""
     size = [(540, 960), (720, 960), (960, 720), (960, 540)][rng.integers(4)]
     side, angle = 1300, rng.normal(0, 12) + 90 * (rng.random() < 0.3)
     matrix = cv2.getRotationMatrix2D((side / 2, side / 2), angle, 1)

@@ -1,24 +1,19 @@
-"""Fusion over time on real recordings, with sound and with failing sources; its approximation; and its speed."""
+"""Fusion over time: accuracy on real recordings with and without failures, approximation error, and speed."""
 
 import subprocess
 import sys
-import warnings
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-from reporting import one_core_seconds, table
+from recordings import health_errors
+from reporting import one_core_seconds, table, with_kernels
 from scipy.special import softmax
+from tabular import read_recordings
 
 import consilience as cs
-from consilience.core import compiling
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from recordings import health_errors
 
 TABLES = ["hapt", "daily_sports", "office", "sleep_dodh"]
 RUN_ROWS, SEEDS = 100, 3
@@ -35,7 +30,7 @@ cs.save(fusion, "model.nc")
 for millions in (1, 4):
     X[: millions * 10**6].to_csv(f"{millions}.csv", index=False)
 """
-# The process reads its own peak, because that which its parent is told counts what the parent held.
+# The process reads its own peak, because the peak that `wait4` reports includes the parent's memory.
 MEASURE = r"""
 import re, time
 from consilience.cli import app
@@ -45,22 +40,15 @@ print(f"{time.process_time():.0f} s, {peak / 1e3:.0f} MB")
 """
 
 
-def read(data, name):
-    """Return X, y and the recordings, of the rows to fit on and of those to test on."""
-    frame = pd.read_csv(data / "sequences" / f"{name}.csv.gz")
-    parts = [frame[frame["part"] == part].reset_index(drop=True) for part in ("fit", "test")]
-    return [(part.drop(columns=["label", "part", "sequence"]), part["label"], part["sequence"]) for part in parts]
-
-
 def textbook(fusion):
-    """The same messages in a plain hidden Markov model: all evidence is new, and no source fails."""
+    """Return a plain hidden Markov model with the same messages: independent rows, and no source failures."""
     chain = fusion.model_.chain
     chain = replace(chain, novelty=1.0, reliance=1.0, blind_reliance=1.0, ignored_below=-2.0, trusted_above=-1.0)
     return cs.BayesFusion()._adopt(replace(fusion.model_, chain=chain), fusion.training_)
 
 
-def spoilt(X, sources, how, seed):
-    """In each run, half of the sources fail throughout. Return the table, and the (rows, sources) that failed."""
+def corrupted(X, sources, how, seed):
+    """Make half of the sources fail in each block of rows. Return the table, and the (rows, sources) failures."""
     rng, rows = np.random.default_rng(seed), np.arange(len(X))
     starts = rows // RUN_ROWS * RUN_ROWS
     shape = len(X) // RUN_ROWS + 1, len(sources)
@@ -69,7 +57,7 @@ def spoilt(X, sources, how, seed):
     parts = []
     for at, source in enumerate(sources):
         own = X[[column for column in X if column.partition(".")[0] == source]]
-        if how == "told":
+        if how == "missing":
             parts.append(own.mask(np.broadcast_to(failed[:, [at]], own.shape)))
         else:
             donors = np.where(failed[:, at], starts if how == "frozen" else elsewhere[:, at], rows)
@@ -87,14 +75,14 @@ def cell(values):
     return "{:.1f} ({:.3f})".format(*values)
 
 
-def sound_rows(fusion, X, y, recordings):
+def clean_rows(fusion, X, y, recordings):
     plain, cells = textbook(fusion), {"Row by row": cell(scores(fusion, fusion.predict_proba(X), y))}
     for name, model in (("Plain HMM ", plain), ("", fusion)):
         for way, options in WAYS.items():
             probability = model.predict_proba(X, sequences=recordings, **options)
             cells[f"{name}{way.lower()}" if name else way] = cell(scores(fusion, probability, y))
     return cells | {
-        "Likeliest path": f"{100 * (fusion.infer(X, sequences=recordings)['path'] == y.to_numpy()).mean():.1f}"
+        "Most probable path": f"{100 * (fusion.infer(X, sequences=recordings)['path'] == y.to_numpy()).mean():.1f}"
     }
 
 
@@ -102,25 +90,25 @@ def failing_rows(fusion, X, y, recordings, how):
     models = {"Row by row": fusion.predict_proba}
     models["Plain HMM smoother"] = partial(textbook(fusion).predict_proba, sequences=recordings)
     models |= {way: partial(fusion.predict_proba, sequences=recordings, **options) for way, options in WAYS.items()}
-    copies = [spoilt(X, list(fusion.sources_), how, seed)[0] for seed in range(SEEDS)]
+    copies = [corrupted(X, list(fusion.sources_), how, seed)[0] for seed in range(SEEDS)]
     return {
         name: cell(np.mean([scores(fusion, call(copy), y) for copy in copies], axis=0)) for name, call in models.items()
     }
 
 
 def alarms(fusion, X, recordings):
-    """How soon the filter's `fault` passes a half after a sound source fails, and how often it does with no failure."""
+    """Measure how soon the filter's `fault` exceeds 0.5 after a source fails, and its rate of false alarms."""
     cells = {}
-    for how in ("elsewhere", "frozen"):
+    for how in ("replayed", "frozen"):
         waits = []
         for seed in range(SEEDS):
-            copy, failed = spoilt(X, list(fusion.sources_), how, seed)
+            copy, failed = corrupted(X, list(fusion.sources_), how, seed)
             raised = fusion.infer(copy, sequences=recordings, look_ahead=False)["fault"].to_numpy() > 0.5
             for row, source in np.argwhere(failed[1:] & ~failed[:-1] & ~raised[:-1]):
                 after = raised[row + 1 : row + 1 + RUN_ROWS, source]
                 waits.append(after.argmax() if after.any() else np.nan)
         caught = 100 * np.isfinite(waits).mean()
-        cells[f"Caught, {how}"] = f"{caught:.0f}%" + (f", after {np.nanmedian(waits):.0f} rows" if caught else "")
+        cells[f"Detected, {how}"] = f"{caught:.0f}%" + (f", after {np.nanmedian(waits):.0f} rows" if caught else "")
     for way, options in WAYS.items():
         result = fusion.infer(X, sequences=recordings, **options)
         share, count = 100 * (result["fault"] > 0.5).mean().item(), result.sizes["episode"]
@@ -149,19 +137,16 @@ def speed(kind, classes):
         taken = one_core_seconds(partial(fusion.infer, X, sequences=recordings, **options), 2)
         cells[way] = f"{taken / without:.1f}×"
     cells["Ten times the rows"] = f"{taken / one_core_seconds(lambda: fusion.infer(tenth, sequences=0), 2):.1f}×"
-    records, rows = ([{name: values[at] for name, values in X.items()} for at in picks] for picks in _picks())
+    records = [{name: values[at] for name, values in X.items()} for at in range(500)]
+    rows = [{name: values[at : at + 1] for name, values in X.items()} for at in range(500)]
     costs = []
     for call, given in ((fusion.stream().update, records), (fusion.predict_proba, rows)):
         costs.append(one_core_seconds(lambda call=call, given=given: list(map(call, given))) / len(given))
     return cells | {"`update`": f"{costs[0] * 1e6:.0f} µs, {costs[0] / costs[1]:.1f}×"}
 
 
-def _picks():
-    return range(500), [slice(at, at + 1) for at in range(500)]
-
-
 def filtering_a_file():
-    """The time and peak memory of `consilience predict --no-look-ahead`. Needs Linux."""
+    """Measure the time and the peak memory of `consilience predict --no-look-ahead`."""
     cells = {}
     with TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-c", WRITE], cwd=folder, check=True)
@@ -172,39 +157,33 @@ def filtering_a_file():
     return table({"CSV to CSV": cells}, "`predict --no-look-ahead`")
 
 
-def real_tables(fitted):
-    sound, failing, raised = {}, {}, {}
-    for name, (fusion, (X, y, recordings)) in fitted.items():
-        learned = {"Novelty, reliance": f"{fusion.novelty_:.2f}, {fusion.reliance_:.2f}"}
-        sound[f"`{name}`"] = sound_rows(fusion, X, y, recordings) | learned
-        for how in ("elsewhere", "frozen", "told"):
+def real_tables(data):
+    clean, failing, raised = {}, {}, {}
+    for name in TABLES:
+        (training, labels, sequences), (X, y, recordings) = read_recordings(data, name)
+        fusion = cs.BayesFusion().fit(training, labels, sequences=sequences)
+        learned = {"`novelty_`, `reliance_`": f"{fusion.novelty_:.2f}, {fusion.reliance_:.2f}"}
+        clean[f"`{name}`"] = clean_rows(fusion, X, y, recordings) | learned
+        for how in ("replayed", "frozen", "missing"):
             failing[f"`{name}`", how] = failing_rows(fusion, X, y, recordings, how)
         raised[f"`{name}`"] = alarms(fusion, X, recordings)
-    return {
-        "time": table(sound, "Table"),
-        "time failures": table(failing, "Table", "Half of the sources"),
-        "time alarms": table(raised, "Table"),
-    }
+    yield "time", table(clean, "Table")
+    yield "time failures", table(failing, "Table", "Half of the sources")
+    yield "time alarms", table(raised, "Table")
 
 
 def tables(data):
-    warnings.simplefilter("ignore", UserWarning)
-    fitted = {}
-    for name in TABLES:
-        (X, y, recordings), test = read(data, name)
-        fitted[name] = cs.BayesFusion().fit(X, y, sequences=recordings), test
+    yield from real_tables(data)
     errors = {
         f"{sources} sources": {
-            way: f"{gap.mean():.4f}, {gap.max():.2f}"
-            for way, gap in zip(WAYS, health_errors(sources, 3000), strict=True)
+            way: f"{error.mean():.4f}, {error.max():.2f}"
+            for way, error in zip(WAYS, health_errors(sources, 3000), strict=True)
         }
         for sources in (2, 3, 4, 5)
     }
-    with patch.object(compiling, "WORTH_COMPILING", 0):
+    yield "time error", table(errors, "Mean and largest error")
+    with with_kernels():
         kinds = [("votes", 5), ("measurements", 2), ("scores", 12)]
         speeds = {f"Six {kind}, {classes} classes": speed(kind, classes) for kind, classes in kinds}
-    return real_tables(fitted) | {
-        "time error": table(errors, "Mean and largest error"),
-        "time speed": table(speeds, "A million rows"),
-        "time memory": filtering_a_file(),
-    }
+    yield "time speed", table(speeds, "A million rows")
+    yield "time memory", filtering_a_file()

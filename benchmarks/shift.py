@@ -1,14 +1,10 @@
-"""Ten tables whose rows change after the fit: row by row, and with `adapt` on no labels or a few."""
-
-import time
-import warnings
+"""Distribution shift on ten tables: without adaptation, and with `adapt` on no labels or a few."""
 
 import numpy as np
 import pandas as pd
-from league import encode, log_loss, read_table
 from multiview import read_views
-from reporting import table
-from sklearn.ensemble import HistGradientBoostingClassifier
+from reporting import table, timed
+from tabular import boosting, features, log_loss, read_table, tables_in
 
 import consilience as cs
 
@@ -16,7 +12,7 @@ LABELLED = ["gas_drift", "myo_people", "myo_sessions", "keystroke", "heart", "el
 
 
 def read_shifted(data, name):
-    """Return the fit rows and the test rows, each as sources, labels and groups."""
+    """Return the training rows and the test rows, each as sources, labels and groups."""
     if name == "gas_drift":
         views, y = read_views(data / name)
         X, groups = cs.table(views), pd.read_csv(data / name / "groups.csv")["group"].to_numpy()
@@ -29,7 +25,7 @@ def read_shifted(data, name):
 
 
 def scored(classes, probability, y):
-    """Return the accuracy in %, the mean confidence less that, and the log loss."""
+    """Return the accuracy in %, the mean confidence minus the accuracy, and the log loss."""
     accuracy = 100 * np.mean(classes[probability.argmax(axis=1)] == y)
     return np.array([accuracy, 100 * probability.max(axis=1).mean() - accuracy, log_loss(y, classes, probability)])
 
@@ -52,29 +48,24 @@ def batch_by_batch(fusion, X, y, groups, labels=0):
 
 def measured(data, name):
     (X, y, _), (test, truth, groups) = read_shifted(data, name)
-    start = time.process_time()
-    fusion = cs.BayesFusion().fit(X, y)
-    fitted = time.process_time()
-    fusion.adapt(test.sample(2000, replace=True, random_state=0, ignore_index=True))
-    adapted = time.process_time()
-    boosting = HistGradientBoostingClassifier(max_iter=150, learning_rate=0.06, max_depth=4, l2_regularization=5)
-    boosting.set_params(early_stopping=False).fit(np.hstack(list(encode(X, X).values())), y)
+    fusion, fitting = timed(cs.BayesFusion().fit, X, y)
+    _, adapting = timed(fusion.adapt, test.sample(2000, replace=True, random_state=0, ignore_index=True))
     answers = {
         "Mean of the sources": fusion.source_probabilities(test).mean("source").fillna(0).to_numpy(),
-        "Boosting": boosting.predict_proba(np.hstack(list(encode(test, X).values()))),
+        "Boosting": boosting().fit(features(X, X), y).predict_proba(features(test, X)),
         "Row by row": fusion.predict_proba(test),
     }
     scores = {method: scored(fusion.classes_, probability, truth) for method, probability in answers.items()}
     scores["`adapt`"] = batch_by_batch(fusion, test, truth, groups)
     for labels in (10, 30) if name in LABELLED else ():
         scores[f"{labels} labels"] = batch_by_batch(fusion, test, truth, groups, labels)
-    return scores, (adapted - fitted) / (fitted - start)
+    return scores, adapting / fitting
 
 
 def unshifted(data):
-    """Return the points of accuracy that `adapt` gains on the test rows of each table of the league."""
+    """Return the points of test accuracy that `adapt` gains on each table of the twelve-table benchmark."""
     gains = []
-    for path in sorted((data / "league").glob("*.csv.gz")):
+    for path in tables_in(data / "league").values():
         (X, y), (test, truth) = read_table(path)
         fusion = cs.BayesFusion().fit(X, y)
         gains.append(100 * (fusion.adapt(test).score(test, truth) - fusion.score(test, truth)))
@@ -82,8 +73,7 @@ def unshifted(data):
 
 
 def tables(data):
-    warnings.simplefilter("ignore", UserWarning)
-    names = ["gas_drift", *sorted(path.name.removesuffix(".csv.gz") for path in (data / "shift").glob("*.csv.gz"))]
+    names = ["gas_drift", *tables_in(data / "shift")]
     results = {name: measured(data, name) for name in names}
     rows = {
         f"`{name}`": {method: f"{own[0]:.1f} ({own[1]:+.0f})" for method, own in scores.items()}
@@ -103,5 +93,5 @@ def tables(data):
     accuracy, gap, _ = scored(fusion.classes_, fusion.predict_proba(test), truth)
     rows["`gas_drift`, fitted with `groups`"] = {"Row by row": f"{accuracy:.1f} ({gap:+.0f})"}
     gains = unshifted(data)
-    rows["The league, unshifted: mean and worst gain"] = {"`adapt`": f"{np.mean(gains):+.2f}, {min(gains):+.2f}"}
-    return {"shift": table(rows, "Table")}
+    rows["Twelve tables without shift: mean and worst gain"] = {"`adapt`": f"{np.mean(gains):+.2f}, {min(gains):+.2f}"}
+    yield "shift", table(rows, "Table")

@@ -1,4 +1,4 @@
-"""Rows a second beside the peers, in one run.
+"""Throughput on simulated workloads, against other libraries.
 
 Every engine gets the same model and the same rows, and must give the same probabilities before it is timed.
 """
@@ -14,17 +14,16 @@ from sklearn.naive_bayes import CategoricalNB
 import consilience as cs
 
 with warnings.catch_warnings():
-    warnings.simplefilter("ignore", FutureWarning)
     from pgmpy.factors.discrete import TabularCPD
     from pgmpy.inference import VariableElimination
 
-LEVELS = 10
+STATES = 10
 SLOW_ROWS = 200
 
 
 def categorical_rows(classes, sources, rows, rng):
-    """Labels, and a float array of levels in which a fifth are NaN."""
-    chances = np.random.default_rng(0).dirichlet(np.ones(LEVELS), (sources, classes)).cumsum(axis=-1)
+    """Return a float array of categorical states, of which a fifth are NaN, and the labels."""
+    chances = np.random.default_rng(0).dirichlet(np.ones(STATES), (sources, classes)).cumsum(axis=-1)
     y = rng.integers(classes, size=rows)
     X = np.column_stack([(rng.random((rows, 1)) > own[y, :-1]).sum(axis=1) for own in chances]).astype(float)
     X[rng.random(X.shape) < 0.2] = np.nan
@@ -38,10 +37,10 @@ def score_rows(classes, sources, rows, rng):
 
 
 def as_categorical_nb(fusion, X, y):
-    """scikit-learn has no missing values, so one more level, equally likely in every class, stands for them."""
-    peer = CategoricalNB().fit(np.nan_to_num(X, nan=LEVELS).astype(int), y)
+    """scikit-learn has no missing values, so one more state, equally likely in every class, stands for them."""
+    peer = CategoricalNB().fit(np.nan_to_num(X, nan=STATES).astype(int), y)
     network = fusion.to_pgmpy()
-    chances = [network.get_cpds(name).get_values()[:LEVELS].T for name in fusion.sources_]
+    chances = [network.get_cpds(name).get_values()[:STATES].T for name in fusion.sources_]
     peer.feature_log_prob_ = [np.log(np.column_stack([own, np.ones(len(own))])) for own in chances]
     return peer.predict_proba
 
@@ -102,7 +101,7 @@ def workload(make_rows, kind, classes, sources, rows):
     slow = list(each_row(naive, head(X, SLOW_ROWS)))
     peers = {"pgmpy": (as_pgmpy(naive), slow), "pyAgrum": (as_pyagrum(naive), slow)}
     if kind is cs.Category:
-        peers["CategoricalNB"] = as_categorical_nb(naive, *training), np.nan_to_num(X, nan=LEVELS).astype(int)
+        peers["CategoricalNB"] = as_categorical_nb(naive, *training), np.nan_to_num(X, nan=STATES).astype(int)
     rates = {}
     for peer, (predict, given) in peers.items():
         np.testing.assert_allclose(predict(given), expected[: len(given)], atol=1e-9)
@@ -120,9 +119,9 @@ def workload(make_rows, kind, classes, sources, rows):
 
 def tables(data):
     workloads = {
-        "A: 4 classes, 6 sources of 10 levels, a fifth missing": (categorical_rows, cs.Category, 4, 6, 1_000_000),
+        "A: 4 classes, 6 sources of 10 states, a fifth missing": (categorical_rows, cs.Category, 4, 6, 1_000_000),
         "B: 100 classes, 64 such sources": (categorical_rows, cs.Category, 100, 64, 100_000),
         "C: 72 classes, 3 sources of scores": (score_rows, cs.Scores, 72, 3, 200_000),
     }
     rows = {(name, call): cells for name, own in workloads.items() for call, cells in workload(*own).items()}
-    return {"speed": table(rows, "Workload", "Call")}
+    yield "speed", table(rows, "Workload", "Call")

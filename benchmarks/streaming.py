@@ -1,4 +1,4 @@
-"""The cost of whole commands, from 300 rows to 10 million. Needs Linux, and 4 GB of disk."""
+"""The cost of whole commands, from 300 rows to 10 million. Needs 4 GB of disk."""
 
 import os
 import subprocess
@@ -77,12 +77,13 @@ def merging_costs(program, folder):
 def tables(data):
     program, streaming, commands = Path(sys.executable).with_name("consilience"), {}, {}
     with TemporaryDirectory() as folder:
-        # Another process writes the files, because a child's peak counts what its parent held.
+        # Another process writes the files, because a child's peak memory includes its parent's.
         subprocess.run([sys.executable, "-c", WRITE], cwd=folder, check=True)
         imports = first_run_seconds([sys.executable, "-c", "import pandas, sklearn.linear_model, xarray"], folder, 3)
         for label, line in COMMANDS.items():
             seconds = first_run_seconds([program, *line.split()], folder, 1 if "evaluate" in line else 3)
-            commands[label] = {"Seconds": f"{seconds:.1f}", "Against the imports": f"{seconds / imports:.1f}×"}
+            commands[label] = {"Seconds": f"{seconds:.1f}", "Relative to the imports": f"{seconds / imports:.1f}×"}
+        yield "commands", table(commands, "Command")
         for label, (source, output) in FORMATS.items():
             streaming[label] = {}
             for millions in (1, 10):
@@ -90,9 +91,5 @@ def tables(data):
                     [program, "predict", "model.nc", f"{millions}.{source}", "-o", output], folder
                 )
                 streaming[label][f"{millions * 10**6:,} rows"] = f"{seconds:.0f} s, {megabytes:.0f} MB"
-        merging = merging_costs(program, folder)
-    return {
-        "streaming": table(streaming, "`consilience predict`"),
-        "merging": table(merging, "Rows"),
-        "commands": table(commands, "Command"),
-    }
+        yield "streaming", table(streaming, "`consilience predict`")
+        yield "merging", table(merging_costs(program, folder), "Rows")
