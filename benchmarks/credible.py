@@ -1,6 +1,9 @@
 """The coverage of the 90% credible intervals, on simulated sources."""
 
+from unittest.mock import patch
+
 import numpy as np
+import pyro
 from reporting import mean_and_error, table
 from scipy.special import softmax
 
@@ -17,12 +20,17 @@ def trial(rng):
     X = {"a": scores[0], "b": scores[1], "c": scores[2], "voter": seen[3]}
     exact = cs.fuse(X, reliability=dict(zip(X, 1 - rates, strict=True)))["probability"]
     fusion = cs.BayesFusion(robustness=0).fit(X, y)
-    bounds = fusion.intervals(fusion.posterior(X, y), X)
+    # Most of the time would go to the voter's sensitivity and specificity, which the other draws do not depend on.
+    with patch.object(fusion, "raters", return_value=None):
+        posterior = fusion.posterior(X, y)
+    bounds = fusion.intervals(posterior, X)
     truths = {"fault_rate": rates, "nu": 1, "probability": exact}
     lower, upper = bounds.sel(bound="lower"), bounds.sel(bound="upper")
     return {name: float(((lower[name] <= t) & (t <= upper[name])).mean()) for name, t in truths.items()}
 
 
 def tables(data):
+    # Validating every distribution takes much of the time, and changes no draw.
+    pyro.enable_validation(False)
     cells = mean_and_error([trial(np.random.default_rng(seed)) for seed in range(TRIALS)])
     yield "credible", table({"Coverage, %": cells}, "")

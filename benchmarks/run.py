@@ -24,15 +24,15 @@ PAGE = ROOT / "docs" / "reference" / "benchmarks.md"
 ONE_CORE = [
     "constants",
     "leaf_images",
-    "labels",
     "photographs",
+    "crowd_intervals",
     "streaming",
     "documents",
+    "labels",
     "sequences",
-    "crowds",
+    "credible",
     "accuracy",
     "classifiers",
-    "credible",
     "large_networks",
     "league",
     "number_fusion",
@@ -42,6 +42,7 @@ ONE_CORE = [
     "exports",
     "prices",
     "peers",
+    "crowds",
     "hierarchies",
 ]
 # These measure wall-clock time on all cores, so each must have the machine to itself.
