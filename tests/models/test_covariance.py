@@ -210,3 +210,24 @@ def test_the_posterior_and_its_intervals_include_the_term(fusion, monkeypatch, s
     assert -scores[0] / len(y) < 0.2
     median = fusion.intervals(posterior, X[:50])["probability"].sel(bound="median")
     assert (median.argmax("label") == y[:50]).mean() > 0.95
+
+
+@pytest.fixture(scope="module")
+def pair():
+    X, y = rig(280)
+    return cs.BayesFusion().fit(X[["inlet", "outlet"]], y)
+
+
+@pytest.mark.filterwarnings("ignore:The reports of")
+@pytest.mark.parametrize(("offset", "labels"), [(5, 0), (5, 10), (1, 16)])
+def test_drift_in_the_difference_does_not_make_adapt_confidently_wrong(pair, offset, labels):
+    X, y = rig(400, seed=1)
+    X = X[["inlet", "outlet"]].assign(outlet=X["outlet"] + offset)
+    adapted = pair.adapt(X, np.where(np.arange(400) < labels, y, None))
+    assert adapted.shift_ == "sources"
+    assert adapted.predict_proba(X).max(axis=1).mean() < adapted.score(X, y) + 0.15
+
+
+def test_label_shift_is_not_taken_for_drift_in_the_difference(pair):
+    X, y = rig(400, seed=1)
+    assert pair.adapt(X.loc[(y == 1) | (X.index < 60), ["inlet", "outlet"]]).shift_ == "classes"

@@ -1,6 +1,7 @@
 """Rows that are unlike those of training: fading, the warning, `adapt` and `to_label`."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,10 @@ from numpy.random import default_rng
 from numpy.testing import assert_allclose, assert_array_equal
 
 import consilience as cs
-from consilience.models.shift.fading import without_fading
+from consilience.core import compiling
+from consilience.models.engines.bayes import BayesEngine
+from consilience.models.shift.batches import ShiftWarning
+from consilience.models.shift.fading import FadingTerm, without_fading
 from consilience.models.trust.messages import Messages
 
 GASES = np.array(["ammonia", "ethanol", "toluene"])
@@ -78,6 +82,7 @@ def test_a_long_batch_that_is_unlike_training_draws_one_warning(fusion, method):
         assert not caught
         getattr(fusion, method)(array(1, 3000, drift=1)[0])
     (warning,) = caught
+    assert warning.category is ShiftWarning
     assert "adapt(X)" in str(warning.message)
 
 
@@ -208,3 +213,18 @@ def test_the_command_line_marks_rows_and_adapts_to_their_labels(fusion, drifted,
     assert "none of the model's classes" in " ".join(
         run("predict model.nc new.csv --adapt --target gas", True).stderr.split()
     )
+
+
+def test_the_kernels_for_many_classes_give_the_answers_of_numpy(monkeypatch):
+    rng, classes = default_rng(0), 33
+    X = {name: rng.dirichlet(np.full(classes, 0.2), 300) for name in "abc"}
+    X["a"][::3] = X["b"][::4] = X["c"][::5] = np.nan
+    model = cs.BayesFusion.naive(dict.fromkeys(X, cs.Scores()), fault_rate=0.05).fit(X, np.arange(300) % classes).model_
+    model = replace(model, trust=replace(model.trust, floor=np.full(3, 1e-3), nu_all=np.array([0.5, 0.7, 0.9])))
+    term = FadingTerm(means=rng.normal(size=(3, classes, classes)), precisions=rng.random(3) / 50, least=0.1)
+    answers = []
+    for worth in (np.inf, 0):
+        monkeypatch.setattr(compiling, "WORTH_COMPILING", worth)
+        answers.append(BayesEngine(model.with_term(term)).probabilities(model.read(X)))
+    assert_allclose(*answers, rtol=1e-10)
+    assert np.abs(answers[0] - BayesEngine(model).probabilities(model.read(X))).max() > 0.05

@@ -15,17 +15,9 @@ from consilience.inference.tempering import normalised
 from consilience.models.engines.overrides import Overrides
 from consilience.models.model import FittedModel
 from consilience.models.trust.explanation import Sent, with_dependent
-from consilience.models.trust.messages import (
-    KERNELS,
-    LEAST_MESSAGE,
-    allowed,
-    evidence,
-    exponents,
-    log_messages,
-    with_faults,
-)
+from consilience.models.trust.messages import LEAST_MESSAGE, allowed, evidence, exponents, log_messages, with_faults
 from consilience.models.trust.parameters import TermInputs, is_revision
-from consilience.models.trust.reports import Likelihoods, Report, Reports, States
+from consilience.models.trust.reports import KERNELS, MANY_CLASSES, Likelihoods, Report, Reports, States
 
 
 class CompiledModel:
@@ -173,10 +165,10 @@ class CompiledModel:
     ) -> None:
         """Write the evidence and the exponent of each term's leaf, from the sources' reports and exponents."""
         shares = self.model.trust.class_shares
-        posteriors, messages = self._said(observed, by_source, alone)
+        posteriors, tempered = self._sent_to_terms(observed, by_source, nu[: len(by_source)], alone)
         present = observed.codes[: len(by_source)] >= 0
         reports = Reports(by_source=tuple(by_source), probabilities=posteriors, present=present, numbers=numbers)
-        inputs = TermInputs(reports, nu[: len(by_source), :, None] * messages, presence.astype(float), shares)
+        inputs = TermInputs(reports, tempered, presence.astype(float), shares)
         if (dependent := self.model.parameters.dependent) and any(map(is_revision, self.model.terms)):
             own = [observed.likelihoods[:, self.posterior.spans[port]] for port in dependent.sources]
             inputs = inputs._replace(earlier=dependent.beyond_product(own, nu, inputs.tempered))
@@ -209,9 +201,16 @@ class CompiledModel:
         starts = np.cumsum([1, *map(len, posteriors[:-1])])
         return np.concatenate(posteriors).T.copy(), np.concatenate(messages).T.copy(), starts[:, None]
 
-    def _said(self, observed: Observations, by_source: list[Report], alone: Booleans) -> tuple[Floats, Floats]:
-        """Return each source's own posterior and its log message, from the tables and the evidence at hand."""
+    def _sent_to_terms(
+        self, observed: Observations, by_source: list[Report], nu: Floats, alone: Booleans
+    ) -> tuple[Floats, Floats]:
+        """Return each source's own posterior and its tempered log message, reusing the calibrated evidence."""
         trust, tables, spans = self.model.trust, self.model.parameters.tables, self.posterior.spans
+        classes = len(trust.class_shares)
+        suits_kernel = classes >= MANY_CLASSES and len(self._calibrated) == len(by_source)
+        if suits_kernel and (kernels := KERNELS.for_work(nu.size * classes)):
+            tempered = kernels.tempered_messages(observed.likelihoods, classes, nu, trust.fault_rate, LEAST_MESSAGE)
+            return Reports.of(by_source, tables, trust.class_shares).probabilities, tempered
         *by_state, starts = self._by_state
         chosen = observed.codes[: len(by_source)] + starts
         posteriors, messages = (table.take(chosen, axis=1, mode="clip").transpose(1, 2, 0) for table in by_state)
@@ -224,7 +223,7 @@ class CompiledModel:
             messages[soft] = with_faults(calibrated, trust.fault_rate[soft], LEAST_MESSAGE)
         elif soft:
             messages[soft] = log_messages(trust.take(soft), own.probabilities, alone)
-        return posteriors, messages
+        return posteriors, nu[..., None] * messages
 
     def _adapt(self, observed: Observations, presence: Array) -> tuple[Floats, Booleans]:
         """Turn reports into evidence, in place. Return the exponents, and the rows in which a source is alone."""

@@ -16,9 +16,10 @@ from scipy.special import log_softmax
 from consilience.core.numerics import MISSING, Floats, Integers
 from consilience.core.records import stored
 from consilience.core.wording import listing
-from consilience.models.constants import CLEAR_GAIN, RARE_SHARE, TELLING_ROWS
+from consilience.models.constants import CLEAR_GAIN, NOTABLE_SHARE, RARE_SHARE, TELLING_ROWS
 from consilience.models.data.training import Training
 from consilience.models.learning.rows import TrainingRows, count_rows
+from consilience.models.learning.significance import wins
 from consilience.models.learning.state import TrainingState
 from consilience.models.learning.updating import SELF_SUFFICIENT_ROWS
 from consilience.models.model import FittedModel
@@ -32,7 +33,7 @@ from consilience.models.shift.detection import (
     sample,
     with_mix,
 )
-from consilience.models.trust.messages import Messages
+from consilience.models.trust.messages import LEAST_MESSAGE, Messages
 from consilience.models.trust.reports import Report, Reports
 
 Fitted = tuple[FittedModel, TrainingState]
@@ -157,6 +158,8 @@ class View:
         sources, classes = len(self.model.sources), len(self.model.classes)
         if sources * classes > MOST_FEATURES or min(len(self.posterior), 2 * len(baseline.weights)) < TELLING_ROWS:
             return False
+        if self._depends_on_readings():
+            return False
         # A batch comes from one time or place, and so do the first rows of each class, if training had several.
         share, classes_of = min(TRIAL_ROWS / len(baseline.weights), 0.5), baseline.memberships.argmax(axis=1)
         by_class = [np.flatnonzero(classes_of == label) for label in range(classes)]
@@ -173,6 +176,31 @@ class View:
         # Where labels show a clear loss, even weak sources gain more than they risk.
         lost = usual - np.mean(self.posterior[known].argmax(axis=1) == self.rows.labels[known])
         return bool(lost - CLEAR_GAIN * np.sqrt(usual * (1 - usual) / known.sum()) > max(usual - cotrained, 0))
+
+    def _depends_on_readings(self) -> bool:
+        """Tell whether most of the fusion's gain in accuracy comes from a term on the raw readings.
+
+        Co-training sees only the reports. It cannot replace such a term, and would learn its pseudo-labels as noise.
+        """
+        baseline = self.baseline
+        if not self.model.numeric:
+            return False
+        posteriors = baseline.posterior, self._without_readings(baseline.reports)
+        rows = np.arange(len(baseline.weights))
+        with_term, without = (baseline.memberships[rows, p.argmax(axis=1)].mean() for p in posteriors)
+        return bool(with_term - without > max(without - baseline.mix.max(), NOTABLE_SHARE))
+
+    def is_harmed_by_readings(self) -> bool:
+        """Tell whether a term on the raw readings significantly raises the log loss of the labelled rows."""
+        known = np.flatnonzero(self.rows.labels >= 0)
+        if not (self.model.numeric and len(known)):
+            return False
+        posteriors = self.posterior, self._without_readings(self.reports)
+        with_term, without = (np.log(p[known, self.rows.labels[known]] + LEAST_MESSAGE) for p in posteriors)
+        return wins(without - with_term, np.ones(len(known)))
+
+    def _without_readings(self, reports: Reports) -> Floats:
+        return posterior_of(self.model, replace(reports, numbers={}))
 
     def soft_labels(self, starts: Sequence[Floats] = ()) -> Floats:
         """Co-train from the fusion's own answers, from those with the classes balanced, and from any more `starts`."""
@@ -218,9 +246,15 @@ class Adapter(NamedTuple):
         if record.shift == "sources" and not is_supervised and taught.is_worth_cotraining():
             starts = [posterior_of(model, current.reports)] if current else []
             return cotrained(taught, starts, record, self.learn)
-        model, state = (taught.model, taught.state)
+        model, state = taught.model, taught.state
         if 0 < labelled < TELLING_ROWS:
             model, state = self.update(model, state)
+        if record.shift == "sources" and taught.is_harmed_by_readings():
+            # The covariance term has drifted, and these few labels cannot refit it, so it is removed.
+            model, state = self.learn(replace(state, settings=replace(state.settings, joint=False)), model.sources)
+            model = replace(model, reader=taught.model.reader)
+        if record.shift == "sources" and model.numeric != taught.model.numeric:
+            taught = self.view(model, state)
         record = replace(record, prior=model.prior, followed=record.shift != "sources" or labelled > 0)
         if record.shift == "sources" and labelled:
             model = with_prior(model, taught.prior_by_labels())

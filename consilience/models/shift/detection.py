@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Final, Literal, NamedTuple, Self
 
 import numpy as np
+from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 from scipy.special import chdtri
 
 from consilience.core.numerics import Booleans, Floats, Integers
-from consilience.models.constants import AMPLE_ROWS, RARE_SHARE
+from consilience.models.constants import AMPLE_ROWS, NOTABLE_SHARE, RARE_SHARE, STRONG_EVIDENCE
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
 from consilience.models.shift.fading import centred_logs
@@ -116,6 +117,8 @@ class Baseline:
     def examine(self, reports: Reports, posterior: Floats) -> Finding:
         """Compare a batch with the training rows, given its `posterior_of`."""
         moved, explained = self._moved(reports)
+        if not moved.any():
+            moved, explained = self._moved_apart(reports), 0.0
         calibrated = with_mix(posterior, self.calibration)
         mix = self.mix
         # Expectation maximisation (Saerens, Latinne and Decaestecker 2002).
@@ -141,16 +144,15 @@ class Baseline:
         moved = np.zeros(len(judged), dtype=bool)
         if not judged.any() or len(self.mix) > MOST_CLASSES:
             return moved, 1.0
-        statistics, present = _statistics(reports)[judged], reports.present[judged, None, :]
+        statistics = _statistics(reports)
+        weights = (reports.present / np.maximum(counts, 1)[:, None])[:, None, :]
+        mean, square = ((weights @ values)[judged, 0] for values in (statistics, np.square(statistics)))
         means, variances, sizes = self.means[judged], self.variances[judged], self.sizes[judged, :, None]
-        mean, square = ((present @ statistics**n)[:, 0] / counts[judged, None] for n in (1, 2))
         # A source with few different reports can have next to no variance, so a little is added.
         within = (variances * sizes).sum(axis=1) / sizes.sum(axis=1) + RARE_SHARE
         design = (means / np.sqrt(within)[:, None]).transpose(0, 2, 1).reshape(-1, len(self.mix))
         target = (mean / np.sqrt(within)).ravel()
-        # The last equation, with a large weight, makes the shares sum to 1.
-        heavy = 100 * np.sqrt(len(target))
-        shares = nnls(np.vstack([design, np.full(len(self.mix), heavy)]), np.append(target, heavy))[0]
+        shares = _closest_mixture(design, target)
         moves = ((design @ shares - target) ** 2).reshape(within.shape).mean(axis=1)
         of_training = (shares[:, None] ** 2 * (variances + within[:, None] / (sizes + 1)) / (sizes + 1)).sum(axis=1)
         # A sample of a statistic with long tails usually understates its variance, so training has a say in that too.
@@ -161,8 +163,34 @@ class Baseline:
         moved[judged] = moves > LEAST_MOVE + noise * chdtri(freedom, MOVE_LEVEL / judged.sum()) / freedom
         return moved, float(1 - min(moves.mean() / (np.mean((design @ self.mix - target) ** 2) + 1e-12), 1))
 
+    def _moved_apart(self, reports: Reports) -> Booleans:
+        """Mark the sources whose readings no longer fit a term that compares them, such as the covariance term.
+
+        Drift in the difference of two sensors need not show in the reports of either, and would pass for label shift.
+        """
+        moved = np.zeros(len(reports.present), dtype=bool)
+        if not reports.numbers or reports.present.shape[1] < AMPLE_ROWS:
+            return moved
+        for term in self.model.terms:
+            if hasattr(term, "misfit"):
+                old, new = term.misfit(self.reports), term.misfit(reports)
+                # Label shift alone can raise the mean misfit to at most that of the class which fits worst.
+                usual = (self.memberships.T @ old / (self.memberships.sum(axis=0)[:, None] + 1)).max(axis=0)
+                noise = STRONG_EVIDENCE * new.std(axis=0) / np.sqrt(len(new))
+                moved |= new.mean(axis=0) - usual > NOTABLE_SHARE + noise
+        return moved
+
+
+def _closest_mixture(design: Floats, target: Floats) -> Floats:
+    """Return the non-negative weights, summing to 1, that bring `design @ weights` closest to the `target`."""
+    # A heavy penalty enforces the sum. The normal equations reduce the tall problem to a much faster square one.
+    penalty = 1e4 * len(target)
+    gram = design.T @ design + penalty
+    root = np.linalg.cholesky(gram + 1e-12 * np.diag(gram.diagonal()))
+    return nnls(root.T, solve_triangular(root, target @ design + penalty, lower=True))[0]
+
 
 def _statistics(reports: Reports) -> Floats:
     """Return (sources, rows, classes + 1) statistics: the centred log probabilities, and their length."""
     logs = centred_logs(reports.probabilities)
-    return np.concatenate([logs, np.linalg.norm(logs, axis=2, keepdims=True)], axis=2)
+    return np.concatenate([logs, np.sqrt(np.einsum("srk,srk->sr", logs, logs))[..., None]], axis=2)

@@ -20,6 +20,7 @@ from array_api_compat import array_namespace
 from sklearn.metrics import average_precision_score
 
 from consilience.core.arrays import clipped, log_softmax, safe_log
+from consilience.core.compiling import Kernels
 from consilience.core.numerics import Floats
 from consilience.core.records import stored
 from consilience.models.constants import NOTABLE_SHARE, TELLING_ROWS
@@ -30,7 +31,7 @@ from consilience.models.learning.trust import MOST_SHIFT_UNKNOWNS
 from consilience.models.trust.corrections import BeliefRule
 from consilience.models.trust.messages import LEAST_MESSAGE, Messages
 from consilience.models.trust.parameters import HeldOut, Parameters, TermInputs
-from consilience.models.trust.reports import Reports
+from consilience.models.trust.reports import MANY_CLASSES, Reports
 
 #: A mean of several opinions is less sure than it should be, and this power makes up for some of that.
 MEAN_SHARPNESS: Final = 1.4
@@ -46,12 +47,24 @@ _LEAST_PROBABILITY, _MOST_ADDED = 0.01, 0.08
 _REACHES_TRIED = 16
 # The message lifts a class from no lower than this log probability, so that it stays within the range of floats.
 _LEAST_LOG = -100.0
+_KERNELS = Kernels("consilience.models.shift.fading_kernels")
+
+
+def _kernels_for(values: Any) -> Any:
+    """Return the Numba kernels if they suit these `values`, whose last axis is the class, or else None."""
+    return (
+        _KERNELS.for_work(values.size) if isinstance(values, np.ndarray) and values.shape[-1] >= MANY_CLASSES else None
+    )
+
+
+def _offset(classes: int) -> float:
+    return min(_LEAST_PROBABILITY, _MOST_ADDED / classes)
 
 
 def centred_logs(probabilities: Any) -> Any:
     """Return the centred log-ratio transform of probabilities whose last axis is the class."""
     xp = array_namespace(probabilities)
-    logs = xp.log(probabilities + min(_LEAST_PROBABILITY, _MOST_ADDED / probabilities.shape[-1]))
+    logs = xp.log(probabilities + _offset(probabilities.shape[-1]))
     return logs - xp.sum(logs, axis=-1, keepdims=True) / probabilities.shape[-1]
 
 
@@ -77,11 +90,15 @@ class FadingTerm:
     def message(self, inputs: TermInputs) -> tuple[Any, Any]:
         reports, presence = inputs.reports, inputs.presence
         xp = array_namespace(presence)
-        log_fused = log_softmax(xp.log(inputs.class_shares) + xp.sum(inputs.tempered, axis=0) + inputs.earlier)
-        answer = self._answer(xp.exp(log_fused), *self._mean_and_distance(reports, presence))
-        # A source by itself has no others to be compared with.
+        logits = xp.log(inputs.class_shares) + xp.sum(inputs.tempered, axis=0) + inputs.earlier
+        mean, distance = self._mean_and_distance(reports, presence)
+        # The distance leaves one source out, so the term needs at least two.
         exponent = clipped(xp.sum(presence, axis=0) - 1, 0.0, 1.0)
-        return safe_log(answer) - clipped(log_fused, _LEAST_LOG), exponent
+        if kernels := _kernels_for(logits):
+            logits, mean = map(np.ascontiguousarray, (logits, mean))
+            return kernels.log_ratio(logits, mean, *self._weights(distance), _LEAST_LOG), exponent
+        log_fused = log_softmax(logits)
+        return safe_log(self._answer(xp.exp(log_fused), mean, distance)) - clipped(log_fused, _LEAST_LOG), exponent
 
     def faded(self, fused: Any, parameters: Parameters, reports: Reports, present: Any) -> Any:
         """Fade answers that were fused outside the network, as the belief engine's are."""
@@ -93,7 +110,11 @@ class FadingTerm:
         return xp.where(xp.sum(presence, axis=0)[:, None] > 1, answer, fused)
 
     def _mean_and_distance(self, reports: Reports, presence: Any) -> tuple[Any, Any]:
-        """The work is laid out as (sources, classes, rows), so that NumPy's inner loops are long."""
+        """Return the sources' (rows, classes) geometric mean, and the distance D of each row."""
+        if kernels := _kernels_for(reports.probabilities):
+            arrays = map(np.ascontiguousarray, (reports.probabilities, presence, self.means, self.precisions))
+            return kernels.mean_and_distance(*arrays, _offset(self.means.shape[1]), self.sharpness)
+        # The arrays are laid out as (sources, classes, rows), so that NumPy's inner loops are long.
         xp = array_namespace(presence)
         logs, heard = centred_logs(reports.probabilities).mT, xp.sum(presence, axis=0)
         mean = xp.sum(logs * presence[:, None, :], axis=0) / clipped(heard, 1.0)
@@ -105,10 +126,15 @@ class FadingTerm:
         distance = clipped(xp.min(xp.sum(squares, axis=0) - xp.max(squares, axis=0), axis=0), 0.0)
         return (mean / xp.sum(mean, axis=0)).mT, distance / clipped(heard - 1, 1.0)
 
-    def _answer(self, fused: Any, mean: Any, distance: Any) -> Any:
-        ratio = distance[:, None] / self.reach
+    def _weights(self, distance: Any) -> tuple[Any, Any]:
+        """Return each row's mixture weights: 1 - w for the fused posterior, and w for the geometric mean."""
+        ratio = distance / self.reach
         cube = ratio * ratio * ratio
-        return ((1 - self.least) * fused + (cube + self.least) * mean) / (1 + cube)
+        return (1 - self.least) / (1 + cube), (cube + self.least) / (1 + cube)
+
+    def _answer(self, fused: Any, mean: Any, distance: Any) -> Any:
+        fused_weight, mean_weight = self._weights(distance[:, None])
+        return fused_weight * fused + mean_weight * mean
 
     @classmethod
     def fit(cls, held_out: HeldOut, rule: BeliefRule | None = None) -> Self | None:

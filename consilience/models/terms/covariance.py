@@ -19,12 +19,13 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from consilience.core.arrays import log_softmax
-from consilience.core.numerics import MISSING
+from consilience.core.numerics import MISSING, Floats
 from consilience.core.records import stored
 from consilience.inference import student
 from consilience.inference.student import FARTHEST, RULED_OUT, constant, dot
 from consilience.models.terms.covariance_learning import learn
 from consilience.models.trust.parameters import HeldOut, TermInputs
+from consilience.models.trust.reports import Reports
 
 # The term gives no class less than this probability, and takes back no log message below this.
 _LEAST_PROBABILITY, _LEAST_LOG = 1e-6, -20.0
@@ -122,6 +123,15 @@ class CovarianceTerm:
         chances = self.chances(evidence)
         faults = chances[:, 1:] * (self.exponent(evidence, chances) * company)[:, None]
         return xp.astype(dot(faults, constant(heard, np.eye(self.sources)[list(self.numeric)])), self.shares.dtype)
+
+    def misfit(self, reports: Reports) -> Floats:
+        """Return the (rows, sources) weight, from 0 to 1, that each source is unrelated or its row out of reach."""
+        evidence, is_compared = self.evidence(reports.numbers, reports.present, reports.folds)
+        chances = self.chances(evidence)
+        exponent = self.exponent(evidence, chances)[:, None]
+        misfit = np.zeros(reports.present.T.shape)
+        misfit[:, self.numeric] = (1 - exponent * (1 - chances[:, 1:])) * is_compared[:, None]
+        return misfit * reports.present.T
 
     def said(self, inputs: TermInputs) -> Any:
         """Return the (rows, classes) log evidence that the term's sources have given already."""

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from consilience.core.kernels import exp, kernel, largest, log, total_of
+from consilience.core.kernels import dot, exp, kernel, largest, log, total_of
 from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.models.trust.parameters import Trust
 
 # BLAS does a product of up to this many terms on the calling thread. Its own threads would fight with ours.
-_BLAS_WORK = 250_000
+BLAS_WORK = 250_000
 
 
 def exponents(trust: Trust, heard: Booleans) -> tuple[Floats, Booleans]:
@@ -39,6 +39,31 @@ def log_messages(trust: Trust, probabilities: Floats, alone: Booleans, fault_rat
         calibrate(trust, source, values, 0, alone)
         _faulty_logs(values.ravel(), fault_rate[source], max(least, np.finfo(float).tiny))
     return messages
+
+
+@kernel
+def normalise(likelihoods: Floats, present: Booleans, shares: Floats) -> None:
+    """Replace (sources, rows, classes) likelihoods by posteriors, as `Reports.of` defines them."""
+    for source in range(len(likelihoods)):
+        for row in range(likelihoods.shape[1]):
+            values = likelihoods[source, row]
+            total = dot(values, shares) if present[source, row] else 0.0
+            for label in range(len(shares)):
+                values[label] = values[label] * shares[label] / total if total > 0 else shares[label]
+
+
+@kernel
+def tempered_messages(evidence: Floats, classes: int, nu: Floats, fault_rate: Floats, least: float) -> Floats:
+    """Return (sources, rows, classes) log messages times `nu`. Each row of `evidence` has the sources side by side."""
+    tempered = np.zeros((*nu.shape, classes))
+    for row in range(len(evidence)):
+        for source in range(len(nu)):
+            values, rate, exponent = evidence[row, source * classes :], fault_rate[source], nu[source, row]
+            if exponent != 0:
+                for label in range(classes):
+                    message = (1 - rate) * values[label] + rate
+                    tempered[source, row, label] = exponent * log(message if message > least else least)
+    return tempered
 
 
 @kernel
@@ -89,7 +114,7 @@ def _calibrate(
 ) -> None:
     classes = len(shares)
     inverse = 1 / shares
-    block = max(1, _BLAS_WORK // classes**2)
+    block = max(1, BLAS_WORK // classes**2)
     centred, r, terms = np.empty((min(block, len(alone)), classes)), np.empty(classes), np.empty(classes)
     for first in range(0, len(alone), block):
         rows = min(block, len(alone) - first)

@@ -16,12 +16,10 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from consilience.core.arrays import log_softmax, safe_log
-from consilience.core.compiling import Kernels
 from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.models.trust.parameters import Parameters, TermInputs, Trust
-from consilience.models.trust.reports import Reports, of_donors
+from consilience.models.trust.reports import KERNELS, Reports, of_donors
 
-KERNELS = Kernels("consilience.models.trust.kernels")
 # Losses need finite logarithms, so for them a message that rules a class out is raised to this.
 LEAST_MESSAGE = 1e-12
 # A source is alone if all others together have no more than this share of its presence.

@@ -7,10 +7,13 @@ from typing import Any, Self
 import numpy as np
 from array_api_compat import array_namespace
 
+from consilience.core.compiling import Kernels
 from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers
 from consilience.core.records import stored
 
-_MANY_CLASSES = 32
+KERNELS = Kernels("consilience.models.trust.kernels")
+#: With at least this many classes, loops along the classes are long enough to be fast.
+MANY_CLASSES = 32
 
 
 @stored(values="rows")
@@ -100,10 +103,14 @@ class Reports:
         xp = array_namespace(class_shares)
         present = xp.stack([report.present for report in reports])
         parts = [report.likelihoods(table) for report, table in zip(reports, tables, strict=True)]
-        if (classes := class_shares.shape[0]) < _MANY_CLASSES:
+        if (classes := class_shares.shape[0]) < MANY_CLASSES:
             # The rows are laid next to each other in memory, so that NumPy's inner loops are long.
             flat = xp.concat([xp.reshape(part.mT, (-1,)) for part in parts])
             likelihoods = xp.reshape(flat, (len(parts), classes, -1)).mT
+        elif isinstance(present, np.ndarray) and (kernels := KERNELS.for_work(present.size * classes)):
+            probabilities = np.array(parts, dtype=float, order="C")
+            kernels.normalise(probabilities, present, class_shares)
+            return cls(by_source=tuple(reports), probabilities=probabilities, present=present)
         else:
             likelihoods = xp.stack(parts)
         joint = xp.where(present[..., None], likelihoods, 1.0) * class_shares
