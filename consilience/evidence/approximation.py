@@ -1,4 +1,4 @@
-"""Reduce a mass to a few focal sets, so that it can be combined quickly."""
+"""Approximate a mass function by one with few focal sets, so that it can be combined quickly."""
 
 from collections.abc import Callable
 from itertools import combinations
@@ -7,13 +7,23 @@ from operator import and_, or_
 
 from consilience.core.wording import require_count
 from consilience.evidence import sets
-from consilience.evidence.mass import Mass, require_share
+from consilience.evidence.mass import Mass, require_fraction
 
 
 def summation(mass: Mass, k: int = 10) -> Mass:
-    """Keep the k - 1 heaviest sets, and give the rest of the mass to the union of the others (Lowrance et al. 1986).
+    """Keep the k - 1 heaviest focal sets, and merge the others into their union (Lowrance et al. 1986).
 
-    No plausibility falls, and a consonant mass stays consonant.
+    Parameters
+    ----------
+    mass : Mass
+        The mass function to approximate.
+    k : int, default 10
+        The largest number of focal sets in the result.
+
+    Returns
+    -------
+    Mass
+        No plausibility is lower than in `mass`, and a consonant mass stays consonant.
     """
     require_count(k, "k")
     ranked, union = sets.by_mass(mass.bits), 0
@@ -25,10 +35,24 @@ def summation(mass: Mass, k: int = 10) -> Mass:
 
 
 def klx(mass: Mass, k: int = 1, l: int = 10, x: float = 0.01) -> Mass:  # noqa: E741
-    """Keep the heaviest sets, at least k and at most l, until at most x is lost; then rescale (after Tessem 1993)."""
+    """Keep only the heaviest focal sets, and renormalise: the k-l-x approximation (after Tessem 1993).
+
+    Parameters
+    ----------
+    mass : Mass
+        The mass function to approximate.
+    k, l : int, default 1 and 10
+        The smallest and the largest number of focal sets to keep.
+    x : float, default 0.01
+        Within those limits, sets are kept until the discarded mass is at most `x`.
+
+    Returns
+    -------
+    Mass
+    """
     require_count(k, "k")
     require_count(l, "l")
-    require_share(x, "x")
+    require_fraction(x, "x")
     if k > l:
         raise ValueError(f"k is {k} and l is {l}, but k is the least number of sets and l the most.")
     kept: sets.Focal = {}
@@ -41,12 +65,38 @@ def klx(mass: Mass, k: int = 1, l: int = 10, x: float = 0.01) -> Mass:  # noqa: 
 
 
 def inner(mass: Mass, k: int = 10) -> Mass:
-    """Merge the most alike sets into their intersection until k are left (after Denœux 2001). No plausibility rises."""
+    """Cluster the focal sets, merging the most similar pairs into their intersections (after Denœux 2001).
+
+    Parameters
+    ----------
+    mass : Mass
+        The mass function to approximate.
+    k : int, default 10
+        The largest number of focal sets in the result.
+
+    Returns
+    -------
+    Mass
+        No plausibility is higher than in `mass`. The empty set may gain mass.
+    """
     return _cluster(mass, k, and_)
 
 
 def outer(mass: Mass, k: int = 10) -> Mass:
-    """Merge the most alike sets into their union until k are left (after Denœux 2001). No plausibility falls."""
+    """Cluster the focal sets, merging the most similar pairs into their unions (after Denœux 2001).
+
+    Parameters
+    ----------
+    mass : Mass
+        The mass function to approximate.
+    k : int, default 10
+        The largest number of focal sets in the result.
+
+    Returns
+    -------
+    Mass
+        No plausibility is lower than in `mass`.
+    """
     return _cluster(mass, k, or_)
 
 

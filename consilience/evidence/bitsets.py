@@ -1,4 +1,4 @@
-"""Batches of any masses. A set is a row of 64-bit words, and a mass is its sets with their values."""
+"""Batches of general mass functions, in which each focal set is a bit mask of 64-bit words."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,11 @@ from consilience.evidence.sets import Focal
 
 @dataclass(frozen=True)
 class Bitsets:
-    """`sets` is (rows, sources, sets, words), `masses` (rows, sources, sets), and `counts` how many are in use."""
+    """One mass function for each row and source.
+
+    `sets` has the shape (rows, sources, sets, words) and `masses` (rows, sources, sets). `counts`, of shape (rows,
+    sources), is the number of sets in use, and 0 for a missing source.
+    """
 
     sets: Array
     masses: Floats
@@ -27,7 +31,7 @@ def _as_words(bits: int, words: int) -> Array:
 
 
 def members_of(sets: Array, classes: int) -> Array:
-    """Turn the last axis from words into a 0 or a 1 for each class."""
+    """Unpack the last axis from words into a 0 or 1 for each class."""
     return np.unpackbits(np.ascontiguousarray(sets, "<u8").view(np.uint8), axis=-1, count=classes, bitorder="little")
 
 
@@ -49,8 +53,8 @@ def from_focals(rows: list[list[Focal]], classes: int) -> Bitsets:
     return Bitsets(sets, masses, counts)
 
 
-def with_doubt(packed: Bitsets, kept: Floats, size: int) -> Bitsets:
-    """Move all but the share `kept` of each mass to one more set: the first `size` classes."""
+def discounted(packed: Bitsets, kept: Floats, size: int) -> Bitsets:
+    """Keep the fraction `kept` of each mass, and move the rest to a new focal set: the first `size` classes."""
     sets = np.pad(packed.sets, [(0, 0), (0, 0), (1, 0), (0, 0)])
     masses = np.pad(packed.masses, [(0, 0), (0, 0), (1, 0)])
     sets[:, :, 0] = _as_words((1 << size) - 1, sets.shape[3])

@@ -1,4 +1,7 @@
-"""The steps that make `Chains`. They pass on a `dense` array, whose entry j is the mass of the first j + 1 classes."""
+"""The NumPy implementation of the steps that build `Chains`.
+
+The steps work on a `dense` array, whose entry j is the mass of the set of the j + 1 most probable classes.
+"""
 
 from typing import get_args
 
@@ -8,17 +11,17 @@ from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.evidence.construction import Construction
 from consilience.evidence.sets import rounded
 
-# A kernel takes a construction as its position among the names.
+# Kernels take no strings, so a construction is passed as its index in `Construction`.
 RATIO, CUMULATIVE = map(get_args(Construction).index, ("ratio", "cumulative"))
 
 
 def sort_keys(values: Floats, bits: int) -> Integers:
-    """Make integers that rise as the values fall, with each value's position in the low `bits`."""
+    """Return integer keys that sort the values in descending order, with each value's index in the low `bits`."""
     return (-rounded(values).astype(np.int64) << bits) + np.arange(values.shape[1])
 
 
 def construct(probabilities: Floats, order: Integers, construction: int, reliability: Floats) -> Floats:
-    """Return the discounted mass of the first 1, 2, ... classes; `from_probabilities` has the formulas."""
+    """Return the discounted `dense` masses. `from_probabilities` gives the formulas."""
     falling = np.take_along_axis(probabilities, order, axis=-1)
     ends_a_tie = np.diff(rounded(falling), append=0) != 0
     if construction == CUMULATIVE:
@@ -33,7 +36,7 @@ def construct(probabilities: Floats, order: Integers, construction: int, reliabi
 
 
 def sum_rest(dense: Floats, heaviest: Integers) -> None:
-    """Move the mass of all sets but the `heaviest` to their union, which is the last of them."""
+    """Move the mass of all sets but the `heaviest` to their union, which is the largest of them, in place."""
     rows = np.arange(len(dense))
     kept = dense[rows[:, None], heaviest]
     dense[rows[:, None], heaviest] = 0
@@ -44,7 +47,7 @@ def sum_rest(dense: Floats, heaviest: Integers) -> None:
 
 
 def cluster(dense: Floats, k: int, outward: bool) -> None:
-    """Merge sets until k are left. The cheapest pair is always adjacent, and the mass of one moves onto the other."""
+    """Merge sets in place until k are left. Among nested sets, the cheapest pair to merge is always adjacent."""
     positions = np.arange(dense.shape[1])
     while len(rows := np.flatnonzero(np.count_nonzero(dense, axis=1) > k)):
         masses, each = dense[rows], np.arange(len(rows))
@@ -59,7 +62,7 @@ def cluster(dense: Floats, k: int, outward: bool) -> None:
 
 
 def packed(dense: Floats, present: Booleans, k: int) -> tuple[Integers, Floats, Integers]:
-    """List the sizes, masses and number of the sets that have mass. Unused places repeat the last set, with no mass."""
+    """Return the sizes, masses and number of the focal sets. Unused slots repeat the last set, with mass 0."""
     counts, levels = np.count_nonzero(dense, axis=-1)[..., None], np.arange(k)
     found = np.take_along_axis(np.argsort(dense == 0, kind="stable"), np.minimum(levels, counts - 1), axis=-1)
     masses = np.take_along_axis(dense, found, axis=-1) * ((levels < counts) & present[..., None])

@@ -1,4 +1,4 @@
-"""Batches of consonant masses. Their sets are nested, so each is just the first so many classes of one ranking."""
+"""Batches of consonant mass functions. Their focal sets are nested, so each is a prefix of one ranking of classes."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -13,9 +13,9 @@ from consilience.evidence.sets import rounded
 
 Approximation = Literal["summation", "klx", "inner", "outer"]
 _KERNELS = Kernels("consilience.evidence.kernels.chains")
-# NumPy passes over each probability this often.
+# The NumPy implementation makes about this many passes over each probability.
 _WORK_OF_A_VALUE = 8
-# In a batch, k-l-x keeps from 1 to l sets, and stops once no more than this is lost.
+# The x of the k-l-x approximation in a batch: the mass that it may discard.
 KLX_LOSS = 0.01
 
 
@@ -30,7 +30,7 @@ class Chains:
     sizes, masses : (rows, sources, sets) arrays
         The focal sets, the smallest first.
     counts : (rows, sources) integer array
-        How many there are; 0 where the source is missing.
+        The number of focal sets, or 0 where the source is missing.
     """
 
     order: Integers
@@ -47,16 +47,17 @@ def chains_of(
     approximation: Approximation,
     k: int,
 ) -> Chains:
-    """Construct, discount and approximate. Where a source is not `present`, its probabilities must still be valid."""
+    """Build, discount and approximate the masses. The probabilities must be valid even where a source is missing."""
     steps = _steps_for(probabilities)
     order, dense = _ranked_masses(steps, probabilities, reliability, construction)
     k = min(k, probabilities.shape[-1])
     if approximation == "summation":
         steps.sum_rest(
-            dense.reshape(-1, dense.shape[-1]), _falling(steps, dense)[..., : k - 1].reshape(present.size, k - 1)
+            dense.reshape(-1, dense.shape[-1]),
+            _descending_order(steps, dense)[..., : k - 1].reshape(present.size, k - 1),
         )
     elif approximation == "klx":
-        heaviest = _falling(steps, dense)[..., :k]
+        heaviest = _descending_order(steps, dense)[..., :k]
         kept = np.take_along_axis(dense, heaviest, axis=-1)
         kept *= rounded(np.cumsum(kept, axis=-1) - kept) < rounded(1 - KLX_LOSS)
         dense[:] = 0
@@ -66,10 +67,10 @@ def chains_of(
     return Chains(order, *steps.packed(dense, present, k))
 
 
-def _falling(steps: Any, values: Floats) -> Integers:
-    """Sort the positions by falling value, those that tie staying in order.
+def _descending_order(steps: Any, values: Floats) -> Integers:
+    """Return a stable descending argsort of the last axis.
 
-    With its position in the low bits of each value, a plain sort does this, several times faster than argsort.
+    Sorting keys that carry each index in their low bits is several times faster than calling argsort.
     """
     bits = values.shape[-1].bit_length()
     keys = steps.sort_keys(np.ascontiguousarray(values).reshape(-1, values.shape[-1]), bits).reshape(values.shape)
@@ -95,5 +96,5 @@ def _steps_for(probabilities: Floats) -> Any:
 def _ranked_masses(
     steps: Any, probabilities: Floats, reliability: Floats, construction: Construction
 ) -> tuple[Integers, Floats]:
-    order, number = _falling(steps, probabilities), get_args(Construction).index(construction)
+    order, number = _descending_order(steps, probabilities), get_args(Construction).index(construction)
     return order, steps.construct(probabilities, order, number, np.array(reliability))

@@ -1,19 +1,22 @@
-"""Decide from a mass. Each rule normalises it first."""
+"""Decision rules for mass functions. Each normalises the mass first."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from consilience.core.numerics import Floats
 from consilience.core.states import state_array
 from consilience.core.wording import listing, require_choice, require_count
-from consilience.evidence.mass import Mass, require_share
+from consilience.evidence.mass import Mass, require_fraction
 from consilience.evidence.sets import members, rounded
 
-# What a set of s classes earns if it holds the truth (Zaffalon et al. 2012).
+Utility: TypeAlias = "Mapping[Any, Mapping[Any, float]] | pd.DataFrame | ArrayLike"
+
+# The gain of predicting a set of s classes that contains the true one (Zaffalon et al. 2012).
 _GAINS: dict[str, Callable[[Any], Floats]] = {
     "u65": lambda s: 1.6 / s - 0.6 / s**2,
     "u80": lambda s: 2.2 / s - 1.2 / s**2,
@@ -23,9 +26,31 @@ _GAINS: dict[str, Callable[[Any], Floats]] = {
 
 
 def top(
-    mass: Mass, n: int = 10, *, by: Literal["pignistic", "plausibility"] = "pignistic", ties: Any = None
+    mass: Mass, n: int = 10, *, by: Literal["pignistic", "plausibility"] = "pignistic", ties: ArrayLike | None = None
 ) -> list[Hashable]:
-    """List the `n` best classes. Those that tie go by the scores `ties`, in the frame's order, and then by position."""
+    """Rank the classes.
+
+    Parameters
+    ----------
+    mass : Mass
+        The mass function.
+    n : int, default 10
+        The largest number of classes to list.
+    by : {"pignistic", "plausibility"}, default "pignistic"
+        The score by which to rank.
+    ties : array, shape (classes,), optional
+        Scores that break ties, in the order of the frame. Any tie that remains goes to the earlier class.
+
+    Returns
+    -------
+    list
+        The classes, the best first.
+
+    Examples
+    --------
+    >>> top(Mass({"bus": 0.3, ("car", "van"): 0.7}), 2)
+    ['car', 'van']
+    """
     require_count(n, "n")
     require_choice(by, ("pignistic", "plausibility"), "by")
     scores = (mass.pignistic() if by == "pignistic" else mass.normalised().contour()).to_numpy()
@@ -34,15 +59,25 @@ def top(
 
 
 def ranking(scores: Floats, ties: Floats) -> Any:
-    """Sort the last axis by falling score, then by falling `ties`, then by position."""
+    """Argsort the last axis by descending score, then by descending `ties`, then by position."""
     return np.lexsort((-rounded(ties), -rounded(scores)))
 
 
-def expected_utility(mass: Mass, utility: Any = None) -> xr.Dataset:
-    """Return the `lower`, `pignistic` and `upper` expected utility of each `act`.
+def expected_utility(mass: Mass, utility: "Utility | None" = None) -> xr.Dataset:
+    """Compute the lower, pignistic and upper expected utility of each act.
 
-    `utility` is a mapping `{act: {class: utility}}`, or a DataFrame or array of acts by classes. To allow rejection,
-    add an act with the same utility for every class. By default the acts are the classes, and a right one earns 1.
+    Parameters
+    ----------
+    mass : Mass
+        The mass function.
+    utility : mapping, DataFrame, or array of shape (acts, classes), optional
+        A mapping has the form `{act: {class: utility}}`. To allow rejection, add an act with the same utility for every
+        class. By default the acts are the classes, with utility 1 if correct and 0 otherwise.
+
+    Returns
+    -------
+    xarray.Dataset
+        `lower`, `pignistic` and `upper`, over `act`.
     """
     mass, frame = mass.normalised(), list(mass.frame)
     if utility is None:
@@ -59,31 +94,86 @@ def expected_utility(mass: Mass, utility: Any = None) -> xr.Dataset:
     return xr.Dataset(variables, {"act": state_array(utility.index) if labelled else np.arange(len(values))})
 
 
-def best_act(mass: Mass, utility: Any = None, *, pessimism: float | None = None) -> Hashable:
-    """Return the act of greatest pignistic utility, or else of `pessimism * lower + (1 - pessimism) * upper`."""
+def best_act(mass: Mass, utility: "Utility | None" = None, *, pessimism: float | None = None) -> Hashable:
+    """Choose the act with the greatest expected utility.
+
+    Parameters
+    ----------
+    mass : Mass
+        The mass function.
+    utility : mapping, DataFrame or array, optional
+        As in `expected_utility`.
+    pessimism : float, optional
+        If given, maximise `pessimism * lower + (1 - pessimism) * upper`, and not the pignistic utility.
+
+    Returns
+    -------
+    hashable
+        The act. A tie goes to the first.
+    """
     expected = expected_utility(mass, utility)
     worth = expected["pignistic"]
     if pessimism is not None:
-        require_share(pessimism, "pessimism")
+        require_fraction(pessimism, "pessimism")
         worth = pessimism * expected["lower"] + (1 - pessimism) * expected["upper"]
     return expected["act"].to_numpy().tolist()[rounded(worth.to_numpy()).argmax()]
 
 
-def interval_dominance(mass: Mass, utility: Any = None) -> list[Hashable]:
-    """List the acts whose upper utility reaches every lower one (Troffaes 2007)."""
+def interval_dominance(mass: Mass, utility: "Utility | None" = None) -> list[Hashable]:
+    """List the acts whose upper expected utility reaches every act's lower one (Troffaes 2007).
+
+    Parameters
+    ----------
+    mass : Mass
+        The mass function.
+    utility : mapping, DataFrame or array, optional
+        As in `expected_utility`.
+
+    Returns
+    -------
+    list
+        The acts that are not dominated.
+    """
     acts, lower, upper = _bounds(mass, utility)
     return acts[upper >= lower.max()].tolist()
 
 
-def weak_dominance(mass: Mass, utility: Any = None) -> list[Hashable]:
-    """List the acts that no other equals on one bound and beats on the other, or beats on both."""
+def weak_dominance(mass: Mass, utility: "Utility | None" = None) -> list[Hashable]:
+    """List the acts that are Pareto-optimal in their lower and upper expected utilities.
+
+    Parameters
+    ----------
+    mass : Mass
+        The mass function.
+    utility : mapping, DataFrame or array, optional
+        As in `expected_utility`.
+
+    Returns
+    -------
+    list
+        The acts that are not dominated. They are among those of `interval_dominance`.
+    """
     acts, lower, upper = _bounds(mass, utility)
     as_good = (lower[:, None] >= lower) & (upper[:, None] >= upper)
     return acts[~(as_good & ~as_good.T).any(axis=0)].tolist()
 
 
 def best_set(mass: Mass, gain: Literal["u65", "u80", "f1", "discounted"] = "u65") -> list[Hashable]:
-    """Return the set of classes with the greatest expected `gain`, which falls as the set grows."""
+    """Choose the set of classes with the greatest expected gain under the pignistic probabilities.
+
+    Parameters
+    ----------
+    mass : Mass
+        The mass function.
+    gain : {"u65", "u80", "f1", "discounted"}, default "u65"
+        The gain of a set that contains the true class. It is 1 for one class, and falls as the set grows: for two
+        classes it is 0.65, 0.8, 2/3 and 0.5 respectively (Zaffalon et al. 2012).
+
+    Returns
+    -------
+    list
+        The classes, the most probable first.
+    """
     require_choice(gain, _GAINS, "gain")
     falling = -np.sort(-mass.pignistic().to_numpy())
     worth = _GAINS[gain](1.0 + np.arange(len(falling))) * np.cumsum(falling)

@@ -1,6 +1,6 @@
-"""Combine batches of masses by folding the sources in one at a time.
+"""Combine batches of mass functions by folding in one source at a time. This is the NumPy implementation.
 
-Equal sets are merged after each, so a small frame allows any number of sources.
+Equal sets are merged after each source, so on a small frame the number of sources is not limited.
 """
 
 from typing import NamedTuple
@@ -14,16 +14,16 @@ from consilience.evidence.rules import combine
 from consilience.evidence.sets import gather
 from consilience.evidence.tuples import shares
 
-# How the sources of a row are folded into one mass.
+# The methods by which the sources of a row are folded into one mass function.
 CONJUNCTIVE, DEMPSTER, DISJUNCTIVE, AVERAGE, MURPHY, CAUTIOUS, BOLD = range(7)
-# Rows are taken so many at a time that the largest array has about this many numbers.
+# Rows are processed in blocks, sized so that the largest array has about this many values.
 _BLOCK_VALUES = 2**22
 
 
 class _Focals(NamedTuple):
     """The focal sets of many rows in one list, sorted by row.
 
-    The masses are logarithms, since normalising can revive a set that many sources had made negligible.
+    The masses are logarithms, because a set that many sources made negligible can matter after normalising.
     """
 
     rows: Integers
@@ -46,28 +46,30 @@ def combine_folded(packed: Bitsets, method: int, out: Floats) -> None:
     for start in range(0, len(out), block):
         rows = slice(start, start + block)
         fused = _fold(Bitsets(packed.sets[rows], packed.masses[rows], packed.counts[rows]), method)
-        _spread(fused, out[rows], rescale=method in (DEMPSTER, MURPHY))
+        _write_classes(fused, out[rows], rescale=method in (DEMPSTER, MURPHY))
 
 
 def _fold(packed: Bitsets, method: int) -> _Focals:
     rows, sources, levels = np.nonzero((packed.masses > 0) & (packed.counts > 0)[..., None])
     given = _Focals(rows, packed.sets[rows, sources, levels], log_of(packed.masses[rows, sources, levels]))
-    heard = (packed.counts > 0).sum(axis=1)
+    n_present = (packed.counts > 0).sum(axis=1)
     if method in (AVERAGE, MURPHY):
-        mean = _merged(given._replace(logs=given.logs - np.log(heard[rows])))
-        parts = [mean.take(heard[mean.rows] > copy) for copy in range(heard.max())] if method == MURPHY else [mean]
+        mean = _merged(given._replace(logs=given.logs - np.log(n_present[rows])))
+        parts = (
+            [mean.take(n_present[mean.rows] > copy) for copy in range(n_present.max())] if method == MURPHY else [mean]
+        )
     else:
         # Each part has the first, second, ... source that is present in a row.
         turns = np.cumsum(packed.counts > 0, axis=1)[rows, sources] - 1
-        parts = [given.take(turns == turn) for turn in range(heard.max())]
+        parts = [given.take(turns == turn) for turn in range(n_present.max())]
     fused = parts[0] if parts else given
     for part in parts[1:]:
-        fused = _product(fused, part, len(heard), unite=method == DISJUNCTIVE)
+        fused = _product(fused, part, len(n_present), unite=method == DISJUNCTIVE)
     return fused
 
 
 def _product(a: _Focals, b: _Focals, rows: int, *, unite: bool) -> _Focals:
-    """Pair each set of `a` with each of `b` in its row. A row that `b` lacks stays as it is."""
+    """Combine each set of `a` with each set of `b` in the same row. A row that `b` lacks is left unchanged."""
     counts = np.bincount(b.rows, minlength=rows)
     partners = counts[a.rows]
     left = np.repeat(np.arange(len(partners)), partners)
@@ -80,7 +82,7 @@ def _product(a: _Focals, b: _Focals, rows: int, *, unite: bool) -> _Focals:
 
 
 def _merged(focals: _Focals) -> _Focals:
-    """Add up the masses of equal sets in each row, and drop the empty set, which gives no class anything."""
+    """Add up the masses of equal sets in each row, and drop the empty set, which contributes to no class."""
     focals = focals.take(np.flatnonzero(focals.sets.any(axis=1)))
     rows, sets, logs = focals.take(np.lexsort((*focals.sets.T, focals.rows)))
     is_first = np.ones(len(rows), dtype=bool)
@@ -89,8 +91,8 @@ def _merged(focals: _Focals) -> _Focals:
     return _Focals(rows[starts], sets[starts], np.logaddexp.reduceat(logs, starts))
 
 
-def _spread(focals: _Focals, out: Floats, *, rescale: bool) -> None:
-    """Give each class its shares of the sets that hold it."""
+def _write_classes(focals: _Focals, out: Floats, *, rescale: bool) -> None:
+    """Write each class's total in each channel, from the sets that contain it."""
     rows, starts, counts = np.unique(focals.rows, return_index=True, return_counts=True)
     logs = focals.logs - np.repeat(np.maximum.reduceat(focals.logs, starts), counts) if rescale else focals.logs
     members = members_of(focals.sets, out.shape[2])

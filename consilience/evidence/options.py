@@ -9,7 +9,8 @@ import numpy as np
 
 from consilience.core.wording import require_choice, show
 
-# These send each tuple of focal sets, one from each source, to its intersection, its union or its own members.
+# These rules visit every tuple of one focal set from each source, and send its mass to the tuple's intersection, its
+# union, or its own members.
 TUPLE_RULES = "dubois_prade", "mixed", "pcr5", "pcr6", "dpcr", "mdpcr"
 RULES = (
     "conjunctive",
@@ -29,14 +30,14 @@ _TAKEN_BY = {"alpha": ("dpcr", "mdpcr"), "delta": ("mixed", "mdpcr"), "lam": ("f
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule with its options settled. Every tuple rule is a case of MDPCR, and is described as one.
+    """A combination rule with its options resolved. Every tuple rule is stored as a special case of MDPCR.
 
     Attributes
     ----------
     alpha : float, "pairwise" or "per_source"
-        The share of a conflicting tuple that goes back to its members. The rest goes to their union.
+        The fraction of a conflicting tuple's mass that goes back to its members. The rest goes to their union.
     delta : "min", "jaccard" or None
-        How to measure the share of an agreeing tuple that goes to the union.
+        How to measure the fraction of an intersecting tuple's mass that goes to the union.
     lam : float or None
         For Florea's rule: the parameter of the logarithmic form, or None for the symmetric form.
     """
@@ -56,6 +57,7 @@ class Rule:
 
 
 def rule_named(name: str, alpha: Any = None, delta: Any = None, lam: Any = None) -> Rule:
+    """Check a rule's options, and fill in their defaults."""
     require_choice(name, RULES, "rule")
     for option, value in {"alpha": alpha, "delta": delta, "lam": lam}.items():
         if value is not None and name not in _TAKEN_BY[option]:

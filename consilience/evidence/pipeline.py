@@ -1,4 +1,4 @@
-"""From a batch of scores to fused beliefs, by the fastest exact method that suits the settings."""
+"""Combine batches of class probabilities as belief functions, by the fastest exact method for the settings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from consilience.core.chunks import for_chunks
 from consilience.core.compiling import Kernels
@@ -20,15 +21,15 @@ from consilience.evidence.construction import Construction, from_probabilities
 from consilience.evidence.correction import discount
 from consilience.evidence.mass import Mass, TotalConflictError, on_one_frame
 from consilience.evidence.options import TUPLE_RULES, Rule, rule_named
-from consilience.evidence.tuples import BELIEF, PIGNISTIC, PLAUSIBILITY, in_numbers, shares
+from consilience.evidence.tuples import BELIEF, PIGNISTIC, PLAUSIBILITY, encoded, shares
 
 DEFAULT_BUDGET = 100_000
 TOTAL_CONFLICT = "The sources are in total conflict in {rows}. Those rows are answered as if no source had reported."
 # The cautious and the bold rule are undefined unless each source leaves some mass uncommitted.
-_LEAST_DOUBT = 1e-6
-# The grid of the nested kernel beats folding up to about this many cells.
+_LEAST_DISCOUNT = 1e-6
+# The kernel for nested sets is faster than folding up to about this many grid cells.
 _SMALL_GRID = 3000
-# A batch is normalised in the end, which makes the conjunctive rule Dempster's.
+# The results are normalised at the end, so here the conjunctive rule equals Dempster's.
 _FOLDS = {
     "conjunctive": folds.DEMPSTER,
     "dempster": folds.DEMPSTER,
@@ -43,21 +44,21 @@ _FOLDS = {
 _ALWAYS_AFFORDABLE = "dempster_contour", "average"
 _NESTED_KERNELS = Kernels("consilience.evidence.kernels.nested", cost=100)
 _BITSET_KERNELS = Kernels("consilience.evidence.kernels.bitsets", cost=16)
-# What NumPy spends on one combination of sets, as `Kernels` counts it.
+# NumPy's cost for one combination of sets, in the units of `Kernels.for_work`.
 _WORK_OF_A_COMBINATION = 8
-# Scores written with few digits may miss 1 by this much. They are rescaled.
+# Scores written with few digits may miss a sum of 1 by this much. They are then rescaled.
 _SUM_TOLERANCE = 0.01
 
 CustomRule = Callable[[list[Mass]], Mass]
 
 
 class OverBudgetError(ValueError):
-    """A rule would need more work for each row than was allowed."""
+    """Raised when a rule would visit more combinations of sets per row than the budget allows."""
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Probabilities -> masses -> discount -> at most `k` sets each -> rule. Make one with `plan`."""
+    """Converts probabilities to masses, discounts them, keeps `k` focal sets, and combines them. See `plan`."""
 
     frame: tuple[Any, ...]
     construction: Construction
@@ -71,11 +72,11 @@ class Pipeline:
 
     @property
     def accumulates(self) -> bool:
-        """Whether a source that is given twice counts twice. Under the other rules it counts little more than once."""
+        """Whether a duplicated source counts twice. Under the other rules it counts little more than once."""
         return self.rule_name in ("conjunctive", "dempster", "dempster_contour", "murphy")
 
     def work(self, sources: int) -> int:
-        """Return how many combinations of sets one row may need."""
+        """Return an upper bound on the combinations of sets that one row needs."""
         classes, name = len(self.frame), self.rule.name if isinstance(self.rule, Rule) else "average"
         k = min(self.k, classes + (self.construction == "bayesian"))
         if name in _ALWAYS_AFFORDABLE:
@@ -122,8 +123,8 @@ class Pipeline:
     def _run_contours(self, probabilities: Floats, present: Booleans, reliability: Floats, out: Floats) -> None:
         """Under Dempster's rule, the contour of the result is the product c of the sources' contours, rescaled.
 
-        The scale lies between 1 / sum(c) and 1 / max(c), which gives bounds that hold that rule's belief and
-        plausibility. No set is built, so nothing need be approximated.
+        The scale lies between 1 / sum(c) and 1 / max(c), which gives outer bounds on that rule's belief and
+        plausibility. No focal set is built, so no approximation is needed.
         """
         logs = log_of(contours_of(probabilities, reliability * present, self.construction)).sum(axis=1)
         upper = np.exp(logs - logs.max(axis=1, keepdims=True, initial=LOWEST_LOG))
@@ -136,8 +137,8 @@ class Pipeline:
     ) -> None:
         name, (rows, sources), classes = rule.name, present.shape, len(self.frame)
         work = _WORK_OF_A_COMBINATION * rows * self.work(sources)
-        # For the bold rule, the doubt goes to the empty set instead of the whole frame; see below.
-        reliability = np.minimum(reliability, 1 - _LEAST_DOUBT) if name == "bold" else reliability
+        # The bold rule discounts towards the empty set and not the whole frame, which is done further down.
+        reliability = np.minimum(reliability, 1 - _LEAST_DISCOUNT) if name == "bold" else reliability
         discounts = np.ones_like(reliability) if name == "bold" else reliability
         if self.construction == "bayesian":
             masses = [self._masses(*row) for row in zip(probabilities, present, discounts, strict=True)]
@@ -148,16 +149,16 @@ class Pipeline:
             grid = (chains.sizes.shape[-1] + 1) ** sources
             if name in TUPLE_RULES or (name in ("dempster", "conjunctive") and grid <= max(_SMALL_GRID, 2**classes)):
                 if nested := _NESTED_KERNELS.for_work(work):
-                    return nested.combine_nested(chains, in_numbers(rule), out)
-                return tuples.combine_tuples(bitsets.from_chains(chains), in_numbers(rule), out)
+                    return nested.combine_nested(chains, encoded(rule), out)
+                return tuples.combine_tuples(bitsets.from_chains(chains), encoded(rule), out)
             kernels = _BITSET_KERNELS.for_work(work)
             packed = (kernels or bitsets).from_chains(chains)
         if name in TUPLE_RULES:
-            return (kernels or tuples).combine_tuples(packed, in_numbers(rule), out)
+            return (kernels or tuples).combine_tuples(packed, encoded(rule), out)
         if name == "bold":
-            packed = bitsets.with_doubt(packed, np.maximum(reliability, _LEAST_DOUBT), 0)
+            packed = bitsets.discounted(packed, np.maximum(reliability, _LEAST_DISCOUNT), 0)
         elif name == "cautious":
-            packed = bitsets.with_doubt(packed, np.full_like(reliability, 1 - _LEAST_DOUBT), classes)
+            packed = bitsets.discounted(packed, np.full_like(reliability, 1 - _LEAST_DISCOUNT), classes)
         return self._fold(rule, (kernels or folds).combine_folded, packed, out)
 
     def _fold(self, rule: Rule, fold: Callable[..., None], packed: bitsets.Bitsets, out: Floats) -> None:
@@ -172,14 +173,14 @@ class Pipeline:
             out[:] = weights[0] * out + weights[1] * united
 
     def _masses(self, probabilities: Floats, present: Booleans, reliability: Floats) -> list[Mass | None]:
-        """Build the masses of one row, one set at a time."""
+        """Build the `Mass` of each source in one row, or None for a missing source."""
         masses: list[Mass | None] = []
-        for own, heard, beta in zip(probabilities, present, reliability, strict=True):
+        for own, is_present, beta in zip(probabilities, present, reliability, strict=True):
             mass = discount(from_probabilities(own, self.frame, construction=self.construction), beta)
             limits = (1, self.k, KLX_LOSS) if self.approximation == "klx" else (self.k,)
             mass = getattr(approximations, self.approximation)(mass, *limits)
             # The inner approximation of single classes leaves mass on the empty set, which most rules cannot take.
-            masses.append(mass.normalised() if heard and set(mass.bits) != {0} else None)
+            masses.append(mass.normalised() if is_present and set(mass.bits) != {0} else None)
         return masses
 
     def _run_custom(
@@ -195,12 +196,8 @@ class Pipeline:
                     fused = on_one_frame([masses[0], fused])[1].normalised()
                 except TotalConflictError:
                     continue
-                values = [
-                    fused.pignistic(),
-                    fused.contour(),
-                    [fused.bits.get(1 << at, 0) for at in range(len(self.frame))],
-                ]
-                out[row] = np.array(values)[: out.shape[1]]
+                beliefs = [fused.bits.get(1 << at, 0) for at in range(len(self.frame))]
+                out[row] = np.array([fused.pignistic(), fused.contour(), beliefs])[: out.shape[1]]
 
 
 def plan(
@@ -240,7 +237,7 @@ def plan(
         )
     if rule == "auto":
         return affordable[0]
-    # Python refuses to write out an integer of thousands of digits.
+    # Python refuses to convert an integer of thousands of digits to a string.
     digits = len(str(wanted.work(min(sources, 500))))
     size = f"{wanted.work(sources):,}" if digits <= 12 else f"more than 10^{digits - 1}"
     raise OverBudgetError(
@@ -250,28 +247,52 @@ def plan(
 
 
 def combine_scores(
-    probabilities: Any,
+    probabilities: ArrayLike,
     frame: Sequence[Any] | None = None,
     *,
     rule: str | CustomRule = "auto",
-    reliability: Any = 1.0,
+    reliability: ArrayLike = 1.0,
     construction: Construction = "inverse_pignistic",
     approximation: Approximation | None = "summation",
     k: int = 10,
     budget: int = DEFAULT_BUDGET,
     **options: Any,
 ) -> xr.Dataset:
-    """Turn (sample, source, label) probabilities into masses and combine them, for a whole batch on several threads.
+    """Convert a batch of class probabilities to mass functions, and combine them row by row on several threads.
 
-    A source whose probabilities are NaN is left out of its row. `reliability` is the beta of a discount, and broadcasts
-    to (sample, source). The `options` are those of `combine`, and `BeliefFusion` describes the other settings.
-    A DataArray with those three dimensions is read by their names, and its labels are the default `frame`.
+    Parameters
+    ----------
+    probabilities : array or DataArray, shape (rows, sources, classes)
+        Each source's probabilities, all NaN where it is missing. A DataArray over `sample`, `source` and `label` may
+        have those dimensions in any order.
+    frame : sequence, optional
+        The classes. By default the labels of a DataArray, or 0, 1, ...
+    rule : str or callable, default "auto"
+        A rule of `combine`, or a function from a list of `Mass` to a `Mass`. "auto" is the first of "dpcr", "dempster"
+        and "dempster_contour" that fits the budget.
+    reliability : float or array, default 1
+        The beta with which each source is discounted. It is broadcast to (rows, sources).
+    construction : str, default "inverse_pignistic"
+        As in `from_probabilities`.
+    approximation : {"summation", "klx", "inner", "outer"} or None, default "summation"
+        How each mass function is reduced to `k` focal sets.
+    k : int, default 10
+        The largest number of focal sets for each source.
+    budget : int, default 100_000
+        The largest number of combinations of sets per row. A rule that needs more is refused.
+    **options
+        `alpha`, `delta` or `lam`, as in `combine`.
 
     Returns
     -------
-    Dataset
-        The pignistic `probability`, `belief` and `plausibility` of each label; `total_conflict`, which marks the rows
-        that had to be left vacuous; and the `rule` that ran, as an attribute.
+    xarray.Dataset
+        The pignistic `probability`, `belief` and `plausibility` over (sample, label). `total_conflict` marks the rows
+        that had to be left vacuous, and the attribute `rule` names the rule that ran.
+
+    Examples
+    --------
+    >>> combine_scores([[[0.8, 0.2], [0.6, 0.4]]], ["car", "bus"], rule="dempster")["probability"].values.round(2)
+    array([[0.84, 0.16]])
     """
     if isinstance(probabilities, xr.DataArray):
         probabilities, frame = _by_name(probabilities, frame)
@@ -318,7 +339,7 @@ def combine_scores(
 
 
 def _by_name(scores: xr.DataArray, frame: Sequence[Any] | None) -> tuple[xr.DataArray, Sequence[Any] | None]:
-    """Put the dimensions in order, and the labels in that of the frame. A frame of other names goes by position."""
+    """Put the dimensions in order, and the labels in the frame's order. A frame with other names goes by position."""
     if set(scores.dims) != {"sample", "source", "label"}:
         return scores, frame
     scores = scores.transpose("sample", "source", "label")

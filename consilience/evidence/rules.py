@@ -12,11 +12,11 @@ import numpy as np
 
 from consilience.core.numerics import LOWEST_LOG, log_of
 from consilience.evidence import sets
-from consilience.evidence.mass import Mass, on_one_frame
+from consilience.evidence.mass import Mass, on_one_frame, weights_of
 from consilience.evidence.options import TUPLE_RULES, Rule, rule_named
 from consilience.evidence.sets import Focal
 
-# What rounding can leave, relative to its terms, of a sum that is exactly 0.
+# A sum that is this small relative to its terms is treated as rounding error.
 _ROUNDING = 1e-14
 
 
@@ -28,28 +28,43 @@ def combine(
     delta: Literal["min", "jaccard"] | None = None,
     lam: float | None = None,
 ) -> Mass:
-    """Combine masses on one frame. Leave a missing source out: under the PCR rules a vacuous mass is not neutral.
+    """Combine the mass functions of several sources into one.
 
     Parameters
     ----------
-    rule : str
+    masses : iterable of Mass
+        One for each source, all on the same frame. Leave a missing source out, because a vacuous mass is not neutral
+        under the PCR rules.
+    rule : str, default "dpcr"
         "conjunctive", "dempster", "yager", "disjunctive", "dubois_prade", "florea", "mixed", "pcr5", "pcr6", "dpcr",
         "mdpcr", "average", "murphy", "cautious" or "bold". "dempster_contour" gives the plausibility transform of
-        "dempster", as a mass on single classes, and is quick for any number of sources.
-    alpha : for "dpcr" and "mdpcr"
-        The share of a conflict that goes back to the conflicting sets, the rest going to their union. "pairwise"
-        takes the share of the pairs of sets that overlap, and "per_source" also favours the sets that overlap most.
-    delta : for "mixed" and "mdpcr"
-        The share of an agreement that goes to the union: 1 - |intersection| / |smallest set| or / |union|.
-    lam : for "florea"
-        Selects the logarithmic form.
+        "dempster" as a mass on single classes, and is fast for any number of sources.
+    alpha : float or {"pairwise", "per_source"}, optional
+        For "dpcr" and "mdpcr": the fraction of a conflict that returns to the conflicting sets. The rest goes to their
+        union. "pairwise", the default of "dpcr", is the fraction of the pairs of sets that intersect. "per_source", the
+        default of "mdpcr", also favours the sets that intersect the most others.
+    delta : {"min", "jaccard"}, optional
+        For "mixed" and "mdpcr": intersecting sets send the fraction 1 - |intersection| / n of their mass to their
+        union. n is the size of the smallest set ("min", the default) or of the union ("jaccard").
+    lam : float, optional
+        For "florea": the parameter of the logarithmic form. By default the symmetric form is used.
+
+    Returns
+    -------
+    Mass
 
     Raises
     ------
     TotalConflictError
-        Under "dempster" and "dempster_contour", if no class suits all sources.
+        Under "dempster" and "dempster_contour", if no class is plausible to all sources.
+
+    Examples
+    --------
+    >>> frame = ["car", "bus"]
+    >>> combine([Mass({"car": 0.5, ("car", "bus"): 0.5}, frame), Mass({"bus": 1}, frame)], "dubois_prade")
+    Mass({'bus': 0.5, ('car', 'bus'): 0.5}, frame=['car', 'bus'])
     """
-    settled, masses = rule_named(rule, alpha, delta, lam), on_one_frame(masses)
+    resolved, masses = rule_named(rule, alpha, delta, lam), on_one_frame(masses)
     first, focals = masses[0], [mass.bits for mass in masses]
     if rule in (*TUPLE_RULES, "florea") and any(mass.conflict for mass in masses):
         position = next(at for at, mass in enumerate(masses) if mass.conflict)
@@ -65,7 +80,7 @@ def combine(
     if rule in TUPLE_RULES:
         sets.require_affordable(prod(map(len, focals)), f"The rule {rule!r}")
         tuples = product(*(focal.items() for focal in focals))
-        return first.with_bits(sets.gather(part for chosen in tuples for part in _send(chosen, settled)))
+        return first.with_bits(sets.gather(part for chosen in tuples for part in _destinations(chosen, resolved)))
     if rule in ("cautious", "bold"):
         return first.with_bits(_least_weights(masses, disjunctive=rule == "bold"))
     if rule in ("average", "murphy"):
@@ -77,13 +92,13 @@ def combine(
     if rule == "yager":
         fused = sets.gather((bits or first.whole, mass) for bits, mass in fused.items())
     elif rule == "florea":
-        weights = settled.florea_weights(fused.pop(0, 0.0))
+        weights = resolved.florea_weights(fused.pop(0, 0.0))
         fused = _mixture(zip((fused, combine(masses, "disjunctive").bits), map(float, weights), strict=True))
     return first.with_bits(fused)
 
 
 def _dempster(focals: list[Focal], whole: int) -> Focal:
-    """Fold in logarithms: a set that hundreds of sources have made negligible may yet be revived by the rest."""
+    """Apply Dempster's rule in log space, since a set that many sources made negligible can matter in the end."""
     logs = {whole: 0.0}
     for focal in focals:
         sets.require_affordable(len(logs) * len(focal), "The rule 'dempster'")
@@ -99,8 +114,8 @@ def _mixture(parts: Iterable[tuple[Focal, float]]) -> Focal:
     return sets.gather((bits, weight * mass) for focal, weight in parts for bits, mass in focal.items())
 
 
-def _send(chosen: tuple[tuple[int, float], ...], rule: Rule) -> Iterator[tuple[int, float]]:
-    """Say where the product of one focal set from each source goes."""
+def _destinations(chosen: tuple[tuple[int, float], ...], rule: Rule) -> Iterator[tuple[int, float]]:
+    """Yield the sets that receive the product of one focal set from each source, each with its part."""
     own, masses = zip(*chosen, strict=True)
     weight, common, union = prod(masses), reduce(and_, own), reduce(or_, own)
     if common:
@@ -124,7 +139,7 @@ def _send(chosen: tuple[tuple[int, float], ...], rule: Rule) -> Iterator[tuple[i
 
 def _least_weights(masses: list[Mass], *, disjunctive: bool) -> Focal:
     """The cautious rule (Denœux 2008). The bold rule is the same on the complements."""
-    whole, weights = masses[0].whole, [mass.weight_bits(disjunctive=disjunctive) for mass in masses]
+    whole, weights = masses[0].whole, [weights_of(mass, disjunctive=disjunctive) for mass in masses]
     fused, magnitudes = {whole: 1.0}, {whole: 1.0}
     for bits in sorted(set().union(*weights)):
         least = min(own.get(bits, 1.0) for own in weights)

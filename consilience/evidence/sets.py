@@ -1,4 +1,4 @@
-"""Masses as dictionaries from sets to numbers, where a set is an integer with one bit for each class."""
+"""Mass functions as dictionaries from focal sets to masses, where a set is an integer with one bit for each class."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -11,27 +11,29 @@ Focal = dict[int, float]
 
 # No operation on masses builds more sets, or visits more tuples of sets, than this.
 MAX_WORK = 2_000_000
-# Values closer than the inverse of this tie. Vote shares that are equal on paper often differ in floating point.
+# Values that differ by less than 1 / TIE_SCALE tie. Fractions that are equal on paper often differ in floating point.
 TIE_SCALE = 1e12
 
 
 def rounded(values: Any) -> Any:
-    """Return what is compared when masses, costs or scores are ranked."""
+    """Quantise masses, costs or scores before they are compared, so that near-equal values tie."""
     return np.floor(values * TIE_SCALE + 0.5)
 
 
 def members(bits: int) -> Iterator[int]:
+    """Yield the indices of the classes in a set."""
     while bits:
         yield (bits & -bits).bit_length() - 1
         bits &= bits - 1
 
 
 def set_order(bits: int) -> tuple[int, list[int]]:
+    """Return the key that sorts sets by size, and then lexicographically."""
     return bits.bit_count(), list(members(bits))
 
 
 def by_mass(focal: Focal) -> list[int]:
-    """List the sets by falling mass, and those that tie in set order."""
+    """List the sets by descending mass, breaking ties by `set_order`."""
     return sorted(focal, key=lambda bits: (-rounded(focal[bits]), set_order(bits)))
 
 
@@ -52,7 +54,7 @@ def require_affordable(work: int, what: str) -> None:
 
 
 def product(a: Focal, b: Focal, operation: Callable[[int, int], int]) -> Focal:
-    """Send the product of each pair of masses to the set that `operation` makes of the pair."""
+    """Assign the product of each pair of masses to the set that `operation` makes from the pair."""
     require_affordable(len(a) * len(b), "This")
     return gather((operation(x, y), a[x] * b[y]) for x in a for y in b)
 
@@ -64,7 +66,7 @@ def complemented(focal: Focal, whole: int) -> Focal:
 def weights(focal: Focal, whole: int) -> Focal:
     """Return the conjunctive weights w(A). Only intersections of focal sets can have a weight other than 1.
 
-    The weights of the sets that hold A multiply to q(whole) / q(A), which gives each in turn from the largest down.
+    With q the commonality, the weights of the supersets of A multiply to q(whole) / q(A). So each weight can be solved
     """
     closure = {whole}
     for bits in focal:

@@ -1,4 +1,4 @@
-"""Combine batches of masses by a rule that visits every tuple of one focal set from each source.
+"""Combine batches of masses by a rule that visits every tuple of one focal set from each source, in NumPy.
 
 The tuples of a row make a grid with one axis for each source. With the sets written as vectors of zeros and ones, the
 sizes of all intersections are one matrix product, and so is what the classes receive from them. The rows are the
@@ -18,22 +18,22 @@ from consilience.evidence.options import Rule
 
 # A result has up to three channels for each class.
 PIGNISTIC, PLAUSIBILITY, BELIEF = range(3)
-# What decides each set's claim on a conflict, or that conflict is dropped.
+# How the mass of a conflicting tuple is divided among its sets, or DROPPED if it is discarded.
 BY_MASS, PAIRWISE, PER_SOURCE, BY_DISTINCT_SET, DROPPED = range(5)
 NO_DELTA, MIN_DELTA, JACCARD_DELTA = range(3)
-# Rows are taken so many at a time that the largest array has about this many numbers.
+# Rows are processed in blocks, sized so that the largest array has about this many values.
 _BLOCK_VALUES = 2**17
 
 
 class TupleRule(NamedTuple):
-    """A `Rule` in numbers, which a kernel can take."""
+    """A `Rule` encoded as numbers, so that it can be passed to a kernel."""
 
     claims: int
     alpha: float
     delta: int
 
 
-def in_numbers(rule: Rule) -> TupleRule:
+def encoded(rule: Rule) -> TupleRule:
     claims = {"pcr5": BY_DISTINCT_SET, "dempster": DROPPED, "conjunctive": DROPPED}.get(rule.name, BY_MASS)
     delta = {None: NO_DELTA, "min": MIN_DELTA, "jaccard": JACCARD_DELTA}[rule.delta]
     if isinstance(rule.alpha, str):
@@ -42,39 +42,39 @@ def in_numbers(rule: Rule) -> TupleRule:
 
 
 def shares(sizes: Floats, channels: int) -> Floats:
-    """Return the part of a set's mass that counts for each of its classes, with the channels as the first axis."""
+    """Return the fraction of a set's mass that each of its classes receives, with the channels on the first axis."""
     pignistic = 1 / np.maximum(sizes, 1)
     return pignistic[None] if channels == 1 else np.array([pignistic, np.ones_like(sizes), sizes == 1][:channels])
 
 
 def grids(set_counts: Integers) -> Iterator[tuple[Integers, Integers, int]]:
-    """Group the rows of the (rows, sources) `set_counts` that have equally many sources, and so share a grid.
+    """Group the rows that have the same number of sources present, and so can share a grid.
 
-    Yield a group's rows, the sources present in each row of the batch, and the most sets that a source has.
-    A row with no source is in no group.
+    `set_counts` has the shape (rows, sources). For each group, yield its rows, the indices of the present sources in
+    every row of the batch, and its largest number of sets. Rows with no source are skipped.
     """
     present = set_counts > 0
-    heard, counts = np.argsort(~present, axis=1, kind="stable"), present.sum(axis=1)
+    active, counts = np.argsort(~present, axis=1, kind="stable"), present.sum(axis=1)
     for count in np.unique(counts[counts > 0]).tolist():
         rows = np.flatnonzero(counts == count)
-        yield rows, heard[:, :count].copy(), int(set_counts[rows].max())
+        yield rows, active[:, :count].copy(), int(set_counts[rows].max())
 
 
 def combine_tuples(packed: Bitsets, rule: TupleRule, out: Floats) -> None:
     """Write the unnormalised (rows, channels, classes) result."""
     classes = out.shape[2]
     out[~packed.counts.any(axis=1)] = 0
-    for alike, heard, k in grids(packed.counts):
-        block = max(1, _BLOCK_VALUES // (k ** (heard.shape[1] - 1) * max(k, classes)))
+    for alike, active, k in grids(packed.counts):
+        block = max(1, _BLOCK_VALUES // (k ** (active.shape[1] - 1) * max(k, classes)))
         for start in range(0, len(alike), block):
             rows = alike[start : start + block]
-            chosen = rows, heard[rows].T, slice(k)
+            chosen = rows, active[rows].T, slice(k)
             members = members_of(packed.sets[chosen], classes).astype(float)
             out[rows] = _combine(members, packed.masses[chosen], rule, out.shape[1]).swapaxes(0, 1)
 
 
 def _combine(members: Floats, masses: Floats, rule: TupleRule, channels: int) -> Floats:
-    """From (sources, rows, sets, classes) `members` and their `masses`, make (channels, rows, classes)."""
+    """Combine (sources, rows, sets, classes) `members` and their `masses` into (channels, rows, classes) values."""
     sources, sizes = len(members), members.sum(axis=3)
     on_axes = [_on_axes(masses[source], sources, source) for source in range(sources)]
     product, common = reduce(np.multiply, on_axes), _Intersections(members)
@@ -104,7 +104,7 @@ def _combine(members: Floats, masses: Floats, rule: TupleRule, channels: int) ->
 
 
 def _claims(members: Floats, masses: list[Floats], rule: TupleRule) -> tuple[Floats | float, list[Floats]]:
-    """Return the share of each tuple's conflict that goes back to its sets, and each set's claim on that."""
+    """Return the fraction of each tuple's conflict that returns to its sets, and each set's weight in dividing it."""
     if rule.claims == BY_MASS:
         return rule.alpha, masses
     sources, sizes = len(members), members.sum(axis=3)
@@ -125,13 +125,13 @@ def _claims(members: Floats, masses: list[Floats], rule: TupleRule) -> tuple[Flo
 
 
 def _on_axes(values: Array, sources: int, *axes: int) -> Array:
-    """Place (rows, sets, ...) values on some sources' axes of the grid."""
+    """Reshape (rows, sets, ...) values to broadcast against the grid, along the axes of the given sources."""
     rows_last = np.ascontiguousarray(np.moveaxis(values, 0, -1))
     return rows_last[tuple(slice(None) if source in axes else None for source in range(sources))]
 
 
 class _Intersections:
-    """The intersection of each tuple, held as those of all sources but the last, and the last source's sets."""
+    """The intersection of each tuple, stored in two factors: that of all sources but the last, and the last's sets."""
 
     def __init__(self, members: Floats) -> None:
         sources, rows, sets, classes = members.shape

@@ -1,4 +1,4 @@
-"""Which fusion to use on some data, how it fails, and which source can be dropped."""
+"""Evaluate fusions: cross-validation, robustness to failing sources, HTML reports and the published protocols."""
 
 from consilience.experiments.grid import run_grid
 from consilience.experiments.lazy import infer_lazily

@@ -1,4 +1,4 @@
-"""The plain ways to combine sources, against which every model is shown."""
+"""The standard combination methods against which every model is compared."""
 
 from collections.abc import Sequence
 
@@ -8,18 +8,19 @@ from sklearn.linear_model import LogisticRegression
 
 from consilience.core.numerics import Floats
 from consilience.experiments.discriminant import ALL_COLUMNS, Discriminant, Encoding
-from consilience.experiments.failing import Spoiler
-from consilience.experiments.folds import Answer, Fold, Inputs
+from consilience.experiments.failing import Corruption
+from consilience.experiments.folds import Fold, Inputs, Prediction
 from consilience.models.bayes import BayesFusion
 
 COMBINED = ["mean", "product", "stacking"]
-# The product mixes this much of a flat distribution into each report, so that one zero is no veto.
+# The product rule mixes each report with this much of a uniform distribution, so that one zero cannot veto a class.
 _FLOOR = 0.01
-# This weight on every row divides the L2 penalty by it. The penalty's own parameter differs by scikit-learn version.
+# Giving every row this weight divides the L2 penalty by it. The penalty's own parameter varies by scikit-learn version.
 _STACKING_WEIGHT = 10.0
 
 
 def alone(source: str) -> str:
+    """Return the name of the baseline that uses only this source."""
     return f"{source} alone"
 
 
@@ -29,16 +30,16 @@ def combined(encoding: Encoding | None) -> list[str]:
 
 
 class Baselines:
-    """Each source alone, and their mean, product and stacking, all on uncalibrated reports.
+    """The baselines of one fold: each single source, and the mean, product and stacking of their uncalibrated reports.
 
-    With an `encoding`, there is also the baseline on all columns. A default `BayesFusion` that is already `fitted` on
-    the fold, and given with its test rows, has the same reports, and spares a fit.
+    An `encoding` adds linear discriminant analysis on all columns. `fitted` may give a default `BayesFusion` that was
+    fitted on this fold, with its test rows. It has the same reports, so passing it saves a fit.
     """
 
     def __init__(self, fold: Fold, encoding: Encoding | None, fitted: tuple[BayesFusion, Inputs] | None) -> None:
         self.names = [*combined(encoding), *map(alone, fold.study.sources)]
         self._discriminant = encoding and Discriminant(fold, encoding)
-        # Without `calibrate` a measurement has coarse levels, and so would seem weaker alone than it is in a fusion.
+        # Without `calibrate` a measurement gets coarse bins, which would understate its accuracy as a single source.
         fusion, self._test = fitted or fold.fit(BayesFusion.naive(calibrate=True))
         self._fusion: BayesFusion = fusion
         held_out = self._fusion.training_.held_out()
@@ -48,24 +49,24 @@ class Baselines:
             self._stacker = LogisticRegression(max_iter=500)
             self._stacker.fit(np.hstack(held_out.probabilities), held_out.labels, sample_weight=weights)
 
-    def answers(self, spoil: Spoiler, names: Sequence[str]) -> dict[str, Answer]:
-        """Return the answers of the baselines with these `names`, on the test rows as `spoil` leaves them."""
-        found = self._of_reports(spoil(self._test)) if set(names) - {ALL_COLUMNS} else {}
+    def answers(self, corrupt: Corruption, names: Sequence[str]) -> dict[str, Prediction]:
+        """Return the predictions of the named baselines on the test rows, after applying `corrupt` to those rows."""
+        found = self._of_reports(corrupt(self._test)) if set(names) - {ALL_COLUMNS} else {}
         if self._discriminant and ALL_COLUMNS in names:
-            found[ALL_COLUMNS] = self._discriminant.probability(spoil)
-        return {name: Answer.of(found[name]) for name in names}
+            found[ALL_COLUMNS] = self._discriminant.probability(corrupt)
+        return {name: Prediction.of(found[name]) for name in names}
 
     def _of_reports(self, X: Inputs) -> dict[str, Floats]:
         reported = self._fusion.source_probabilities(X).transpose("source", ...).to_numpy()
         present, prior = ~np.isnan(reported[..., :1]), self._prior
         own: Floats = np.where(present, reported, prior)
-        heard = present.sum(axis=0)
+        counts = present.sum(axis=0)
         ratios = np.log(((1 - _FLOOR) * own + _FLOOR / len(prior)) / prior) * present
         stacked = np.tile(prior, (own.shape[1], 1))
         if self._stacker is not None:
             stacked[:] = 0
             stacked[:, self._stacker.classes_] = self._stacker.predict_proba(np.hstack(list(own)))
-        mean = np.where(heard > 0, (own * present).sum(axis=0) / np.maximum(heard, 1), prior)
+        mean = np.where(counts > 0, (own * present).sum(axis=0) / np.maximum(counts, 1), prior)
         product = softmax(np.log(prior) + ratios.sum(axis=0), axis=1)
         names = *COMBINED, *map(alone, self._fusion.sources_)
         return dict(zip(names, (mean, product, stacked, *own), strict=True))

@@ -1,4 +1,4 @@
-"""The baseline that sees all columns at once, and so shows what it costs to hear each source by itself."""
+"""A baseline that sees all columns at once, and so shows what is lost by treating each source separately."""
 
 import warnings
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from consilience.core.numerics import Floats
-from consilience.experiments.failing import Spoiler
+from consilience.experiments.failing import Corruption
 from consilience.experiments.folds import Fold, Inputs, Study
 from consilience.models.sources.answer import Answer
 from consilience.models.sources.category import Category
@@ -21,8 +21,8 @@ from consilience.models.sources.category import Category
 ALL_COLUMNS = "LDA on all columns"
 #: The baseline is left out beyond this many columns, where each value of a category counts as one.
 MOST_COLUMNS = 1000
-# Sensors that move together differ in directions of tiny variance, which the usual shrinkage would erase. So with
-# this many rows for each column, the covariance is shrunk only enough to be inverted.
+# Correlated sensors carry their signal in directions of tiny variance, which the usual shrinkage would erase. With at
+# least this many rows per column, the covariance is shrunk only enough to be invertible.
 _AMPLE_ROWS, _LEAST_SHRINKAGE = 5, 1e-7
 # A larger number would overflow when it is squared, and counts as missing.
 _LARGEST = 1e100
@@ -30,14 +30,14 @@ _LARGEST = 1e100
 
 @dataclass(frozen=True)
 class Encoding:
-    """How the columns of a study become numbers. `values` has those of each category, and None for a quantity."""
+    """A numeric encoding of a study's columns. `values` lists each column's categories, or None if it is numeric."""
 
     names: list[str]
     values: list[pd.Index | None]
 
     @classmethod
     def of(cls, study: Study) -> Self | None:
-        """Return None for one source, for too many columns, or for a source such as a crowd or a text."""
+        """Build the encoding, or return None for a single source, too many columns, or a source such as a crowd."""
         names, values = sorted(study.sources), list[pd.Index | None]()
         for name, column in _columns(study.X, names):
             source, given = study.sources[name], column.dropna().infer_objects()
@@ -67,7 +67,7 @@ def _columns(X: Inputs, names: list[str]) -> Iterator[tuple[str, pd.Series]]:
 
 
 class Discriminant:
-    """Linear discriminant analysis on one fold. A gap is filled with its column's mean."""
+    """Linear discriminant analysis on one fold, with mean imputation of missing values."""
 
     def __init__(self, fold: Fold, encode: Encoding) -> None:
         self._fold, self._encode = fold, encode
@@ -75,17 +75,17 @@ class Discriminant:
         shrinkage = _LEAST_SHRINKAGE if len(train) >= _AMPLE_ROWS * train.shape[1] else "auto"
         discriminant = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage)
         self._model = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler(), discriminant)
-        self._shares = np.bincount(labels, minlength=len(fold.study.classes)) / len(labels)
-        self._is_fitted = 1 < np.count_nonzero(self._shares) < len(labels)
+        self._prior = np.bincount(labels, minlength=len(fold.study.classes)) / len(labels)
+        self._is_fitted = 1 < np.count_nonzero(self._prior) < len(labels)
         if self._is_fitted:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Only one sample available")
                 self._model.fit(train, labels)
 
-    def probability(self, spoil: Spoiler) -> Floats:
+    def probability(self, corrupt: Corruption) -> Floats:
         fold = self._fold
-        probability = np.tile(self._shares, (len(fold.test), 1))
+        probability = np.tile(self._prior, (len(fold.test), 1))
         if self._is_fitted:
-            test = self._encode(spoil(fold.study.rows(fold.test)))
+            test = self._encode(corrupt(fold.study.rows(fold.test)))
             probability[:, self._model.classes_] = self._model.predict_proba(test)
         return probability

@@ -1,4 +1,4 @@
-"""Make sources go missing or wrong in the rows that a model is tested on."""
+"""Simulate missing and wrong sources in the test rows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,18 +11,18 @@ from consilience.models.data.inputs import all_readings, read_sources
 CONDITIONS = ["sound", "one missing", "one wrong"]
 MISSING, WRONG = "missing", "wrong"
 
-#: Spoils the test rows, in whichever form a model takes them.
-Spoiler = Callable[[Inputs], Inputs]
+#: A function that corrupts the test rows, in whichever form a model takes them.
+Corruption = Callable[[Inputs], Inputs]
 
 
 class Failures:
-    """One draw for all models: the order in which each row's sources fail, and the row that a wrong one copies.
+    """One random draw of failures, shared by all models: the order in which each row's sources fail, and how.
 
-    Only a source that reported can fail. A wrong one gives its own reading of another row, whatever the others give.
+    Only a source that is present can fail. A wrong source repeats its own reading from another row, its donor.
     """
 
     def __init__(self, X: Inputs, rng: np.random.Generator) -> None:
-        # In sorted order, the same sources fail however the table's columns are arranged.
+        # Sorting the names makes the draw independent of the order of the table's columns.
         names = sorted(X)
         present = np.array([own.present() for own in all_readings(read_sources(X), names).values()])
         turns = np.argsort(np.argsort(rng.random(present.shape) + ~present, axis=0), axis=0)
@@ -31,12 +31,12 @@ class Failures:
         for donors, reported in zip(self._donors.values(), present, strict=True):
             donors[reported] = rng.permutation(donors[reported])
 
-    def spoil(self, X: Inputs, how: str, count: int) -> Inputs:
+    def corrupt(self, X: Inputs, how: str, count: int) -> Inputs:
         """Make `count` sources in each row MISSING or WRONG."""
         failed = {name: turns < count for name, turns in self._turns.items()}
         others = None if how == MISSING else {name: np.asarray(X[name])[self._donors[name]] for name in X}
         return replaced(X, failed, others)
 
-    def conditions(self) -> list[Spoiler]:
-        """Return what brings about each of the CONDITIONS."""
-        return [dict, partial(self.spoil, how=MISSING, count=1), partial(self.spoil, how=WRONG, count=1)]
+    def conditions(self) -> list[Corruption]:
+        """Return the corruption that produces each of the CONDITIONS."""
+        return [dict, partial(self.corrupt, how=MISSING, count=1), partial(self.corrupt, how=WRONG, count=1)]

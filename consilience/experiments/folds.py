@@ -1,8 +1,8 @@
-"""Split labelled data into folds, in each of which a base classifier is fitted once for all models."""
+"""Split labelled data into folds. Within a fold, each base classifier is fitted once and shared by all models."""
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, NamedTuple, Self
@@ -14,6 +14,8 @@ from sklearn.base import clone
 from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 
 from consilience import __version__
+from consilience.core.aliases import RowValues
+from consilience.core.batch import Batch
 from consilience.core.numerics import Array, Booleans, Floats, Integers
 from consilience.core.wording import listing
 from consilience.models.bayes import BayesFusion
@@ -30,8 +32,8 @@ from consilience.models.sources.scores import Scores
 Inputs = dict[str, Any]
 
 
-class Answer(NamedTuple):
-    """`order` has the positions of each row's classes, the best first."""
+class Prediction(NamedTuple):
+    """A model's output on some rows. `order` ranks each row's class indices, the most probable first."""
 
     probability: Floats
     order: Integers
@@ -44,9 +46,9 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
-    """The labelled rows of some data, by position. `truth` gives each row's place in `classes`.
+    """The labelled rows of a data set, indexed by position.
 
-    `labelled` marks those rows among all that were given.
+    `truth` has each row's index in `classes`, and `labelled` marks these rows among all the rows that were given.
     """
 
     X: Inputs
@@ -74,7 +76,7 @@ class Study:
         return take(self.X, rows)
 
     def folds(self, count: int, seed: int) -> Iterator["Fold"]:
-        """Stratify by class as far as the classes' sizes allow, and keep each group whole."""
+        """Split the rows, stratifying by class where the class sizes allow, and keeping each group in one fold."""
         units = len(self.truth) if self.groups is None else len(np.unique(self.groups))
         if not 2 <= count <= units:
             noun = "rows" if self.groups is None else "groups"
@@ -90,7 +92,7 @@ class Study:
         return (Fold(self, train, test, seed) for train, test in splits)
 
     def notes(self, folds: int, seed: int, **settings: Any) -> dict[str, Any]:
-        """Return the attributes that say how a result was made, and warn of classes too small for every fold."""
+        """Return the attributes that record how a result was made, and warn of classes with fewer rows than folds."""
         rare = self.classes[np.bincount(self.truth, minlength=len(self.classes)) < folds].tolist()
         if rare:
             warnings.warn(f"These classes have fewer rows than the {folds} folds: {listing(rare)}.", stacklevel=3)
@@ -108,11 +110,24 @@ class Study:
 
 
 def inputs_of(problem: Problem) -> Inputs:
-    """Return each source's readings by position, in a form that a fusion reads back the same."""
+    """Return each source's readings without an index, in a form that a fusion parses to the same values."""
     return {
         name: pd.DataFrame(readings.values, columns=readings.fields) if readings.fields else readings.values
         for name, readings in problem.readings.items()
     }
+
+
+def row_ids(ids: "RowValues | None", batch: Batch) -> pd.Index:
+    """Return the names under which a report lists the rows: the `ids`, or else the index of the input."""
+    index = batch.index if ids is None else pd.Index(ids)
+    if len(index) != batch.rows:
+        raise ValueError(f"ids has {len(index)} rows, but X has {batch.rows}. Give one for each row.")
+    return index
+
+
+def training_groups(groups: Integers | None, train: Integers, fewest: int = 2) -> Integers | None:
+    """Return the groups of the training rows, or None if there are too few for the fit's own cross-validation."""
+    return groups[train] if groups is not None and len(np.unique(groups[train])) >= fewest else None
 
 
 def take(X: Inputs, rows: Integers) -> Inputs:
@@ -120,36 +135,36 @@ def take(X: Inputs, rows: Integers) -> Inputs:
 
 
 def replaced(X: Inputs, failed: Mapping[str, Booleans], others: Mapping[str, Any] | None) -> Inputs:
-    """Put the `others`' values, or else NaN, in the rows that are marked for each source."""
-    spoilt = dict(X)
+    """Return X with each source's `failed` rows replaced by the values in `others`, or by NaN if that is None."""
+    corrupted = dict(X)
     for name in failed.keys() & X.keys():
         own, other = np.asarray(X[name]), np.asarray(np.nan if others is None else others[name])
         if own.dtype.kind not in "fiu" or other.dtype.kind not in "fiu":
             own, other = own.astype(object), other.astype(object)
         values = np.where(failed[name].reshape(-1, *[1] * (own.ndim - 1)), other, own)
-        spoilt[name] = pd.DataFrame(values, columns=X[name].columns) if isinstance(X[name], pd.DataFrame) else values
-    return spoilt
+        corrupted[name] = pd.DataFrame(values, columns=X[name].columns) if isinstance(X[name], pd.DataFrame) else values
+    return corrupted
 
 
 def _gives_numbers(source: Source) -> bool:
-    """A classifier of the user's own stays the only reader of its columns."""
+    """Tell whether a fusion's terms may read this source's raw columns. A user's own classifier hides them."""
     return isinstance(source, Features) and source.estimator is None and not source.recognises
 
 
 class Fold:
-    """One split of a study."""
+    """One split of a study into training and test rows."""
 
     def __init__(self, study: Study, train: Integers, test: Integers, seed: int) -> None:
         self.study, self.train, self.test, self.seed, self.truth = study, train, test, seed, study.truth[test]
-        groups = None if study.groups is None else study.groups[train]
-        self._groups = groups if groups is not None and len(np.unique(groups)) > 1 else None
+        self._groups = training_groups(study.groups, train)
         self._reports: dict[tuple[str, str], tuple[Array, Array]] = {}
 
     def fit(self, model: Any, *, share_all: bool = False) -> tuple[Any, Inputs]:
-        """Fit a copy of a model, and return it with the test rows in the form that it takes them.
+        """Fit a clone of a model, and return it with the test rows in the form that it takes.
 
-        A classifier's scores are shared between the models, and stand in for its source. But unless `share_all`, a
-        fusion whose terms may read a source's own numbers gets those, as it would in `fit`.
+        A source that wraps a classifier is replaced by that classifier's scores, which all models share. The exception,
+        unless `share_all`, is a source whose raw columns the fusion's terms may read, as they would in an ordinary
+        `fit`.
         """
         study, model = self.study, clone(model)
         train, test, y = study.rows(self.train), study.rows(self.test), study.classes[study.truth[self.train]]
@@ -164,31 +179,36 @@ class Fold:
         model.set_params(sources=sources | dict.fromkeys(shared, Scores("likelihood")))
         with warnings.catch_warnings():
             for name in shared:
-                # These scores are held out, however good they are.
+                # These scores are out of fold, so perfect accuracy is no sign of a leak.
                 warnings.filterwarnings("ignore", f"Source {re.escape(repr(name))} is right on every")
-            # Naming the classes lets a fold do without one that has few rows.
+            # Passing the classes keeps a rare class that has no training row in this fold.
             classes = study.hierarchy or study.classes
             model.partial_fit({name: train[name] for name in sources}, y, classes, groups=self._groups)
         return model, {name: test[name] for name in sources}
 
-    def answer(self, model: Any, X: Inputs) -> Answer:
+    def answer(self, model: Any, X: Inputs) -> Prediction:
+        """Predict the test rows `X` with a model that `fit` returned."""
         classes = pd.Index(self.study.classes)
         if not isinstance(model, Fusion):
             probability = np.zeros((len(self.test), len(classes)))
             probability[:, classes.get_indexer(model.classes_)] = model.predict_proba(table(X))
-            return Answer.of(probability)
+            return Prediction.of(probability)
         with model.model_.read(X) as batch:
-            return Answer(*model._engine.ranked(batch, len(classes)))
+            return Prediction(*model._engine.ranked(batch, len(classes)))
+
+    def answer_without(self, model: Fusion, X: Inputs, sources: Collection[str]) -> Prediction:
+        """Predict the test rows `X` with some `sources` missing in all of them."""
+        return self.answer(model, replaced(X, dict.fromkeys(sources, np.ones(len(self.test), dtype=bool)), None))
 
     @staticmethod
-    def with_likelihood(answer: Answer, model: Any, X: Inputs) -> Answer:
+    def with_likelihood(answer: Prediction, model: Any, X: Inputs) -> Prediction:
         """Add the log likelihood of each row's reports, which only a `BayesFusion` has."""
         if not isinstance(model, BayesFusion):
             return answer
         return answer._replace(log_likelihood=model.infer(X)["log_likelihood"].to_numpy())
 
     def _scores(self, name: str, source: Source) -> tuple[Array, Array]:
-        """Return a classifier's held-out likelihoods on the training rows, and its likelihoods on the test rows."""
+        """Return a classifier's likelihoods for the training rows (out of fold) and for the test rows."""
         key, study = (name, joblib.hash(source)), self.study
         if key not in self._reports:
             labels, source = study.truth[self.train], clone(source)

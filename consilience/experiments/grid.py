@@ -1,4 +1,4 @@
-"""Run a grid of data sets, models and seeds, keeping each cell as it finishes."""
+"""Cross-validate a grid of data sets, models and seeds, saving each cell as it finishes."""
 
 import io
 import os
@@ -22,6 +22,7 @@ from rich.progress import track
 from threadpoolctl import threadpool_limits
 
 import consilience
+from consilience.core.aliases import FilePath
 from consilience.experiments.folds import Study
 from consilience.experiments.validation import cross_validate
 from consilience.models.storage.file import load, save
@@ -33,7 +34,7 @@ Outcome = tuple[Cell, xr.Dataset | str]
 def run_grid(
     datasets: Mapping[str, tuple[Any, ...]],
     models: Mapping[str, Any],
-    folder: str | os.PathLike[str],
+    folder: FilePath,
     *,
     seeds: Sequence[int] = (0,),
     folds: int = 5,
@@ -41,18 +42,37 @@ def run_grid(
     n_jobs: int = -1,
     progress: bool = True,
 ) -> xr.Dataset:
-    """Cross-validate each model on each data set, `(X, y)` or `(X, y, groups)`, with each seed.
+    """Cross-validate each model on each data set with each seed, in parallel and resumably.
 
-    Each cell is saved in `folder` under a fingerprint of its data, model and settings, and of the code that ran it. So
-    a run that was killed goes on where it stopped, and anything that has changed is run afresh. So is any model that
-    holds a class or function from outside an installed library, since nothing shows that such code is unchanged. Cells
-    run on `n_jobs` local processes, or on the Dask cluster of a `client`.
+    Each cell of the grid is saved under a hash of its data, model, settings and code. An interrupted run therefore
+    resumes where it stopped, and anything that has changed is run again. A model that holds a class or function from
+    outside an installed library is always run again, because a change to that code cannot be detected.
+
+    Parameters
+    ----------
+    datasets : mapping from str to tuple
+        Each data set as `(X, y)` or `(X, y, groups)`.
+    models : mapping from str to classifier
+        As in `cross_validate`.
+    folder : path
+        Where the cells are saved. It is created if need be.
+    seeds : sequence of int, default (0,)
+        The seeds of the splits.
+    folds : int, default 5
+        The number of folds in each cell.
+    client : distributed.Client, optional
+        A Dask cluster on which to run the cells. By default they run in local processes.
+    n_jobs : int, default -1
+        The number of local processes; -1 means one for each core.
+    progress : bool, default True
+        Whether to show a progress bar.
 
     Returns
     -------
-    Dataset
-        `score` over `dataset`, `model` (with the baselines), `seed`, `fold`, `condition` and `metric`. `error` has the
-        message of each cell that failed; such a cell is warned of, and tried again by the next run.
+    xarray.Dataset
+        `score` over (dataset, model, seed, fold, condition, metric), with the baselines among the models. `error` over
+        (dataset, model, seed) has the message of each cell that failed. Such a cell raises a warning, and the next run
+        tries it again.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -85,7 +105,7 @@ def _unpacked(data: tuple[Any, ...]) -> tuple[Any, Any, Any]:
 
 
 def _fingerprint(data: tuple[Any, ...]) -> str:
-    """Hash the rows as they are read, which does not depend on how pandas happens to hold them."""
+    """Hash the parsed rows, so that the result does not depend on how pandas stores them."""
     try:
         with warnings.catch_warnings(action="ignore"):
             study = Study.of(*_unpacked(data), None)
@@ -97,7 +117,7 @@ def _fingerprint(data: tuple[Any, ...]) -> str:
 
 
 def _model_key(model: Any) -> str | None:
-    """Hash a model with the versions of its libraries. One that holds other code has no key: that may have changed."""
+    """Hash a model with its libraries' versions, or return None if it holds code from outside those libraries."""
     finder = _PackageFinder()
     try:
         finder.dump(model)
@@ -116,7 +136,7 @@ def _is_installed_release(package: Any) -> bool:
 
 
 class _PackageFinder(pickle.Pickler):
-    """Lists the packages whose classes and functions an object holds."""
+    """A pickler that records the packages whose classes and functions an object holds."""
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
@@ -173,7 +193,7 @@ def _gathered(
     score = xr.full_like(shape, np.nan).expand_dims(dataset=datasets, model=names, seed=seeds).copy()
     cells = {"dataset": datasets, "model": names, "seed": seeds}
     error = xr.DataArray(np.full(score.shape[:3], "", dtype=object), cells, list(cells))
-    # The baselines come from the first model's cells, which are written last.
+    # Every cell also scores the baselines. Writing the first model's cells last makes its figures the ones kept.
     for (data, _, seed), result in reversed(results.items()):
         score.loc[data, result.indexes["model"], seed] = result["score"].isel(repeat=0).to_numpy()
     for cell, message in failed.items():

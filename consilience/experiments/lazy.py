@@ -1,9 +1,9 @@
-"""Map a fitted fusion over data that Dask holds."""
+"""Apply a fitted fusion to Dask collections."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,14 +14,27 @@ from consilience.models.crowds.roster import crowd_names
 from consilience.models.data.inputs import group_headers
 from consilience.models.fusion import Fusion
 
+if TYPE_CHECKING:
+    import dask.dataframe as dd
 
-def infer_lazily(fusion: Fusion, X: Any) -> Any:
-    """Return `fusion.infer(X)` for data in chunks, without computing it. Needs the `dask` extra.
 
-    A Dataset that is chunked along `sample` gives the usual result, in the same chunks. A Dask DataFrame gives another,
-    with the columns `decision`, `entropy`, `conflict`, `probability.<label>` and `fault.<source>`.
+def infer_lazily(fusion: Fusion, X: "xr.Dataset | dd.DataFrame") -> "xr.Dataset | dd.DataFrame":
+    """Return `fusion.infer(X)` for chunked data as a lazy Dask computation. This needs the `dask` extra.
 
-    The answers of a `Crowd` are refused, since those on one item may lie in several chunks.
+    Input for a `Crowd` source is refused, because the answers on one item may lie in several chunks.
+
+    Parameters
+    ----------
+    fusion : BayesFusion or BeliefFusion
+        A fitted fusion.
+    X : xarray.Dataset or dask.dataframe.DataFrame
+        The readings. A Dataset must be chunked along `sample`.
+
+    Returns
+    -------
+    xarray.Dataset or dask.dataframe.DataFrame
+        For a Dataset, the result of `infer`, in the same chunks. For a DataFrame, the columns `decision`, `entropy`,
+        `conflict`, `probability.<label>` and `fault.<source>`.
     """
     with needing("dask"):
         import dask.array
@@ -36,18 +49,12 @@ def infer_lazily(fusion: Fusion, X: Any) -> Any:
     X = X.chunk({name: -1 for name in X.dims if name != "sample"})
     X = X if "sample" in X.indexes else X.assign_coords(sample=range(X.sizes["sample"]))
     empty = fusion.infer(X.isel(sample=slice(0)).compute())
-    variables = {
-        name: (
-            own.dims,
-            dask.array.empty(
-                (X.sizes["sample"], *own.shape[1:]), chunks=(X.chunksizes["sample"], *own.shape[1:]), dtype=own.dtype
-            ),
-        )
-        for name, own in empty.items()
-    }
-    template = xr.Dataset(
-        variables, {"sample": X["sample"], "source": empty["source"], "label": empty["label"]}, empty.attrs
-    )
+    variables = {}
+    for name, own in empty.items():
+        shape, chunks = (X.sizes["sample"], *own.shape[1:]), (X.chunksizes["sample"], *own.shape[1:])
+        variables[name] = own.dims, dask.array.empty(shape, chunks=chunks, dtype=own.dtype)
+    coordinates = {"sample": X["sample"], "source": empty["source"], "label": empty["label"]}
+    template = xr.Dataset(variables, coordinates, empty.attrs)
     return xr.map_blocks(partial(type(fusion).infer, fusion), X, template=template)
 
 
@@ -62,21 +69,21 @@ def _refuse_crowds(fusion: Fusion, headers: pd.Index) -> None:
 
 
 def _frame(fusion: Fusion, part: pd.DataFrame) -> pd.DataFrame:
-    # The index of a Dask DataFrame often repeats.
+    # The index of a Dask DataFrame often has duplicates, which `infer` could not align.
     result = fusion.infer(_with_objects(fusion, part.reset_index(drop=True)))
     columns = {name: result[name].to_numpy() for name in ("decision", "entropy", "conflict")}
     for name, across in [("probability", "label"), ("fault", "source")]:
         columns |= {
             f"{name}.{key}": own for key, own in zip(result.indexes[across], result[name].to_numpy().T, strict=True)
         }
-    # The type comes from the classes, not from the rows at hand, so that every partition has the same.
+    # The dtype is taken from the classes and not from these rows, so that all partitions agree.
     classes = pd.Index(result.indexes["label"].tolist(), tupleize_cols=False)
     dtype = "string" if classes.inferred_type == "string" else classes.dtype
     return pd.DataFrame(columns, part.index).astype({"decision": dtype})
 
 
 def _with_objects(fusion: Fusion, part: pd.DataFrame) -> pd.DataFrame:
-    """Undo Dask's conversion of every column of objects to text, wherever a source was fitted on other values."""
+    """Undo Dask's conversion of object columns to strings, for sources that were fitted on other types."""
     for name, fields in group_headers(part.columns, list(fusion.sources_)).items():
         for field, position in fields.items():
             if name in fusion.sources_ and isinstance(part.dtypes.iloc[position], pd.StringDtype):
@@ -87,7 +94,7 @@ def _with_objects(fusion: Fusion, part: pd.DataFrame) -> pd.DataFrame:
 
 
 def _objects(column: pd.Series, known: Sequence[Any]) -> pd.Series:
-    """Read each text as the `known` value that is written so, or else as a Boolean or a number."""
+    """Parse each string as the `known` value that prints that way, or else as a Boolean or a number."""
     by_text = {str(value): value for value in known}
     if len(by_text) < len(known):
         raise ValueError(

@@ -1,17 +1,18 @@
-"""Measures of a fusion's answers, and of how they vary from fold to fold."""
+"""Classification metrics, and their variation over folds."""
 
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy.spatial.distance import jensenshannon
 from scipy.special import entr
 
 from consilience.core.numerics import Floats, Integers
 
-# A row is wholly uncertain if its probabilities are this close to each other.
+# A row counts as `uncertain` if all its probabilities are this close to each other.
 _UNCERTAIN = 1e-6
-# As in scikit-learn, the log loss takes no probability to be smaller than this.
+# As in scikit-learn, the log loss clips probabilities at this value.
 _LEAST = np.finfo(float).eps
 BINS = 15
 METRICS = [
@@ -30,16 +31,34 @@ METRICS = [
 
 
 def measure(
-    truth: Integers, probability: Floats, decision: Integers | None = None, log_likelihood: Any = np.nan
+    truth: ArrayLike, probability: Floats, decision: ArrayLike | None = None, log_likelihood: ArrayLike = np.nan
 ) -> xr.DataArray:
-    """Score (rows, classes) probabilities against the positions of the true classes, over `metric`.
+    """Score predicted probabilities against the true classes.
 
-    `precision` and `recall` are means over the classes. `f1_macro` is the mean of each class's F1, and `f1_of_means` is
-    the F1 of those two means, as in Buonanno et al. (2021). `jensen_shannon` is the divergence from the one-hot truth.
-    `uncertain` counts the rows in which every class is equally likely.
+    Parameters
+    ----------
+    truth : array of int, shape (rows,)
+        The column of `probability` that is each row's true class.
+    probability : ndarray, shape (rows, classes)
+        The predicted probabilities.
+    decision : array of int, shape (rows,), optional
+        The column that was decided. By default, the most probable.
+    log_likelihood : array, shape (rows,), default NaN
+        The log-likelihood of each row's reports, which is averaged.
 
-    >>> round(measure([1], np.full((1, 4), 0.25)).sel(metric="jensen_shannon").item(), 6)
-    0.380396
+    Returns
+    -------
+    xarray.DataArray
+        Over `metric`: `accuracy`; the macro averages `precision`, `recall` and `f1_macro`; `f1_of_means`, the F1 of the
+        first two averages, as in Buonanno et al. (2021); `log_loss`; the expected `calibration_error` in 15 bins; the
+        mean `entropy`; the `jensen_shannon` divergence from the one-hot truth; the number of `uncertain` rows, in which
+        all classes are equally probable; and the mean `log_likelihood`.
+
+    Examples
+    --------
+    >>> scores = measure([1], np.full((1, 4), 0.25))
+    >>> scores.sel(metric=["log_loss", "jensen_shannon"]).values.round(4)
+    array([1.3863, 0.3804])
     """
     decision = probability.argmax(axis=1) if decision is None else np.asarray(decision)
     values = scores_of(np.asarray(truth), probability, decision, log_likelihood)
@@ -47,12 +66,12 @@ def measure(
 
 
 def scores_of(truth: Integers, probability: Floats, decision: Integers, log_likelihood: Any) -> list[float]:
-    """Return the METRICS. A study asks hundreds of times, so these do without scikit-learn's checks of the input."""
+    """Return the METRICS. This is called hundreds of times in a study, so it avoids scikit-learn's input checks."""
     true, decided, found = (
         np.bincount(labels, minlength=probability.shape[1]) for labels in (truth, decision, truth[decision == truth])
     )
-    shares = found / np.maximum([decided, true, (decided + true) / 2], 0.5)
-    precision, recall, f1 = shares[:, decided + true > 0].mean(axis=1)
+    ratios = found / np.maximum([decided, true, (decided + true) / 2], 0.5)
+    precision, recall, f1 = ratios[:, decided + true > 0].mean(axis=1)
     of_truth = probability[np.arange(len(truth)), truth]
     _, confidence, right = calibration(truth, probability, decision)
     values = {
@@ -72,14 +91,23 @@ def scores_of(truth: Integers, probability: Floats, decision: Integers, log_like
 
 
 def confusion(truth: Integers, decision: Integers, classes: int) -> Integers:
-    """Count the rows of each true class, down, by what was decided, across."""
+    """Return the confusion matrix, with a row for each true class and a column for each decision."""
     return np.bincount(truth * classes + decision, minlength=classes**2).reshape(classes, classes)
 
 
 def by_class(confusion: xr.DataArray) -> xr.Dataset:
-    """Return the `precision`, `recall` and `f1` of each `label`, from counts over `truth` and `decision`.
+    """Compute each class's precision, recall and F1 from a confusion matrix.
 
-    A share of no rows is NaN, as is the precision of a class that was never decided.
+    Parameters
+    ----------
+    confusion : xarray.DataArray
+        Counts over (truth, decision) and any other dimensions, such as the `confusion` of `cross_validate`.
+
+    Returns
+    -------
+    xarray.Dataset
+        `precision`, `recall` and `f1` over `label` and the other dimensions. An undefined ratio, such as the precision
+        of a class that was never decided, is NaN.
     """
     labels = xr.DataArray(np.arange(confusion.sizes["truth"]), {"label": confusion["truth"].to_numpy()}, "label")
     confusion = confusion.drop_vars(["truth", "decision"])
@@ -89,30 +117,53 @@ def by_class(confusion: xr.DataArray) -> xr.Dataset:
 
 
 def _divergence(right: Floats) -> Floats:
-    """From a one-hot truth, only the probability of the true class matters."""
+    """Return the Jensen-Shannon divergence from a one-hot truth, given the probability of the true class."""
     # Rounding can make the square of a tiny distance negative.
     with np.errstate(invalid="ignore"):
         return np.nan_to_num(jensenshannon(np.column_stack([right, np.maximum(1 - right, 0)]), [[1, 0]], axis=1) ** 2)
 
 
 def calibration(truth: Integers, probability: Floats, decision: Integers) -> Floats:
-    """For each of BINS equal bins of confidence, return its rows, their summed confidence, and how many are right."""
+    """Return the (3, BINS) totals of equal-width confidence bins: rows, summed confidence, and correct rows."""
     confidence = probability.max(axis=1)
     bins = np.minimum(confidence * BINS, BINS - 1).astype(int)
     return np.array([np.bincount(bins, weights, BINS) for weights in (None, confidence, decision == truth)])
 
 
 def spread(scores: xr.DataArray) -> xr.Dataset:
-    """Return the `mean` and the standard deviation `std` over folds, repeats and seeds."""
+    """Summarise scores over folds, repeats and seeds.
+
+    Parameters
+    ----------
+    scores : xarray.DataArray
+        Scores over any of `fold`, `repeat` and `seed`, such as the `score` of `cross_validate`.
+
+    Returns
+    -------
+    xarray.Dataset
+        The `mean` and the sample standard deviation `std`, over the remaining dimensions.
+    """
     over = [name for name in ("seed", "repeat", "fold") if name in scores.dims]
     with np.errstate(invalid="ignore"):
         return xr.Dataset({"mean": scores.mean(over, skipna=False), "std": scores.std(over, ddof=1, skipna=False)})
 
 
 def paired_differences(scores: xr.DataArray, reference: str) -> xr.Dataset:
-    """Return each model's mean `difference` from the `reference` on the same folds, and its standard `error`.
+    """Compare each model with a reference model on the same folds.
 
-    Training sets overlap, so the error is widened as Nadeau and Bengio (2003) propose.
+    The folds' training sets overlap, so the standard error has the correction of Nadeau and Bengio (2003).
+
+    Parameters
+    ----------
+    scores : xarray.DataArray
+        Scores over `model`, `fold` and any other dimensions.
+    reference : str
+        The name of the model to subtract.
+
+    Returns
+    -------
+    xarray.Dataset
+        The mean `difference` and its standard `error`, over all dimensions but `fold`, `repeat` and `seed`.
     """
     differences = spread(scores - scores.sel(model=reference, drop=True))
     runs = scores.size / differences["mean"].size

@@ -1,4 +1,4 @@
-"""Cross-validate a fusion of numbers beside the baselines, with all sources sound, one missing and one wrong."""
+"""Cross-validate a `NumberFusion` and its baselines on clean rows, and with one source missing or wrong."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from sklearn.model_selection import GroupKFold, KFold
 from consilience.core.numerics import Floats, Integers
 from consilience.experiments.baselines import alone
 from consilience.experiments.failing import CONDITIONS, Failures
+from consilience.experiments.folds import training_groups
 from consilience.models.number import NumberFusion
 
 FUSION, FLOOR, COMBINED = "NumberFusion", "no source", ["mean", "median", "stacking"]
@@ -30,25 +31,24 @@ def held_out_answers(
 ) -> xr.Dataset:
     """Return the `truth`, each model's `answer`, and the fusion's `suspect` and estimate `without` each source.
 
-    The coordinate `sample` is the position of each row that has a label. The others only teach the fusion.
+    The coordinate `sample` is the position of each row that has a label. Unlabelled rows are only trained on.
     """
     parts = []
     for number, (train, test) in enumerate(_splits(y, groups, folds), start=1):
         progress(f"Fold {number} of {folds}")
-        apart = groups[train] if groups is not None and len(np.unique(groups[train])) > 1 else None
-        fitted = clone(fusion).fit(X.iloc[train], y[train], groups=apart)
+        fitted = clone(fusion).fit(X.iloc[train], y[train], groups=training_groups(groups, train))
         known = train[~np.isnan(y[train])]
         baselines = Baselines(X.to_numpy()[known], y[known])
-        sound = {name: values.to_numpy()[test] for name, values in X.items()}
+        clean = {name: values.to_numpy()[test] for name, values in X.items()}
         answers = []
-        for spoil in Failures(sound, np.random.default_rng(number)).conditions():
-            rows = pd.DataFrame(spoil(sound))
+        for corrupt in Failures(clean, np.random.default_rng(number)).conditions():
+            rows = pd.DataFrame(corrupt(clean))
             answers.append([fitted.infer(rows, LEVEL)[BOUNDS].to_array(), *baselines.answers(rows.to_numpy())])
         variables = {
             "truth": ("sample", y[test]),
             "answer": (("condition", "model", "bound", "sample"), np.array(answers)),
-            "without": (("source", "sample"), [fitted.predict(sound | {name: y[test] * np.nan}) for name in X]),
-            "suspect": ("sample", fitted.suspect(fitted.infer(sound)).fillna("").to_numpy().astype(str)),
+            "without": (("source", "sample"), [fitted.predict(clean | {name: y[test] * np.nan}) for name in X]),
+            "suspect": ("sample", fitted.suspect(fitted.infer(clean)).fillna("").to_numpy().astype(str)),
         }
         parts.append(xr.Dataset(variables, {"sample": test}))
     models = [FUSION, *COMBINED, FLOOR, *map(alone, X)]
@@ -57,7 +57,7 @@ def held_out_answers(
 
 
 def _splits(y: Floats, groups: Integers | None, folds: int) -> Iterator[tuple[Integers, Integers]]:
-    """Hold out whole groups or else runs of rows, since neighbours are often alike; but not in a table sorted by y."""
+    """Hold out whole groups, or else blocks of rows since neighbours are often correlated. Shuffle if sorted by y."""
     labelled = np.flatnonzero(~np.isnan(y))
     units = len(labelled) if groups is None else len(np.unique(groups[labelled]))
     if not 2 <= folds <= units:
@@ -74,33 +74,33 @@ def _splits(y: Floats, groups: Integers | None, folds: int) -> Iterator[tuple[In
 
 
 class Baselines:
-    """Each source is put on the scale of y by a line. Their mean, median and stacking are regressed on y again.
+    """Baselines that calibrate each source linearly, and then regress y on their mean, their median, or all of them.
 
-    Each interval comes from the quantiles of the errors on the training rows.
+    Each interval comes from the quantiles of the training residuals.
     """
 
     def __init__(self, values: Floats, y: Floats) -> None:
-        self._usual = float(np.median(y))
+        self._median = float(np.median(y))
         self._lines = np.array([_line(own, y) for own in values.T])
         self._regressions = [LinearRegression(positive=True).fit(own, y) for own in self._inputs(values)[:3]]
         self._margins = np.quantile(y - self._estimates(values), [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=1).T
 
     def answers(self, values: Floats) -> Floats:
-        """Return the (baselines, BOUNDS, rows) answers: of those COMBINED, of the FLOOR, and of each source alone."""
+        """Return (baselines, BOUNDS, rows) predictions: the COMBINED ones, the FLOOR, and then each single source."""
         return self._estimates(values)[:, None] + np.pad(self._margins, [(0, 0), (1, 0)])[..., None]
 
     def _inputs(self, values: Floats) -> list[Any]:
-        """Return the mean, the median, the sources with their mean in each gap, and the sources with no other's."""
+        """Return the calibrated sources' mean, their median, their values imputed by that mean, and their values."""
         scaled = self._lines[:, 0] * values + self._lines[:, 1]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             mean, median = (average(scaled, axis=1, keepdims=True) for average in (np.nanmean, np.nanmedian))
         inputs = mean, median, np.where(np.isnan(scaled), mean, scaled), scaled
-        return [np.nan_to_num(own, nan=self._usual) for own in inputs]
+        return [np.nan_to_num(own, nan=self._median) for own in inputs]
 
     def _estimates(self, values: Floats) -> Floats:
         *inputs, scaled = self._inputs(values)
         combined = [regression.predict(own) for regression, own in zip(self._regressions, inputs, strict=True)]
-        return np.vstack([*combined, np.full(len(values), self._usual), scaled.T])
+        return np.vstack([*combined, np.full(len(values), self._median), scaled.T])
 
 
 def _line(x: Floats, y: Floats) -> Floats:

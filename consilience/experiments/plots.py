@@ -1,4 +1,4 @@
-"""A Matplotlib figure for each kind of result. Names are drawn as they are, never as mathematics."""
+"""Matplotlib figures for the results of experiments. Labels are drawn literally, and never parsed as mathtext."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
@@ -12,18 +12,36 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from scipy.stats import binomtest
 
+from consilience.core.aliases import SourceData
+from consilience.core.numerics import Booleans, Floats
 from consilience.experiments.metrics import spread
 from consilience.models.bayes import BayesFusion
 
+__all__ = [
+    "accuracy_and_time",
+    "calibration",
+    "confusion",
+    "decision",
+    "estimates",
+    "failing",
+    "precision_recall",
+    "reliability",
+    "scores",
+    "sources",
+    "spending",
+    "sweep",
+    "top_n",
+]
+
 _P = ParamSpec("_P")
 _STYLE: Any = {"text.parse_math": False, "font.size": 10, "axes.spines.top": False, "axes.spines.right": False}
-# Beyond these sizes a plot shows only what matters most.
+# A plot shows at most this many items of each kind, and keeps the most important ones.
 _MATRIX_CLASSES, _PAIRS, _SHOWN_SOURCES, _SHOWN_STATES = 15, 15, 8, 6
 _ROWS_A_POINT, _MOST_POINTS = 40, 10
 
 
 def styled(draw: Callable[_P, Figure]) -> Callable[_P, Figure]:
-    """Draw in the style that all figures share."""
+    """Make a plotting function draw in the style that all figures share."""
 
     @wraps(draw)
     def in_style(*args: _P.args, **kwargs: _P.kwargs) -> Figure:
@@ -39,7 +57,7 @@ def _figure(height: float, rows: int = 1, columns: int = 1, **options: Any) -> t
 
 
 def _small_figure() -> tuple[Figure, Any]:
-    """Return a figure whose text can be read at the width of a phone, and its axes."""
+    """Return a figure and its axes, sized so that the text is legible on a phone."""
     figure = Figure((4.2, 3.9), layout="constrained")
     return figure, figure.subplots()
 
@@ -54,10 +72,15 @@ def _names(values: Iterable[Any], width: int = 28) -> list[str]:
     return [text if len(text) <= width else text[: width - 1] + "…" for text in map(str, values)]
 
 
-def _list_down(ax: Any, names: Iterable[Any], width: int = 28) -> None:
+def _label_rows(ax: Any, names: Iterable[Any], width: int = 28) -> None:
     labels = _names(names, width)
     ax.set_yticks(range(len(labels)), labels)
     ax.set_ylim(len(labels) - 0.5, -0.5)
+
+
+def _in_percent(*axes: Any) -> None:
+    for axis in axes:
+        axis.set_major_formatter(PercentFormatter(1))
 
 
 def _legend(figure: Figure, ax: Any) -> None:
@@ -68,8 +91,8 @@ def _mean_accuracy(result: xr.Dataset) -> xr.DataArray:
     return result["score"].sel(metric="accuracy", condition="sound").mean(["repeat", "fold"])
 
 
-def leading(result: xr.Dataset, sources: int) -> xr.Dataset:
-    """Keep the models and the baselines, and only the best few single sources."""
+def _leading(result: xr.Dataset, sources: int) -> xr.Dataset:
+    """Keep the models, the baselines, and only the given number of best single sources."""
     accuracy = _mean_accuracy(result).to_numpy()
     single = np.flatnonzero(result["role"] == "source")
     return result.isel(
@@ -79,8 +102,20 @@ def leading(result: xr.Dataset, sources: int) -> xr.Dataset:
 
 @styled
 def scores(result: xr.Dataset, metric: str = "accuracy") -> Figure:
-    """Show one metric of `cross_validate`, with its standard deviation over the folds, in each condition."""
-    result = leading(result, _SHOWN_SOURCES)
+    """Plot one metric in each condition, with its standard deviation over the folds.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `cross_validate`.
+    metric : str, default "accuracy"
+        One of the metrics of `measure`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
+    result = _leading(result, _SHOWN_SOURCES)
     found = spread(result["score"].sel(metric=metric))
     figure, axes = _figure(1.2 + 0.28 * result.sizes["model"], 1, 3, sharex=True, sharey=True)
     for ax, condition in zip(axes, result.indexes["condition"], strict=True):
@@ -90,14 +125,24 @@ def scores(result: xr.Dataset, metric: str = "accuracy") -> Figure:
             ax.errorbar(own["mean"][at], at, xerr=own["std"][at], fmt="o", color=colour)
         ax.set(title=condition, xlabel=metric)
         ax.grid(alpha=0.3)
-    _list_down(axes[0], result.indexes["model"])
+    _label_rows(axes[0], result.indexes["model"])
     return figure
 
 
 @styled
 def top_n(result: xr.Dataset) -> Figure:
-    """Show the top-N curves of `cross_validate`, or those of `coquin` with one panel for each correction."""
-    curves = spread((leading(result, 3) if "role" in result.coords else result)["top_n"])
+    """Plot top-N accuracy against N.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `cross_validate`, or that of `coquin`, which gets a panel for each correction.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
+    curves = spread((_leading(result, 3) if "role" in result.coords else result)["top_n"])
     panels = {name: curves.sel(correction=name) for name in curves.indexes.get("correction", ())} or {"": curves}
     figure, axes = _figure(3.6, 1, len(panels), sharey=True, squeeze=False)
     for ax, (title, own) in zip(axes[0], panels.items(), strict=True):
@@ -114,7 +159,17 @@ def top_n(result: xr.Dataset) -> Figure:
 
 @styled
 def confusion(counts: xr.DataArray) -> Figure:
-    """Show a (truth, decision) matrix or, for many classes, its commonest mistakes."""
+    """Plot a confusion matrix or, with more than 15 classes, its most frequent errors.
+
+    Parameters
+    ----------
+    counts : xarray.DataArray
+        Counts over (truth, decision).
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     values, classes = counts.transpose("truth", "decision").to_numpy(), _names(counts.indexes["truth"])
     if len(classes) > _MATRIX_CLASSES:
         mistakes = values * (1 - np.eye(len(classes), dtype=int))
@@ -124,8 +179,8 @@ def confusion(counts: xr.DataArray) -> Figure:
         ]
         figure, ax = _figure(1.2 + 0.26 * len(pairs))
         ax.barh(range(len(pairs)), [mistakes[pair] for pair in pairs])
-        _list_down(ax, [f"{classes[a]} → {classes[b]}" for a, b in pairs] or ["no mistakes"], 60)
-        ax.set(xlabel="rows", title=f"The commonest of {mistakes.sum():,} mistakes: truth → decision")
+        _label_rows(ax, [f"{classes[a]} → {classes[b]}" for a, b in pairs] or ["no mistakes"], 60)
+        ax.set(xlabel="rows", title=f"The most frequent of {mistakes.sum():,} mistakes: truth → decision")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         return figure
     figure, ax = _figure(2.4 + 0.3 * len(classes))
@@ -136,14 +191,30 @@ def confusion(counts: xr.DataArray) -> Figure:
             column, row, values[row, column], ha="center", va="center", color="w" if shares[row, column] > 0.5 else "k"
         )
     ax.set_xticks(range(len(classes)), classes, rotation=30, ha="right")
-    _list_down(ax, classes)
+    _label_rows(ax, classes)
     ax.set(xlabel="decision", ylabel="truth")
     return figure
 
 
 @styled
-def precision_recall(curves: Mapping[str, Any], chosen: Any, share: float, title: str) -> Figure:
-    """Show tables of `recall` and `precision`, the `chosen` row of the first, and the class's `share` of all rows."""
+def precision_recall(curves: Mapping[str, pd.DataFrame], chosen: pd.Series, share: float, title: str) -> Figure:
+    """Plot precision-recall curves for one class, and mark an operating point.
+
+    Parameters
+    ----------
+    curves : mapping from str to DataFrame
+        Each model's curve, with the columns `recall` and `precision`. The first is highlighted.
+    chosen : Series
+        The point to mark, with its `recall`, `precision` and `threshold` (NaN for none).
+    share : float
+        The prevalence of the class, which is drawn as the level of chance.
+    title : str
+        The title.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     figure, ax = _small_figure()
     for at, curve in enumerate(curves.values()):
         style: Any = {"color": "0.6"} if at else {"color": "C0", "linewidth": 2, "zorder": 3}
@@ -151,18 +222,25 @@ def precision_recall(curves: Mapping[str, Any], chosen: Any, share: float, title
     ax.axhline(share, color="0.4", linestyle=":")
     ax.plot(chosen["recall"], chosen["precision"], "o", color="C3", zorder=4)
     ax.set(xlim=(0, 1.02), ylim=(0, 1.03), xlabel="recall", ylabel="precision", title=_names([title], 40)[0])
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
+    _in_percent(ax.xaxis, ax.yaxis)
     point = "no threshold" if np.isnan(chosen["threshold"]) else f"threshold {chosen['threshold']:g}"
     _legend_below(figure, ax.lines, [*_names(curves, 22), "chance", point])
     return figure
 
 
 @styled
-def reliability(answers: Mapping[str, tuple[Any, Any]]) -> Figure:
-    """Show accuracy against confidence, from each model's confidence in each row and whether it was right.
+def reliability(answers: Mapping[str, tuple[Floats, Booleans]]) -> Figure:
+    """Plot a reliability diagram: accuracy against confidence, in up to ten bins with equal counts.
 
-    Each point has about as many rows. The first model's bars are 95% Wilson intervals.
+    Parameters
+    ----------
+    answers : mapping from str to a pair of arrays, each of shape (rows,)
+        Each model's confidence in its decisions, and whether they were correct. The first model gets 95% Wilson
+        intervals.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
     """
     figure, ax = _small_figure()
     lines, least = [], 1.0
@@ -180,15 +258,28 @@ def reliability(answers: Mapping[str, tuple[Any, Any]]) -> Figure:
     ax.axline((1, 1), slope=1, color="0.4", linestyle=":")
     limits = max(least - 0.1, 0) - 0.02, 1.02
     ax.set(xlim=limits, ylim=limits, xlabel="confidence in the decision", ylabel="accuracy")
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
+    _in_percent(ax.xaxis, ax.yaxis)
     _legend_below(figure, lines, answers)
     return figure
 
 
 @styled
 def failing(scores: pd.DataFrame, measure: str, floor: float) -> Figure:
-    """Show a `measure` against the number of failed sources. Each model has two columns: missing, and then wrong."""
+    """Plot a score against the number of failed sources.
+
+    Parameters
+    ----------
+    scores : DataFrame
+        Indexed by the number of failed sources. Each model has two columns: for missing, then for wrong sources.
+    measure : str
+        The name of the score.
+    floor : float
+        The score without any source.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     figure, ax = _small_figure()
     for at, (_, own) in enumerate(scores.items()):
         colour = "0.6" if at // 2 else "C0"
@@ -204,7 +295,17 @@ def failing(scores: pd.DataFrame, measure: str, floor: float) -> Figure:
 
 @styled
 def estimates(rows: pd.DataFrame) -> Figure:
-    """Show each row's `estimate` against its `truth`, and whether that lies between `lower` and `upper`."""
+    """Plot numeric estimates against the truth, coloured by whether their intervals cover it.
+
+    Parameters
+    ----------
+    rows : DataFrame
+        With the columns `truth`, `estimate`, `lower` and `upper`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     figure, ax = _small_figure()
     held = rows["truth"].between(rows["lower"], rows["upper"])
     style: Any = {"markersize": 3, "alpha": float(np.clip(300 / len(rows), 0.3, 0.9)), "markeredgewidth": 0}
@@ -218,22 +319,43 @@ def estimates(rows: pd.DataFrame) -> Figure:
 
 @styled
 def calibration(result: xr.Dataset) -> Figure:
-    """Show how often each model of `cross_validate` is right at each level of confidence."""
+    """Plot each model's calibration curve: accuracy against confidence, in 15 bins of equal width.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `cross_validate`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     figure, ax = _figure(3.8)
-    totals = leading(result, 0)["calibration"]
+    totals = _leading(result, 0)["calibration"]
     for name, (rows, confidence, right) in zip(totals.indexes["model"], totals.to_numpy(), strict=True):
         enough = rows >= min(10, rows.max())
         ax.plot(confidence[enough] / rows[enough], right[enough] / rows[enough], ".-", gid=name)
     _legend(figure, ax)
     ax.axline((0, 0), slope=1, color="0.6", linestyle=":")
-    ax.set(xlim=(0, 1.02), ylim=(0, 1.02), xlabel="probability given to the decision", ylabel="share that is right")
+    ax.set(xlim=(0, 1.02), ylim=(0, 1.02), xlabel="confidence in the decision", ylabel="accuracy")
     return figure
 
 
 @styled
 def sources(result: xr.Dataset) -> Figure:
-    """Show each source's accuracy alone, and what the first fusion of `cross_validate` loses without it."""
-    lost = spread(accuracy_lost(result))
+    """Plot each source's own accuracy, and the accuracy that the first fusion loses without it.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `cross_validate`, with a fusion among its models.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
+    full = result["score"].sel(metric="accuracy", condition="sound", model=result.attrs["first_fusion"], drop=True)
+    lost = spread(full - result["accuracy_without"])
     accuracy = _mean_accuracy(result)
     order = np.argsort(-lost["mean"].to_numpy())
     figure, (left, right) = _figure(1.2 + 0.24 * len(order), 1, 2, sharey=True)
@@ -243,18 +365,25 @@ def sources(result: xr.Dataset) -> Figure:
     left.xaxis.set_major_formatter(PercentFormatter(1))
     right.set(xlabel="points that the fusion loses without it")
     right.axvline(0, color="k", linewidth=0.8)
-    _list_down(left, result.indexes["source"][order])
+    _label_rows(left, result.indexes["source"][order])
     return figure
-
-
-def accuracy_lost(result: xr.Dataset) -> xr.DataArray:
-    full = result["score"].sel(metric="accuracy", condition="sound", model=result.attrs["first_fusion"], drop=True)
-    return full - result["accuracy_without"]
 
 
 @styled
 def sweep(result: xr.Dataset, metric: str = "accuracy") -> Figure:
-    """Show one metric of `sweep` as more sources fail."""
+    """Plot one metric as more and more sources fail.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `experiments.sweep`.
+    metric : str, default "accuracy"
+        One of the metrics of `measure`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     figure, ax = _figure(3.8)
     own = result.sel(metric=metric)
     ax.plot(own["k"], own["missing"], "o-", color="0.5", gid="naive Bayes, missing")
@@ -273,21 +402,45 @@ def sweep(result: xr.Dataset, metric: str = "accuracy") -> Figure:
 
 @styled
 def accuracy_and_time(result: xr.Dataset) -> Figure:
-    """Show the accuracy and the time of the models of `compare_rules` or `compare_approximations`."""
+    """Plot each model's accuracy beside its prediction time.
+
+    Parameters
+    ----------
+    result : xarray.Dataset
+        The result of `compare_rules` or `compare_approximations`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     own = result.isel(model=result["role"] == "model")
     accuracy, at = spread(own["score"].sel(metric="accuracy", condition="sound")), range(own.sizes["model"])
     figure, (left, right) = _figure(1.2 + 0.26 * len(at), 1, 2, sharey=True)
     left.errorbar(accuracy["mean"], at, xerr=accuracy["std"], fmt="o")
     right.barh(at, 1e6 * own["seconds"].sum("fold").mean("repeat") / result.attrs["rows"])
     left.set(xlabel="accuracy")
-    right.set(xlabel="microseconds a row")
-    _list_down(left, own.indexes["model"])
+    right.set(xlabel="microseconds per row")
+    _label_rows(left, own.indexes["model"])
     return figure
 
 
 @styled
-def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
-    """Show one decision: what each source reported, beside its forward message, which the others predict."""
+def decision(fusion: BayesFusion, X: SourceData, row: int = 0) -> Figure:
+    """Explain one decision: plot the posterior, and each source's report beside what the others predict for it.
+
+    Parameters
+    ----------
+    fusion : BayesFusion
+        A fitted fusion. The eight sources that are most probably faulty are shown.
+    X : SourceData
+        The sources' readings.
+    row : int, default 0
+        The position of the row to explain.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     result, forward, given = fusion.infer(X).isel(sample=row), fusion.impute(X).isel(sample=row), fusion.evidence(X)
     posteriors, fault = fusion.source_probabilities(X).isel(sample=row), result["fault"].to_numpy()
     names, blamed = list(fusion.sources_), fusion.suspect(result).item()
@@ -299,10 +452,9 @@ def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
     def bars(ax: Any, states: Any, series: dict[str, Any]) -> None:
         kept = np.sort(np.argsort(-np.max(list(series.values()), axis=0), kind="stable")[:_SHOWN_STATES])
         for at, (colour, values) in enumerate(series.items()):
-            ax.barh(
-                np.arange(len(kept)) + 0.4 * at - 0.2 * (len(series) - 1), np.asarray(values)[kept], 0.4, color=colour
-            )
-        _list_down(ax, np.asarray(states)[kept], 18)
+            positions = np.arange(len(kept)) + 0.4 * at - 0.2 * (len(series) - 1)
+            ax.barh(positions, np.asarray(values)[kept], 0.4, color=colour)
+        _label_rows(ax, np.asarray(states)[kept], 18)
         ax.set_xlim(0, 1)
         ax.tick_params(labelsize=8)
 
@@ -329,7 +481,17 @@ def decision(fusion: BayesFusion, X: Any, row: int = 0) -> Figure:
 
 @styled
 def spending(curve: xr.Dataset) -> Figure:
-    """Draw `plan.curve()`: accuracy against the mean price of a row, beside each source by itself."""
+    """Plot a plan's accuracy against the mean price per row, beside each single source.
+
+    Parameters
+    ----------
+    curve : xarray.Dataset
+        The result of `Plan.curve`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     figure, ax = _figure(4.5)
     alone = curve["accuracy_alone"].to_series().nlargest(_SHOWN_SOURCES)
     useful = (curve["spent"] > 0) | (curve["accuracy"] >= alone.min())

@@ -1,4 +1,4 @@
-"""The evaluations of the two publications, for any data."""
+"""The evaluation protocols of Buonanno et al. (2021) and Coquin et al. (2020), for any data set."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.metrics import confusion_matrix
 
+from consilience.core.aliases import SourceData, Targets
 from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.core.wording import require_choice, require_known
 from consilience.evidence.chains import Approximation
@@ -18,7 +18,7 @@ from consilience.evidence.options import RULES
 from consilience.evidence.pipeline import OverBudgetError
 from consilience.experiments.baselines import alone
 from consilience.experiments.folds import Fold, Study
-from consilience.experiments.metrics import METRICS, by_class, measure, spread
+from consilience.experiments.metrics import METRICS, by_class, confusion, measure, spread
 from consilience.experiments.validation import MOST_RANKS, cross_validate, top_n
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
@@ -31,8 +31,8 @@ _CORRECTIONS = {"none": None, "global": "confusion", "contextual": "contextual_c
 
 
 def buonanno(
-    X: Any,
-    y: Any,
+    X: SourceData,
+    y: Targets,
     *,
     sources: Mapping[str, Source] | None = None,
     caps: Mapping[str, float] | None = None,
@@ -45,26 +45,37 @@ def buonanno(
 
     Parameters
     ----------
-    sources, caps
-        By default each measurement gets smooth evidence, no pseudo-count, and ten equal levels up to its 95th
-        percentile. `caps` gives other percentiles by name. The paper has 75 for the barcode on the back.
-    test_on : {"all", "complete", "incomplete"}
-        The records to test. To test the incomplete ones after training on the complete ones needs no folds, so that
-        model is trained once, on all of them.
-    unseen_only : bool
-        Drop a test record whose levels, gaps and label repeat those of a training record or an earlier test record.
-        That makes the test harder and depends on the quantiser, so turn it off to compare methods.
+    X : SourceData
+        The sources' readings.
+    y : array, shape (rows,)
+        The true classes.
+    sources : mapping from str to Source, optional
+        The kind of each source. By default each measurement is `Measurement.published()`: smoothed evidence, no
+        pseudo-count, and ten bins of equal width up to its 95th percentile.
+    caps : mapping from str to float, optional
+        Other percentiles, by source. The paper uses 75 for the barcode on the back.
+    test_on : {"all", "complete", "incomplete"}, default "all"
+        The records to test. Training on the complete records and testing on the incomplete ones needs no folds, so that
+        model is trained once.
+    folds : int, default 5
+        The number of folds.
+    unseen_only : bool, default True
+        Drop each test record whose bins, missing values and label repeat a training record or an earlier test record.
+        This makes the test harder and depends on the binning, so turn it off to compare methods.
+    seed : int, default 0
+        The seed of the splits.
 
     Returns
     -------
-    Dataset
-        `score`, `confusion`, the number of `tested` records, and the `precision`, `recall` and `f1` of each `label`.
-        All are pooled over the folds, for `training` on "all" records or on the "complete" ones only.
+    xarray.Dataset
+        `score` over `metric`, `confusion` over (truth, decision), the number of `tested` records, and `precision`,
+        `recall` and `f1` over `label`. All are pooled over the folds, and have the further dimension `training`: on
+        "all" records, or on the "complete" ones only.
     """
     require_choice(test_on, ("all", "complete", "incomplete"), "test_on")
-    study = with_published_levels(Study.of(X, y, None, sources), sources, caps)
+    study = with_published_bins(Study.of(X, y, None, sources), sources, caps)
     if unseen_only and any(source.needs_labels for source in study.sources.values()):
-        raise ValueError("The filter compares levels, which a Features source has none of. Set unseen_only=False.")
+        raise ValueError("unseen_only compares binned readings, and a Features source has no bins. Set it to False.")
     readings = all_readings(read_sources(study.X), list(study.sources))
     complete = np.all([own.present() for own in readings.values()], axis=0)
     tested = {"all": np.ones_like(complete), "complete": complete, "incomplete": ~complete}[test_on]
@@ -86,10 +97,8 @@ def buonanno(
     return result.assign(by_class(result["confusion"]))
 
 
-def with_published_levels(
-    study: Study, declared: Mapping[str, Source] | None, caps: Mapping[str, float] | None
-) -> Study:
-    """Give each measurement the published quantiser, unless the user has `declared` the sources."""
+def with_published_bins(study: Study, declared: Mapping[str, Source] | None, caps: Mapping[str, float] | None) -> Study:
+    """Give each measurement the published binning, unless the user has `declared` the sources."""
     if declared is not None:
         if caps:
             raise ValueError("Both sources and caps are given. Put each cap in its source: Measurement.published(cap).")
@@ -106,7 +115,7 @@ def _pooled(
     study: Study, splits: list[tuple[Integers, Integers]], unseen_only: bool, seed: int
 ) -> tuple[Floats, Integers]:
     """Return the scores and the confusion matrix of the test rows of all (training, test) splits together."""
-    truths, answers, classes = [], [], np.arange(len(study.classes))
+    truths, answers, classes = [], [], len(study.classes)
     for train, test in splits:
         if len(train) and len(test):
             fusion, inputs = Fold(study, train, test, seed).fit(BayesFusion.naive(prior="uniform"))
@@ -114,39 +123,55 @@ def _pooled(
             truths.append(study.truth[test][kept])
             answers.append(fusion.infer(inputs).isel(sample=kept))
     if not sum(map(len, truths)):
-        return np.full(len(METRICS), np.nan), np.zeros((len(classes), len(classes)), dtype=int)
+        return np.full(len(METRICS), np.nan), np.zeros((classes, classes), dtype=int)
     truth, result = np.concatenate(truths), xr.concat(answers, "sample")
     probability = result["probability"].to_numpy()
     scores = measure(truth, probability, None, result["log_likelihood"].to_numpy()).to_numpy()
-    return scores, confusion_matrix(truth, probability.argmax(axis=1), labels=classes)
+    return scores, confusion(truth, probability.argmax(axis=1), classes)
 
 
 def _is_new(fusion: BayesFusion, study: Study, train: Integers, test: Integers) -> Booleans:
+    """Mark the test rows whose bins and label repeat neither a training row nor an earlier test row."""
     rows = np.append(train, test)
     batch = read_sources(study.rows(rows))
-    levels = [source.report(batch.readings(name)) for name, source in fusion.sources_.items()]
-    return ~pd.DataFrame(np.column_stack([*levels, study.truth[rows]])).duplicated().to_numpy()[len(train) :]
+    bins = [source.report(batch.readings(name)) for name, source in fusion.sources_.items()]
+    return ~pd.DataFrame(np.column_stack([*bins, study.truth[rows]])).duplicated().to_numpy()[len(train) :]
 
 
 def coquin(
-    X: Any,
-    y: Any,
+    X: SourceData,
+    y: Targets,
     *,
     sources: Mapping[str, Source] | None = None,
     published: bool = False,
     folds: int = 10,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Measure the top-N accuracy of each source and of their fusion, as in Coquin et al. (2020).
+    """Measure the top-N accuracy of each source and of their belief fusion, as in Coquin et al. (2020).
 
-    Each confusion matrix comes from the other folds, so no row is scored by a correction that has seen it. By default
-    the classifiers of `Features` sources are trained on those folds too. If `published`, they are trained once, on a
-    fixed half of the rows, and only the other half is folded; undeclared ones are then random forests.
+    Each confusion matrix is estimated on the other folds, so no row is scored by a correction that has seen it.
+
+    Parameters
+    ----------
+    X : SourceData
+        The sources' readings.
+    y : array, shape (rows,)
+        The true classes.
+    sources : mapping from str to Source, optional
+        The kind of each source. By default it is inferred.
+    published : bool, default False
+        If False, the classifiers of `Features` sources are trained within each fold. If True, they are trained once on
+        half of the rows, and only the other half is cross-validated. Without `sources` they are then random forests.
+    folds : int, default 10
+        The number of folds.
+    seed : int, default 0
+        The seed of the splits and the forests.
 
     Returns
     -------
-    Dataset
-        `top_n` over `correction` ("none", "global" or "contextual"), `model`, `fold` and `n`, with `mean` and `std`.
+    xarray.Dataset
+        `top_n` over (correction, model, fold, n), and its `mean` and `std` over the folds. The corrections are "none",
+        "global" and "contextual".
     """
     study = Study.of(X, y, None, sources)
     if published:
@@ -170,7 +195,7 @@ def coquin(
 
 
 def _scored_half(study: Study, seed: int, *, forests: bool) -> Study:
-    """Train the classifiers on half of the rows, and return the other half with their scores for its features."""
+    """Train the classifiers on half of the rows, and return the other half with scores in place of features."""
     trained = [name for name, source in study.sources.items() if source.needs_labels]
     if not trained:
         return study
@@ -182,17 +207,48 @@ def _scored_half(study: Study, seed: int, *, forests: bool) -> Study:
     return replace(study, X=scores, truth=half.truth, sources=fusion.sources)
 
 
-def compare_rules(X: Any, y: Any, **options: Any) -> xr.Dataset:
-    """Cross-validate every combination rule on uncalibrated sources, discounted by their accuracy.
+def compare_rules(X: SourceData, y: Targets, **options: Any) -> xr.Dataset:
+    """Cross-validate every combination rule, on uncalibrated sources that are discounted by their accuracy.
 
-    The result is that of `cross_validate`, whose `options` these are. A rule beyond the budget is listed in the
-    attribute `skipped`.
+    Parameters
+    ----------
+    X : SourceData
+        The sources' readings.
+    y : array, shape (rows,)
+        The true classes.
+    **options
+        The keyword arguments of `cross_validate`.
+
+    Returns
+    -------
+    xarray.Dataset
+        As from `cross_validate`, with a model for each rule. The attribute `skipped` lists the rules that exceed the
+        budget of `BeliefFusion`.
     """
     return _compare({rule: {"rule": rule} for rule in RULES}, X, y, options)
 
 
-def compare_approximations(X: Any, y: Any, sizes: tuple[int, ...] = (2, 5, 10), **options: Any) -> xr.Dataset:
-    """Like `compare_rules`, for DPCR after each approximation to each of the `sizes`."""
+def compare_approximations(
+    X: SourceData, y: Targets, sizes: tuple[int, ...] = (2, 5, 10), **options: Any
+) -> xr.Dataset:
+    """Cross-validate the DPCR rule after each approximation of the masses.
+
+    Parameters
+    ----------
+    X : SourceData
+        The sources' readings.
+    y : array, shape (rows,)
+        The true classes.
+    sizes : tuple of int, default (2, 5, 10)
+        The numbers `k` of focal sets to keep.
+    **options
+        The keyword arguments of `cross_validate`.
+
+    Returns
+    -------
+    xarray.Dataset
+        As from `compare_rules`, with a model for each approximation and size.
+    """
     names = get_args(Approximation)
     return _compare(
         {f"{a}, k={k}": {"rule": "dpcr", "approximation": a, "k": k} for a in names for k in sizes}, X, y, options

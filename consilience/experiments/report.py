@@ -1,17 +1,16 @@
-"""Evaluate some data, and write the findings for someone who must decide what to do."""
+"""The evaluation report for a classification problem with labels."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import xarray as xr
 from sklearn.base import clone
 
+from consilience.core.aliases import Classes, FilePath, RowValues, SourceData, Targets, Times
 from consilience.experiments.discriminant import Encoding
-from consilience.experiments.folds import Study
+from consilience.experiments.folds import Study, row_ids
 from consilience.experiments.reporting import page, spending
 from consilience.experiments.reporting.assessment import Assessment
 from consilience.experiments.reporting.findings import findings, suggested_thresholds
@@ -32,47 +31,69 @@ FOR_NEW_ROWS, PREDICT = "To answer for new rows:", "consilience predict model.nc
 
 
 def evaluate(
-    X: Any,
-    y: Any,
-    folder: str | os.PathLike[str],
+    X: SourceData,
+    y: Targets,
+    folder: FilePath,
     *,
     models: Mapping[str, Any] | None = None,
     sources: Mapping[str, Source] | None = None,
-    classes: Any = None,
-    groups: Any = None,
-    sequences: Any = None,
-    times: Any = None,
-    ids: Any = None,
-    prices: Any = None,
+    classes: "Classes | None" = None,
+    groups: "RowValues | None" = None,
+    sequences: "RowValues | None" = None,
+    times: "Times | None" = None,
+    ids: "RowValues | None" = None,
+    prices: Mapping[Any, float] | None = None,
     folds: int = 5,
     seed: int = 0,
     commands: Mapping[str, str] | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> xr.Dataset:
-    """Run `cross_validate`, and write `results.nc`, a self-contained `report.html` and its tables as CSV in `folder`.
+    """Cross-validate fusions against baselines, and write a self-contained evaluation report.
+
+    The report says which model to use, how it behaves when sources fail, and which sources can be dropped.
 
     Parameters
     ----------
-    classes : optional
-        As in `fit`. In a hierarchy, rows with a coarse label are left out, and the findings cover each level.
-    sequences, times : optional
-        As in `fit`. Recordings are then held out whole, and the report also tries the first `BayesFusion` over time.
-        Any `BeliefFusion` is left out, since it cannot be fitted on recordings.
-    ids : sequence, optional
-        A name for each row of X, in order. By default, its index.
+    X : SourceData
+        The sources' readings.
+    y : array, shape (rows,)
+        The true classes. Rows without a label are left out, with a warning.
+    folder : path
+        Where `report.html`, `results.nc` and the CSV tables are written. An earlier report there is replaced.
+    models : mapping from str to classifier, optional
+        As in `cross_validate`. By default, a `BayesFusion` and a `BeliefFusion`.
+    sources : mapping from str to Source, optional
+        As in `cross_validate`.
+    classes : sequence or mapping, optional
+        As in `BayesFusion.fit`. With a hierarchy, rows that have only a coarse label are left out, and the report gives
+        the accuracy at each level.
+    groups : array, shape (rows,), optional
+        Rows of one group stay in one fold.
+    sequences, times : array, shape (rows,), optional
+        As in `BayesFusion.fit`. Whole recordings are then held out, and the first `BayesFusion` is also evaluated over
+        time. Any `BeliefFusion` is left out, since it cannot be fitted on recordings.
+    ids : array, shape (rows,), optional
+        The names under which the report lists the rows. By default, the index of `X`.
     prices : mapping, optional
-        As for `Fusion.plan`. The report then shows the accuracy that each budget buys.
-    commands : mapping, optional
-        For each model, the command line that fits it and saves `model.nc`. By default the report shows Python.
+        As in `Fusion.plan`. The report then shows the accuracy that each budget buys.
+    folds : int, default 5
+        The number of folds.
+    seed : int, default 0
+        The seed of the splits and of the simulated failures.
+    commands : mapping from str to str, optional
+        For each model, the shell command that fits it and saves `model.nc`. By default the report shows Python code.
+    progress : callable, optional
+        Called with a short description of each step.
 
     Returns
     -------
-    Dataset
-        That of `cross_validate`. Its attributes also hold the report's `findings`, the `best` model, the `measure`
-        that ranked it, and the `commands` to go on with.
+    xarray.Dataset
+        The result of `cross_validate`, with further attributes: the report's `findings`, the `best` model, the
+        `measure` by which it was ranked, and the `commands` to run next.
     """
-    folder, models = Path(folder), default_models() if models is None else models
-    folder.mkdir(parents=True, exist_ok=True)
+    models = default_models() if models is None else models
+    # A folder that cannot be made should fail now, and not after the cross-validation.
+    Path(folder).mkdir(parents=True, exist_ok=True)
     timed, given = None, {"classes": classes, "groups": groups, "sequences": sequences, "times": times}
     declared = sources or declared_sources(models, X)
     if sequences is not None or times is not None:
@@ -85,67 +106,61 @@ def evaluate(
         Prices.of(prices, list(study.sources))
         if not fusions:
             raise ValueError("Only a fusion can plan, so prices need one among the models.")
-    held_out, ids = HeldOut(study), _labelled_ids(X, ids, study)
+    held_out = HeldOut(study)
+    names = row_ids(ids, read_sources(X, list(study.sources)))[study.labelled]
     with warnings.catch_warnings():
-        # The report says these things itself, from all folds.
+        # The report's findings cover both of these warnings, with the evidence of all folds.
         warnings.filterwarnings("ignore", "On held-out rows the fusion does no better|Source .* is right on every")
         result = validate(
             study, models, folds=folds, seed=seed, progress=progress, keep=held_out.add, encoding=Encoding.of(study)
         )
     if timed:
         fusion = next((model for model in models.values() if isinstance(model, BayesFusion)), BayesFusion())
-        timed = timed.tried(fusion, folds, progress)
+        timed = timed.validated(fusion, folds, progress)
     if progress:
         progress("Writing the report")
-    seen = Assessment(result, held_out, ids)
+    cv = Assessment(result, held_out, names)
     keywords = [name for name, value in given.items() if value is not None]
-    steps, parts = _next_steps(seen, models, commands or {}, sources, keywords), sections(seen)
-    result.attrs |= {"findings": findings(seen), "best": seen.best, "measure": seen.yardstick.name, "commands": steps}
+    steps, parts = _next_steps(cv, models, commands or {}, sources, keywords), sections(cv)
+    result.attrs |= {"findings": findings(cv), "best": cv.best, "measure": cv.metric.name, "commands": steps}
     if prices is not None:
-        finding, section = spending.spending(held_out.last(seen.best if seen.best in fusions else fusions[0]), prices)
+        finding, section = spending.spending(held_out.last(cv.best if cv.best in fusions else fusions[0]), prices)
         result.attrs["findings"].append(finding)
         parts.insert(-1, section)
     if timed:
-        after_headline = 2 if seen.leaks else 1
+        after_headline = 2 if cv.leaks else 1
         result.attrs["findings"].insert(after_headline, timed.finding())
         parts.insert(0, timed.section())
     if fusions and not timed and study.labelled.mean() < 0.5:
-        share = _prevalence(models[seen.best if seen.best in fusions else fusions[0]], study, X, y, groups)
-        result.attrs["findings"].insert(bool(seen.leaks), share)
+        share = _prevalence(models[cv.best if cv.best in fusions else fusions[0]], study, X, y, groups)
+        result.attrs["findings"].insert(bool(cv.leaks), share)
     page.write(folder, "Which fusion to use", result, parts)
     return result
 
 
 def _prevalence(model: Fusion, study: Study, X: Any, y: Any, groups: Any) -> str:
-    """Say how common each class is among all rows, with or without a label."""
+    """Return the finding on the prevalence of each class among all rows, labelled or not."""
     fusion = clone(model).set_params(sources=model.sources or study.sources)
-    # The sentence says why any bounds are missing, and the folds have warned of all else.
+    # The finding explains any missing bounds, and the cross-validation has already given every other warning.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         return in_words(fusion.fit(X, y, classes=study.hierarchy or study.classes, groups=groups).prevalence(X, y))
 
 
-def _labelled_ids(X: Any, ids: Any, study: Study) -> pd.Index:
-    batch = read_sources(X, list(study.sources))
-    ids = batch.index if ids is None else pd.Index(ids)
-    if len(ids) != batch.rows:
-        raise ValueError(f"ids has {len(ids)} rows, but X has {batch.rows}. Give one a row.")
-    return ids[study.labelled]
-
-
 def _next_steps(
-    seen: Assessment,
+    cv: Assessment,
     models: Mapping[str, Any],
     commands: Mapping[str, str],
     sources: Mapping[str, Source] | None,
     keywords: list[str],
 ) -> dict[str, str]:
-    purpose = f"If nothing leaks, to fit {seen.best}:" if seen.leaks else f"To fit {seen.best}:"
-    if seen.best in commands:
-        predict = PREDICT.format(f"{suggested_thresholds(seen)} ".lstrip())
-        return {purpose: commands[seen.best], FOR_NEW_ROWS: predict}
-    if seen.best not in models:
+    """Return the commands that fit the best model and predict with it, by caption."""
+    purpose = f"If nothing leaks, to fit {cv.best}:" if cv.leaks else f"To fit {cv.best}:"
+    if cv.best in commands:
+        predict = PREDICT.format(f"{suggested_thresholds(cv)} ".lstrip())
+        return {purpose: commands[cv.best], FOR_NEW_ROWS: predict}
+    if cv.best not in models:
         return {}
-    model = models[seen.best]
+    model = models[cv.best]
     code = repr(model)
     if sources and hasattr(model, "sources") and model.sources is None:
         code += ".set_params(sources=sources)"

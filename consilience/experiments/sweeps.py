@@ -1,4 +1,4 @@
-"""Make more and more sources fail, as in Buonanno et al. (2021)."""
+"""Measure robustness as more and more sources fail, as in Buonanno et al. (2021)."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from consilience.core.aliases import ClassPrior, RowValues, SourceData, Targets
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.states import state_array
 from consilience.experiments.folds import Fold, Inputs, Study, replaced, take
 from consilience.experiments.metrics import METRICS, measure
-from consilience.experiments.protocols import with_published_levels
+from consilience.experiments.protocols import with_published_bins
 from consilience.models.bayes import BayesFusion
 from consilience.models.data.inputs import read_sources
 from consilience.models.sources.base import Source
@@ -22,40 +23,64 @@ _MOST_SIZES = 11
 
 
 def sweep(
-    X: Any,
-    y: Any,
+    X: SourceData,
+    y: Targets,
     *,
     sources: Mapping[str, Source] | None = None,
-    groups: Any = None,
+    groups: "RowValues | None" = None,
     nu: Sequence[float] = (1e-7, 0.1, 0.5),
     max_subsets: int = 20,
     draws: int = 5,
     may_hit: bool = True,
-    prior: Any = None,
+    prior: "ClassPrior | None" = None,
     published: bool = False,
     caps: Mapping[str, float] | None = None,
     seed: int = 0,
 ) -> xr.Dataset:
-    """Fit on four fifths of the rows, and spoil each subset of k sources in the others.
+    """Fit on four fifths of the rows, and score the rest with each subset of k sources missing or wrong.
 
-    A wrong source that has states reports one at random, which is never its real one unless `may_hit`. A wrong
-    classifier gives another row's report. Where there are more than `max_subsets` subsets of one size, a sample is
-    taken; and of many sizes, eleven. The same draws serve every model, which sees only a classifier's reports.
+    A wrong discrete source reports a random state, and a wrong classifier repeats its report from another row. All
+    models see the same failures, and see only a classifier's reports. At most eleven values of k are tried.
 
-    The `prior` is learned, and a measurement's levels have equal counts. If `published`, the prior is uniform and the
-    levels are those of `buonanno`, with its `caps`. A `prior` or `sources` that you give are kept.
+    Parameters
+    ----------
+    X : SourceData
+        The sources' readings.
+    y : array, shape (rows,)
+        The true classes.
+    sources : mapping from str to Source, optional
+        The kind of each source. By default it is inferred.
+    groups : array, shape (rows,), optional
+        Rows of one group stay on one side of the split.
+    nu : sequence of float, default (1e-7, 0.1, 0.5)
+        The tempering exponents to try on the sources that are known to be wrong.
+    max_subsets : int, default 20
+        If there are more subsets of one size, this many are sampled.
+    draws : int, default 5
+        How many times the wrong reports are drawn for each subset.
+    may_hit : bool, default True
+        Whether a random state may happen to be the real one.
+    prior : ClassPrior, optional
+        The class prior. By default "learn", or "uniform" if `published`.
+    published : bool, default False
+        Whether to bin undeclared measurements as `buonanno` does, and not by quantiles.
+    caps : mapping from str to float, optional
+        As in `buonanno`. This needs `published`.
+    seed : int, default 0
+        The seed of the split and of the failures.
 
     Returns
     -------
-    Dataset over `k` and `metric`
-        For naive Bayes: the sources `missing`; `wrong`; and wrong but `told`, which gives them each exponent `nu`,
-        with the others' left at 1 or `normalised`. For the default `BayesFusion`, which is not told: `learned`.
+    xarray.Dataset
+        Scores over (k, metric). For naive Bayes: with the sources `missing`; with them `wrong`; and `told`, in which
+        the wrong sources get each exponent `nu`, and the others' exponents stay 1 or are `normalised`. `learned` is the
+        default `BayesFusion`, which does not know which sources are wrong.
     """
     study = Study.of(X, y, groups, sources)
     if published:
-        study = with_published_levels(study, sources, caps)
+        study = with_published_bins(study, sources, caps)
     elif caps:
-        raise ValueError("caps belong to the published levels. Set published=True too.")
+        raise ValueError("caps apply only to the published binning. Set published=True too.")
     if prior is None:
         prior = "uniform" if published else "learn"
     parts = 5 if study.groups is None else min(5, len(np.unique(study.groups)))
@@ -80,13 +105,13 @@ def _sweep_fold(
         # All subsets and draws of one size make one long batch.
         failed = dict(zip(names, np.repeat(subsets, draws * rows, axis=0).T, strict=True))
         repeated = np.tile(np.arange(rows), len(subsets) * draws)
-        sound, truth = take(test, repeated), fold.truth[repeated]
-        wrong = replaced(sound, failed, {name: _errors(naive, name, sound, may_hit, rng) for name in names})
+        clean, truth = take(test, repeated), fold.truth[repeated]
+        wrong = replaced(clean, failed, {name: _errors(naive, name, clean, may_hit, rng) for name in names})
         score = partial(_score, truth=truth, copies=len(subsets) * draws)
-        doubts = [{name: np.where(bad, value, 1.0) for name, bad in failed.items()} for value in nu]
-        found["missing"].append(score(naive, replaced(sound, failed, None)))
+        exponents = [{name: np.where(bad, value, 1.0) for name, bad in failed.items()} for value in nu]
+        found["missing"].append(score(naive, replaced(clean, failed, None)))
         found["wrong"].append(score(naive, wrong))
-        found["told"].append([[score(naive, wrong, nu=d, normalise=how) for how in (None, "rest")] for d in doubts])
+        found["told"].append([[score(naive, wrong, nu=d, normalise=how) for how in (None, "rest")] for d in exponents])
         found["learned"].append(score(learned, wrong))
     variables = {
         name: (("k", "nu", "normalised", "metric") if name == "told" else ("k", "metric"), values)
@@ -96,14 +121,14 @@ def _sweep_fold(
 
 
 def _score(model: BayesFusion, X: Inputs, *, truth: Integers, copies: int, **options: Any) -> Floats:
-    """Measure a batch that holds the test rows so many times. `uncertain`, the only count, is that of one copy."""
+    """Score a batch that holds `copies` of the test rows. The only count, `uncertain`, is given per copy."""
     result = model.infer(X, **options)
     scores = measure(truth, result["probability"].to_numpy(), None, result["log_likelihood"].to_numpy())
     return scores.to_numpy() / np.where(scores["metric"] == "uncertain", copies, 1)
 
 
 def _subsets(sources: int, k: int, most: int, rng: np.random.Generator) -> Array:
-    """Mark the members of every subset of size k, or of `most` different ones."""
+    """Return a (subsets, sources) mask of every subset of size k, or of `most` distinct random ones."""
     chosen = set(combinations(range(sources), k)) if comb(sources, k) <= most else set()
     while len(chosen) < min(most, comb(sources, k)):
         chosen.add(tuple(sorted(rng.choice(sources, k, replace=False).tolist())))
@@ -111,6 +136,7 @@ def _subsets(sources: int, k: int, most: int, rng: np.random.Generator) -> Array
 
 
 def _errors(fusion: BayesFusion, name: str, X: Inputs, may_hit: bool, rng: np.random.Generator) -> Any:
+    """Draw a wrong reading of one source for every row."""
     source, rows = fusion.sources_[name], len(X[name])
     if source.states_ is None:
         return np.asarray(X[name])[rng.permutation(rows)]

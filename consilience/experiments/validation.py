@@ -1,4 +1,4 @@
-"""Cross-validate any models beside the baselines, with all sources sound, one missing and one wrong."""
+"""Cross-validate models and baselines on clean rows, and with one source missing or wrong."""
 
 import time
 import warnings
@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from consilience.core.aliases import RowValues, SourceData, Targets
 from consilience.core.numerics import Floats, Integers
 from consilience.core.wording import listing
 from consilience.experiments.baselines import Baselines, alone, combined
 from consilience.experiments.discriminant import Encoding
 from consilience.experiments.failing import CONDITIONS, Failures
-from consilience.experiments.folds import Answer, Fold, Inputs, Study, replaced
+from consilience.experiments.folds import Fold, Inputs, Prediction, Study
 from consilience.experiments.metrics import METRICS, calibration, confusion, scores_of
 from consilience.models.bayes import BayesFusion
 from consilience.models.belief import BeliefFusion
@@ -25,13 +26,17 @@ MOST_RANKS = 10
 
 
 class Trial(NamedTuple):
-    """One fold's models, each `fitted` and with its test rows, and all `answers`, baselines too, by condition."""
+    """The outcome of one fold.
+
+    `fitted` has each model with its test rows. `answers` has the predictions of the models and the baselines in each
+    condition, and `seconds` each model's prediction time.
+    """
 
     fold: Fold
     fitted: dict[str, tuple[Any, Inputs]]
     baselines: Baselines
     failures: Failures
-    answers: dict[str, list[Answer]]
+    answers: dict[str, list[Prediction]]
     seconds: list[float]
 
 
@@ -40,36 +45,60 @@ def default_models() -> dict[str, Fusion]:
 
 
 def cross_validate(
-    X: Any,
-    y: Any,
+    X: SourceData,
+    y: Targets,
     models: Mapping[str, Any] | None = None,
     *,
     sources: Mapping[str, Source] | None = None,
-    groups: Any = None,
+    groups: "RowValues | None" = None,
     folds: int = 5,
     repeats: int = 1,
     seed: int = 0,
     progress: Callable[[str], None] | None = None,
 ) -> xr.Dataset:
-    """Cross-validate `models` beside each source alone, the mean, the product and stacking.
+    """Cross-validate models against the baselines: each single source, and their mean, product and stacking.
+
+    Each fusion is scored in three conditions. "sound" is the clean test rows. In "one missing" a random source is
+    dropped from each row, and in "one wrong" that source repeats its reading from another row.
 
     Parameters
     ----------
-    models : mapping from name to classifier, optional
-        By default, both fusions. A classifier that is no fusion is given `cs.table(X)`, and only sound rows.
-    sources : mapping, optional
-        The kinds, for the baselines and for any fusion that declares none. By default, those of the first fusion that
-        declares them all, or else inferred.
-    groups : optional
+    X : SourceData
+        The sources' readings.
+    y : array, shape (rows,)
+        The true classes. Rows without a label are left out, with a warning.
+    models : mapping from str to classifier, optional
+        By default, a `BayesFusion` and a `BeliefFusion`. Any other scikit-learn classifier is given `cs.table(X)`, and
+        is scored on clean rows only.
+    sources : mapping from str to Source, optional
+        The kind of each source, for the baselines and for any fusion that declares none. By default, those of the first
+        fusion that declares them all, or else inferred.
+    groups : array, shape (rows,), optional
         Rows of one group stay in one fold.
+    folds : int, default 5
+        The number of stratified folds.
+    repeats : int, default 1
+        How many times to cross-validate, each time with new splits.
+    seed : int, default 0
+        The seed of the splits and of the simulated failures.
+    progress : callable, optional
+        Called with a short description of each step.
 
     Returns
     -------
-    Dataset
-        `score` (model, repeat, fold, condition, metric). In the conditions "one missing" and "one wrong", one random
-        source that reported in each test row is dropped, or gives another row's report. On sound rows: `top_n`
-        accuracy, `seconds` to predict, and `accuracy_without` each source for the first fusion. Summed over all folds:
-        `confusion`, and the `calibration` curve.
+    xarray.Dataset
+        `score` over (model, repeat, fold, condition, metric), with the metrics of `measure`. For clean rows in each
+        fold: the `top_n` accuracy, the `seconds` to predict, and the first fusion's `accuracy_without` each source.
+        Summed over the folds: `confusion` over (model, truth, decision), and `calibration` over (model, total, bin).
+
+    Examples
+    --------
+    >>> y = np.arange(40) % 2
+    >>> X = {"a": y, "b": np.where(np.arange(40) < 10, 1 - y, y)}
+    >>> result = cross_validate(X, y, {"naive": BayesFusion.naive()}, folds=2)
+    >>> accuracy = result["score"].sel(metric="accuracy", condition="sound").mean(["repeat", "fold"])
+    >>> accuracy.sel(model=["naive", "b alone"]).values.round(2)
+    array([1.  , 0.75])
     """
     models = default_models() if models is None else models
     study = Study.of(X, y, groups, sources or declared_sources(models, X))
@@ -87,7 +116,7 @@ def validate(
     keep: Callable[[Trial], None] | None = None,
     encoding: Encoding | None = None,
 ) -> xr.Dataset:
-    """Do `cross_validate`, and hand each fold's trial to `keep`. An `encoding` adds the baseline on all columns."""
+    """Run `cross_validate` on a study, and pass each fold's trial to `keep`. An `encoding` adds the LDA baseline."""
     together = combined(encoding)
     baselines = [*together, *map(alone, study.sources)]
     if taken := [name for name in models if name in baselines]:
@@ -134,7 +163,7 @@ def validate(
 
 
 def declared_sources(models: Mapping[str, Any], X: Any) -> Mapping[str, Source] | None:
-    """Return the first declaration that covers all of X."""
+    """Return the sources of the first fusion that declares all those in X, or None."""
     for model in models.values():
         if isinstance(model, Fusion) and model.sources:
             try:
@@ -145,8 +174,8 @@ def declared_sources(models: Mapping[str, Any], X: Any) -> Mapping[str, Source] 
     return None
 
 
-def top_n(truth: Integers, answer: Answer) -> Floats:
-    """Return the share of rows whose class is among the best 1, 2, ... of the answer."""
+def top_n(truth: Integers, answer: Prediction) -> Floats:
+    """Return the top-1, top-2, ... accuracy of a prediction."""
     return (answer.order[:, :MOST_RANKS] == truth[:, None]).cumsum(axis=1).mean(axis=0)
 
 
@@ -154,32 +183,32 @@ def _trial(fold: Fold, models: Mapping[str, Any], rng: np.random.Generator, enco
     failures = Failures(fold.study.rows(fold.test), rng)
     fitted, answers, seconds = {name: fold.fit(model) for name, model in models.items()}, {}, []
     for name, (model, test) in fitted.items():
-        spoilers = failures.conditions()[1:] if isinstance(model, Fusion) else []
-        # What is amiss with these rows is of our own making.
+        corruptions = failures.conditions()[1:] if isinstance(model, Fusion) else []
+        # We corrupted these rows ourselves, so warnings about them would mislead the user.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            tried = (spoil(test) for spoil in spoilers)
-            spoilt = [fold.with_likelihood(fold.answer(model, X), model, X) for X in tried]
-        # The sound rows come last, so that their time includes no compiling.
+            tried = (corrupt(test) for corrupt in corruptions)
+            corrupted = [fold.with_likelihood(fold.answer(model, X), model, X) for X in tried]
+        # The clean rows come last, so that their timing excludes any compilation.
         start = time.perf_counter()
         sound = fold.answer(model, test)
         seconds.append(time.perf_counter() - start)
-        answers[name] = [fold.with_likelihood(sound, model, test), *spoilt]
+        answers[name] = [fold.with_likelihood(sound, model, test), *corrupted]
     defaults = [fitted[name] for name, model in models.items() if repr(model) == repr(BayesFusion())]
     baselines = Baselines(fold, encoding, defaults[0] if defaults else None)
-    for spoil in failures.conditions():
-        for name, answer in baselines.answers(spoil, baselines.names).items():
+    for corrupt in failures.conditions():
+        for name, answer in baselines.answers(corrupt, baselines.names).items():
             answers.setdefault(name, []).append(answer)
     return Trial(fold, fitted, baselines, failures, answers, seconds)
 
 
 def _measured(trial: Trial) -> dict[str, Any]:
+    """Return one fold's entry for each variable of the result."""
     fold, answers = trial.fold, list(trial.answers.values())
     names, truth, classes = list(fold.study.sources), fold.truth, len(fold.study.classes)
     without = np.full(len(names), np.nan)
     for model, test in trial.fitted.values():
         if isinstance(model, Fusion):
-            dropped = [replaced(test, {name: np.ones(len(truth), dtype=bool)}, None) for name in names]
-            without = np.array([np.mean(fold.answer(model, X).order[:, 0] == truth) for X in dropped])
+            without[:] = [np.mean(fold.answer_without(model, test, [name]).order[:, 0] == truth) for name in names]
             break
     scores = np.full((len(answers), len(CONDITIONS), len(METRICS)), np.nan)
     for position, own in enumerate(answers):

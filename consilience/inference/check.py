@@ -1,7 +1,6 @@
-"""Compare a graph's answers with pgmpy's."""
+"""Compare a compiled graph's results with those of pgmpy's variable elimination."""
 
 import warnings
-from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,40 +18,22 @@ from consilience.inference.tempering import Normalisation
 
 
 def check_graph(graph: Graph, evidence: Any, nu: Any, normalise: Normalisation | None, smoothing: float) -> xr.Dataset:
-    """Check the posterior and forward message of every node, and the log-likelihood."""
+    """Return the differences from pgmpy in every node's posterior and forward message, and in the log-likelihood."""
     posteriors = graph.infer(evidence, nu=nu, normalise=normalise, smoothing=smoothing)
     with warnings.catch_warnings():
         # The first query has already warned of impossible rows.
         warnings.filterwarnings("ignore", "The evidence has probability zero")
         forwards = graph.forward(evidence, nu=nu, normalise=normalise, smoothing=smoothing)
-    ours, sent = ({name: out[name].to_numpy() for name in graph.network.names} for out in (posteriors, forwards))
-    log_likelihood = posteriors["log_likelihood"]
-    return compare(graph, evidence, nu, ours, sent, log_likelihood, normalise=normalise, smoothing=smoothing)
-
-
-def compare(
-    graph: Graph,
-    evidence: Any,
-    nu: Any,
-    posteriors: Mapping[Any, Floats],
-    forwards: Mapping[Hashable, Floats],
-    log_likelihood: xr.DataArray,
-    *,
-    normalise: Normalisation | None = None,
-    smoothing: float = 0.0,
-) -> xr.Dataset:
-    """Ask pgmpy for each of our answers, on the network as it was declared, and return the differences."""
-    model = graph.to_pgmpy()
-    batch, states, leaves = read_evidence(evidence, graph.network), model.states, model.get_leaves()
-    leaves.sort(key=graph.network.numbers.__getitem__)
+    names, model = graph.network.names, graph.to_pgmpy()
+    answers = [[result[name].to_numpy() for name in names] for result in (posteriors, forwards)]
+    batch, states = read_evidence(evidence, graph.network), model.states
+    leaves = sorted(model.get_leaves(), key=graph.network.numbers.__getitem__)
     vectors = {name: _vectors(batch.readings(name), states[name], smoothing) for name in batch.columns}
-    exponents = Exponents(nu, leaves, batch, "leaf").over(
-        np.ones((len(leaves), batch.rows)), leaves, slice(0, batch.rows)
-    )
-    names = list(dict.fromkeys([*posteriors, *forwards]))
+    untempered = np.ones((len(leaves), batch.rows))
+    exponents = Exponents(nu, leaves, batch, "leaf").over(untempered, leaves, slice(0, batch.rows))
     errors = np.zeros((2, batch.rows, len(names)))
     likelihood_errors, checked = np.zeros(batch.rows), np.ones(batch.rows, dtype=bool)
-    for row, ours in enumerate(log_likelihood.to_numpy()):
+    for row, ours in enumerate(posteriors["log_likelihood"].to_numpy()):
         likelihoods = {name: vector[row] for name, vector in vectors.items() if not np.isnan(vector[row, 0])}
         row_nu = {leaf: float(exponents[at, row]) for at, leaf in enumerate(leaves) if leaf in likelihoods}
         row_nu = normalised_row(row_nu, normalise)
@@ -61,16 +42,15 @@ def compare(
             checked[row] = False
             continue
         reference = Reference(model, likelihoods, row_nu)
-        for kind, (answers, ask) in enumerate([(posteriors, reference.posterior), (forwards, reference.forward)]):
-            for name, answer in answers.items():
-                errors[kind, row, names.index(name)] = np.abs(answer[row] - ask(name)).max()
+        for kind, ask in enumerate([reference.posterior, reference.forward]):
+            errors[kind, row] = [np.abs(answers[kind][node][row] - ask(name)).max() for node, name in enumerate(names)]
         theirs = reference.log_likelihood()
         likelihood_errors[row] = 0 if ours == theirs else abs(ours - theirs)
         # Where pgmpy has no distribution, both sides must have found the evidence impossible.
         errors[:, row] = np.nan_to_num(errors[:, row], nan=0 if ours == theirs == -np.inf else np.inf)
     errors[:, ~checked], likelihood_errors[~checked] = np.nan, np.nan
     if not checked.all():
-        warnings.warn(f"{(~checked).sum()} rows are too improbable for pgmpy to compute; see `checked`.", stacklevel=4)
+        warnings.warn(f"{(~checked).sum()} rows are too improbable for pgmpy to compute; see `checked`.", stacklevel=3)
     worst = max(errors[:, checked].max(), likelihood_errors[checked].max()) if checked.any() else np.nan
     variables = {
         "max_error": ((), worst),
@@ -79,11 +59,11 @@ def compare(
         "log_likelihood_error": ("sample", likelihood_errors),
         "checked": ("sample", checked),
     }
-    return xr.Dataset(variables, {"sample": log_likelihood["sample"], "node": state_array(names)})
+    return xr.Dataset(variables, {"sample": posteriors["sample"], "node": state_array(names)})
 
 
 def _vectors(readings: Readings, states: list[Any], smoothing: float) -> Floats:
-    """Write a node's evidence out as one likelihood vector a row."""
+    """Expand a node's evidence to one likelihood vector per row, with NaN where it is missing."""
     if readings.values.ndim == 2:
         order = [readings.fields.index(state) for state in states] if readings.fields else slice(None)
         return readings.numbers()[:, order]

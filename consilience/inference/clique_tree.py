@@ -1,8 +1,11 @@
-"""Arrange a network as a tree of blocks, on which two sweeps of messages are exact.
+"""Arrange a network as a junction tree, on which two sweeps of messages give exact marginals.
 
-Eliminating a node makes a clique of it and its neighbours. Everything that meets a clique on the same nodes first
-meets at a diverter. If the network is itself a tree, the result is its reduced normal form: the clique of the root is
-a source block, every other clique is a SISO block, and each inner node has one diverter.
+The blocks are named as in factor graphs in reduced normal form (Palmieri 2016). A diverter is an equality constraint
+that joins copies of the same nodes, a SISO (single input, single output) block applies a conditional probability table,
+and a source block holds a prior.
+
+Eliminating a node makes a clique of it and its neighbours. All blocks that share the same nodes with a clique are
+joined to it through one diverter. If the network is itself a tree, the result is exactly its reduced normal form.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,9 +18,9 @@ from consilience.inference.network import Network, Scope
 
 @dataclass(eq=False)
 class Terminal:
-    """The open end at which a node's evidence enters and its forward message leaves.
+    """The open edge at which a node's evidence enters and its forward message leaves.
 
-    That of a leaf includes the leaf's SISO block, and so has the leaf's parents as its scope.
+    A leaf's terminal includes the leaf's table, so its scope is the leaf's parents.
     """
 
     scope: Scope
@@ -26,7 +29,7 @@ class Terminal:
 
 @dataclass(eq=False)
 class Diverter:
-    """Equal copies of the nodes in `scope`. Each port sends out the product of what enters at the others."""
+    """An equality constraint on the nodes in `scope`. Each edge sends the product of the messages on the others."""
 
     scope: Scope
     children: list["Clique | Terminal"] = field(default_factory=list)
@@ -34,7 +37,7 @@ class Diverter:
 
 @dataclass(eq=False)
 class Clique:
-    """The product of the tables of some nodes, between a diverter above and those below."""
+    """The product of some nodes' tables, between one diverter above it and any number below."""
 
     scope: Scope
     tables: list[int] = field(default_factory=list)
@@ -42,10 +45,10 @@ class Clique:
 
 
 def build_tree(network: Network, nodes: Iterable[int], max_states: float = inf, order: Sequence[int] = ()) -> Diverter:
-    """Return the root of a tree over `nodes` and their ancestors; the other nodes sum to 1 and are left out.
+    """Return the root of a junction tree over `nodes` and their ancestors. The other nodes sum out to 1.
 
-    The root has an empty scope, and joins the disconnected parts of the network. If the cliques together would have
-    more than `max_states` states, the search stops with an error. It starts from an `order` of elimination, if given.
+    The root has an empty scope, and joins the network's connected components. A total of more than `max_states` clique
+    states raises an error. `order` is an elimination order to try first.
     """
     kept = sorted(network.ancestry(nodes))
     ends = [Terminal(network.parents[node] if node in network.leaves else (node,), node) for node in kept]
@@ -75,7 +78,7 @@ def build_tree(network: Network, nodes: Iterable[int], max_states: float = inf, 
 
 
 def _nest(network: Network, clique: Clique) -> None:
-    """Hang each diverter below the smallest sibling that holds its nodes, which spares it a sum over the clique."""
+    """Move each diverter below the smallest sibling that contains its nodes, to avoid a sum over the whole clique."""
     siblings = sorted(clique.children, key=lambda diverter: -len(diverter.scope))
     for position, diverter in enumerate(siblings):
         holders = [other for other in siblings[:position] if set(diverter.scope) < set(other.scope)]
@@ -86,7 +89,7 @@ def _nest(network: Network, clique: Clique) -> None:
 
 
 def blocks_of(root: Diverter) -> list[Diverter | Clique | Terminal]:
-    """List the blocks of a tree, each after the one above it."""
+    """List the blocks of a tree breadth first, so that each comes after its parent."""
     blocks: list[Diverter | Clique | Terminal] = [root]
     for block in blocks:
         blocks.extend(() if isinstance(block, Terminal) else block.children)

@@ -1,4 +1,4 @@
-"""Break a plan's messages into products of two tables, so that a clique is seldom held whole."""
+"""Break a plan's messages into pairwise tensor contractions, so that a whole clique is seldom held in memory."""
 
 from collections import Counter
 from itertools import combinations
@@ -9,14 +9,14 @@ from consilience.inference.network import Scope
 from consilience.inference.plan import Plan
 from consilience.inference.schedule import Lookup, Message, SoftEntry, SumProduct
 
-# The first table is the number 1.
+# The table with this index is the scalar 1.
 ONE = 0
-# Of more factors than this, only the smallest are searched for the cheapest pair.
+# The search for the cheapest pair considers only this many of the smallest factors.
 _SEARCHED = 6
 
 
 class Step(NamedTuple):
-    """The table `out` is the product of two others, summed over the nodes that it lacks."""
+    """The table `out` is the product of `left` and `right`, summed over the nodes that are not in its scope."""
 
     out: int
     left: int
@@ -24,19 +24,19 @@ class Step(NamedTuple):
 
 
 class Contraction:
-    """Numbered tables, and the steps that make them.
+    """Numbered tables, and the steps that compute them.
 
     Attributes
     ----------
     scopes : list of frozenset
-        The nodes of each table. It may lack some of its message's, if it does not vary with them.
+        The nodes of each table. A message's table omits any node along which the message is constant.
     constants, entries : dict
-        The tables that are the network's, each with the order of its axes, and those that are messages of evidence.
+        The network's own tables, each with the order of its axes; and the tables through which evidence enters.
     steps : list of Step
     answers : list of int
         The table of each of the plan's answers.
     last_use : dict
-        For a table that is no answer, the step after which it can be dropped.
+        For each intermediate table, the step after which it can be freed.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -92,7 +92,7 @@ class Contraction:
         scopes = self.scopes
         if b == ONE:
             return a if kept == scopes[a] else self._step(a, ONE, kept)
-        # A node that only one of them has is summed first, over a smaller table.
+        # A node that only one of the two tables has is summed out first, which is cheaper.
         left = self._product(a, ONE, scopes[a] & (kept | scopes[b]))
         right = self._product(b, ONE, scopes[b] & (kept | scopes[a]))
         return self._step(max(left, right), min(left, right), kept)

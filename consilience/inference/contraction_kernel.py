@@ -1,7 +1,7 @@
-"""Run a `Contraction` a row at a time, visiting only the state that a row gives to each node that it observes.
+"""A Numba kernel that runs a `Contraction` row by row, and visits only the observed state of each observed node.
 
-All tables lie in one array. A step lists its nodes as (node, stride in the result, in the left and in the right table),
-with the stride 0 where a table lacks the node.
+All tables lie in one flat array. A step lists its axes as (node, stride in the result, stride in the left table, stride
+in the right table), with the stride 0 where a table lacks the node.
 """
 
 from collections import defaultdict
@@ -14,12 +14,12 @@ from consilience.inference.contraction import ONE, Contraction, Step
 from consilience.inference.network import Scope
 from consilience.inference.plan import Plan
 
-# The innermost loop runs over the joint states of as many of the result's nodes as have no more than this many.
+# The innermost loop covers as many of the result's nodes as fit within this number of joint states.
 _INNER_STATES = 512
 
 
 class CompiledContraction:
-    """The twin of the steps in `ProbabilityRun`."""
+    """The compiled equivalent of the NumPy steps in `ProbabilityRun`."""
 
     def __init__(self, plan: Plan, contraction: Contraction) -> None:
         network = self._network = plan.network
@@ -48,7 +48,7 @@ class CompiledContraction:
         self._axes = np.array(axes, dtype=np.int64).reshape(-1, 4)
         self._most_terms = max(network.size(set(orders[left]).difference(orders[out])) for out, left, _ in products)
         self._sizes = np.array(network.sizes, dtype=np.int64)
-        # Evidence on a node binds every answer but that node's own forward message. A leaf is in no clique.
+        # Hard evidence fixes a node's state, unless the node's own forward message is wanted. Leaves are in no clique.
         free = network.leaves | {output.node for output in plan.outputs if output.kind == "forward"}
         binding = [not (port.soft or port.smoothing or port.node in free) for port in plan.ports]
         self._ports = np.flatnonzero(binding)
@@ -73,7 +73,7 @@ class CompiledContraction:
 
 
 def _places(contraction: Contraction, sizes: list[int]) -> tuple[dict[int, int], int]:
-    """Return where each table starts, and where all end. A table takes the place of a dropped one of its size."""
+    """Return each table's offset in the flat array, and the total size. Freed tables of equal size are reused."""
     starts, end = {}, 0
     for table in (ONE, *contraction.constants, *contraction.entries):
         starts[table], end = end, end + sizes[table]
@@ -102,7 +102,7 @@ def _run(
     terms: Integers,
     out: Floats,
 ) -> None:
-    """`states` has the state of each node in each row, or -1. `cells` and `terms` are room for `_extend`."""
+    """`states` has each node's observed state in each row, or -1. `cells` and `terms` are scratch space."""
     starts, outer, at = np.empty(3, np.int64), np.empty(len(sizes), np.int64), np.zeros(len(sizes), np.int64)
     answers_start = len(tables) - out.shape[1]
     for row in range(len(out)):
@@ -123,7 +123,7 @@ def _run(
                     cell_count = _extend(cells, cell_count, axes, axis, size)
                 else:
                     outer[outer_count], outer_count = axis, outer_count + 1
-            # The result's other nodes turn like the wheels of a counter.
+            # The result's remaining nodes are enumerated like the digits of an odometer.
             while True:
                 _sum_products(tables, starts, cells, cell_count, terms, term_count)
                 wheel = 0
@@ -146,7 +146,7 @@ def _move(starts: Integers, axes: Integers, axis: int, states: int) -> None:
 
 @inline
 def _extend(offsets: Integers, count: int, axes: Integers, axis: int, size: int) -> int:
-    """Add a node to the `count` joint states whose `offsets` in the three tables are listed. Return the new count."""
+    """Extend the `offsets` of `count` joint states in the three tables by one more node. Return the new count."""
     for table in range(3):
         stride = np.uintp(axes[axis, 1 + table])
         for state in range(np.uintp(count * (size - 1))):
@@ -158,7 +158,7 @@ def _extend(offsets: Integers, count: int, axes: Integers, axis: int, size: int)
 def _sum_products(
     tables: Floats, starts: Integers, cells: Integers, cell_count: int, terms: Integers, term_count: int
 ) -> None:
-    """Fill the listed cells of the result. Four are summed at once, since each sum must wait for its last addition."""
+    """Fill the listed cells of the result, four at a time to hide the latency of the additions."""
     made, left, right = np.uintp(starts[0]), np.uintp(starts[1]), np.uintp(starts[2])
     in_fours = cell_count - cell_count % 4 if term_count > 1 else 0
     for cell in range(0, in_fours, 4):

@@ -1,4 +1,4 @@
-"""Draw a compiled graph as its blocks."""
+"""Draw a compiled graph as a diagram of blocks."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _STYLES = {
 
 
 def draw(network: Network, ax: Any = None) -> Any:
-    """Lay the tree out from left to right. Evidence enters at the open ends. In a loop, blocks join tables."""
+    """Draw the junction tree from left to right. In a network with loops, one block may hold several tables."""
     root = build_tree(network, range(len(network.names)))
     depth: dict[Any, int] = {root: -1}
     for block in blocks_of(root):

@@ -1,7 +1,7 @@
-"""Choose the order in which nodes are eliminated. Each makes a clique of itself and its neighbours at that time.
+"""Choose the variable elimination order. Eliminating a node makes a clique of it and its current neighbours.
 
-The best order is hard to find, and no greedy rule wins on all networks. So several are tried, for as long as smaller
-cliques would repay the search.
+Finding the best order is NP-hard, and no greedy heuristic wins on all networks. So several are tried, for as long as
+smaller cliques could repay the time of the search.
 """
 
 import heapq
@@ -14,21 +14,21 @@ from typing import NamedTuple
 from consilience.core.wording import listing
 from consilience.inference.network import Network, Scope
 
-# One more try takes about as long as passing messages through this many clique states for each node.
+# Trying one more order takes about as long as passing messages through this many clique states per node.
 _STATES_OF_A_TRY = 20_000
 _MOST_TRIES, _SWEEPS = 26, 2
-# After each rule has had a try, their scores are shaken by this log-normal noise.
+# Once each heuristic has been tried, it is repeated with its scores perturbed by log-normal noise of this scale.
 _NOISE = 0.3
-# The most that another rule, and that noise, has a chance to save. A budget missed by more is given up at once.
+# The largest factors that another heuristic, and then noise, might save. Beyond those a missed budget is hopeless.
 _GAIN_BY_RULE, _GAIN_BY_NOISE = 1000, 4
-# No memory holds so many states, so counting stops here.
+# No machine has the memory for this many states, so counting stops here.
 _COUNTED_STATES = 10**15
 
 Neighbours = dict[int, set[int]]
 
 
 class Elimination(NamedTuple):
-    """The `cliques` in order, each with its eliminated node last, and their `states` in all."""
+    """The `cliques` in order, each with its eliminated node last, and their total number of `states`."""
 
     cliques: list[Scope]
     states: int
@@ -41,9 +41,10 @@ class Elimination(NamedTuple):
 def eliminate(
     network: Network, nodes: Iterable[int], max_states: float = inf, known: Sequence[int] = ()
 ) -> Elimination:
-    """Eliminate the `nodes` that are no leaves; they must include all their ancestors.
+    """Eliminate those of the `nodes` that are not leaves. The `nodes` must include all their ancestors.
 
-    The result is no worse than a `known` order, which may list more nodes. More than `max_states` are refused.
+    The result is no worse than the `known` order, which may list further nodes. A total of more than `max_states`
+    clique states raises an error.
     """
     nodes, sizes = list(nodes), network.sizes
     neighbours: Neighbours = {node: set() for node in nodes if node not in network.leaves}
@@ -52,7 +53,7 @@ def eliminate(
         for member in scope:
             neighbours[member].update(scope)
             neighbours[member].remove(member)
-    free = list(_free_cliques(neighbours))
+    free = list(_simplicial_cliques(neighbours))
     free_states = sum(map(network.size, free))
     best = _search(neighbours, sizes, max_states - free_states, known)
     best = Elimination(free + best.cliques, free_states + best.states)
@@ -76,9 +77,9 @@ def _search(neighbours: Neighbours, sizes: Sequence[int], max_states: float, kno
 
 
 def _tries(neighbours: Neighbours, sizes: Sequence[int], known: Sequence[int]) -> Iterator[Iterator[Scope]]:
-    """Yield the cliques of one order after another, the most promising first. Each is worked out only when read."""
+    """Yield the cliques of each candidate order lazily, the most promising order first."""
     is_known = neighbours.keys() <= set(known)
-    yield _in_order(neighbours, known) if is_known else _greedy(neighbours, sizes, _new_edges, None)
+    yield _in_order(neighbours, known) if is_known else _greedy(neighbours, sizes, _min_fill, None)
     # A sweep from the leaves or from the roots suits grids, and networks that repeat over time.
     yield _in_order(neighbours, sorted(neighbours, reverse=True))
     yield _in_order(neighbours, sorted(neighbours))
@@ -111,8 +112,8 @@ def _remove(neighbours: Neighbours, node: int) -> Scope:
     return (*sorted(around), node)
 
 
-def _free_cliques(neighbours: Neighbours) -> Iterator[Scope]:
-    """Remove the nodes that add no edge, children before parents. That is never a mistake, and finishes a tree."""
+def _simplicial_cliques(neighbours: Neighbours) -> Iterator[Scope]:
+    """Eliminate the nodes that add no fill-in edge, children first. That is always optimal, and finishes a tree."""
     pending = sorted(-node for node in neighbours)
     while pending:
         node = -heapq.heappop(pending)
@@ -123,37 +124,37 @@ def _free_cliques(neighbours: Neighbours) -> Iterator[Scope]:
                 heapq.heappush(pending, -other)
 
 
-def _new_edges(neighbours: Neighbours, sizes: Sequence[int], node: int) -> float:
+def _min_fill(neighbours: Neighbours, sizes: Sequence[int], node: int) -> float:
     around = neighbours[node]
     return sum(len(around - neighbours[other]) - 1 for other in around)
 
 
-def _new_states(neighbours: Neighbours, sizes: Sequence[int], node: int) -> float:
-    """Weigh each new edge by its joint states."""
+def _weighted_min_fill(neighbours: Neighbours, sizes: Sequence[int], node: int) -> float:
+    """Weight each fill-in edge by its number of joint states."""
     around = neighbours[node]
     return sum(sizes[a] * sizes[b] for a in around for b in around - neighbours[a] if a < b)
 
 
-def _new_states_for_each_removed(neighbours: Neighbours, sizes: Sequence[int], node: int) -> float:
-    return _new_states(neighbours, sizes, node) / sizes[node]
+def _weighted_min_fill_per_state(neighbours: Neighbours, sizes: Sequence[int], node: int) -> float:
+    return _weighted_min_fill(neighbours, sizes, node) / sizes[node]
 
 
-def _clique_states(neighbours: Neighbours, sizes: Sequence[int], node: int) -> float:
-    """A node that adds no edge still goes first."""
+def _min_weight(neighbours: Neighbours, sizes: Sequence[int], node: int) -> float:
+    """Score a node by its clique's states, but still put first any node that adds no fill-in edge."""
     states = sizes[node] * prod(sizes[other] for other in neighbours[node])
-    return states if _new_edges(neighbours, sizes, node) else 0
+    return states if _min_fill(neighbours, sizes, node) else 0
 
 
 _Rule = Callable[[Neighbours, Sequence[int], int], float]
-_RULES: list[_Rule] = [_new_states_for_each_removed, _clique_states, _new_states, _new_edges]
+_RULES: list[_Rule] = [_weighted_min_fill_per_state, _min_weight, _weighted_min_fill, _min_fill]
 
 
 def _greedy(neighbours: Neighbours, sizes: Sequence[int], rule: _Rule, noise: Random | None) -> Iterator[Scope]:
-    """Always remove the node that `rule` scores lowest, and of those the one with the smallest clique."""
+    """Repeatedly eliminate the node with the lowest score under `rule`, breaking ties by the size of its clique."""
 
     def rank(node: int) -> tuple[float, int, int]:
         states = sizes[node] * prod(sizes[other] for other in neighbours[node])
-        # A hub is slow to score, and cannot be removed yet.
+        # A node with a huge clique is slow to score, and could not be chosen yet anyway.
         score = rule(neighbours, sizes, node) if states <= _COUNTED_STATES else inf
         return score * (noise.lognormvariate(0, _NOISE) if noise else 1), states, -node
 

@@ -1,4 +1,4 @@
-"""Networks to and from pgmpy, which is imported on first use because it takes seconds to load."""
+"""Convert networks to and from pgmpy, which is imported on first use because it takes seconds to load."""
 
 from collections.abc import Hashable, Iterable
 from graphlib import TopologicalSorter
@@ -10,7 +10,7 @@ from consilience.core.numerics import Floats
 from consilience.core.wording import listing, show
 from consilience.inference.network import Network
 
-# pgmpy lets a distribution miss 1 by this much, for tables typed with few digits. Those are renormalised.
+# pgmpy accepts a distribution whose sum misses 1 by this much, as typed tables often do. Those are renormalised.
 SUM_TOLERANCE = 0.01
 
 
@@ -63,7 +63,7 @@ def _table(cpd: Any, states: dict[Hashable, tuple[Any, ...]]) -> Floats:
     table = np.moveaxis(np.asarray(cpd.values).astype(np.float64), 0, -1)
     totals = table.sum(axis=-1, keepdims=True)
     if not ((table >= 0).all() and np.allclose(totals, 1, atol=SUM_TOLERANCE)):
-        raise ValueError(f"The table of node {name} is no distribution. Each column must be non-negative and sum to 1.")
+        raise ValueError(f"The table of node {name} is invalid. Each column must be non-negative and sum to 1.")
     return np.ascontiguousarray(table / totals)
 
 

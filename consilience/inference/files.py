@@ -6,25 +6,28 @@ So those three are read here.
 """
 
 import gzip
-import os
 import re
 from collections.abc import Callable, Hashable
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice, product
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 
+from consilience.core.aliases import FilePath
 from consilience.core.wording import listing, require_known, show
 from consilience.inference.exchange import to_pgmpy
 from consilience.inference.network import Network
 
+if TYPE_CHECKING:
+    from pgmpy.models import DiscreteBayesianNetwork
+
 
 class _Table(NamedTuple):
-    """The `values` run through the node's states fastest, then through those of its last parent."""
+    """A table as it is read. In `values` the node's own state varies fastest, and then that of its last parent."""
 
     node: Hashable
     parents: list[Any]
@@ -32,14 +35,23 @@ class _Table(NamedTuple):
 
 
 _Declaration = tuple[dict[Any, tuple[Any, ...]], list[_Table]]
-# A table that a `default` row fills may be far larger than its file.
+# A `default` row lets a small file declare a huge table, so the size is limited.
 _MOST_VALUES = 10**7
 
 
-def read_network(path: str | os.PathLike[str]) -> Any:
-    """Read a BIF, XMLBIF 0.3, UAI, Hugin NET or GeNIe XDSL file, gzipped or not, as a pgmpy network for `compile`.
+def read_network(path: FilePath) -> "DiscreteBayesianNetwork":
+    """Read a discrete Bayesian network from a BIF, XMLBIF 0.3, UAI, Hugin NET or GeNIe XDSL file.
 
-    The format is told by the content. UAI has no names, so its nodes are "var_0", "var_1", ... and its states 0, 1, ...
+    Parameters
+    ----------
+    path : path
+        The file. Its format is detected from its content, and a name that ends in `.gz` is decompressed.
+
+    Returns
+    -------
+    pgmpy.models.DiscreteBayesianNetwork
+        Ready for `compile`. UAI files have no names, so their nodes are "var_0", "var_1", ... and their states 0, 1,
+        ...
     """
     content = Path(path).read_bytes()
     content = gzip.decompress(content) if Path(path).suffix.lower() == ".gz" else content
@@ -64,11 +76,11 @@ def _declaration(content: bytes) -> _Declaration:
         return _from_net(*_without_quotes(text, r"%[^\n]*"))
     if re.search(r"\bprobability\s*\(", text):
         return _from_bif(*_without_quotes(text, r"//[^\n]*|/\*.*?\*/"))
-    raise ValueError("It is no BIF, XMLBIF or UAI file, nor NET or XDSL.")
+    raise ValueError("It is not a BIF, XMLBIF, UAI, NET or XDSL file.")
 
 
 def _without_quotes(text: str, comment: str) -> tuple[str, Callable[[str], str]]:
-    """Drop the comments, and put a plain word for each quoted text. Also return what turns such a word back."""
+    """Remove the comments, and replace each quoted string by a placeholder. Also return the inverse mapping."""
     quoted: dict[str, str] = {}
 
     def replaced(match: re.Match[str]) -> str:
@@ -82,7 +94,7 @@ def _without_quotes(text: str, comment: str) -> tuple[str, Callable[[str], str]]
 
 def _from_bif(text: str, unquoted: Callable[[str], str]) -> _Declaration:
     def names(listed: str, *, single: bool = False) -> list[str]:
-        """Spaces part the names only where commas do not."""
+        """Split a list of names at its commas or, if it has none, at its spaces."""
         parts = listed.split(",") if "," in listed or single else listed.split()
         return [unquoted(part.strip()) for part in parts if part.strip()]
 
@@ -107,7 +119,7 @@ def _from_bif(text: str, unquoted: Callable[[str], str]) -> _Declaration:
 
 
 def _bif_values(rows: dict[Any, list[str]], node: str, parents: list[tuple[Any, ...]], width: int) -> list[str]:
-    """A `table` runs through the node's states slowest. A `default` holds wherever the parents' states have no row."""
+    """Flatten a BIF table. In a `table` entry the node's state varies slowest, and `default` fills absent rows."""
     table, default = rows.pop("table", []), rows.pop("default", None)
     values, cases = [], list(product(*parents))
     for at, case in enumerate(cases):
@@ -119,13 +131,13 @@ def _bif_values(rows: dict[Any, list[str]], node: str, parents: list[tuple[Any, 
         values += row
     if rows:
         raise ValueError(
-            f"The table of {show(node)} has a row for {listing(rows)}, which are no states of its parents."
+            f"The table of {show(node)} has a row for {listing(rows)}, which are not states of its parents."
         )
     return values
 
 
 def _from_net(text: str, unquoted: Callable[[str], str]) -> _Declaration:
-    """pgmpy's reader would stop at a comment, and split a quoted state at its spaces."""
+    """Read NET by pgmpy, from text without comments or quoted spaces, both of which its reader mishandles."""
     from pgmpy.readwrite import NETReader
 
     try:
@@ -137,16 +149,16 @@ def _from_net(text: str, unquoted: Callable[[str], str]) -> _Declaration:
 
 
 def _from_xdsl(root: ElementTree.Element) -> _Declaration:
-    """pgmpy's reader would pass over any node that is no plain table, and fail on a line break."""
+    """Read XDSL by pgmpy, whose reader would silently skip nodes that are not plain tables, and fail on newlines."""
     from pgmpy.readwrite import XDSLReader
 
     if others := [node.get("id") for node in root.findall("nodes/*") if node.tag != "cpt"]:
-        raise ValueError(f"Its nodes {listing(others)} are no plain tables. Make them general chance nodes.")
+        raise ValueError(f"Its nodes {listing(others)} are not plain tables. Make them general chance nodes.")
     for element in root.iter():
         element.text = " ".join((element.text or "").split())
     writer = next((element.get("app", "") for element in root.iter("genie")), "")
     for listed in root.iter("parents") if writer.startswith("aGrUM") else ():
-        # GeNIe's tables run through the last parent fastest, and those of pyAgrum 3.3 through the first.
+        # In GeNIe's tables the last parent varies fastest, and in those of pyAgrum 3.3 the first.
         if len(parents := str(listed.text).split()) > 1 and not writer.startswith("aGrUM 3.3."):
             raise ValueError(f"{writer} may order a node's parents otherwise than GeNIe. Have it write BIF or NET.")
         listed.text = " ".join(reversed(parents))
@@ -191,7 +203,7 @@ def _from_uai(words: list[str]) -> _Declaration:
         return taken
 
     def counted() -> list[str]:
-        """Read a length, and then so many words."""
+        """Read a count, and then that many words."""
         return take(int(take(1)[0]))
 
     sizes = list(map(int, counted()))
@@ -209,7 +221,7 @@ def _network(states: dict[Any, tuple[Any, ...]], given: list[_Table]) -> Network
     tables = {table.node: table for table in given}
     if len(given) != len(states) or len(tables) != len(states):
         odd = [name for name in states if sum(table.node == name for table in given) != 1]
-        raise ValueError(f"Each node needs one table, which is not so for {listing(odd)}.")
+        raise ValueError(f"Each node needs exactly one table, and these have none or several: {listing(odd)}.")
     try:
         names = tuple(TopologicalSorter({name: tables[name].parents for name in states}).static_order())
     except CycleError as error:

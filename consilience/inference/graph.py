@@ -1,12 +1,13 @@
-"""The compiled graph: labelled evidence in, labelled answers out."""
+"""`compile` and `Graph`: the labelled interface to exact inference and learning."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from copy import deepcopy
-from typing import Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 import xarray as xr
 
+from consilience.core.aliases import ExponentsLike, RowValues
 from consilience.core.arguments import read_weights
 from consilience.core.chunks import for_chunks
 from consilience.core.exponents import Exponents
@@ -19,27 +20,53 @@ from consilience.inference.learning import LearningRule, Options, learn, startin
 from consilience.inference.network import Network
 from consilience.inference.observations import Unknown, observe, ports_of, read_evidence
 from consilience.inference.plan import Plan
-from consilience.inference.program import Program
 from consilience.inference.query import Query
 from consilience.inference.schedule import Output, Port
 from consilience.inference.tempering import Normalisation, normalised, require_normalisation
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from pgmpy.models import DiscreteBayesianNetwork
+
+Evidence: TypeAlias = "Mapping[Any, Any] | pd.DataFrame"
 
 IMPOSSIBLE = (
     "The evidence has probability zero in {rows}. Those rows get the distribution that holds without evidence, "
     "and a log_likelihood of -inf."
 )
-_KEPT_PROGRAMS = 32
+_CACHED_QUERIES = 32
 # A query needs about 8 bytes for each clique state, so this allows some 2 GB.
 MAX_STATES = 2**28
-# Each thread holds tables of its own, so a network with more clique states than this runs on one.
+# Each thread holds its own tables, so a network with more clique states than this runs on one thread.
 _THREADED_STATES = 2**23
 
 
-def compile(network: Any, *, max_states: int = MAX_STATES) -> "Graph":
-    """Compile a pgmpy `DiscreteBayesianNetwork` for exact inference on batches.
+def compile(network: "DiscreteBayesianNetwork", *, max_states: int = MAX_STATES) -> "Graph":
+    """Compile a Bayesian network to a junction tree, for exact inference on batches of rows.
 
-    The graph keeps a copy, so later changes to `network` do not reach it. A network whose cliques have more than
-    `max_states` states in all is refused.
+    Parameters
+    ----------
+    network : pgmpy.models.DiscreteBayesianNetwork
+        A network with a `TabularCPD` for every node. It is copied, so later changes to it do not affect the graph.
+    max_states : int, default 2**28
+        The largest total number of clique states. A query needs about 8 bytes for each. A network that needs more is
+        refused.
+
+    Returns
+    -------
+    Graph
+
+    Examples
+    --------
+    >>> from pgmpy.factors.discrete import TabularCPD
+    >>> from pgmpy.models import DiscreteBayesianNetwork
+    >>> network = DiscreteBayesianNetwork([("rain", "wet")])
+    >>> network.add_cpds(
+    ...     TabularCPD("rain", 2, [[0.8], [0.2]]), TabularCPD("wet", 2, [[0.75, 0], [0.25, 1]], ["rain"], [2])
+    ... )
+    >>> compile(network).infer({"wet": [1, 0, None]})["rain"].sel(rain_state=1).values.round(2)
+    array([0.5, 0. , 0.2])
     """
     graph = Graph(exchange.from_pgmpy(network), deepcopy(network), max_states)
     graph._labels.prepare(range(len(graph.network.names)))
@@ -51,23 +78,22 @@ class Graph:
 
     Attributes
     ----------
-    log_likelihoods_ : array
-        After `fit`: the log-likelihood of its data at the start, and after each epoch.
+    log_likelihoods_ : ndarray, shape (epochs + 1,)
+        After `fit`: the log-likelihood of the data at the start, and after each epoch.
     converged_ : bool
-        After `fit`: whether the tables settled within the epochs allowed.
+        After `fit`: whether the tables converged within `max_epochs`.
     """
 
     def __init__(
         self, network: Network, declared: Any, max_states: int = MAX_STATES, latents: Iterable[Hashable] = ()
     ) -> None:
-        """`declared` is the pgmpy network. A graph that was loaded has none, and knows its `latents` by itself."""
-        # A network that is too wide is refused now, and not at its first query.
+        # Eliminating here refuses a network that is too large at once, and not at its first query.
         self._elimination = eliminate(network, range(len(network.names)), max_states)
         self.network, self.max_states = network, max_states
+        # `declared` is the user's pgmpy network. A graph that was loaded from a file has none, and is given `latents`.
         self.latents = set(latents if declared is None else declared.latents)
         self._declared, self._labels = declared, Labels(network)
         self._coders = {name: StateCoder(states) for name, states in zip(network.names, network.states, strict=True)}
-        self._programs: dict[tuple[tuple[Port, ...], tuple[Output, ...]], Program] = {}
         self._queries: dict[Hashable, Query] = {}
 
     def __repr__(self) -> str:
@@ -79,18 +105,28 @@ class Graph:
             f"<Graph: {len(nodes)} nodes, {sum(map(len, network.parents))} edges, "
             f"{'with' if network.has_loops else 'no'} loops, {entries:,} table entries; "
             f"{len(cliques)} cliques of {sum(cliques):,} states, at most {max(cliques, default=0):,} in one; "
-            f"all marginals cost about {cost:,} operations a row>"
+            f"all marginals cost about {cost:,} operations per row>"
         )
 
-    def draw(self, ax: Any = None) -> Any:
-        """Draw the source, SISO and diverter blocks on Matplotlib axes, and return those."""
+    def draw(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the factor graph: its source blocks (priors), SISO blocks (tables) and diverters (equality nodes).
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            The axes to draw on. By default, those of a new figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
         from consilience.inference.drawing import draw
 
         return draw(self.network, ax)
 
     def fit(
         self,
-        data: Any,
+        data: Evidence,
         rule: LearningRule = "ml",
         *,
         inner_cycles: int = 1,
@@ -101,31 +137,49 @@ class Graph:
         smoothing: float = 0.0,
         unknown: Unknown = "error",
         start: Literal["current", "uniform", "random"] = "current",
-        sample_weight: Any = None,
+        sample_weight: "RowValues | None" = None,
         random_state: int | None = 0,
     ) -> Self:
-        """Learn the tables from `data`, which has any form of `infer`'s evidence. A node that it lacks is latent.
+        """Learn the conditional probability tables from data, in place.
 
         Parameters
         ----------
-        rule : {"ml", "kl", "vit", "var"}
-            The local rule of each block. "ml" with one inner cycle is EM, and the only choice for a graph with loops.
-        inner_cycles : int
-            How often "ml" or "kl" is applied in each epoch, with the messages held still. With more than one, the
+        data : mapping or DataFrame
+            In any form that `infer` takes as evidence. A node that is absent from it is latent.
+        rule : {"ml", "kl", "vit", "var"}, default "ml"
+            The local update rule (Palmieri 2016). "ml" with one inner cycle is EM, and is the only choice for a network
+            with loops.
+        inner_cycles : int, default 1
+            How many times "ml" or "kl" is applied in each epoch, with the messages fixed. With more than one, the
             likelihood may fall if there are latent nodes.
-        max_epochs, tolerance
-            Learning stops when no entry of a table changes by more than `tolerance`.
-        pseudo_count : float
-            Added to every count. With 0, a pair of states that the data lacks becomes impossible.
-        delta : float
-            The small constant of "vit" and "var".
-        start : {"current", "uniform", "random"}
-            Under "ml" and "kl", a zero in a starting table stays zero. If the states of a latent node start alike,
-            its children's tables are shaken a little, or they would stay alike for ever.
+        max_epochs : int, default 100
+            The largest number of passes over the data.
+        tolerance : float, default 1e-8
+            Learning stops when no table entry changes by more than this.
+        pseudo_count : float, default 0
+            Added to every count. With 0, a combination of states that the data lacks gets probability 0.
+        delta : float, default 1e-6
+            The smoothing constant of "vit" and "var".
+        smoothing : float, default 0
+            As in `infer`.
+        unknown : {"error", "missing"}, default "error"
+            As in `infer`.
+        start : {"current", "uniform", "random"}, default "current"
+            The initial tables. Under "ml" and "kl" an initial zero stays zero. If a latent node's states start out
+            indistinguishable, noise is added to its children's tables to break the symmetry.
+        sample_weight : array, shape (rows,), optional
+            The weight of each row. By default, 1.
+        random_state : int or None, default 0
+            The seed of the random start and of that noise.
+
+        Returns
+        -------
+        Graph
+            This graph.
         """
-        options = Options(rule, inner_cycles, max_epochs, tolerance, delta)
+        options = Options(rule, inner_cycles, max_epochs, tolerance, delta, pseudo_count)
         require_choice(unknown, get_args(Unknown), "unknown")
-        options.check(self.network, pseudo_count)
+        options.check(self.network)
         batch = read_evidence(data, self.network)
         ports = ports_of(batch, self.network, smoothing)
         weights = read_weights(sample_weight, batch)
@@ -135,84 +189,95 @@ class Graph:
         if not seen:
             raise ValueError("The data holds no observation. Give at least one row with a value.")
         network = starting_point(self.network, start, seen, np.random.default_rng(random_state))
-        pseudo_counts = [pseudo_count] * len(network.names)
-        learned = learn(network, ports, observed, weights, pseudo_counts, options, self._elimination.order)
+        learned = learn(network, ports, observed, weights, options, self._elimination.order)
         if learned.impossible.any():
             raise ValueError(
                 f"Row {batch.ledger.row(int(learned.impossible.argmax()))} has probability zero under the starting "
                 "tables, so nothing can be learned from it. Use start='uniform', or smoothing=1e-5."
             )
-        self.network, self._declared, self._programs, self._queries = learned.network, None, {}, {}
+        self.network, self._declared, self._queries = learned.network, None, {}
         self.log_likelihoods_, self.converged_ = learned.log_likelihoods, learned.converged
         return self
 
-    def to_pgmpy(self) -> Any:
-        """Return a copy of the network as it was declared or, after `fit`, as it was learned."""
+    def to_pgmpy(self) -> "DiscreteBayesianNetwork":
+        """Return a copy of the network, with the declared tables or, after `fit`, the learned ones.
+
+        Returns
+        -------
+        pgmpy.models.DiscreteBayesianNetwork
+        """
         return exchange.to_pgmpy(self.network, self.latents) if self._declared is None else deepcopy(self._declared)
 
     def infer(
         self,
-        evidence: Any,
+        evidence: Evidence,
         targets: Hashable | Iterable[Hashable] | None = None,
-        nu: Any = None,
+        nu: "ExponentsLike | None" = None,
         *,
         normalise: Normalisation | None = None,
         smoothing: float = 0.0,
         unknown: Unknown = "error",
     ) -> xr.Dataset:
-        """Return the posterior of each target in each row, and the log-likelihood of the row's evidence.
+        """Compute the posterior of each target in each row, and the log-likelihood of the row's evidence.
 
         Parameters
         ----------
         evidence : mapping or DataFrame
-            For each observed node, its state in each row (None or NaN where missing), or a (sample, state) array of
-            likelihoods (a row of NaN where missing).
+            For each observed node: its states, of shape (rows,); one state for all rows; or likelihoods, of shape
+            (rows, states). None, NaN or a row of NaN is missing.
         targets : node or list of nodes, optional
-            By default, all.
-        nu : mapping, optional
-            For a leaf, an exponent or one exponent a row. A leaf with the table T and the evidence e sends
-            `(T @ e) ** nu` to its parents, so 0 silences it. Its own posterior is its forward message times e.
+            By default, all nodes.
+        nu : float or mapping, optional
+            Tempering exponents of the leaves, each a number or of shape (rows,). The default is 1. A leaf with the
+            table T and the evidence e sends `(T @ e) ** nu` to its parents, so 0 removes its influence. Its own
+            posterior is its forward message times e.
         normalise : {"rest", "all"}, optional
-            Make the exponents of the N leaves observed in a row sum to N, by changing those that are 1, or all.
-        smoothing : float
-            Read an observed state as having this chance to be any of the others.
-        unknown : {"error", "missing"}
-            What a value is that is none of its node's states. If missing, a warning counts the rows.
+            Rescale the exponents of the N leaves observed in a row to sum to N, by changing only those that are 1
+            ("rest") or all of them. By default they stay as given.
+        smoothing : float, default 0
+            The probability that an observed state is really one of the others.
+        unknown : {"error", "missing"}, default "error"
+            How to treat a value that is not one of its node's states. With "missing", a warning counts the rows.
 
         Returns
         -------
-        Dataset
-            For each target, a variable over `sample` and `<target>_state`; and `log_likelihood`, which is never
-            tempered. A row whose evidence is impossible gets -inf there, the prior marginals, and a warning.
+        xarray.Dataset
+            A variable over (sample, `<target>_state`) for each target, and the untempered `log_likelihood` over
+            `sample`. A row with impossible evidence gets the prior marginals, -inf, and a warning.
         """
         return self._answer("posterior", evidence, targets, nu, normalise, smoothing, unknown)
 
     def forward(
         self,
-        evidence: Any,
+        evidence: Evidence,
         targets: Hashable | Iterable[Hashable] | None = None,
-        nu: Any = None,
+        nu: "ExponentsLike | None" = None,
         *,
         normalise: Normalisation | None = None,
         smoothing: float = 0.0,
         unknown: Unknown = "error",
     ) -> xr.Dataset:
-        """Like `infer`, but each target ignores its own evidence: this is what the other nodes predict for it."""
+        """Predict each target from the evidence on the other nodes, ignoring its own.
+
+        Parameters
+        ----------
+        evidence, targets, nu, normalise, smoothing, unknown
+            As in `infer`, with the same defaults.
+
+        Returns
+        -------
+        xarray.Dataset
+            With the same variables as the result of `infer`.
+        """
         return self._answer("forward", evidence, targets, nu, normalise, smoothing, unknown)
 
-    def program(self, ports: tuple[Port, ...], outputs: tuple[Output, ...]) -> Program:
-        """Return the schedule for one kind of query, on plain arrays. Recent ones are kept."""
-        program = self._programs.get((ports, outputs))
-        if program is None:
-            program = Program(self.network, ports, outputs, self._elimination.order)
-            self._programs = _with_newest(self._programs, (ports, outputs), program)
-        return program
-
     def _query(self, ports: tuple[Port, ...], marginals: tuple[Output, ...], tempered: frozenset[int]) -> Query:
-        query = self._queries.get((ports, marginals, tempered))
+        key = ports, marginals, tempered
+        query = self._queries.get(key)
         if query is None:
-            query = Query(self.network, self._elimination, ports, marginals, tempered)
-            self._queries = _with_newest(self._queries, (ports, marginals, tempered), query)
+            query = Query(self.network, self._elimination, *key)
+            # The cache is replaced and not changed, because another thread may be reading it.
+            self._queries = dict([*list(self._queries.items())[1 - _CACHED_QUERIES :], (key, query)])
         return query
 
     def _answer(
@@ -272,11 +337,6 @@ class Graph:
                 f"Node {show(clashing[0])} has a name that the result needs. Rename it, or leave it out of targets."
             )
         return [self.network.numbers[name] for name in targets]
-
-
-def _with_newest(kept: dict[Any, Any], key: Hashable, value: Any) -> dict[Any, Any]:
-    """Return a new dictionary, so that another thread may go on reading the old one."""
-    return dict([*list(kept.items())[1 - _KEPT_PROGRAMS :], (key, value)])
 
 
 def distributions(network: Network, nodes: list[int], values: list[Any], *leading: str) -> xr.Dataset:

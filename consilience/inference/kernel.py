@@ -1,11 +1,11 @@
-"""Run a program of message steps over a batch.
+"""The Numba kernel that passes messages for a batch of rows, in log space.
 
-Messages are logarithms, so no product underflows and a zero is just -inf. They live in `work[slot, lane]`: a slot is
+Messages are logarithms, so no product underflows and a zero is -inf. They live in `work[slot, lane]`: a slot is
 one entry of one message, and a lane is one of the rows being handled together. Inner loops run over the lanes, which
 the compiler vectorises however few states a node has.
 
 A step is (kind, first slot, number of slots, start in `indices`, start in `constants`, a, b, c). Each function below
-says what its kind keeps in the two pools. Slots from `scratch` on belong to whichever step is running.
+says what its kind of step stores in those two arrays. The slots from `scratch` on are temporary space for any step.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ from consilience.core.numerics import LOWEST_LOG, Booleans, Floats, Integers
 
 SUM_PRODUCT, LOOKUP, SOFT_ENTRY, READ_DISTRIBUTION, READ_LOGS = range(5)
 STEP_FIELDS = 8
-# Slots after a step's own scratch, for a maximum, a total and the like.
+# The extra slots after a step's scratch space, which hold a maximum and a sum.
 SPARE_SLOTS = 2
 # From this many entries on, a lookup vectorises along the table's row instead of across the lanes.
 _WIDE = 12
@@ -148,7 +148,7 @@ def _narrow_lookup(
             for lane in range(count if used and tempered and nu.shape[1] > 1 else 0):
                 weights[member, lane] = given[lane]
             for lane in range(count):
-                # A silenced port reads the row of zeros, since 0 * log 0 must be 0.
+                # A port with exponent 0 reads the row of zeros, because 0 * log 0 must be 0.
                 rows[member, lane] = start + (states[lane] + 1) * size if weights[member, lane] > 0.0 else start
         for entry in range(size):
             table = tables[entry:]

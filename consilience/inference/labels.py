@@ -1,4 +1,4 @@
-"""Label a graph's answers. With a thousand nodes that can take longer than the inference, so the parts are kept."""
+"""Add xarray labels to a graph's results. The coordinates are cached, as they can cost more than the inference."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -20,10 +20,10 @@ class Labels:
         self._indexes: dict[str, PandasIndex] = {}
 
     def prepare(self, nodes: Iterable[int]) -> None:
-        """Make the coordinates that are not yet there."""
+        """Build and cache the coordinates of these nodes."""
         for node in nodes:
             if node not in self._coordinates:
-                # As text, the states (0, 1) differ from (False, True).
+                # The cache key is the repr, because the states (0, 1) and (False, True) compare equal.
                 name, spelling = f"{self._names[node]}_state", repr(self._states[node])
                 if spelling not in self._indexes:
                     self._indexes[spelling] = PandasIndex(state_array(self._states[node]), "state")

@@ -1,4 +1,4 @@
-"""Lay a schedule of messages out as the flat arrays that the kernel runs. Importing this imports Numba."""
+"""Flatten a plan into the arrays that the kernel runs. Importing this module imports Numba."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from consilience.inference.network import Scope
 from consilience.inference.plan import Observations, Plan
 from consilience.inference.schedule import Lookup, Message, SoftEntry, SumProduct
 
-# The kernel takes as many rows at a time as keep all messages in the processor's cache, but enough to fill its
-# vector registers, unless even that would pass the larger bound.
+# The kernel processes as many rows at once as keep all messages in the processor's cache. It takes at least enough to
+# fill the vector registers, unless that would exceed _MAX_VALUES.
 _CACHED_VALUES, _MAX_VALUES = 2**15, 2**21
 _MIN_LANES, _MAX_LANES = 32, 256
-# Entries that differ by no more than this share were equal before their rows were normalised.
+# Entries within this relative distance are taken to have been equal before their rows were normalised.
 _ROUNDING = 8 * np.finfo(np.float64).eps
 
 
@@ -45,7 +45,7 @@ class CompiledRun:
 
 
 class _Layout:
-    """Gives each entry of each message a slot, and writes the steps that fill them; `kernel` has the format."""
+    """Assigns a slot to each entry of each message, and lists the steps that fill them. `kernel` gives the format."""
 
     def __init__(self, plan: Plan) -> None:
         self.network, self.spans = plan.network, plan.spans
@@ -93,7 +93,7 @@ class _Layout:
         self._add(kernel.LOOKUP, message, arguments, np.column_stack([message.ports, starts * table.shape[1]]), table)
 
     def _soft_entry(self, message: SoftEntry) -> None:
-        # The table of a classifier is a diagonal on a floor that all rows share. Split so, it costs K and not K * K.
+        # A classifier's table is a row common to all rows plus a diagonal. Splitting it so costs K and not K * K.
         floor = message.table.min(axis=0)
         excess = message.table - floor
         rows, states = np.nonzero(excess > _ROUNDING * floor)

@@ -1,4 +1,4 @@
-"""Learn the tables of a network locally: each block sees only the messages that reach it.
+"""Learn the tables of a network by local rules, each of which uses only the messages that reach one table.
 
 In each row, a block with the table T sees the forward message f at its input and the backward message b at its output.
 A rule adds up U over the rows, and the rows of U, normalised, become T (Palmieri 2016; Di Gennaro et al. 2021):
@@ -8,8 +8,8 @@ A rule adds up U over the rows, and the rows of U, normalised, become T (Palmier
     vit  U[l, m] = sum (onehot(argmax f)[l] + delta) * (onehot(argmax b)[m] + delta)
     var  U[l, m] = delta + sum f[l] b[m]
 
-The product f[l] b[m] is the block's cavity. With loops the cavity is no such product, but "ml" needs only the cavity,
-and is then EM.
+The product f[l] b[m] is the block's cavity distribution: the product of all factors but its own table. With loops the
+cavity does not factorise in that way. "ml" needs only the cavity, so it still applies, and is then EM.
 """
 
 from collections.abc import Sequence
@@ -27,31 +27,34 @@ from consilience.inference.program import Program
 from consilience.inference.schedule import Output, Port
 
 LearningRule = Literal["ml", "kl", "vit", "var"]
-# Tables that tell a latent node's states apart by less than _ALIKE are multiplied by noise of the size _SHAKE.
-_ALIKE, _SHAKE = 1e-12, 0.3
+# If a latent node's states differ by less than _ALIKE in every table, log-normal noise of scale _NOISE parts them.
+_ALIKE, _NOISE = 1e-12, 0.3
 
 
 @dataclass(frozen=True)
 class Options:
-    rule: LearningRule = "ml"
-    inner_cycles: int = 1
-    max_epochs: int = 100
-    tolerance: float = 1e-8
-    delta: float = 1e-6
+    """The settings of `Graph.fit`."""
 
-    def check(self, network: Network, pseudo_count: float) -> None:
+    rule: LearningRule
+    inner_cycles: int
+    max_epochs: int
+    tolerance: float
+    delta: float
+    pseudo_count: float
+
+    def check(self, network: Network) -> None:
         require_choice(self.rule, get_args(LearningRule), "rule")
         require_count(self.inner_cycles, "inner_cycles")
         require_count(self.max_epochs, "max_epochs")
-        for name, value in {"tolerance": self.tolerance, "delta": self.delta, "pseudo_count": pseudo_count}.items():
-            if not 0 <= value < np.inf:
+        for name in ("tolerance", "delta", "pseudo_count"):
+            if not 0 <= (value := getattr(self, name)) < np.inf:
                 raise ValueError(f"{name} is {show(value)}. Give a finite number, at least 0.")
         if network.has_loops and (self.rule != "ml" or self.inner_cycles > 1):
             raise ValueError("This network has loops, so it can learn by EM only. Use rule='ml' and inner_cycles=1.")
 
 
 class Learned(NamedTuple):
-    """`impossible` marks the rows that the starting tables rule out. If there are any, nothing was learned."""
+    """The result of `learn`. If any row is `impossible` under the initial tables, nothing was learned."""
 
     network: Network
     log_likelihoods: Floats
@@ -59,18 +62,18 @@ class Learned(NamedTuple):
     impossible: Booleans
 
 
-def starting_point(network: Network, start: str, seen: set[int], rng: np.random.Generator) -> Network:
-    """Return the network that learning starts from. A node that is not among the `seen` is latent."""
+def starting_point(network: Network, start: str, observed: set[int], rng: np.random.Generator) -> Network:
+    """Return the network with its initial tables. A node that is not among the `observed` is latent."""
     require_choice(start, ("current", "uniform", "random"), "start")
     tables = list(network.tables)
     if start != "current":
         tables = [np.ones(t.shape) if start == "uniform" else rng.exponential(size=t.shape) for t in tables]
-    for latent in sorted(set(range(len(tables))) - seen):
+    for latent in sorted(set(range(len(tables))) - observed):
         children = {node: own.index(latent) for node, own in enumerate(network.parents) if latent in own}
         alike = all(np.ptp(tables[node], axis=axis).max() < _ALIKE for node, axis in children.items())
         if alike and network.sizes[latent] > 1:
             for node in children:
-                tables[node] = tables[node] * rng.lognormal(0, _SHAKE, tables[node].shape)
+                tables[node] = tables[node] * rng.lognormal(0, _NOISE, tables[node].shape)
     return replace(network, tables=tuple(table / table.sum(axis=-1, keepdims=True) for table in tables))
 
 
@@ -79,11 +82,10 @@ def learn(
     ports: tuple[Port, ...],
     observed: Observations,
     weights: Floats,
-    pseudo_counts: Sequence[Floats | float],
     options: Options,
-    order: Sequence[int] = (),
+    order: Sequence[int],
 ) -> Learned:
-    """Run epochs until the tables settle. `pseudo_counts` has a number, or an array like its table, for each node."""
+    """Update the tables until they converge, or until the epochs run out."""
     nodes = range(len(network.names))
     outputs = (*(Output("cavity", node) for node in nodes), Output("log_normaliser"))
     informed = _informed(network, ports, observed, leaves_only=options.rule == "ml")
@@ -92,7 +94,7 @@ def learn(
         program, tables = Program(network, ports, outputs, order), list(network.tables)
         for _ in range(options.inner_cycles if options.rule in ("ml", "kl") else 1):
             sums = _sum_over_rows(program, observed, weights, informed, tables, options, log_likelihoods)
-            tables = [_normalised(u + extra, old) for u, extra, old in zip(sums, pseudo_counts, tables, strict=True)]
+            tables = [_normalised(u + options.pseudo_count, old) for u, old in zip(sums, tables, strict=True)]
         impossible = (log_likelihoods == -np.inf) & (weights > 0) & (epoch == 0)
         history.append(weights[weights > 0] @ log_likelihoods[weights > 0])
         if converged or epoch == options.max_epochs or impossible.any():
@@ -135,7 +137,7 @@ def _sum_over_rows(
             cavity, own = out[:, program.columns[node]], weights[rows] * informed[node, rows]
             sums[node] += _update(cavity, own, table.reshape(-1, table.shape[-1]), options).reshape(table.shape)
 
-    # One thread adds the chunks in one order, so the same data always gives the same tables.
+    # A single thread adds the chunks in a fixed order, so that the result is reproducible.
     for_chunks(work, len(weights), program.row_cost, threaded=False)
     return sums
 
@@ -160,6 +162,6 @@ def _ratio(above: Floats, below: Floats) -> Floats:
 
 
 def _normalised(sums: Floats, old: Floats) -> Floats:
-    """A row with no counts keeps its old value."""
+    """Normalise the rows of `sums`. A row with no counts keeps its old value."""
     totals = sums.sum(axis=-1, keepdims=True)
     return np.divide(sums, totals, out=old.copy(), where=totals > 0)

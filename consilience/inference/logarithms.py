@@ -1,7 +1,7 @@
-"""Run a plan in NumPy, on logarithms, so that no product underflows and a zero is just -inf.
+"""Run a plan in NumPy, in log space, so that no product underflows and a zero is -inf.
 
-A message is an array with one axis for each node of its scope, and a last one for the rows, which has the length 1 if
-the message is the same in all.
+A message is an array with one axis for each node of its scope, and a last axis for the rows. That axis has length 1 if
+the message is the same in all rows.
 """
 
 import numpy as np
@@ -11,12 +11,12 @@ from consilience.inference.network import Scope
 from consilience.inference.plan import Observations, Plan, exponents_of
 from consilience.inference.schedule import Lookup, Message, SoftEntry, SumProduct
 
-# Rows are taken so many at a time that all messages together hold about this many numbers.
+# Rows are processed in blocks, sized so that all messages together hold about this many values.
 _BLOCK_VALUES = 2**21
 
 
 class LogarithmRun:
-    """The twin of the kernel."""
+    """The NumPy implementation of `layout.CompiledRun`."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -52,10 +52,10 @@ class LogarithmRun:
         if message not in self._cliques:
             network = self._plan.network
             order = (*(node for node in message.over if node not in message.scope), *message.scope)
-            tables = [_spread(log_of(network.tables[n])[..., None], network.family(n), order) for n in message.tables]
+            tables = [_aligned(log_of(network.tables[n])[..., None], network.family(n), order) for n in message.tables]
             self._cliques[message] = order, network.shape(order), tables
         order, shape, tables = self._cliques[message]
-        terms = tables + [_spread(sent[given], given.scope, order) for given in message.inputs]
+        terms = tables + [_aligned(sent[given], given.scope, order) for given in message.inputs]
         product = np.zeros((*shape, max((term.shape[-1] for term in terms), default=1)))
         for term in terms:
             product += term
@@ -73,22 +73,22 @@ class Entries:
         self._spans = plan.spans
 
     def logs(self, message: Lookup | SoftEntry, observed: Observations, nu: Floats) -> Floats:
-        """Return a message over (rows, entries). That of a missing or silenced port is 0, even where it has log 0."""
+        """Return a (rows, entries) log message. It is 0 for a port that is missing or has exponent 0."""
         if len(observed.likelihoods) == 1:
             return self._of_one_row(message, observed, nu)
         ports = list(message.ports) if isinstance(message, Lookup) else [message.port]
         codes = observed.codes[ports]
         weights = nu[ports] if message.tempered else np.ones((len(ports), 1))
         if isinstance(message, SoftEntry):
-            heard = ((codes >= 0) & (weights > 0)).T
-            likelihoods = np.where(heard, observed.likelihoods[:, self._spans[message.port]], 1.0)
-            return weights.T * log_of(np.where(heard, likelihoods @ message.table.T, 1.0))
+            active = ((codes >= 0) & (weights > 0)).T
+            likelihoods = np.where(active, observed.likelihoods[:, self._spans[message.port]], 1.0)
+            return weights.T * log_of(np.where(active, likelihoods @ message.table.T, 1.0))
         table, starts = message.stacked
         chosen = table.take(starts[:, None] + (codes + 1) * (weights > 0), axis=0)
         return np.einsum("pr,pre->re", weights, chosen)
 
     def _of_one_row(self, message: Lookup | SoftEntry, observed: Observations, nu: Floats) -> Floats:
-        """One row needs only one row of each table, and no masks."""
+        """A fast path of `logs`: a single row needs only one row of each table, and no masks."""
         codes = observed.codes[:, 0]
         weights = nu[:, 0] if message.tempered else np.ones(len(codes))
         if isinstance(message, SoftEntry):
@@ -96,13 +96,13 @@ class Entries:
                 return np.zeros((1, len(message.table)))
             return weights[message.port] * log_of(observed.likelihoods[:, self._spans[message.port]] @ message.table.T)
         pairs = zip(message.ports, message.tables, strict=True)
-        heard = {port: table[codes[port]] for port, table in pairs if codes[port] >= 0 and weights[port] > 0}
-        rows = np.array(list(heard.values())).reshape(len(heard), message.tables[0].shape[1])
-        return (weights[list(heard), None] * log_of(rows)).sum(axis=0, keepdims=True)
+        active = {port: table[codes[port]] for port, table in pairs if codes[port] >= 0 and weights[port] > 0}
+        rows = np.array(list(active.values())).reshape(len(active), message.tables[0].shape[1])
+        return (weights[list(active), None] * log_of(rows)).sum(axis=0, keepdims=True)
 
 
-def _spread(values: Floats, scope: Scope, order: Scope) -> Floats:
-    """Give a message one axis for each node of `order`."""
+def _aligned(values: Floats, scope: Scope, order: Scope) -> Floats:
+    """Transpose and expand a message so that it has one axis for each node of `order`."""
     if scope == order:
         return values
     values = values.transpose(*(scope.index(node) for node in order if node in scope), -1)
@@ -110,7 +110,7 @@ def _spread(values: Floats, scope: Scope, order: Scope) -> Floats:
 
 
 def _exponentiate(logs: Floats) -> Floats:
-    """Turn `logs` into exp(logs - peak), and return the peak of the first axis. It is finite even if all are log 0."""
+    """Replace `logs` by exp(logs - peak) in place, and return the peak: a finite maximum over the first axis."""
     peak = logs.max(axis=0, initial=LOWEST_LOG)
     logs -= peak
     np.exp(logs, out=logs)

@@ -13,9 +13,9 @@ Scope = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """Nodes, numbered so that parents come before their children.
+    """A network whose nodes are numbered in topological order, so that parents come before their children.
 
-    The table of a node has one axis for each parent, in order, and sums to 1 over a last axis for the node itself.
+    A node's table has one axis for each parent, in order, and a last axis for the node itself, over which it sums to 1.
     """
 
     names: tuple[Hashable, ...]
@@ -46,7 +46,7 @@ class Network:
 
     @cached_property
     def has_loops(self) -> bool:
-        """Whether the normal form has a cycle. Children with the same parents share one product variable."""
+        """Whether the factor graph has a cycle, once children with the same parents share one joint variable."""
         groups: dict[Hashable, Hashable] = {}
 
         def group(member: Hashable) -> Hashable:

@@ -19,7 +19,7 @@ Unknown = Literal["error", "missing"]
 
 
 def read_evidence(evidence: Any, network: Network) -> Batch:
-    """Align the evidence of each node. A bare state holds for every row, and no evidence at all makes one row."""
+    """Align the nodes' evidence by row. A scalar applies to every row, and empty evidence makes one row."""
     if not isinstance(evidence, Mapping | pd.DataFrame):
         raise TypeError(f"Evidence is a mapping from node to states, or a DataFrame, not a {type(evidence).__name__}.")
     if isinstance(evidence, pd.DataFrame) and evidence.columns.has_duplicates:
@@ -35,7 +35,7 @@ def read_evidence(evidence: Any, network: Network) -> Batch:
     columns = {name: column_of(value, f"Node {show(name)}") for name, value in evidence_items if name not in bare}
     for name, column in columns.items():
         states = network.states[network.numbers[name]]
-        # The numbers that pandas gives to unnamed columns are positions, unless they are the states themselves.
+        # pandas numbers unnamed columns 0, 1, ... Those are read as positions, unless they are the node's states.
         if column.fields == tuple(range(len(states))) and set(states) != set(column.fields):
             column.fields = None
     if columns:
@@ -74,18 +74,18 @@ def observe(
             values = column.values.array[rows] if native else column.read(rows)
             observed.codes[port], any_unknown = coders[name].encode(values)
             if any_unknown:
-                _settle_unknown(batch.readings(name, rows), observed.codes[port], states, unknown)
+                _handle_unknown(batch.readings(name, rows), observed.codes[port], states, unknown)
     return observed
 
 
-def _settle_unknown(readings: Readings, codes: Integers, states: tuple[Any, ...], unknown: Unknown) -> None:
-    strange = codes == UNKNOWN
+def _handle_unknown(readings: Readings, codes: Integers, states: tuple[Any, ...], unknown: Unknown) -> None:
+    is_unknown = codes == UNKNOWN
     if unknown == "error":
         mend = "Use one of those, or None if it is missing, or pass unknown='missing'."
-        readings.reject(strange, f"Its states are {listing(states)}. {mend}")
+        readings.reject(is_unknown, f"Its states are {listing(states)}. {mend}")
     problem = "has unknown states ({values}) in {rows}. They are treated as missing."
-    readings.note(strange, problem, pd.unique(readings.values[strange]).tolist())
-    codes[strange] = MISSING
+    readings.note(is_unknown, problem, pd.unique(readings.values[is_unknown]).tolist())
+    codes[is_unknown] = MISSING
 
 
 def _likelihoods(readings: Readings, states: tuple[Any, ...]) -> Floats:

@@ -1,4 +1,4 @@
-"""What a query computes, in which order, and where its evidence and its answers lie in a row."""
+"""The plan of a query: its messages in order, and the layout of its evidence and results within a row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Observations:
     Attributes
     ----------
     codes : (ports, rows) int32 array
-        The state of a hard port, 0 for a soft one, and MISSING where there is no evidence.
+        The observed state for hard evidence, 0 for soft evidence (likelihoods), and MISSING where there is none.
     likelihoods : (rows, states of all soft ports) array
         The vectors of the soft ports, side by side. Missing ones may hold anything.
     """
@@ -40,18 +40,18 @@ class Answer(NamedTuple):
 
 
 class Plan:
-    """The messages that give the `outputs` from the `ports`. `order` is a good order of elimination, if one is known.
+    """The messages that compute the `outputs` from the `ports`. `order` is an elimination order to try first.
 
     Attributes
     ----------
     messages : list
-        Each comes after its inputs.
+        In topological order: each comes after its inputs.
     columns : list of slice
         Where each output lies in a row of the answer, which is `width` wide.
     spans : list of slice
         Where each port lies in a row of `Observations.likelihoods`, which is `soft_width` wide.
     cost : int
-        The additions that one row needs.
+        The number of additions that one row needs.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Plan:
 
 
 def exponents_of(nu: Floats, rows: slice | Integers) -> Floats:
-    """Take some rows of the (ports, rows) exponents. A single column holds for all rows."""
+    """Select rows of the (ports, rows) exponents. A single column applies to all rows."""
     return nu if nu.shape[1] == 1 else nu[:, rows]
 
 

@@ -1,7 +1,7 @@
-"""Run a plan with large cliques on probabilities, which need no exp and no log.
+"""Run a plan with large cliques on plain probabilities, which avoids every exp and log.
 
-Every number is a sum of products of probabilities, so underflow can cost an answer no more than about 1e-300, and one
-whose total is far above that is exact. The rare row that has a smaller total is run again on logarithms.
+Each value is a sum of products of probabilities, so underflow changes a result by no more than about 1e-300, and a
+result whose total is far above that is exact. The rare row with a smaller total is recomputed in log space.
 """
 
 from functools import cached_property
@@ -19,14 +19,14 @@ from consilience.inference.schedule import SoftEntry
 
 _KERNELS = Kernels("consilience.inference.contraction_kernel")
 _LEAST_TOTAL = 1e-250
-# Rows are taken so many at a time that their evidence has this many entries, and that NumPy's tables cost this much.
+# Rows are processed in blocks, limited by the number of entries in their evidence and by the cost of NumPy's tables.
 _BLOCK_ENTRIES, _BLOCK_COST = 2**21, 2**23
-# Matrix products do this much of a plan's cost in the time that `Kernels` counts as one value.
+# Matrix products do this much of a plan's cost per unit of work of `Kernels.for_work`.
 _COST_OF_A_VALUE = 8
 
 
 class _Table(NamedTuple):
-    """The first axis of the values runs over the rows, and has the length 1 if all are the same."""
+    """A factor. The first axis of `values` is for the rows, and has length 1 if they are all the same."""
 
     scope: Scope
     values: Floats
@@ -43,7 +43,7 @@ class ProbabilityRun:
         self._compiled: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy in another process decides afresh whether to import Numba."""
+        """Drop the kernel, so that a copy in another process decides for itself whether to import Numba."""
         return vars(self) | {"_compiled": None}
 
     def run(self, observed: Observations, nu: Floats, out: Floats, impossible: Booleans) -> None:
@@ -73,10 +73,10 @@ class ProbabilityRun:
         at = self._starts[~self._normalised]
         out[:, at] = log_of(out[:, at]) + log_scale[:, None]
         impossible[:] = ((totals == 0) & self._normalised).any(axis=1)
-        doubtful = ~((totals > _LEAST_TOTAL) & (totals < np.inf))
-        rows = np.flatnonzero(doubtful.any(axis=1))
+        unreliable = ~((totals > _LEAST_TOTAL) & (totals < np.inf))
+        rows = np.flatnonzero(unreliable.any(axis=1))
         if len(rows):
-            underflowed = doubtful[rows] & self._may_be_positive(observed.take(rows), exponents_of(nu, rows))
+            underflowed = unreliable[rows] & self._may_be_positive(observed.take(rows), exponents_of(nu, rows))
             rows = rows[underflowed.any(axis=1)]
             exact, ruled_out = np.empty((len(rows), out.shape[1])), np.zeros(len(rows), dtype=bool)
             self._in_logarithms.run(observed.take(rows), exponents_of(nu, rows), exact, ruled_out)
@@ -92,7 +92,7 @@ class ProbabilityRun:
         for table, message in self._contraction.entries.items():
             logs = self._entries.logs(message, observed, nu)
             if isinstance(message, SoftEntry):
-                # Likelihoods have any scale. A leaf may enter twice, but only once on the way to the normaliser.
+                # Likelihoods have arbitrary scale. A leaf may enter twice, but only one entry affects the normaliser.
                 peak = logs.max(axis=1)
                 peak[peak == -np.inf] = 0
                 logs -= peak[:, None]
@@ -102,7 +102,7 @@ class ProbabilityRun:
         return entries, log_scale
 
     def _may_be_positive(self, observed: Observations, nu: Floats) -> Booleans:
-        """Tell the (rows, answers) that have underflowed from those that are truly 0, by counting nonzero terms."""
+        """Mark the (rows, answers) that have a nonzero term, which distinguishes underflow from a true 0."""
         entries = {
             table: (self._entries.logs(message, observed, nu) > -np.inf).astype(float)
             for table, message in self._contraction.entries.items()
@@ -131,7 +131,7 @@ class ProbabilityRun:
                         tables.pop(table, None)
             for table, answer in zip(contraction.answers, self._plan.answers, strict=True):
                 scope = answer.message.scope
-                values = _spread(tables[table], scope)
+                values = _aligned(tables[table], scope)
                 if tables[table].scope != scope:
                     values = np.broadcast_to(values, (len(values), *network.shape(scope)))
                 out[rows, answer.columns] = values.reshape(len(values), -1)
@@ -145,7 +145,7 @@ def _product(network: Network, a: _Table, b: _Table, kept: frozenset[int]) -> _T
     summed = tuple(node for node in a.scope if node not in kept)
     if not summed and kept.issuperset(b.scope):
         scope = only_b + a.scope
-        return _Table(scope, _spread(a, scope) * _spread(b, scope))
+        return _Table(scope, _aligned(a, scope) * _aligned(b, scope))
     if not b.scope:
         b = _Table(summed, np.ones((1, *network.shape(summed))))
     shared = tuple(node for node in a.scope if node in kept and node in b.scope)
@@ -160,8 +160,8 @@ def _matrices(network: Network, table: _Table, stack: Scope, rows: Scope, column
     return values.reshape(-1, network.size(stack), network.size(rows), network.size(columns))
 
 
-def _spread(table: _Table, order: Scope) -> Floats:
-    """Give a table one axis for each node of `order`."""
+def _aligned(table: _Table, order: Scope) -> Floats:
+    """Transpose and expand a table so that it has one axis for each node of `order`."""
     if table.scope == order:
         return table.values
     values = table.values.transpose(0, *(1 + table.scope.index(node) for node in order if node in table.scope))

@@ -1,4 +1,4 @@
-"""Answer one kind of query for any number of rows, by whichever means suits the work."""
+"""Run a plan on any number of rows, choosing the implementation that suits the amount of work."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,12 +17,12 @@ from consilience.inference.schedule import Output, Port, SumProduct
 __all__ = ["Observations", "Program"]
 
 _KERNELS = Kernels("consilience.inference.layout")
-# If cliques cost more additions than this for each message, products of tables beat the kernel for small ones.
+# If the cliques cost more additions than this per message, `ProbabilityRun` is faster than the log-space kernel.
 _LARGE_STEP = 200
 
 
 class Program(Plan):
-    """A fixed schedule that answers the same `outputs` from the same `ports`. The tables need not be normalised."""
+    """A fixed schedule that computes the same `outputs` from the same `ports`. Tables need not be normalised."""
 
     def __init__(
         self, network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...], order: Sequence[int] = ()
@@ -37,12 +37,12 @@ class Program(Plan):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy in another process decides afresh whether to import Numba."""
+        """Drop the kernel, so that a copy in another process decides for itself whether to import Numba."""
         return vars(self) | {"_compiled": None}
 
     @property
     def row_cost(self) -> int:
-        """The numbers that one row needs outside the kernel."""
+        """The number of values that one row occupies outside the kernel."""
         return len(self.spans) + self.soft_width + self.width
 
     def blank(self, rows: int) -> Observations:
@@ -55,12 +55,12 @@ class Program(Plan):
         `nu` has the shape (ports, rows) or (ports, 1), and acts on leaves only. A distribution that impossible
         evidence leaves undefined is replaced by the one that holds without evidence.
         """
-        impossible = self.run_leaving_gaps(observed, nu, out)
+        impossible = self.run_leaving_nan(observed, nu, out)
         if impossible.any():
             np.copyto(out, self.unconditional, where=np.isnan(out))
         return impossible
 
-    def run_leaving_gaps(self, observed: Observations, nu: Floats | None, out: Floats) -> Booleans:
+    def run_leaving_nan(self, observed: Observations, nu: Floats | None, out: Floats) -> Booleans:
         """Like `run`, but an undefined distribution is left as NaN."""
         impossible = np.zeros(len(out), dtype=np.bool_)
         if len(out):
@@ -71,7 +71,7 @@ class Program(Plan):
     def unconditional(self) -> Floats:
         """The answers that hold without evidence."""
         out = np.empty((1, self.width))
-        self.run_leaving_gaps(self.blank(1), None, out)
+        self.run_leaving_nan(self.blank(1), None, out)
         return out
 
     def _runner(self, rows: int) -> Any:

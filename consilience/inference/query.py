@@ -1,4 +1,4 @@
-"""One kind of question to a graph, with a program for each set of nodes that a chunk of rows always observes."""
+"""One kind of query on a graph, with a specialised program for each set of nodes that is observed in every row."""
 
 from functools import cached_property
 
@@ -18,7 +18,7 @@ _KEPT_SLICES = 8
 
 
 class Query:
-    """Answers some nodes' `marginals`, and then the normaliser. Only the `tempered` leaves may have exponents.
+    """Computes some nodes' `marginals`, then the normaliser. Only the `tempered` leaves may have exponents.
 
     Attributes
     ----------
@@ -42,7 +42,7 @@ class Query:
 
     def run(self, observed: Observations, nu: Floats | None, out: Floats, batch_rows: int) -> Booleans:
         """Like `Program.run`, for one chunk of a batch."""
-        impossible = self._program_for(observed, batch_rows).run_leaving_gaps(observed, nu, out)
+        impossible = self._program_for(observed, batch_rows).run_leaving_nan(observed, nu, out)
         if impossible.any():
             np.copyto(out, self._whole.unconditional, where=np.isnan(out))
         return impossible

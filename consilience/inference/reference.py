@@ -1,8 +1,9 @@
-"""Answers from pgmpy's VariableElimination, one row at a time. Nothing here is shared with the compiled graph.
+"""Reference results from pgmpy's VariableElimination, row by row. This shares no code with the compiled graph.
 
-Each piece of evidence becomes a binary witness, whose chance of being 0 is proportional to the evidence's factor.
-Observing 0 then has pgmpy do all the combining, and a witness that is not observed has no effect. One more node is
-a switch, without which every witness is 0 for certain: the odds on it are the probability of the evidence.
+Each piece of evidence becomes virtual evidence: a binary witness node, whose probability of being 0 is proportional to
+the evidence's factor. Observing 0 then makes pgmpy do all the combining, and an unobserved witness has no effect. One
+more node is a switch. When it is off, every witness is 0 for certain, so its posterior odds are the probability of the
+evidence.
 """
 
 import warnings
@@ -80,7 +81,7 @@ class Reference:
         self._model.cpds.append(TabularCPD(name, len(values), values, list(parents) or None, sizes or None))
 
     def _query(self, name: str, witnesses: list[str]) -> Vector:
-        # Asking for the switch too keeps pgmpy from pruning evidence that is far from the node, but impossible.
+        # Querying the switch too stops pgmpy from pruning evidence that is independent of the node, but impossible.
         _, on = self._ask(["switch", name], witnesses)
         return on / on.sum() if on.any() else on * np.nan
 
@@ -95,11 +96,11 @@ def _in_numpy(values: Any) -> Vector:
 
 
 def normalised_row(nu: dict[Hashable, float], normalise: str | None) -> dict[Hashable, float]:
-    """The definitions in `tempering`, written out for one row so that they are checked too."""
+    """Normalise one row's exponents. This repeats `tempering.normalised` plainly, so that it is checked too."""
     if normalise == "all" and sum(nu.values()) > 0:
         return {name: value * len(nu) / sum(nu.values()) for name, value in nu.items()}
-    doubted = [value for value in nu.values() if value != 1]
-    if normalise == "rest" and len(doubted) < len(nu):
-        rest = max(len(nu) - sum(doubted), 0) / (len(nu) - len(doubted))
+    tempered = [value for value in nu.values() if value != 1]
+    if normalise == "rest" and len(tempered) < len(nu):
+        rest = max(len(nu) - sum(tempered), 0) / (len(nu) - len(tempered))
         return {name: rest if value == 1 else value for name, value in nu.items()}
     return nu

@@ -1,4 +1,4 @@
-"""The steps of a robust estimate of location and scatter, from readings with gaps."""
+"""The steps of a robust estimate of location and scatter, from readings with missing values."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from consilience.inference.student import Marginals, blocks_of
 
 
 def centre_and_scale(values: Floats) -> tuple[Floats, Floats]:
-    """Return each column's median and a scale that stray readings do not move. It is 0 for one that does not vary."""
+    """Return each column's median and a robust scale, which is 0 for a constant column."""
     centre, scale = np.zeros((2, values.shape[1]))
     for at, column in enumerate(values.T):
         if len(column := np.sort(column[np.isfinite(column)])):
@@ -21,9 +21,10 @@ def centre_and_scale(values: Floats) -> tuple[Floats, Floats]:
 
 
 def huber_weights(distance: Floats, columns: Array, inlying: float) -> Floats:
-    """Weigh rows by their squared `distance` in so many `columns`. The share `inlying` of distinct rows counts in full.
+    """Return Huber weights for rows with a squared Mahalanobis `distance` in a number of `columns`.
 
-    Student's own weights would make the scatter collapse onto ties, such as the forecasts of days without rain.
+    The fraction `inlying` of the distinct distances gets full weight. Student-t weights would instead make the scatter
+    collapse onto tied rows, such as the forecasts for days without rain.
     """
     distance = np.abs(distance) / np.maximum(columns, 1) + 1e-12
     distinct = np.unique(distance.astype(np.float32))
@@ -31,27 +32,30 @@ def huber_weights(distance: Floats, columns: Array, inlying: float) -> Floats:
 
 
 class Expected(NamedTuple):
-    """The readings with each gap `filled` from the others, each row's squared `distance`, and what is left `unseen`.
+    """The result of an E-step.
 
-    That is the weighted mean of the gaps' covariance, given the other readings.
+    `filled` has each missing value replaced by its conditional mean, `distance` is each row's squared Mahalanobis
+    distance, and `missing_covariance` is the weighted mean of the missing values' conditional covariance.
     """
 
     filled: Floats
     distance: Floats
-    unseen: Floats
+    missing_covariance: Floats
 
     @classmethod
-    def of(cls, centred: Floats, heard: Booleans, weights: Floats, scatter: Floats) -> "Expected":
-        """Take the E-step for (rows, columns) readings, which may be anything finite where they are not `heard`."""
+    def of(cls, centred: Floats, present: Booleans, weights: Floats, scatter: Floats) -> "Expected":
+        """Run the E-step on (rows, columns) readings, which may hold any finite value where not `present`."""
         precision, pulled, mean = np.linalg.inv(scatter), np.empty_like(centred), np.zeros_like(scatter)
-        for rows in blocks_of(heard):
-            marginals = Marginals.of(precision, heard[rows])
+        for rows in blocks_of(present):
+            marginals = Marginals.of(precision, present[rows])
             pulled[rows] = marginals.times(marginals.precision, centred[rows])
             pattern = marginals.pattern
             shares = weights[rows].sum(keepdims=True) if pattern is None else np.bincount(pattern, weights[rows])
             mean += np.tensordot(shares / weights.sum(), marginals.precision, 1)
         distance = np.einsum("rc,rc->r", centred, pulled)
-        if heard.all():
+        if present.all():
             return cls(centred, distance, np.zeros_like(scatter))
-        unseen = scatter - scatter @ mean @ scatter
-        return cls(np.where(heard, centred, pulled @ scatter), distance, (unseen + unseen.T) / 2)
+        missing_covariance = scatter - scatter @ mean @ scatter
+        return cls(
+            np.where(present, centred, pulled @ scatter), distance, (missing_covariance + missing_covariance.T) / 2
+        )

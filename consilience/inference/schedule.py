@@ -1,6 +1,7 @@
-"""Decide which messages a query needs, and what each is made from.
+"""Decide which messages a query needs, and from which inputs each is computed.
 
-A message is a table of logarithms over a scope, one table for each row of a batch. None stands for a flat one.
+A message is a table of logarithms over a scope of nodes, with one table for each row of a batch. None stands for a
+uniform message.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,9 +17,9 @@ from consilience.inference.network import Network, Scope
 
 
 class Port(NamedTuple):
-    """An observed node. Its evidence is a state, or a vector of likelihoods if `soft`.
+    """An observed node. Its evidence is a state (hard evidence), or a vector of likelihoods if `soft`.
 
-    `smoothing` is the share of an observed state's weight that is spread over the other states.
+    `smoothing` is the fraction of an observed state's weight that is spread over the other states.
     """
 
     node: int
@@ -64,7 +65,7 @@ class Lookup:
 
     @cached_property
     def stacked(self) -> tuple[Floats, Integers]:
-        """The logarithms of all the tables in one, and the row at which each starts: zeros, for a missing state."""
+        """The log tables stacked into one, and each one's first row, which is all zeros and serves missing evidence."""
         ones = np.ones((1, self.tables[0].shape[1]))
         starts = np.cumsum([0, *(len(table) + 1 for table in self.tables[:-1])])
         return log_of(np.vstack([part for table in self.tables for part in (ones, table)])), starts
@@ -86,7 +87,7 @@ Message = SumProduct | Lookup | SoftEntry
 def schedule(
     network: Network, ports: tuple[Port, ...], outputs: tuple[Output, ...], order: Sequence[int] = ()
 ) -> list[Message]:
-    """Return the message that answers each output. What it depends on hangs from its `inputs`."""
+    """Return the message that gives each output. The messages that it depends on are reached through its `inputs`."""
     targets = {output.node for output in outputs if output.kind in ("posterior", "forward", "cavity")}
     sweeps = _Sweeps(network, ports, build_tree(network, targets | {port.node for port in ports}, order=order))
     sweeps.inward()
@@ -95,7 +96,7 @@ def schedule(
 
 
 class _Sweeps:
-    """The messages up and down a tree. Each is filed under the lower of the two blocks that it joins."""
+    """The messages up and down a junction tree, each keyed by the lower of the two blocks that it joins."""
 
     def __init__(self, network: Network, ports: tuple[Port, ...], root: Diverter) -> None:
         self.network, self.ports = network, ports
@@ -146,7 +147,7 @@ class _Sweeps:
     def _divert(
         self, block: Diverter, asking: list[Diverter | Clique | Terminal], rest: list[Clique | Terminal]
     ) -> None:
-        """Serve all ports in linear time from prefix and suffix products. Dividing by an input would fail at zeros."""
+        """Compute all outgoing messages in linear time from prefix and suffix products, as division fails at zeros."""
         prefixes = [_product(block.scope, [self.down[block], *(self.up[child] for child in rest)])]
         for child in asking[:-1]:
             prefixes.append(_product(block.scope, [prefixes[-1], self.up[child]]))
@@ -200,7 +201,7 @@ class _Sweeps:
 
 
 def smoothed(table: Floats, smoothing: float) -> Floats:
-    """Fold smooth one-hot evidence into a table whose rows sum to 1."""
+    """Fold the smoothing of one-hot evidence into a table whose rows sum to 1."""
     others = table.shape[1] - 1
     return (1 - smoothing) * table + smoothing * (1 - table) / others if others and smoothing else table
 
@@ -215,7 +216,7 @@ def _through(clique: Clique, scope: Scope, messages: list[Message | None]) -> Me
 
 
 def _product(scope: Scope, messages: list[Message | None]) -> Message | None:
-    """Multiply messages at a diverter. Hard leaves merge into one step, which never stores their messages."""
+    """Multiply messages at a diverter. Leaves with hard evidence merge into one step, which saves storing each."""
     inputs = _given(messages)
     leaves = [m for m in inputs if isinstance(m, Lookup) and m.tempered and m.scope == scope and len(m.ports) == 1]
     if len(leaves) > 1:

@@ -1,7 +1,7 @@
-"""Cut out of a network the nodes whose state is known in every row, which leaves far smaller cliques.
+"""Condition a network on the nodes that are observed in every row, which leaves far smaller cliques.
 
-A table that involves such nodes becomes a new leaf. Its state is their joint state, and its parents are the rest of
-the table's nodes, so it sends them just the slice that each row selects.
+Each table that involves such nodes becomes a new observed leaf. Its state is their joint state, and its parents are the
+table's other nodes, so its message is the slice of the table that each row selects.
 """
 
 from collections.abc import Sequence
@@ -64,8 +64,8 @@ class SlicedProgram:
         certain = [(fixed[output.node], span.start) for output, span in columns if output.node in fixed]
         self._certain_ports, self._certain_starts = np.array(certain, dtype=int).reshape(-1, 2).T
 
-    def run_leaving_gaps(self, observed: Observations, nu: Floats | None, out: Floats) -> Booleans:
-        """See `Program`."""
+    def run_leaving_nan(self, observed: Observations, nu: Floats | None, out: Floats) -> Booleans:
+        """Do the same as `Program.run_leaving_nan`."""
         codes = np.zeros((len(self._kept) + len(self._joint), len(out)), dtype=np.int32)
         codes[: len(self._kept)] = observed.codes[self._kept]
         for joint, members in zip(codes[len(self._kept) :], self._joint, strict=True):
@@ -75,10 +75,10 @@ class SlicedProgram:
         if nu is not None:
             nu = np.vstack([nu[self._kept], np.ones((len(self._joint), nu.shape[1]))])
         if self._computed.all():
-            return self._program.run_leaving_gaps(Observations(codes, observed.likelihoods), nu, out)
+            return self._program.run_leaving_nan(Observations(codes, observed.likelihoods), nu, out)
         computed = np.empty((len(out), self._program.width))
-        impossible = self._program.run_leaving_gaps(Observations(codes, observed.likelihoods), nu, computed)
-        # The posterior of a node that was cut out is certain of the state observed.
+        impossible = self._program.run_leaving_nan(Observations(codes, observed.likelihoods), nu, computed)
+        # The posterior of a node that was cut out is one-hot on its observed state.
         out[:] = 0
         out[np.arange(len(out)), self._certain_starts[:, None] + observed.codes[self._certain_ports]] = 1
         undefined = computed[:, -1] == -np.inf

@@ -1,11 +1,11 @@
-"""Jointly Student-t readings, with gaps summed out, under the hypothesis that any one source is unrelated to the rest.
+"""Multivariate Student-t densities with missing values, under each hypothesis that one source has failed.
 
-Summing column i out of a precision matrix P is a step of rank one:
+Marginalising column i out of a precision matrix P, whose scatter matrix is C, is a rank-one update:
 
     P <- P - P[:, i] P[i, :] / P[i, i]          log det C <- log det C + log P[i, i]
 
-A gap takes that step for good. A hypothesis takes it only inside the few quadratic forms that its density needs, so all
-hypotheses together cost about as much as one. Everything is in the array API, and serves NumPy and ONNX.
+A missing value applies that update to the matrix. A hypothesis applies it only within the few quadratic forms that its
+density needs, so all hypotheses together cost about as much as one. The code uses the array API, for NumPy and ONNX.
 """
 
 from collections.abc import Sequence
@@ -17,22 +17,22 @@ from array_api_compat import array_namespace
 
 from consilience.core.numerics import Array
 
-#: Beyond so many standard deviations a reading is unrelated for certain. Its square would drown the others in rounding.
+#: A reading beyond this many standard deviations is certainly a fault. Its square would swamp the others in rounding.
 FARTHEST = 1e4
 #: The log weight of a hypothesis that does not apply. It is finite, so that differences make no NaN.
 RULED_OUT = -1e30
-# Of unrelated readings, this share is wild, and follows a Cauchy distribution that is so many times as wide.
+# This fraction of a failed source's readings are wild outliers, from a Cauchy distribution this many times as wide.
 _WILD_SHARE, _WILD_WIDTH = 0.1, 3.0
-# The quantile of a mixture is found in so many steps.
+# The largest number of iterations in the search for a mixture's quantile.
 _STEPS = 24
-# Rows with gaps are taken so many at a time as have about this many (row, column, column) cells.
+# Rows with missing values are processed in blocks of about this many (row, column, column) cells.
 _CELLS = 2**21
 
 
 class Forms(NamedTuple):
-    """Quadratic forms under each hypothesis: first that all sources are sound, then that each in turn is unrelated.
+    """Quadratic forms under each hypothesis: first that all sources work, and then that each in turn has failed.
 
-    With r a row's readings, m one of some directions, and P the precision of the columns that the hypothesis keeps:
+    With r a row's readings, m one of the directions, and P the precision of the columns that the hypothesis keeps:
 
     Attributes
     ----------
@@ -41,7 +41,7 @@ class Forms(NamedTuple):
     cross, norm : (rows, 1 + sources, directions) arrays
         r' P m and m' P m.
     log_determinant, columns : (rows, 1 + sources) arrays
-        Of the scatter of the kept columns, less that of all columns; and their number.
+        The log determinant of the kept columns' scatter, minus that of all columns; and the number of kept columns.
     """
 
     distance: Any
@@ -52,9 +52,10 @@ class Forms(NamedTuple):
 
 
 class Marginals(NamedTuple):
-    """For each pattern of gaps, the `precision` of the other columns, with zeros at the gaps, as in `Forms`.
+    """The marginal `precision` for each pattern of missing values, with zeros in the missing rows and columns.
 
-    `pattern` gives each row's position among them. It is None if there is one pattern for all rows, or one for each.
+    `log_determinant` is as in `Forms`. `pattern` is each row's index among the patterns. It is None if all rows share
+    one pattern, or if each row has its own.
     """
 
     precision: Any
@@ -63,7 +64,7 @@ class Marginals(NamedTuple):
 
     @classmethod
     def of(cls, precision: Any, present: Any) -> "Marginals":
-        """Sum out the gaps of each row. `present` is (rows, columns)."""
+        """Marginalise out each row's missing values. `present` has the shape (rows, columns)."""
         xp = array_namespace(present)
         if not isinstance(present, np.ndarray):
             absent = xp.astype(~present, precision.dtype)[:, None, :]
@@ -98,7 +99,7 @@ class Marginals(NamedTuple):
 
 
 def _inverted(precision: Array, present: Array) -> tuple[Array, Array]:
-    """Reach the same result by inverting the scatter of the columns that are present. An ONNX graph has no inverse."""
+    """Compute the marginals by inverting the present columns' scatter. This is for NumPy, as ONNX has no inverse."""
     patterns, size = present.shape
     columns = np.argsort(~present, axis=1, kind="stable")[:, : present.sum(axis=1).max()]
     at = np.arange(patterns)[:, None, None], columns[:, :, None], columns[:, None, :]
@@ -110,7 +111,7 @@ def _inverted(precision: Array, present: Array) -> tuple[Array, Array]:
 
 
 def blocks_of(present: Array) -> list[slice]:
-    """Cut the rows into blocks whose marginals fit in memory. Rows without gaps all share one."""
+    """Split the rows into blocks whose marginals fit in memory. Without missing values, one block is enough."""
     step = len(present) if present.all() else _CELLS // present.shape[1] ** 2
     return [slice(start, start + step) for start in range(0, len(present), max(step, 1))]
 
@@ -123,7 +124,7 @@ def dot(vectors: Any, matrix: Any) -> Any:
 
 
 def constant(values: Any, array: Array) -> Any:
-    """Bring a NumPy array into the library of `values`, in its own precision."""
+    """Convert a NumPy array to the array library of `values`, keeping its dtype."""
     return array_namespace(values).asarray(array)
 
 
@@ -133,9 +134,9 @@ def membership(widths: Sequence[int]) -> Array:
 
 
 def forms(precision: Any, readings: Any, present: Any, directions: Any, widths: Sequence[int]) -> Forms:
-    """Work out the `Forms` of centred (rows, columns) `readings`, for (columns, directions) `directions`.
+    """Compute the `Forms` of centred (rows, columns) `readings`, for (columns, directions) `directions`.
 
-    The sources have so many columns each as `widths` says. Readings that are not `present` may be NaN.
+    `widths` gives each source's number of columns. Readings that are not `present` may be NaN.
     """
     xp = array_namespace(readings)
     if isinstance(present, np.ndarray) and len(blocks := blocks_of(present)) > 1:
@@ -144,26 +145,26 @@ def forms(precision: Any, readings: Any, present: Any, directions: Any, widths: 
     readings = xp.where(present, readings, 0.0)
     marginals = Marginals.of(precision, present)
     steps, pivots = _steps_by_source(marginals.precision, widths)
-    pulled = marginals.times(marginals.precision, readings)
-    own = pulled if max(widths) == 1 else marginals.times(steps, readings)
-    moved = marginals.precision @ directions
-    turned = moved if max(widths) == 1 else steps @ directions
-    scaled = turned / pivots[..., None]
+    precision_r = marginals.times(marginals.precision, readings)
+    own = precision_r if max(widths) == 1 else marginals.times(steps, readings)
+    precision_m = marginals.precision @ directions
+    own_m = precision_m if max(widths) == 1 else steps @ directions
+    scaled = own_m / pivots[..., None]
     members = constant(readings, membership(widths))
 
     def each(whole: Any, by_column: Any) -> Any:
-        """Put the form of all columns first, and then take each source's part off it."""
+        """Stack the form of all columns, and then that form minus each source's contribution."""
         if max(widths) > 1:
             by_column = dot(by_column, members) if by_column.ndim == 2 else members.mT @ by_column
         return xp.concat([whole[:, None, ...], whole[:, None, ...] - by_column], axis=1)
 
-    distance = each(xp.sum(readings * pulled, axis=1), own * own / marginals.by_row(pivots))
-    norm = each(xp.sum(directions * moved, axis=1), turned * scaled)
+    distance = each(xp.sum(readings * precision_r, axis=1), own * own / marginals.by_row(pivots))
+    norm = each(xp.sum(directions * precision_m, axis=1), own_m * scaled)
     counted = xp.astype(present, readings.dtype)
     each_row = xp.zeros_like(distance)
     return Forms(
         distance=xp.where(distance > 0, distance, 0.0),
-        cross=each(dot(pulled, directions), own[..., None] * marginals.by_row(scaled)),
+        cross=each(dot(precision_r, directions), own[..., None] * marginals.by_row(scaled)),
         norm=marginals.by_row(norm) + each_row[..., None],
         log_determinant=marginals.by_row(each(marginals.log_determinant, -xp.log(pivots))) + each_row,
         columns=each(xp.sum(counted, axis=1), counted),
@@ -191,7 +192,7 @@ def _steps_by_source(precision: Any, widths: Sequence[int]) -> tuple[Any, Any]:
 
 
 def log_density(distance: Any, log_determinant: Any, columns: Any, dof: float, most: int) -> Any:
-    """Return the Student-t log density in so many `columns`, at `most` that many. Infinite `dof` make it Gaussian."""
+    """Return the Student-t log density in `columns` dimensions, up to `most`. Infinite `dof` gives a Gaussian."""
     xp = array_namespace(distance)
     if dof == np.inf:
         return -(distance + log_determinant + columns * log(2 * pi)) / 2
@@ -203,7 +204,7 @@ def log_density(distance: Any, log_determinant: Any, columns: Any, dof: float, m
 
 
 def log_unrelated(distance: Any, log_determinant: Any, columns: Any, dof: float, most: int) -> Any:
-    """Return the log density of a source that has failed: it reads as in some other row, or else wildly."""
+    """Return the log density of a failed source: a mixture of its marginal distribution and wild outliers."""
     xp = array_namespace(distance)
     usual = log_density(distance, log_determinant, columns, dof, most) + log(1 - _WILD_SHARE)
     wild = log_wild(distance, log_determinant, columns, most)
@@ -212,13 +213,13 @@ def log_unrelated(distance: Any, log_determinant: Any, columns: Any, dof: float,
 
 
 def log_wild(distance: Any, log_determinant: Any, columns: Any, most: int) -> Any:
-    """Return the wild part of `log_unrelated`."""
+    """Return the outlier component of `log_unrelated`, including its mixture weight."""
     wider = log_determinant + 2 * log(_WILD_WIDTH) * columns
     return log_density(distance / _WILD_WIDTH**2, wider, columns, 1.0, most) + log(_WILD_SHARE)
 
 
 def distribution(t: Any, dof: int) -> tuple[Any, Any]:
-    """Return the distribution function and the density of Student's t, which are algebraic for even `dof`.
+    """Return the CDF and the density of Student's t, by the closed form for even `dof`.
 
     >>> [round(float(value[0]), 4) for value in distribution(np.array([2.0]), 4)]
     [0.9419, 0.0663]

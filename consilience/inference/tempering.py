@@ -1,4 +1,4 @@
-"""Exponents that sum to the number of sources, so that doubting one does not soften the whole answer."""
+"""Rescale tempering exponents to sum to the number of sources, so that tempering one does not flatten the rest."""
 
 from typing import Literal, get_args
 

@@ -116,4 +116,4 @@ def test_the_report_says_when_sources_drift_leak_or_know_nothing(lab):
     site = lab.index % 2
     assert "too narrow" in findings(lab[SOURCES].add(6 * site, axis=0), groups=site)
     assert findings({"copy": 2 * lab["truth"], "probe": lab["probe"]}).startswith("'copy' is likely a leak")
-    assert "do not clearly help" in findings(np.random.default_rng(1).normal(size=(200, 2)))
+    assert "do not help significantly" in findings(np.random.default_rng(1).normal(size=(200, 2)))

@@ -14,7 +14,7 @@ from sklearn.metrics import average_precision_score
 
 import consilience as cs
 from consilience import experiments
-from consilience.experiments.reporting.yardstick import Guesses, Yardstick, average_precision, rare_classes
+from consilience.experiments.reporting.ranking import Decisions, RankingMetric, average_precision, rare_classes
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +41,8 @@ def test_average_precision_is_scikit_learn_s():
 def test_the_error_of_a_gap_is_near_the_textbook_s():
     rng = np.random.default_rng(0)
     truth = rng.integers(2, size=4000)
-    first, second = (Guesses(noisy(truth, rng, right), None, None) for right in (0.9, 0.8))
-    gap = Yardstick.of(truth, np.array([], dtype=int), None).gap(first, second)
+    first, second = (Decisions(noisy(truth, rng, right), None, None) for right in (0.9, 0.8))
+    gap = RankingMetric.of(truth, np.array([], dtype=int), None).difference(first, second)
     differences = (first.decision == truth).astype(int) - (second.decision == truth)
     assert gap.size == pytest.approx(differences.mean())
     assert gap.error == pytest.approx(differences.std() / np.sqrt(4000), rel=0.35)

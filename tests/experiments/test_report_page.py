@@ -10,14 +10,16 @@ import numpy as np
 import pandas as pd
 import pytest
 from command_line import answers, run
+from samples import crowd_answers
 from sklearn.metrics import log_loss, precision_recall_fscore_support
 
 import consilience as cs
 from consilience import experiments
 from consilience.experiments import plots
 from consilience.experiments.failing import MISSING, WRONG, Failures
-from consilience.experiments.reporting import page
+from consilience.experiments.reporting import page, rater_sections
 from consilience.experiments.reporting.glossary import terms_in
+from consilience.experiments.reporting.rater_study import RaterStudy
 
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 NAIVE = {"BayesFusion": cs.BayesFusion.naive(calibrate=True)}
@@ -79,6 +81,15 @@ def test_the_raters_report_opens_with_the_fused_answers_and_how_to_get_them(rate
     assert re.search(r"Before they are fused, about 7\d%", " ".join(rest))
 
 
+@pytest.mark.parametrize(("options", "reported"), [({}, False), ({"skills": (0.75, 0.98), "clarity": 1.5}, True)])
+def test_correlated_errors_are_reported_only_for_raters_who_have_them(options, reported):
+    long, _ = crowd_answers(400, 40, 9, 3, seed=10, **options)
+    study = RaterStudy(cs.BayesFusion().fit({"crowd": long}), {"crowd": long}, None, None, None)
+    # The fit tempers the independent raters too, to offset the noise in their confusion matrices.
+    assert study.fusion.sources_["crowd"].correlation_ > 0
+    assert ("errors are correlated" in " ".join(rater_sections.findings(study, ""))) == reported
+
+
 @pytest.mark.parametrize("table", ["raters", "sensitivity", "rates"])
 def test_the_raters_that_the_findings_name_come_first(raters, table):
     folder, result = raters
@@ -122,7 +133,7 @@ def test_just_so_many_of_the_sources_that_reported_fail():
     rng = np.random.default_rng(0)
     values = np.where(rng.random((5, 300)) < 0.6, rng.random((5, 300)), np.nan)
     X, present = dict(zip("abcde", values, strict=True)), ~np.isnan(values)
-    missing, wrong = (np.array(list(Failures(X, rng).spoil(X, how, 2).values())) for how in (MISSING, WRONG))
+    missing, wrong = (np.array(list(Failures(X, rng).corrupt(X, how, 2).values())) for how in (MISSING, WRONG))
     assert ((~np.isnan(missing)).sum(axis=0) == np.maximum(present.sum(axis=0) - 2, 0)).all()
     assert (np.isnan(wrong) == ~present).all()
     assert np.mean(((wrong != values) & present).sum(axis=0) == np.minimum(present.sum(axis=0), 2)) > 0.97

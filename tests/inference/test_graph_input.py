@@ -76,7 +76,7 @@ def test_bad_evidence_is_named(graph, evidence, options, message):
 def test_bad_networks_are_named():
     with pytest.raises(ValueError, match="Node 'a' has no table"):
         cs.compile(DiscreteBayesianNetwork([("a", "b")]))
-    with pytest.raises(ValueError, match="table of node 'a' is no distribution"):
+    with pytest.raises(ValueError, match="table of node 'a' is invalid"):
         cs.compile(declare({"a": ([], [0.5, 0.6])}))
     with pytest.raises(TypeError, match="LinearGaussianBayesianNetwork"):
         cs.compile(LinearGaussianBayesianNetwork([("a", "b")]))

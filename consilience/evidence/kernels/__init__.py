@@ -1,1 +1,1 @@
-"""The compiled twins of the batch code one folder up. Importing any of them imports Numba."""
+"""Numba implementations of the batch code in the parent package. Importing any of them imports Numba."""

@@ -1,4 +1,4 @@
-"""Combine batches of any masses, given as `Bitsets`."""
+"""Numba kernels that combine general mass functions, given as `Bitsets`."""
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def _fill_chains(order: Integers, sizes: Integers, counts: Integers, sets: Array
 
 
 @inline
-def _ones(word: np.uint64) -> int:
+def _popcount(word: np.uint64) -> int:
     count = 0
     while word:
         word &= word - _ONE
@@ -57,20 +57,20 @@ def _ones(word: np.uint64) -> int:
 def _size(words: Array) -> int:
     size = 0
     for word in words:
-        size += _ones(word)
+        size += _popcount(word)
     return size
 
 
 @kernel
 def _spread(words: Array, mass: float, out: Floats) -> None:
-    """Add what each class of a set gets of its mass to the (channels, classes) result."""
+    """Add a set's mass to the (channels, classes) result, for each of its classes."""
     size = _size(words)
     for channel in range(len(out)):
         value = mass * share(channel, size)
         for position in range(len(words) if value else 0):
             word = words[position]
             while word:
-                out[channel, 64 * position + _ones((word ^ (word - _ONE)) >> _ONE)] += value
+                out[channel, 64 * position + _popcount((word ^ (word - _ONE)) >> _ONE)] += value
                 word &= word - _ONE
 
 
@@ -80,31 +80,32 @@ def _combine_tuples(sets: Array, masses: Floats, counts: Integers, rule: TupleRu
     _, sources, levels, words = sets.shape
     at, pairs = np.zeros(sources, np.int64), 1 + np.arange(sources * sources).reshape(sources, sources)
     common, union = np.empty((2, words), np.uint64)
-    # `divide` is given one lane, and row 0 for the tuple as a whole.
+    # `divide` works on lanes of rows. Here it gets a single lane, and row 0 of `meets` is the whole tuple's
+    # intersection.
     meets, scratch = np.empty((1 + sources * sources, 1)), np.empty((sources + SPARE_ROWS, 1))
     unions, to_common, to_union = np.empty((1, 1)), np.empty((1, 1)), np.empty((1, 1))
     for row in range(len(sets)):
         out[row] = 0.0
         own, values = sets[row].reshape(-1, words), masses[row].reshape(-1, 1)
         sizes, returned = np.array([float(_size(one)) for one in own]).reshape(-1, 1), np.zeros_like(values)
-        heard = np.flatnonzero(counts[row])
-        count, axis, chosen = len(heard), 0, heard.copy()
+        active = np.flatnonzero(counts[row])
+        count, axis, chosen = len(active), 0, active.copy()
         while axis < count:
             common[:], union[:], meets[:] = ~np.uint64(0), 0, 0.0
             for member in range(count):
-                chosen[member] = heard[member] * levels + at[member]
+                chosen[member] = active[member] * levels + at[member]
                 for word in range(words):
                     bits = own[chosen[member], word]
                     common[word] &= bits
                     union[word] |= bits
                     for other in range(member):
-                        meets[pairs[member, other], 0] += _ones(bits & own[chosen[other], word])
+                        meets[pairs[member, other], 0] += _popcount(bits & own[chosen[other], word])
             meets[0, 0], unions[0, 0] = _size(common), _size(union)
             divide(rule, 1, values, sizes, chosen, meets, pairs, 0, unions, scratch, to_common, to_union, returned)
             _spread(common, to_common[0, 0], out[row])
             _spread(union, to_union[0, 0], out[row])
             axis = 0
-            while axis < count and at[axis] + 1 == counts[row, heard[axis]]:
+            while axis < count and at[axis] + 1 == counts[row, active[axis]]:
                 at[axis] = 0
                 axis += 1
             if axis < count:
@@ -115,26 +116,26 @@ def _combine_tuples(sets: Array, masses: Floats, counts: Integers, rule: TupleRu
 
 @kernel
 def _combine_folded(sets: Array, masses: Floats, counts: Integers, method: int, out: Floats) -> None:
-    """Fold the sources in one at a time, merging equal sets, so that a small frame allows any number of them."""
+    """Fold in one source at a time, merging equal sets, so that a small frame allows any number of sources."""
     whole = np.zeros((1, sets.shape[3]), np.uint64)
     for label in range(out.shape[2]):
         whole[0, label >> 6] |= _ONE << np.uint64(label & 63)
     for row in range(len(sets)):
         out[row] = 0.0
-        heard = np.flatnonzero(counts[row])
+        active = np.flatnonzero(counts[row])
         parts = [
-            (sets[row, source, : counts[row, source]], masses[row, source, : counts[row, source]]) for source in heard
+            (sets[row, source, : counts[row, source]], masses[row, source, : counts[row, source]]) for source in active
         ]
         if len(parts) > 1:
             if method in (AVERAGE, MURPHY):
                 pooled, values = _merged(sets[row].reshape(-1, sets.shape[3]), masses[row].ravel(), False)
-                parts = [(pooled, values / len(heard))] * (len(heard) if method == MURPHY else 1)
+                parts = [(pooled, values / len(active))] * (len(active) if method == MURPHY else 1)
             elif method in (CAUTIOUS, BOLD):
                 parts = _least_weights(parts, whole, whole[0] * np.uint64(method == BOLD))
         if not len(parts):
             continue
-        # Normalising can revive a set that many sources had made negligible, so a product that might underflow is
-        # kept in logarithms. That is slower, and seldom needed.
+        # A set that many sources made negligible can matter after normalising, so a product that might underflow is
+        # computed in log space. That is slower, and seldom needed.
         logs = method in (DEMPSTER, MURPHY) and sum([np.log(part[1].min()) for part in parts]) < _UNDERFLOW
         parts = [(part[0], np.log(part[1])) for part in parts] if logs else parts
         fused, values = parts[0]
@@ -186,11 +187,11 @@ def _merged(sets: Array, values: Floats, logs: bool) -> Packed:
 
 @inline
 def _differ(a: Array, b: Array) -> bool:
-    return not (_within(a, b) and _within(b, a))
+    return not (_is_subset(a, b) and _is_subset(b, a))
 
 
 @inline
-def _within(a: Array, b: Array) -> bool:
+def _is_subset(a: Array, b: Array) -> bool:
     outside = np.uint64(0)
     for word in range(len(a)):
         outside |= a[word] & ~b[word]
@@ -199,9 +200,10 @@ def _within(a: Array, b: Array) -> bool:
 
 @kernel
 def _least_weights(parts: list[Packed], whole: Array, flip: Array) -> list[Packed]:
-    """Return the simple masses whose combination is the cautious one or, if every class is to `flip`, the bold one.
+    """Return the simple masses whose combination is the cautious rule's result, or the bold rule's if `flip` is set.
 
-    `sets.weights` has the method. It is run on every intersection that any source has, where the others weigh 1.
+    The method is that of `sets.weights`. It is applied to every intersection of any one source's focal sets; a source
+    that lacks an intersection gives it the weight 1.
     """
     candidates = whole
     for sets, _ in parts:
@@ -217,11 +219,11 @@ def _least_weights(parts: list[Packed], whole: Array, flip: Array) -> list[Packe
         for at in range(len(candidates)):
             commonality = 0.0
             for level in range(len(sets)):
-                commonality += values[level] * _within(candidates[at], flipped[level])
+                commonality += values[level] * _is_subset(candidates[at], flipped[level])
             ignorance = ignorance if at else commonality
             logs[at] = np.log(ignorance / commonality)
             for larger in range(at):
-                logs[at] -= logs[larger] * _within(candidates[at], candidates[larger])
+                logs[at] -= logs[larger] * _is_subset(candidates[at], candidates[larger])
             least[at] = min(least[at], logs[at])
     return [
         (np.vstack((candidates[at : at + 1], whole)) ^ flip, np.array([1 - np.exp(least[at]), np.exp(least[at])]))

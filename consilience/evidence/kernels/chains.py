@@ -1,4 +1,4 @@
-"""The steps that make `Chains`. Their twins in `chain_steps` say what each does."""
+"""Numba kernels for the steps that build `Chains`. Their NumPy implementations in `chain_steps` document them."""
 
 import numpy as np
 

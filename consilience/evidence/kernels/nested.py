@@ -1,4 +1,4 @@
-"""Combine consonant masses without ever building a set.
+"""A Numba kernel that combines consonant mass functions without building any set.
 
 Number each source's sets from the smallest, and let r(i) give, for each source, its first set that holds class i.
 Class i is in the intersection of the tuple j if j >= r(i) on every axis, and outside its union if j < r(i) on every
@@ -23,9 +23,9 @@ _IN_PLACE = -1
 def combine_nested(chains: Chains, rule: TupleRule, out: Floats) -> None:
     """Write the unnormalised (rows, channels, classes) result."""
     out[~chains.counts.any(axis=1)] = 0
-    for rows, heard, k in grids(chains.counts):
-        lanes = max(1, min(_LANES, len(rows), _MAX_GRID_VALUES // (k + 1) ** heard.shape[1]))
-        _combine(chains.order, chains.sizes, chains.masses, rows, heard, k, lanes, rule, out)
+    for rows, active, k in grids(chains.counts):
+        lanes = max(1, min(_LANES, len(rows), _MAX_GRID_VALUES // (k + 1) ** active.shape[1]))
+        _combine(chains.order, chains.sizes, chains.masses, rows, active, k, lanes, rule, out)
 
 
 @kernel
@@ -34,14 +34,15 @@ def _combine(
     all_sizes: Integers,
     all_masses: Floats,
     rows: Integers,
-    heard: Integers,
+    active: Integers,
     k: int,
     lanes: int,
     rule: TupleRule,
     out: Floats,
 ) -> None:
-    count, classes = heard.shape[1], order.shape[2]
-    # Each axis has one more place than there are sets, for "no set holds the class" and for "no constraint".
+    count, classes = active.shape[1], order.shape[2]
+    # Each axis has one more position than there are sets. It stands for "no set has the class", and for "no
+    # constraint".
     strides = (k + 1) ** np.arange(count)
     cells, diagonal = (k + 1) ** count, strides.sum()
     inside, outside, sums = np.empty((cells, lanes)), np.empty((cells, lanes)), np.empty((cells, lanes))
@@ -53,7 +54,7 @@ def _combine(
         cell_of[:], inside[:], outside[:], returned[:] = 0, 0.0, 0.0, 0.0
         for lane, row in enumerate(block):
             for axis in range(count):
-                source, levels[:], level = heard[row, axis], 0, 0
+                source, levels[:], level = active[row, axis], 0, 0
                 for at in range(k):
                     masses[axis * k + at, lane] = all_masses[row, source, at]
                     sizes[axis * k + at, lane] = all_sizes[row, source, at]
@@ -66,7 +67,7 @@ def _combine(
                 outside[cell_of[lane, label], lane] -= rule.claims != DROPPED
         _running_sums(inside, inside, _IN_PLACE, k + 1, False, inside)
         if rule.claims != DROPPED:
-            # All classes, less those that lie beyond the tuple on every axis, are its union.
+            # The size of a tuple's union is the number of classes, minus those that lie beyond it on every axis.
             for lane in range(lanes):
                 outside[cells - 1, lane] += classes
             _running_sums(outside, outside, _IN_PLACE, k + 1, True, outside)
@@ -90,7 +91,7 @@ def _combine(
                 for axis in range(count):
                     own = slice(axis * k, (axis + 1) * k)
                     _give_back(
-                        order[row, heard[row, axis]], sizes[own, lane], returned[own, lane], channel, out[row, channel]
+                        order[row, active[row, axis]], sizes[own, lane], returned[own, lane], channel, out[row, channel]
                     )
 
 
@@ -127,7 +128,7 @@ def _visit_tuples(
 
 @inline
 def _give_back(order: Integers, sizes: Floats, returned: Floats, channel: int, out: Floats) -> None:
-    """Share what was returned to a source's sets among their classes, from the largest set down."""
+    """Divide the conflict that was returned to a source's sets among their classes, from the largest set down."""
     running = 0.0
     for level in range(len(sizes) - 1, -1, -1):
         running += returned[level] * share(channel, sizes[level])
@@ -137,10 +138,10 @@ def _give_back(order: Integers, sizes: Floats, returned: Floats, channel: int, o
 
 @kernel
 def _running_sums(values: Floats, sizes: Floats, channel: int, places: int, backwards: bool, out: Floats) -> None:
-    """Sum the cells at or before each cell on every axis, or at or after it.
+    """Compute cumulative sums of the grid along every axis, forwards or `backwards`.
 
-    What is summed is each class's share of `values`, for sets of the given `sizes`; or, with no channel, `out` itself.
-    One slab of the last axis is finished at a time, while it is in the processor's nearest cache.
+    The summands are each class's share of `values`, for sets of the given `sizes`. With the channel _IN_PLACE they are
+    `out` itself. The grid is finished one slab at a time, while that slab is in the processor's L1 cache.
     """
     flat, masses, counts = out.ravel(), values.ravel(), sizes.ravel()
     slab, towards = len(flat) // places, 1 if backwards else -1

@@ -1,4 +1,4 @@
-"""What the kernels share: how a tuple of focal sets divides its mass, and what each class gets of a set."""
+"""Code that the kernels share: how a tuple of focal sets divides its mass, and what each class receives from a set."""
 
 from consilience.core.kernels import inline
 from consilience.core.numerics import Floats, Integers
@@ -22,7 +22,7 @@ _LEAST_CLAIM = 1e-300
 
 @inline
 def share(channel: int, size: float) -> float:
-    """The part of a set's mass that counts for each of its classes."""
+    """Return the fraction of a set's mass that each of its classes receives in one channel."""
     if channel == PIGNISTIC:
         return 1.0 / (size if size > 1.0 else 1.0)
     return 1.0 if channel == PLAUSIBILITY or size == 1 else 0.0
@@ -98,7 +98,7 @@ def _weigh_pairs(
     pairs: Integers,
     scratch: Floats,
 ) -> None:
-    """Adjust each set's claim, and alpha, for the sets that it overlaps or equals."""
+    """Adjust alpha, and each set's claim on the conflict, for the sets that it intersects or equals."""
     count = len(chosen)
     alpha, step = count + 2, 2.0 / max(count * (count - 1), 1)
     for source in range(count):

@@ -1,1 +1,1 @@
-"""The parts of a report: held-out answers, what they show, and the sections that say it."""
+"""The parts of an evaluation report: out-of-fold predictions, their analysis, and the text and tables that show it."""

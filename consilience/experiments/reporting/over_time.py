@@ -1,4 +1,4 @@
-"""The part of a report on recordings: what time adds on those held out, and when each source failed."""
+"""The report's section on recordings: the gain from modelling time, and when each source failed."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from sklearn.model_selection import GroupKFold
 
 from consilience.core.numerics import Array, Floats, Integers
 from consilience.core.wording import counted, show
-from consilience.experiments.folds import inputs_of, take
+from consilience.experiments.folds import inputs_of, row_ids, take, training_groups
 from consilience.experiments.reporting.page import COUNT, PERCENT, Chart, Section, Table
 from consilience.experiments.timelines import timeline
 from consilience.models.bayes import BayesFusion
@@ -30,7 +30,7 @@ _MOST_TIMELINES = 3
 
 @dataclass(frozen=True)
 class OverTime:
-    """Recordings to evaluate. Once they are `tried`, the answers are those of fusions that had not seen the rows."""
+    """Recordings to evaluate. `validated` returns a copy with the last three fields filled by out-of-fold results."""
 
     problem: Problem
     recordings: Recordings
@@ -51,15 +51,15 @@ class OverTime:
         times: Any,
         **options: Any,
     ) -> Self:
-        """The `options` are those of `resolve`."""
+        """Parse the input. The `options` are passed to `resolve`."""
         problem, recordings = in_recordings(resolve(X, y, sources, **options), sequences, times)
         if problem.training.groups is None:
             raise ValueError("The recordings are too short to hold any out. Evaluate them row by row.")
-        return cls(problem, recordings, problem.batch.index if ids is None else pd.Index(ids))
+        return cls(problem, recordings, row_ids(ids, problem.batch))
 
     @property
     def groups(self) -> pd.Series:
-        """What is held out together: whole recordings, or long runs of them."""
+        """The units that are held out together: whole recordings, or long stretches of them."""
         return pd.Series(self.problem.training.groups, self.problem.batch.index)
 
     @property
@@ -71,7 +71,8 @@ class OverTime:
     def labelled_groups(self) -> int:
         return int(self.groups[self.problem.training.labelled].nunique())
 
-    def tried(self, fusion: BayesFusion, folds: int, progress: Callable[[str], None] | None) -> Self:
+    def validated(self, fusion: BayesFusion, folds: int, progress: Callable[[str], None] | None) -> Self:
+        """Cross-validate a fusion in three ways: row by row, filtering, and smoothing."""
         training, recordings, groups = self.problem.training, self.recordings, self.groups.to_numpy()
         X, y = inputs_of(self.problem), self.labels
         recording = recordings.restored(recordings.numbers)
@@ -85,11 +86,9 @@ class OverTime:
             if progress:
                 progress(f"Over time, fold {number} of {folds}")
             fit_timing, timing = ({"sequences": stretch[r], "times": recordings.times_of(r)} for r in (fit, test))
-            held_apart = groups[fit] if len(np.unique(groups[fit])) > 2 else None
-            with warnings.catch_warnings():
-                # The row-by-row folds have warned of whatever there is in these rows.
-                warnings.simplefilter("ignore", UserWarning)
-                fusion.fit(take(X, fit), y[fit], classes=classes, groups=held_apart, **fit_timing)
+            # The row-by-row cross-validation has already given any warning about these rows.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                fusion.fit(take(X, fit), y[fit], classes=classes, groups=training_groups(groups, fit, 3), **fit_timing)
                 rows = take(X, test)
                 result = fusion.infer(rows, **timing)
                 probabilities[0, test] = fusion.predict_proba(rows)
@@ -124,7 +123,7 @@ class OverTime:
         )
 
     def section(self) -> Section:
-        assert self.result is not None, "The recordings must be tried first."
+        assert self.result is not None, "The recordings must be validated first."
         names = self.recordings.names
         recording = self.recordings.restored(self.recordings.numbers)
         failed = np.bincount(recording, (self.result["fault"] > 0.5).sum("source"))
@@ -142,15 +141,16 @@ class OverTime:
             tables.append(Table(name="failures", frame=shown, formats={"rows": COUNT}, most_rows=10))
         return Section(
             "Over time",
-            "Each recording, or long run of one, was answered by a fusion that had not seen it. The timelines show "
-            "those with the most failures. A frozen source repeats one reading; an unrelated one goes on disagreeing "
-            "with the others, which a long mistake also does. The sections below judge each row by itself.",
+            "Each recording, or long stretch of one, was classified by a fusion that had not seen it. The timelines "
+            "show the recordings with the most failures. A frozen source repeats one reading. An unrelated source "
+            "keeps disagreeing with the others, as a working source also does during a long misclassification. The "
+            "sections below treat the rows as independent.",
             charts,
             tables,
         )
 
 
 def _placed(result: xr.Dataset, rows: Integers) -> pd.DataFrame:
-    """List a fold's episodes by their positions among all rows."""
+    """Tabulate a fold's failure episodes, with their first and last rows as positions in the whole data set."""
     episodes = pd.DataFrame(result["episodes"].to_numpy(), columns=result["detail"].to_numpy().tolist())
     return episodes.assign(**{end: rows[episodes[end].to_numpy(int)] for end in ("first", "last")})

@@ -1,4 +1,4 @@
-"""A report as a list of sections, and how it is written: one page that stands alone, and each table as CSV."""
+"""The structure of a report, and how it is written: one self-contained HTML page, and a CSV file for each table."""
 
 import base64
 import io
@@ -14,6 +14,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
+from consilience.core.aliases import FilePath
 from consilience.core.files import replacing
 from consilience.core.sheets import write_csv
 from consilience.experiments.reporting.glossary import terms_in
@@ -30,14 +31,14 @@ TABLES = *_OF_MODELS, *_OF_RARE_CLASSES, *_OF_TIME_AND_PRICES, *_OF_RATERS
 #: Every file that a report may replace or remove.
 OUTPUTS = RESULTS, PAGE, *map(_TABLE_FILE.format, TABLES)
 PERCENT, COUNT, POINTS = "{:.1%}", "{:,}", "{:+z.1f}"
-# In characters: a cell's padding, the longest word that is kept on one line, and a matrix's headers together.
+# Widths in characters: a cell's padding, the longest unbroken word, and the longest row of horizontal matrix headers.
 _PADDING, _LONGEST_WORD = 1.5, 16
 _LONGEST_HEAD = 100
 _PHONE_INCHES = 5.2
 
 
 class Cell(NamedTuple):
-    """`bar` and `shade` are shares from 0 to 1."""
+    """One cell of a table. `bar` is the length of its bar and `shade` its colour's intensity, both from 0 to 1."""
 
     text: str
     is_number: bool
@@ -47,10 +48,10 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    """The page shows the first `most_rows`, and the file `report-<name>.csv` has them all.
+    """A table of a report. The page shows its first `most_rows` rows, and `report-<name>.csv` has them all.
 
-    A column with one of the `formats` is numbers. The column `bar` is also drawn, and the rows `marked` stand out.
-    If there are too many rows, those whose first cell is `named` in the findings come first on the page.
+    Columns that have `formats` are numeric. The column `bar` is also drawn as bars, the `marked` rows are bold, and
+    `shades` colours the cells of a matrix. If the table is cut short, rows whose first cell is `named` come first.
     """
 
     name: str
@@ -88,12 +89,12 @@ class Table:
 
     @property
     def has_turned_headers(self) -> bool:
-        """Whether this is a matrix whose headers are so many and so long that they are set on their side."""
+        """Whether this is a matrix whose headers are too long to fit, and so are written vertically."""
         return self.shades is not None and len(" ".join(map(str, self.frame.columns))) > _LONGEST_HEAD
 
     @cached_property
     def width(self) -> int:
-        """The characters that the columns need side by side. With less room, the page sets each row as a card."""
+        """The width that the columns need, in characters. On a narrower screen each row is shown as a card."""
         headers = ["" if at and self.has_turned_headers else str(own) for at, own in enumerate(self.frame.columns)]
         texts = [headers, *([cell.text for cell in row] for row in self.rows.values())]
         longest = [_longest_word(" ".join(column)) for column in zip(*texts, strict=True)]
@@ -105,13 +106,14 @@ def _longest_word(text: str) -> int:
 
 
 class Chart(NamedTuple):
-    """A `wide` chart is drawn a second time, narrower, for phones."""
+    """A figure with its alternative text. A `wide` chart is also rendered at a narrower width, for phones."""
 
     figure: Figure
     description: str
     wide: bool = False
 
     def address(self, *, narrow: bool = False) -> str:
+        """Render the figure as a PNG data URL."""
         buffer, size = io.BytesIO(), self.figure.get_size_inches()
         self.figure.set_figwidth(_PHONE_INCHES if narrow else size[0])
         self.figure.savefig(buffer, format="png", dpi=200, metadata={"Software": None})
@@ -128,13 +130,15 @@ class Section:
 
 
 def _rounded(frame: pd.DataFrame) -> pd.DataFrame:
-    """Keep six decimals, and in a column of small numbers six digits of the largest."""
+    """Round to six decimals, or to six significant digits of the largest value in a column of small numbers."""
     largest = frame.select_dtypes("float").abs().max()
     return frame.round({name: 6 - min(int(np.log10(size)), 0) for name, size in largest.items() if 0 < size < np.inf})
 
 
-def write(folder: Path, title: str, result: xr.Dataset, sections: Sequence[Section]) -> None:
-    """The page opens with the `findings` of the result, and then its `commands`, each under what it is for."""
+def write(folder: FilePath, title: str, result: xr.Dataset, sections: Sequence[Section]) -> None:
+    """Write a report. Its page opens with the attributes `findings` and `commands` of the `result`."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     save(result, folder / RESULTS)
     findings, commands = result.attrs["findings"], result.attrs["commands"]
     environment = jinja2.Environment(
@@ -155,6 +159,6 @@ def write(folder: Path, title: str, result: xr.Dataset, sections: Sequence[Secti
             write_csv([_rounded(table.frame).rename(columns=str)], file)
     with replacing(folder / PAGE) as partial:
         partial.write_text(page, encoding="utf-8")
-    # A table of an earlier report would pass for one of this.
+    # A table left by an earlier report would be mistaken for part of this one.
     for name in set(TABLES) - {table.name for table in tables}:
         (folder / _TABLE_FILE.format(name)).unlink(missing_ok=True)

@@ -19,16 +19,16 @@ _MOST_CONFUSION_ROWS = 200_000
 
 
 def headline(study: RaterStudy) -> list[str]:
-    """Say how sure the fused answers are, and on what that rests."""
+    """Return the opening findings: the confidence of the fused answers, and the assumptions behind it."""
     answered = study.items[study.items["answers"] > 0]
     weights = study.weights[answered.index]
     return [
         f"By the model's own estimate, {_share(np.average(answered['probability'], weights=weights))} of the fused "
         f"answers are right. There is one for each of {weights.sum():,.0f} items, and it weighs each rater by their "
         "skill. They are in report-items.csv, each with its probability.",
-        "There are no true classes here, so that figure and every other rests on how the raters agree. It assumes that "
-        "most raters do better than guessing, and can be far off either way: above all, mistakes that they share "
-        "cannot be seen. To check it, find the true classes of about 100 items, drawn at random.",
+        "There are no true classes here, so every figure rests on how the raters agree. The estimate assumes that "
+        "most raters do better than guessing. It can be far off in either direction, above all because mistakes that "
+        "the raters share cannot be detected. To check it, find the true classes of about 100 random items.",
     ]
 
 
@@ -58,21 +58,21 @@ def findings(study: RaterStudy, without_intervals: str) -> list[str]:
     if len(judged) and not named:
         lines.append("No rater seems to be guessing.")
     if few := len(raters) - len(judged):
-        lines.append(f"{counted(few, 'rater')} gave too few answers to judge, and got rates near the typical ones.")
+        lines.append(f"{counted(few, 'rater')} gave too few answers to judge, so their rates are close to the average.")
     agreement, alpha = study.agreement
     if np.isfinite(alpha):
         lines.append(f"Two raters of an item agree {agreement:.0%} of the time. Krippendorff's alpha is {alpha:.2f}.")
-    if study.err_together:
+    if study.has_correlated_errors:
         lines.append(
-            "The raters tend to err on the same items. The items' probabilities allow for that, but the raters' own "
-            "rates are probably too high, and less certain than they look."
+            "The raters' errors are correlated: they tend to be wrong on the same items. The items' probabilities "
+            "account for that, but the raters' accuracies are probably too high, and less certain than they look."
         )
     expert, another = (weights[items["needs"] == need].sum() for need in (terms.EXPERT, terms.ANOTHER))
     lines.append(
-        f"Of the items that are under {terms.SURE:.0%} sure, {expert:,.0f} need an expert, and {another:,.0f} another "
-        f"answer. The least sure is {show(items['item'].iloc[0])}."
+        f"Of the items with a confidence under {terms.CONFIDENT:.0%}, {expert:,.0f} need an expert, and {another:,.0f} "
+        f"need another answer. The least confident is {show(items['item'].iloc[0])}."
         if expert + another
-        else f"Every item is at least {terms.SURE:.0%} sure."
+        else f"Every item has a confidence of at least {terms.CONFIDENT:.0%}."
     )
     return [*lines, without_intervals] if without_intervals else lines
 
@@ -95,7 +95,7 @@ def _ranges(study: RaterStudy) -> str:
     return (
         ""
         if study.bounds is None
-        else " From and to bound a 90% credible interval, which assumes that raters err independently."
+        else " The columns 'from' and 'to' give a 90% credible interval, which assumes independent errors."
     )
 
 
@@ -111,8 +111,8 @@ def _raters(study: RaterStudy) -> Section:
     )
     return Section(
         "Who is right, and who is guessing",
-        "Accuracy is the share of a rater's answers that are right. Skill is 1 for a rater who is never wrong, and 0 "
-        "for one whose answers have nothing to do with the item, even if they always name the commonest class. "
+        "Accuracy is the fraction of a rater's answers that are right. Skill is 1 for a rater who is never wrong, and "
+        "0 for one whose answers have nothing to do with the item, even if they always give the majority class. "
         f"Agreement is how often another rater of the same item says the same.{_ranges(study)}",
         [Chart(_accuracies(raters), "The accuracy of each rater")],
         [table],
@@ -137,8 +137,8 @@ def _classes(study: RaterStudy) -> Section:
         tables.append(Table(name="confusion", frame=confusion, most_rows=0))
     return Section(
         "Who is good at what",
-        "Sensitivity is how often a rater names a class when it is the true one. Specificity is how often they keep "
-        f"from naming it when it is not.{_ranges(study)}",
+        "Sensitivity is how often a rater names a class when it is the true one. Specificity is how often they avoid "
+        f"naming it when it is not.{_ranges(study)}",
         tables=tables,
     )
 
@@ -146,7 +146,7 @@ def _classes(study: RaterStudy) -> Section:
 def _prevalence(study: RaterStudy) -> Section:
     return Section(
         "How common each class is",
-        f"The prevalence allows for the raters' mistakes, which the share of answers does not.{_ranges(study)}",
+        f"The prevalence is corrected for the raters' errors, and the share of answers is not.{_ranges(study)}",
         tables=[
             Table(name="prevalence", frame=study.prevalence, formats=_percentages(study.prevalence), bar="prevalence")
         ],
@@ -162,7 +162,7 @@ def _pairs(study: RaterStudy) -> list[Section]:
     formats = dict.fromkeys(frame.columns, "{:.0%}")
     frame.insert(0, "rater", busiest["rater"].to_numpy())
     text = (
-        f"How often each two of the {len(busiest)} busiest raters give the same answer, on items that both saw. "
+        f"How often each pair of the {len(busiest)} busiest raters gives the same answer, on items that both saw. "
         "Krippendorff's alpha puts all agreement on a scale from 0, for chance, to 1. Two who agree far more than the "
         "rest may be copying each other, which would make both look better than they are."
     )
@@ -173,8 +173,8 @@ def _pairs(study: RaterStudy) -> list[Section]:
 def _items(study: RaterStudy) -> Section:
     return Section(
         "Items to look at again",
-        f"The least sure come first. An item under {terms.SURE:.0%} needs another answer if it has fewer than usual. "
-        "If it has as many and is still in doubt, it needs an expert.",
+        f"The least confident come first. An item under {terms.CONFIDENT:.0%} needs another answer if it has fewer "
+        "answers than usual, and otherwise an expert.",
         tables=[
             Table(
                 name="items",
@@ -188,7 +188,7 @@ def _items(study: RaterStudy) -> Section:
 
 @plots.styled
 def _accuracies(raters: pd.DataFrame) -> Figure:
-    """A line for each rater if they are few, and else a dot, against how many answers they gave."""
+    """Plot each rater's accuracy: one to a line if there are few, and otherwise against the number of answers."""
     colours, few = np.where(_is_poor(raters), "C3", "C0"), len(raters) <= _SHOWN_RATERS
     figure = Figure((4.6, 1 + 0.25 * len(raters) if few else 3.5), layout="constrained")
     ax = figure.subplots()

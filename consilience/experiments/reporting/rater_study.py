@@ -1,4 +1,4 @@
-"""What a fusion that was fitted without labels shows of its raters and items, as tables."""
+"""Tables about the raters and the items, from a fusion that was fitted without labels."""
 
 from functools import cached_property
 from typing import Any
@@ -6,39 +6,60 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.sparse import csr_array
 
-from consilience.core.numerics import Floats
+from consilience.core.arguments import read_weights
+from consilience.core.numerics import Floats, log_of
+from consilience.experiments.folds import row_ids
 from consilience.models.bayes import BayesFusion
 from consilience.models.crowds.predictive import statistics
 from consilience.models.crowds.roster import err_together, rater_answers
 
 GUESSING, CONTRARY, FEW = "guessing", "mostly wrong", "few answers"
 ANOTHER, EXPERT = "another answer", "an expert"
-#: A rater whose skill is closer to 0 than this is guessing. One with fewer answers than the next is not judged.
+#: A rater whose skill is within LEAST_SKILL of 0 is guessing. One with fewer than FEWEST_ANSWERS is not judged.
 LEAST_SKILL, FEWEST_ANSWERS = 0.2, 10
-#: An item is in doubt below this probability. With this many answers, or the usual number, more would hardly help.
-SURE, ENOUGH_ANSWERS = 0.8, 3
+#: An item below this probability needs another look: an expert's if it has both ENOUGH_ANSWERS and the median number.
+CONFIDENT, ENOUGH_ANSWERS = 0.8, 3
+# Correlated errors are reported if unanimous items exceed their expected number by this many standard deviations. One
+# is enough, because the confusion matrices were fitted to these same answers, which keeps chance excesses small.
+_EXCESS_UNANIMITY = 1.0
+# That test uses only as many items as keep its (items, classes, classes) array within this size.
+_MOST_CELLS = 10_000_000
 
 
 class RaterStudy:
-    """`bounds` are those of `BayesFusion.intervals`, if there are any."""
+    """The figures that the report on raters shows. `bounds` is the result of `BayesFusion.intervals`, or None."""
 
-    def __init__(
-        self, fusion: BayesFusion, X: Any, ids: Any, weights: Floats | None, bounds: xr.Dataset | None
-    ) -> None:
+    def __init__(self, fusion: BayesFusion, X: Any, ids: Any, sample_weight: Any, bounds: xr.Dataset | None) -> None:
         self.fusion, self.rates, self.bounds, self._X = fusion, fusion.raters(), bounds, X
         batch = fusion.model_.read(X)
         self.answers = rater_answers(fusion.model_, fusion.training_, batch)
-        self.ids = batch.index if ids is None else pd.Index(ids)
-        self.weights = np.ones(batch.rows) if weights is None else weights
+        self.ids, self.weights = row_ids(ids, batch), read_weights(sample_weight, batch)
 
     @cached_property
-    def err_together(self) -> bool:
-        return err_together(self.fusion.model_, self.fusion.training_)
+    def has_correlated_errors(self) -> bool:
+        """Whether the fit found correlated errors, and more items are unanimous than independent raters would make.
+
+        The fitted correlation alone is not evidence enough. It tempers the posterior, so it also rises to offset
+        sampling noise in the confusion matrices of raters who are independent.
+        """
+        if not err_together(self.fusion.model_, self.fusion.training_):
+            return False
+        raters, classes = self.rates.sizes["rater"], self.answers.classes
+        answers = self.answers.take(~self.rates["is_rule"].to_numpy()[self.answers.rater]).without_repeats()
+        answered = csr_array((np.ones(len(answers.item)), (answers.item, answers.rater)), (answers.items, raters))
+        items = np.flatnonzero(answered.sum(axis=1) > 1)[: _MOST_CELLS // classes**2]
+        # For each item, true class and answer, this is the probability that all the item's raters give that answer.
+        alike = np.exp(answered[items] @ log_of(self.rates["confusion"].to_numpy()).reshape(raters, -1))
+        expected = alike.reshape(-1, classes, classes).sum(axis=2) @ self.rates["prevalence"].to_numpy()
+        unanimous, weights = np.count_nonzero(answers.votes[items], axis=1) == 1, self.weights[items]
+        deviation = np.sqrt(weights @ (expected * (1 - expected)))
+        return bool(weights @ (unanimous - expected) >= _EXCESS_UNANIMITY * deviation)
 
     @cached_property
     def agreement(self) -> tuple[float, float]:
-        """How often two raters of an item agree, and Krippendorff's alpha. Both are NaN if no two raters meet."""
+        """The observed pairwise agreement, and Krippendorff's alpha. Both are NaN if no item has two raters."""
         agreeing, others = self.answers.company()
         weights = self.weights[self.answers.item] * (others > 0)
         totals = np.bincount(self.answers.answer, weights)
@@ -49,10 +70,10 @@ class RaterStudy:
 
     @cached_property
     def raters(self) -> pd.DataFrame:
-        """One row a rater, the most skilled first. Skill is 0 for a guesser and 1 for one who is never wrong."""
+        """One row per rater, the most skilled first. Skill is Youden's J, averaged over the classes by prevalence."""
         rates, shares = self.rates, self.rates["prevalence"].to_numpy()
         by_class = (rates["sensitivity"] + rates["specificity"] - 1).to_numpy()
-        # A rule is silent on most items of its class, so it is judged only by the times that it fires.
+        # A labelling rule abstains on most items of its class, so it is judged by its precision when it does fire.
         chance = shares[rates["sensitivity"].to_numpy().argmax(axis=1)]
         skill = np.where(rates["is_rule"], (rates["accuracy"] - chance) / (1 - chance), by_class @ shares)
         verdicts = [rates["answers"] < FEWEST_ANSWERS, skill < -LEAST_SKILL, skill < LEAST_SKILL]
@@ -90,7 +111,7 @@ class RaterStudy:
         return pd.DataFrame(columns | {"share of answers": given / given.sum()})
 
     def pairs(self, raters: list[int]) -> Floats:
-        """Return how often each two of some raters agree on the items that both saw."""
+        """Return how often each pair of the given raters agrees, on the items that both answered."""
         answers, own = self.answers, np.isin(self.answers.rater, raters)
         given = pd.DataFrame({"item": answers.item[own], "rater": answers.rater[own], "answer": answers.answer[own]})
         met = given.merge(given, on="item").query("rater_x != rater_y")
@@ -101,20 +122,20 @@ class RaterStudy:
 
     @cached_property
     def items(self) -> pd.DataFrame:
-        """One row an item, the least sure first."""
+        """One row per item, the least confident first."""
         probability, classes = self.fusion.predict_proba(self._X), self.fusion.classes_
-        order, heard = np.argsort(-probability, axis=1), np.bincount(self.answers.item, minlength=len(probability))
+        order, counts = np.argsort(-probability, axis=1), np.bincount(self.answers.item, minlength=len(probability))
         best = probability.max(axis=1)
         backing = self.answers.answer == order[self.answers.item, 0]
-        needs = np.where(heard < max(ENOUGH_ANSWERS, np.median(heard)), ANOTHER, EXPERT)
+        needs = np.where(counts < max(ENOUGH_ANSWERS, np.median(counts)), ANOTHER, EXPERT)
         columns = {
             "item": self.ids,
-            "answer": pd.Series(classes[order[:, 0]], dtype=object).where(heard > 0),
+            "answer": pd.Series(classes[order[:, 0]], dtype=object).where(counts > 0),
             "probability": best,
-            "or else": pd.Series(classes[order[:, 1]], dtype=object).where(heard > 0),
-            "answers": heard,
+            "or else": pd.Series(classes[order[:, 1]], dtype=object).where(counts > 0),
+            "answers": counts,
             "in favour": np.bincount(self.answers.item[backing], minlength=len(best)),
-            "needs": np.where((best < SURE) | (heard == 0), needs, ""),
+            "needs": np.where((best < CONFIDENT) | (counts == 0), needs, ""),
         }
         return pd.DataFrame(columns).sort_values("probability", kind="stable")
 

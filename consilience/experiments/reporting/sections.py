@@ -1,4 +1,4 @@
-"""The sections of a report. Each is left out where it would say nothing."""
+"""The sections of the report on a classification problem. A section that does not apply is left out."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from consilience.core.wording import show
 from consilience.experiments import plots
 from consilience.experiments.discriminant import ALL_COLUMNS
 from consilience.experiments.metrics import by_class
-from consilience.experiments.reporting.assessment import COMMONEST, Assessment
+from consilience.experiments.reporting.assessment import MAJORITY, Assessment
 from consilience.experiments.reporting.findings import named_sources
 from consilience.experiments.reporting.page import COUNT, PERCENT, POINTS, Chart, Section, Table
 
@@ -18,29 +18,27 @@ _OF_THE_TRUTH = "probability of the truth"
 _CONFIDENCES = 0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99
 
 
-def sections(seen: Assessment) -> list[Section]:
-    return [section for make in SECTIONS if (section := make(seen))]
+def sections(cv: Assessment) -> list[Section]:
+    return [section for make in SECTIONS if (section := make(cv))]
 
 
-def _thresholds(seen: Assessment) -> Section | None:
-    if not len(seen.rare):
+def _thresholds(cv: Assessment) -> Section | None:
+    if not len(cv.rare):
         return None
-    single, table, charts = seen.leader("source"), seen.thresholds, []
-    for at, (label, curve) in enumerate(list(seen.curves.items())[:_MOST_CURVES]):
-        curves = {seen.best: curve, single: seen.curve(single, at)}
-        figure = plots.precision_recall(
-            curves, seen.advice.iloc[at], np.mean(seen.truth == seen.rare[at]), f"Class {label}"
-        )
+    single, table, charts = cv.leader("source"), cv.thresholds, []
+    for at, (label, curve) in enumerate(list(cv.curves.items())[:_MOST_CURVES]):
+        curves = {cv.best: curve, single: cv.curve(single, at)}
+        figure = plots.precision_recall(curves, cv.advice.iloc[at], np.mean(cv.truth == cv.rare[at]), f"Class {label}")
         charts.append(Chart(figure, f"Precision against recall for class {show(label)}"))
     formats = {"threshold": "{:g}", "caught": COUNT, "false alarms": COUNT, "recall": PERCENT, "precision": PERCENT}
-    curves_table = pd.concat(seen.curves, names=["class"]).reset_index("class")
+    curves_table = pd.concat(cv.curves, names=["class"]).reset_index("class")
     shown = table.drop(columns="advised")
     return Section(
         "Catches and false alarms",
-        "A lower threshold catches more, and raises more false alarms. Recall is the share of the class that is "
-        "caught, and precision the share of alarms that are true. The advice is in bold. A threshold is advised only "
-        "if it balances the two clearly better, by their harmonic mean, F1. It is chosen on these same rows, so expect "
-        "a little less of it. If you know what a miss costs, give predict that with --cost.",
+        "A lower threshold catches more, and raises more false alarms. Recall is the fraction of the class that is "
+        "caught, and precision the fraction of alarms that are true. The advice is in bold. A threshold is advised "
+        "only if it raises their harmonic mean, F1, by 2 points. It is chosen on these same rows, so its figures are "
+        "slightly optimistic. If you know what a miss costs, pass that to the predict command with --cost.",
         charts,
         [
             Table(name="thresholds", frame=shown, formats=formats, marked=np.flatnonzero(table["advised"])),
@@ -49,21 +47,21 @@ def _thresholds(seen: Assessment) -> Section | None:
     )
 
 
-def _missed(seen: Assessment) -> Section | None:
-    if not len(seen.rare):
+def _missed(cv: Assessment) -> Section | None:
+    if not len(cv.rare):
         return None
-    guesses = seen.guesses(seen.best)
-    rows, which = np.nonzero(seen.truth[:, None] == seen.rare)
-    chance, threshold = guesses.rare[rows, which], seen.advice["threshold"].to_numpy()[which]
-    frame = seen.rows.iloc[rows, :3].assign(**{_OF_THE_TRUTH: chance})
-    if "most against" in seen.rows:
-        frame["most for the decision"] = seen.rows["most for"]
-    is_missed = guesses.decision[rows] != seen.truth[rows]
-    text = f"These rows of a rare class were not caught. Those that {seen.best} thought least likely come first."
+    decisions = cv.decisions(cv.best)
+    rows, which = np.nonzero(cv.truth[:, None] == cv.rare)
+    chance, threshold = decisions.rare[rows, which], cv.advice["threshold"].to_numpy()[which]
+    frame = cv.rows.iloc[rows, :3].assign(**{_OF_THE_TRUTH: chance})
+    if "most against" in cv.rows:
+        frame["most for the decision"] = cv.rows["most for"]
+    is_missed = decisions.decision[rows] != cv.truth[rows]
+    text = f"These rows of a rare class were not caught. Those that {cv.best} thought least likely come first."
     if not np.isnan(threshold).all():
         frame["with the threshold"] = np.select([chance >= threshold, chance < threshold], ["caught", "missed"], "")
         is_missed |= chance < threshold
-        text += " The decision is that with no threshold, and the last column says what the advised one changes."
+        text += " The decision shown uses no threshold. The last column gives the outcome with the advised one."
     if not is_missed.any():
         return None
     frame = frame[is_missed].sort_values(_OF_THE_TRUTH, kind="stable")
@@ -71,17 +69,17 @@ def _missed(seen: Assessment) -> Section | None:
     return Section("The rows that were missed", text, tables=[table])
 
 
-def _models(seen: Assessment) -> Section:
-    scores, measure = seen.scores, seen.yardstick.name
+def _models(cv: Assessment) -> Section:
+    scores, measure = cv.scores, cv.metric.name
     singles = scores[scores["role"] == "source"].sort_values("sound", ascending=False, kind="stable")
     scores = pd.concat([scores[scores["role"] != "source"], singles[:3]])
     scores = scores.sort_values("sound", ascending=False, kind="stable")
-    gaps = pd.DataFrame([seen.gap(model, seen.best) for model in scores.index], scores.index).drop(seen.best)
-    loss = seen.result["score"].sel(metric="log_loss", condition="sound").mean(["repeat", "fold"]).to_series()
+    leads = pd.DataFrame([cv.difference(model, cv.best) for model in scores.index], scores.index).drop(cv.best)
+    loss = cv.result["score"].sel(metric="log_loss", condition="sound").mean(["repeat", "fold"]).to_series()
     columns = {
         measure: scores["sound"],
-        "points ahead": 100 * gaps["size"],
-        "±": 100 * gaps["error"],
+        "points ahead": 100 * leads["size"],
+        "±": 100 * leads["error"],
         "one missing": scores["one missing"],
         "one wrong": scores["one wrong"],
         "log loss": loss,
@@ -89,89 +87,91 @@ def _models(seen: Assessment) -> Section:
     frame = pd.DataFrame(columns, scores.index).rename_axis("model").reset_index()
     formats = dict.fromkeys(columns, PERCENT) | {"points ahead": POINTS, "±": "{:.1f}", "log loss": "{:.3f}"}
     meaning = ""
-    if len(seen.rare):
+    if len(cv.rare):
         meaning = (
-            "Accuracy would hide the rare class, so models are ranked by average precision: the share of alarms that "
-            "are true, averaged over all thresholds. "
+            "Accuracy would hide the rare class, so models are ranked by average precision: the fraction of alarms "
+            "that are true, averaged over all thresholds. "
         )
     whole = f" {ALL_COLUMNS} is linear discriminant analysis, which knows nothing of sources."
     return Section(
         "The models side by side",
-        f"{meaning}Points are counted from {seen.best}; a difference under twice its ± may be "
-        "chance. Then one source in each row goes missing, or silently gives another row's reading. A lower log loss "
+        f"{meaning}Points ahead are percentage points relative to {cv.best}, and ± is their standard error. A "
+        "difference under twice its ± may be chance. The next two columns repeat the score with one source in each "
+        "row missing, or silently wrong (repeating its reading from another row). A lower log loss "
         "means better probabilities. The baselines are the mean and the product of the sources' probabilities, and "
         f"stacking, a logistic regression on them.{whole if ALL_COLUMNS in scores.index else ''}",
         tables=[
-            Table(name="models", frame=frame, formats=formats, bar=measure, marked=[scores.index.get_loc(seen.best)])
+            Table(name="models", frame=frame, formats=formats, bar=measure, marked=[scores.index.get_loc(cv.best)])
         ],
     )
 
 
-def _failing(seen: Assessment) -> Section | None:
-    if len(seen.fused_sources) < 2 or not seen.is_informative or seen.held_out.guesses(seen.best, "one wrong") is None:
+def _failing(cv: Assessment) -> Section | None:
+    if len(cv.fused_sources) < 2 or not cv.is_informative or cv.held_out.decisions(cv.best, "one wrong") is None:
         return None
-    scores, measure = seen.failing, seen.yardstick.name
-    figure = plots.failing(scores, measure, seen.scores["sound"][COMMONEST])
+    scores, measure = cv.failing, cv.metric.name
+    figure = plots.failing(scores, measure, cv.scores["sound"][MAJORITY])
     formats = dict.fromkeys(scores, PERCENT)
     return Section(
         "As more sources fail",
-        "In each row, so many sources are drawn from those that reported. They go missing, or each silently gives its "
-        f"reading of another row, and {seen.best} does not know which. Beside it is the baseline that does best "
-        "with one wrong.",
+        "In each row, the given number of sources is chosen at random. They either go missing, or silently repeat "
+        f"their readings from other rows, and {cv.best} does not know which they are. It is compared with the baseline "
+        "that does best with one wrong source.",
         [Chart(figure, f"The {measure} as more sources go missing or wrong")],
         [Table(name="failing", frame=scores.reset_index(), formats=formats)],
     )
 
 
-def _sources(seen: Assessment) -> Section | None:
-    if len(seen.fused_sources) < 2:
+def _sources(cv: Assessment) -> Section | None:
+    if len(cv.fused_sources) < 2:
         return None
-    table = seen.sources
+    table = cv.sources
     columns = {"points lost without it": 100 * table["lost"], "±": 100 * table["error"], "alone": table["alone"]}
     if table["missing"].any():
         columns["missing"] = table["missing"]
     formats = dict.fromkeys(columns, PERCENT) | {"points lost without it": "{:z.1f}", "±": "{:.1f}"}
-    text = f"The {seen.yardstick.name} of each source alone, and what {seen.best} loses when only that one is absent."
-    if seen.leaks:
-        columns = {"verdict": pd.Series("likely a leak", list(seen.leaks))} | columns
-    elif seen.is_informative and not seen.split_costs:
+    text = f"The {cv.metric.name} of each source alone, and what {cv.best} loses when only that one is absent."
+    if cv.leaks:
+        columns = {"verdict": pd.Series("likely a leak", list(cv.leaks))} | columns
+    elif cv.is_informative and not cv.lda_wins:
         columns = {"verdict": table["verdict"]} | columns
         text += (
-            " Those that can be dropped were also left out all together; but fewer sources give less cover when one "
-            "fails. Those to keep show no clear loss by themselves, but may be missed once the others are gone."
+            " The sources marked 'can be dropped' were also tested with all of them absent, but fewer sources leave "
+            "less redundancy when one fails. Those marked 'keep' cause no significant loss one at a time, but may be "
+            "needed once the others are gone."
         )
     frame = pd.DataFrame(columns, table.index).reset_index()
     return Section(
         "What each source adds",
         text,
-        tables=[Table(name="sources", frame=frame, formats=formats, bar="alone", named=named_sources(seen))],
+        tables=[Table(name="sources", frame=frame, formats=formats, bar="alone", named=named_sources(cv))],
     )
 
 
-def _classes(seen: Assessment) -> Section:
-    counts = seen.confusion.to_numpy()
-    shares = by_class(seen.result["confusion"].sel(model=seen.best))
+def _classes(cv: Assessment) -> Section:
+    counts = cv.confusion.to_numpy()
+    shares = by_class(cv.result["confusion"].sel(model=cv.best))
     mistakes = counts - np.diag(np.diag(counts))
     columns = {
-        "class": seen.classes,
+        "class": cv.classes,
         "rows": counts.sum(axis=1),
         "found": np.diag(counts),
         "recall": shares["recall"].to_numpy(),
         "precision": shares["precision"].to_numpy(),
     }
     formats = {"rows": COUNT, "found": COUNT, "recall": PERCENT, "precision": PERCENT}
-    text = "Recall is the share of a class's rows that were found. Precision is how often deciding it was right. "
+    text = "Recall is the fraction of a class's rows that were found. Precision is how often deciding it was right. "
     if len(counts) <= _MATRIX_CLASSES:
-        text += "The second table counts each true class, down, by what was decided, across."
-        matrix = seen.confusion.rename(columns=lambda label: f"as {label}")
+        text += "The second table is the confusion matrix, with a row for each true class."
+        matrix = cv.confusion.rename(columns=lambda label: f"as {label}")
         shades = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
         confusion = Table(
             name="confusion", frame=matrix.reset_index(), formats=dict.fromkeys(matrix, COUNT), shades=shades
         )
     else:
-        text += "The second table has the commonest mistakes."
+        text += "The second table has the most frequent mistakes."
         truth, decision = np.nonzero(mistakes)
-        pairs = {"truth": seen.classes[truth], "decision": seen.classes[decision], "rows": mistakes[truth, decision]}
+        pairs = {"truth": cv.classes[truth], "decision": cv.classes[decision], "rows": mistakes[truth, decision]}
         frame = pd.DataFrame(pairs).sort_values("rows", ascending=False, kind="stable")
         confusion = Table(name="confusion", frame=frame, formats=formats, most_rows=10)
     frame = pd.DataFrame(columns).sort_values("recall", kind="stable")
@@ -182,77 +182,79 @@ def _classes(seen: Assessment) -> Section:
     )
 
 
-def _disputes(seen: Assessment) -> Section | None:
-    if len(seen.fused_sources) < 2:
+def _disputes(cv: Assessment) -> Section | None:
+    if len(cv.fused_sources) < 2:
         return None
-    frame = seen.rows.sort_values("conflict", ascending=False, kind="stable")
+    frame = cv.rows.sort_values("conflict", ascending=False, kind="stable")
     return Section(
         "The rows most in dispute",
-        "Here the sources disagree most, from 0 to 1. Look at these rows first for a failed source or a wrong label. "
-        "The last columns name the sources that spoke most for and against the decision.",
+        "Conflict is the sources' disagreement, from 0 to 1. Check these rows for a failed source or a wrong label. "
+        "The last columns name the sources with the strongest evidence for and against the decision.",
         tables=[Table(name="rows", frame=frame, formats={"probability": PERCENT, "conflict": "{:.2f}"}, most_rows=10)],
     )
 
 
-def _confidence(seen: Assessment) -> Section | None:
-    """With a rare class nearly every row is a sure one of the common class, and the thresholds say more."""
-    guesses = seen.guesses(seen.best)
-    levels = {int((guesses.confidence >= least).sum()): least for least in reversed(_CONFIDENCES)}
-    levels.pop(0, None)
-    if len(seen.rare):
+def _confidence(cv: Assessment) -> Section | None:
+    """The calibration section. With a rare class nearly all rows are confident, so the thresholds replace it."""
+    if len(cv.rare):
         return None
-    right, rows = guesses.decision == seen.truth, []
+    decisions = cv.decisions(cv.best)
+    # Of the cut-offs that keep the same rows, only the lowest is listed.
+    levels = {int((decisions.confidence >= least).sum()): least for least in reversed(_CONFIDENCES)}
+    levels.pop(0, None)
+    right, rows = decisions.decision == cv.truth, []
     for least in sorted(levels.values()):
-        sure = guesses.confidence >= least
+        sure = decisions.confidence >= least
         option = f"--abstain {1 - least:.2g}" if least else ""
-        rows.append([least, sure.mean(), guesses.confidence[sure].mean(), right[sure].mean(), option])
+        rows.append([least, sure.mean(), decisions.confidence[sure].mean(), right[sure].mean(), option])
     frame = pd.DataFrame(rows, columns=["at least this sure", "rows", "expects to be right", "is right", "option"])
     formats = dict.fromkeys(frame.columns[1:4], PERCENT) | {"at least this sure": "{:.0%}"}
-    compared = {model: seen.guesses(model) for model in (seen.best, seen.leader("baseline"))}
-    figure = plots.reliability({model: (own.confidence, own.decision == seen.truth) for model, own in compared.items()})
+    compared = {model: cv.decisions(model) for model in (cv.best, cv.leader("baseline"))}
+    figure = plots.reliability({model: (own.confidence, own.decision == cv.truth) for model, own in compared.items()})
     return Section(
-        "Can the probabilities be believed?",
-        f"They can where {seen.best} is right about as often as it expects to be, which is on the chart's dotted line. "
-        "Below the line it is too sure. The option in the table makes predict decide only those rows, and leave the "
-        "others to a person.",
+        "Are the probabilities calibrated?",
+        f"On the chart's dotted line, {cv.best} is right as often as it expects to be. Below the line it is "
+        "overconfident. The option in the table makes the predict command decide only the rows that reach that "
+        "confidence, and leave the others to a person.",
         [Chart(figure, "Accuracy against confidence")],
         [Table(name="confidence", frame=frame, formats=formats, bar="rows")],
     )
 
 
-def _top(seen: Assessment) -> Section | None:
-    found = seen.result["top_n"].sel(model=seen.best).mean(["repeat", "fold"]).to_series()
-    found.iloc[0] = seen.accuracy(seen.best)
-    found = found[: min(len(seen.classes) // 2, 5)]
-    if len(found) < 2 or len(seen.rare) or found.iloc[-1] - found.iloc[0] < 0.01:
+def _top(cv: Assessment) -> Section | None:
+    found = cv.result["top_n"].sel(model=cv.best).mean(["repeat", "fold"]).to_series()
+    found.iloc[0] = cv.accuracy(cv.best)
+    found = found[: min(len(cv.classes) // 2, 5)]
+    if len(found) < 2 or len(cv.rare) or found.iloc[-1] - found.iloc[0] < 0.01:
         return None
     frame = pd.DataFrame({"classes listed": found.index, "true class among them": found.to_numpy()})
     formats = {"true class among them": PERCENT}
     return Section(
         "Listing more than one class",
-        "predict lists the most probable classes with --top.",
+        "This is the top-N accuracy. With --top, the predict command lists the most probable classes.",
         tables=[Table(name="top", frame=frame, formats=formats, bar="true class among them")],
     )
 
 
-def _method(seen: Assessment) -> Section:
-    notes = seen.result.attrs
-    unread = (~np.any([own.present() for own in seen.readings.values()], axis=0)).sum()
+def _method(cv: Assessment) -> Section:
+    notes = cv.result.attrs
+    unread = (~np.any([own.present() for own in cv.readings.values()], axis=0)).sum()
     versions = ", ".join(f"{name} {number}" for name, number in notes["versions"].items())
     grouped = " and with each group in one fold" if notes["grouped"] else ""
-    undecided = f"Rows with no reading ({unread:,}) count here as {COMMONEST}, though predict leaves them undecided. "
+    undecided = f"Rows with no reading ({unread:,}) count here as {MAJORITY}, though predict leaves them undecided. "
     return Section(
         "Method",
         f"{notes['folds']}-fold cross-validation of {notes['rows']:,} rows, stratified by class"
         f"{grouped}, with the seed {notes['seed']}. Every figure is for "
         "rows that the model had not seen, and each ± is a standard error by the jackknife. The choice of model weighs "
-        "sound rows four times as much as those with one source missing, or one wrong; of models within a standard "
-        "error of the winner, it takes the first. "
+        "clean rows four times as much as rows with one source missing, or with one wrong. Among the models within "
+        "one standard error of the winner, the first is chosen. "
         f"{undecided if unread else ''}results.nc has the scores of every fold. {versions}.",
     )
 
 
-#: Each gives a section, or None where it has nothing to say. The name of a new table also goes in `page.TABLES`.
+#: Each function returns a section, or None if it does not apply. A new table's name must also be added to
+#: `page.TABLES`.
 SECTIONS: list[Callable[[Assessment], Section | None]] = [
     _thresholds,
     _missed,

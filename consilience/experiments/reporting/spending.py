@@ -1,4 +1,4 @@
-"""What a report says of prices."""
+"""The report's finding and section on the sources' prices."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from consilience.experiments import plots
 from consilience.experiments.reporting.page import PERCENT, Chart, Section, Table
 from consilience.models.fusion import Fusion
 
-# An accuracy this close to that of all sources is as good.
+# The finding gives the price at which a plan comes this close to its best accuracy.
 _NEARLY = 0.003
 
 

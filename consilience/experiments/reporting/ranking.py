@@ -1,4 +1,4 @@
-"""The measure that suits a table, and how far chance could move it."""
+"""The metric by which a report ranks the models, and the significance of differences in it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -6,24 +6,25 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from consilience.core.numerics import Booleans, Floats, Integers
-from consilience.experiments.folds import Answer
+from consilience.experiments.folds import Prediction
 
-# Beside a class with this share of the rows, every other is rare. Among a few classes, so is one below the second.
+# If one class has the _DOMINANT fraction of the rows, all others are rare. Otherwise, among at most _FEW_CLASSES, a
+# class is rare if its fraction is below _RARE.
 _DOMINANT, _RARE, _FEW_CLASSES = 0.75, 0.05, 5
 _MOST_RARE, BLOCKS = 20, 20
-# A difference is clear at this many standard errors, and negligible below this much of the measure.
-CLEAR, NEGLIGIBLE = 2.0, 0.005
+# A difference is significant beyond this many standard errors, and negligible below this absolute size.
+SIGNIFICANT, NEGLIGIBLE = 2.0, 0.005
 
 
-class Guesses(NamedTuple):
-    """What a report keeps of an answer: the decision, its probability, and that of each rare class."""
+class Decisions(NamedTuple):
+    """What a report keeps of a prediction: the decision, its probability, and the probability of each rare class."""
 
     decision: Integers
     confidence: Floats
     rare: Floats
 
     @classmethod
-    def of(cls, answer: Answer, rare: Integers) -> Self:
+    def of(cls, answer: Prediction, rare: Integers) -> Self:
         decision = answer.order[:, 0].copy()
         return cls(decision, answer.probability[np.arange(len(decision)), decision], answer.probability[:, rare])
 
@@ -32,18 +33,20 @@ class Guesses(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-class Gap(NamedTuple):
+class Difference(NamedTuple):
+    """The lead of one model over another, with its standard error."""
+
     size: float
     error: float
 
     @property
-    def is_clear(self) -> bool:
-        """Whether the first of the two is ahead by enough to matter, and by more than chance explains."""
-        return self.size > max(CLEAR * self.error, NEGLIGIBLE)
+    def is_significant(self) -> bool:
+        """Whether the lead is both more than negligible and statistically significant."""
+        return self.size > max(SIGNIFICANT * self.error, NEGLIGIBLE)
 
 
 def rare_classes(counts: Integers) -> Integers:
-    """Return the positions of the classes that accuracy would overlook, the one with most rows first."""
+    """Return the indices of the classes that accuracy would overlook, the largest first."""
     shares = counts / counts.sum()
     if shares.max() >= _DOMINANT:
         limit = shares.max()
@@ -57,10 +60,10 @@ def rare_classes(counts: Integers) -> Integers:
 
 
 @dataclass(frozen=True)
-class Yardstick:
-    """Accuracy or, with `rare` classes, their mean average precision, over all held-out rows together.
+class RankingMetric:
+    """Accuracy or, if there are `rare` classes, their mean average precision, pooled over all out-of-fold rows.
 
-    `kept` marks all rows, and then those left when each block of rows is taken out in turn, for the jackknife.
+    `kept` has the masks for the jackknife: first all rows, and then the rows that remain without each block in turn.
     """
 
     truth: Integers
@@ -77,22 +80,24 @@ class Yardstick:
     def name(self) -> str:
         return "average precision" if len(self.rare) else "accuracy"
 
-    def score(self, guesses: Guesses) -> float:
-        return float(self._scores(guesses, self.kept[:1])[0])
+    def score(self, decisions: Decisions) -> float:
+        return float(self._scores(decisions, self.kept[:1])[0])
 
-    def gap(self, first: Guesses, second: Guesses) -> Gap:
+    def difference(self, first: Decisions, second: Decisions) -> Difference:
         whole, *parts = self._scores(first, self.kept) - self._scores(second, self.kept)
-        return Gap(float(whole), float(np.sqrt((len(parts) - 1) * np.var(parts))))
+        return Difference(float(whole), float(np.sqrt((len(parts) - 1) * np.var(parts))))
 
-    def _scores(self, guesses: Guesses, kept: Booleans) -> Floats:
+    def _scores(self, decisions: Decisions, kept: Booleans) -> Floats:
         if not len(self.rare):
-            return (kept & (guesses.decision == self.truth)).sum(axis=1) / kept.sum(axis=1)
-        each = [average_precision(self.truth == label, guesses.rare[:, at], kept) for at, label in enumerate(self.rare)]
+            return (kept & (decisions.decision == self.truth)).sum(axis=1) / kept.sum(axis=1)
+        each = [
+            average_precision(self.truth == label, decisions.rare[:, at], kept) for at, label in enumerate(self.rare)
+        ]
         return np.mean(each, axis=0)
 
 
 def catches(wanted: Booleans, score: Floats, kept: Booleans) -> tuple[Floats, Integers, Integers]:
-    """Return each distinct score, the highest first, and for each set of `kept` rows the hits and alarms down to it."""
+    """Return the distinct scores in falling order, and the true and all positives at each, for every mask in `kept`."""
     order = np.argsort(-score, kind="stable")
     ends = np.flatnonzero(np.diff(score[order], append=-np.inf))
     return score[order][ends], (kept & wanted)[:, order].cumsum(axis=1)[:, ends], kept[:, order].cumsum(axis=1)[:, ends]
