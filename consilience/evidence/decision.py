@@ -80,18 +80,17 @@ def expected_utility(mass: Mass, utility: "Utility | None" = None) -> xr.Dataset
         `lower`, `pignistic` and `upper`, over `act`.
     """
     mass, frame = mass.normalised(), list(mass.frame)
-    if utility is None:
-        utility = pd.DataFrame(np.eye(len(frame)), frame, frame)
-    elif isinstance(utility, Mapping):
-        utility = pd.DataFrame.from_dict(dict(utility), orient="index")
-    labelled = isinstance(utility, pd.DataFrame)
-    values = np.asarray(utility.reindex(columns=frame) if labelled else utility, dtype=float)
-    if values.ndim != 2 or values.shape != np.shape(utility) or values.shape[1] != len(frame) or np.isnan(values).any():
+    table: Any = pd.DataFrame(np.eye(len(frame)), frame, frame) if utility is None else utility
+    if isinstance(table, Mapping):
+        table = pd.DataFrame.from_dict(dict(table), orient="index")
+    labelled = isinstance(table, pd.DataFrame)
+    values = np.asarray(table.reindex(columns=frame) if labelled else table, dtype=float)
+    if values.ndim != 2 or values.shape != np.shape(table) or values.shape[1] != len(frame) or np.isnan(values).any():
         raise ValueError(f"Give each act one utility for each of the classes {listing(frame)}, and for no other.")
     parts = [(value, values[:, list(members(bits))]) for bits, value in mass.bits.items()]
     reductions: dict[str, Any] = {"lower": np.min, "pignistic": np.mean, "upper": np.max}
     variables = {name: ("act", sum(m * reduce(u, axis=1) for m, u in parts)) for name, reduce in reductions.items()}
-    return xr.Dataset(variables, {"act": state_array(utility.index) if labelled else np.arange(len(values))})
+    return xr.Dataset(variables, {"act": state_array(table.index) if labelled else np.arange(len(values))})
 
 
 def best_act(mass: Mass, utility: "Utility | None" = None, *, pessimism: float | None = None) -> Hashable:
