@@ -168,7 +168,8 @@ def test_the_exported_graph_gives_the_same_answers(fusion, tmp_path):
 
 @pytest.fixture
 def module(fusion):
-    return pytest.importorskip("consilience.models.bridges.torch_module").FusionModule(fusion.model_)
+    pytest.importorskip("torch")
+    return fusion.to_torch()
 
 
 def test_the_torch_module_gives_the_same_answers(fusion, module):

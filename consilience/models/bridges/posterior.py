@@ -194,8 +194,8 @@ class TrustModel:
 def _in_torch(model: FittedModel, reports: Reports) -> tuple[Parameters, Reports, Any, Any]:
     """Return the parameters, and the reports, log messages and exponents of some rows, as tensors."""
     parameters = replace(model.parameters, prior=model.trust.class_shares)
-    tensors, *rows = converted(
+    tensors, rows, messages, exponents = converted(
         (parameters, reports, *Messages(parameters, reports).sent(reports.present)),
         lambda _, values: torch.tensor(values.astype(np.int64) if values.dtype.kind == "i" else values),
     )
-    return with_readings(tensors, model, reports.numbers, reports.present, reports.folds), *rows
+    return with_readings(tensors, model, reports.numbers, reports.present, reports.folds), rows, messages, exponents

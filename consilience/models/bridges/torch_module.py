@@ -146,7 +146,8 @@ class FusionModule(nn.Module):
         if not keys:
             return logs
         evidence = torch.stack([_checked(key, given[key], (len(logs), 2)) for key in keys.values()], dim=1).to(logs)
-        known, _ = judged(*evidence.unbind(dim=2), logs.new_tensor(self._model.trust.nu_alone[list(keys)]))
+        odds, least = evidence.unbind(dim=2)
+        known, _ = judged(odds, least, logs.new_tensor(self._model.trust.nu_alone[list(keys)]))
         return torch.logaddexp(logs + known.log()[:, None], ((1 - known) / logs.shape[1]).log()[:, None])
 
     def _report(self, position: int, values: Tensor | None, rows: int) -> Report:
