@@ -1,4 +1,4 @@
-"""Bring a fitted fusion up to date with new rows, whichever way they were chosen and whatever has changed."""
+"""Update a fitted fusion with new rows, allowing for selection bias and for sources that have changed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -44,12 +44,12 @@ from consilience.models.time.learning import carried_over, learn_chain, merged_c
 from consilience.models.time.recordings import Recordings
 from consilience.models.trust.reports import Report, report_of
 
-#: So many earlier rows that looked chosen are judged again with each update.
-REJUDGED_ROWS: Final = 100
+#: With each update, at most this many earlier rows that looked non-randomly selected are tested again.
+RETESTED_ROWS: Final = 100
 
 
 class Learner(NamedTuple):
-    """What a fusion's settings say of learning. The sources of a declared network are `fixed` in kind and states."""
+    """The estimator's settings and learning steps. `fixed` means that a structure fixes the sources' states."""
 
     settings: Callable[[list[str], int], Settings]
     learn: Callable[[TrainingState, Mapping[str, Source]], Fitted]
@@ -59,6 +59,7 @@ class Learner(NamedTuple):
 
 
 def problem_of(model: FittedModel, batch: Batch, training: Training) -> Problem:
+    """Return the problem of an update: the model's sources, and their readings along with those of any new source."""
     readings = all_readings(batch, list(dict.fromkeys([*model.sources, *map(str, batch.columns)])))
     return Problem(batch=batch, readings=readings, sources=dict(model.sources), training=training)
 
@@ -71,7 +72,7 @@ def updated(
     recordings: Recordings | None = None,
     forget: float | str = "auto",
 ) -> Fitted:
-    """`Fusion.partial_fit` describes the arguments. What `adapt` has learned stays, unless the labels outweigh it."""
+    """Implement `Fusion.partial_fit`. What `adapt` learned is kept, unless there are enough labels to replace it."""
     if (adaptation := state.adaptation) is None:
         return Update(learner, model, problem, recordings).applied(state, forget)
     has_new_source = len(problem.readings) > len(model.sources)
@@ -86,7 +87,7 @@ def updated(
 
 
 def adapted(learner: Learner, model: FittedModel, state: TrainingState, batch: Batch, labels: Integers) -> Fitted:
-    """`Fusion.adapt` describes the answer. `labels` has -1 where there is none."""
+    """Implement `Fusion.adapt`. `labels` has -1 for a row without a label."""
     if problem := obstacle(model):
         raise ValueError(problem)
 
@@ -108,13 +109,15 @@ class Update:
     recordings: Recordings | None = None
 
     def applied(self, state: TrainingState, forget: float | str) -> Fitted:
-        """`Fusion.partial_fit` describes `forget`."""
+        """Return the updated model and state. `Fusion.partial_fit` describes `forget`."""
         model, problem = self.model, self.problem
         unknown = self._unknown(state)
         known = {name: readings for name, readings in problem.readings.items() if name not in unknown}
         sources, later = extended(model.sources, state.without_imputed(), known, model.classes)
-        unheard = replace(problem.batch, columns={n: c for n, c in problem.batch.columns.items() if n not in unknown})
-        reports = held_out_reports(sources, unheard)
+        known_batch = replace(
+            problem.batch, columns={n: c for n, c in problem.batch.columns.items() if n not in unknown}
+        )
+        reports = held_out_reports(sources, known_batch)
         old, pending = later.rows.split(later.pending)
         new = self._counted(reports, later, sources, skip=unknown)
         comparison = self._compared(replace(later, rows=old), pending + new)
@@ -147,7 +150,7 @@ class Update:
         updated, later = self.learner.learn(later, sources)
         chain = carried_over(model, updated) if len(sources) == len(model.sources) else None
         if self.recordings:
-            # The chain is learned from the new recordings, as the tables of all rows describe them.
+            # The chain is learned from the new recordings only, but with the tables that all rows give.
             rows = replace(new, counts={at: np.maximum(own, new.counts[at]) for at, own in later.rows.counts.items()})
             learned = learn_chain(updated, replace(later, rows=rows), problem.batch, self.recordings)
             chain = merged_chains(chain, learned, new.class_counts.sum() / max(later.rows.class_counts.sum(), 1))
@@ -156,6 +159,7 @@ class Update:
     def _counted(
         self, reports: list[Report], state: TrainingState, sources: Mapping[str, Source], skip: list[str]
     ) -> TrainingRows:
+        """Count the new rows, and store their raw numbers if the covariance term may need them."""
         rows = count_rows(reports, state.priors, self.problem.training)
         if not state.settings.joint or self.model.chain or self.recordings:
             return rows
@@ -166,19 +170,20 @@ class Update:
     def _unknown(self, state: TrainingState) -> list[str]:
         """Name the sources that are new, or that have so far reported in too few rows to be fitted on."""
         seen = dict(zip(self.model.sources, state.rows.rows_seen, strict=True))
-        heard = {name: readings.present().sum() for name, readings in self.problem.readings.items()}
-        new = [name for name in heard if name not in seen]
+        present = {name: readings.present().sum() for name, readings in self.problem.readings.items()}
+        new = [name for name in present if name not in seen]
         if new and self.learner.fixed:
             raise ValueError(f"X has the new source {listing(new)}, which the structure lacks. Add it, and call fit.")
         if new and self.model.chain and not self.recordings:
             raise ValueError(f"X has the new source {listing(new)}. Give sequences too, so that its health is learned.")
         if self.learner.fixed:
             return []
-        is_counted = {name: source.states_ and not source.ordered for name, source in self.model.sources.items()}
-        few = [name for name, rows in seen.items() if rows < (1 if is_counted[name] else AMPLE_ROWS)]
-        return [name for name in few if heard[name] > 2 * seen[name]] + new
+        is_categorical = {name: source.states_ and not source.ordered for name, source in self.model.sources.items()}
+        few = [name for name, rows in seen.items() if rows < (1 if is_categorical[name] else AMPLE_ROWS)]
+        return [name for name in few if present[name] > 2 * seen[name]] + new
 
     def _fitted_anew(self, name: str) -> tuple[Source, Report]:
+        """Fit a source on the new rows only, and return it with its held-out reports."""
         readings, training = self.problem.readings[name], self.problem.training
         if name in self.learner.declared:
             source = clone(self.learner.declared[name])
@@ -186,18 +191,21 @@ class Update:
             source = infer_kind(readings, training.classes, SOURCES)
             source = reconsidered(source, readings, training.classes, training.labels)
         if source.needs_others:
-            readings.refuse(f"is a {type(source).__name__}, which is learned beside the others. Call fit with it.")
+            readings.refuse(
+                f"is a {type(source).__name__}, which is learned together with the other sources. Call fit with it."
+            )
         return source, report_of(source.fit_report(readings, training))
 
     def _compared(self, earlier: TrainingState, new: TrainingRows) -> Comparison:
+        """Test the new rows for changed sources and for selection bias, if there are enough of them."""
         parameters = replace(without_fading(self.model.parameters), prior=earlier.class_shares)
         sources = len(self.model.sources)
         if len(new.labels) < AMPLE_ROWS:
             return Comparison(np.zeros(sources, bool), np.zeros(sources, bool), False, np.empty(0))
         old = earlier.held_out()
         old = old.take(np.flatnonzero((old.labels >= 0) & (earlier.rows.weights > 0)))
-        # Small batches that only looked chosen may together show a change, so the latest of those are judged again.
-        latest = np.flatnonzero((earlier.rows.weights == 0) & (earlier.rows.labels >= 0))[-REJUDGED_ROWS:]
+        # Small batches that each looked like selection bias may together show a change, so the latest are tested again.
+        latest = np.flatnonzero((earlier.rows.weights == 0) & (earlier.rows.labels >= 0))[-RETESTED_ROWS:]
         rows = earlier.rows.take(latest) + new
         rows = replace(rows, stands_for=np.append(np.full(len(latest), new.stands_for.mean()), new.stands_for))
         return compare(
@@ -207,7 +215,7 @@ class Update:
     def _refitted(
         self, sources: Mapping[str, Source], reports: list[Report], found: Comparison, seen: Array, skip: list[str]
     ) -> dict[str, tuple[Source, Report]]:
-        """Try again each source that has weakened, finds the rows unfamiliar, or has seen far fewer than these."""
+        """Try to refit each source that has weakened, finds the rows out of distribution, or saw far fewer rows."""
         training = self.problem.training
         shown = np.bincount(training.labels, minlength=len(training.classes))
         if self.learner.fixed or shown.min() < 2:
@@ -215,11 +223,11 @@ class Update:
         fresh = {}
         for at, (name, source) in enumerate(sources.items()):
             readings = self.problem.readings[name]
-            if name in skip or not (heard := readings.present()).any():
+            if name in skip or not (present := readings.present()).any():
                 continue
-            strange = _unfamiliar(self.model.sources[name], readings)[heard].mean()
-            if found.weaker[at] or strange > NOTABLE_SHARE or heard.sum() > 2 * seen[at]:
-                stale = found.stale[at] or strange > MOST_SHARE
+            unfamiliar_share = _unfamiliar(self.model.sources[name], readings)[present].mean()
+            if found.weaker[at] or unfamiliar_share > NOTABLE_SHARE or present.sum() > 2 * seen[at]:
+                stale = found.stale[at] or unfamiliar_share > MOST_SHARE
                 if better := refitted(source, reports[at], readings, training, stale=stale):
                     fresh[name] = better
         return fresh
@@ -233,19 +241,20 @@ class Update:
         stale: Booleans,
         forget: float | str,
     ) -> TrainingState:
+        """Merge the old and the new rows, forgetting or reweighting some as the comparison and `forget` require."""
         forgets = bool(stale.any()) if isinstance(forget, str) else forget > 0
         if forgets:
             rows = after_a_change(old, new, stale) if isinstance(forget, str) else old.faded(1.0 - forget) + new
             priors = {at: replace(prior, borrowed=None) for at, prior in state.priors.items()}
             settings = replace(state.settings, changed=state.settings.changed or bool(stale.any()))
             return replace(state, rows=rows, priors=priors, settings=settings, pending=0)
-        # Naive Bayes counts the rows as they come.
+        # Without calibration the model is plain naive Bayes, which counts all rows directly.
         if found.chosen and state.settings.calibrate:
             return replace(state, rows=with_chosen_rows(old, new, found.posterior), pending=0)
         return replace(state, rows=old + new, pending=len(new.labels) * (len(new.labels) < AMPLE_ROWS))
 
     def _may_wait(self, state: TrainingState, later: TrainingState, sources: Mapping[str, Source]) -> bool:
-        """Tell whether the update is so small that the trust can stay until more rows have come."""
+        """Tell whether the update is so small that relearning the trust can wait for more rows."""
         is_small = 0 < later.pending < NOTABLE_SHARE * len(later.rows.labels)
         pairs = zip(sources.values(), self.model.sources.values(), strict=True)
         has_same_states = all(new.states_ == old.states_ for new, old in pairs)
@@ -253,6 +262,7 @@ class Update:
         return is_small and has_same_states and is_plain and later.settings.calibrate
 
     def _with_new_counts(self, state: TrainingState, sources: Mapping[str, Source]) -> Fitted:
+        """Update the tables and the prior, and keep the trust as it is."""
         shares = shares_of(state.rows.class_counts, shrink=True)
         tables = {self.model.leaves[at]: state.table(at) for at in state.priors}
         model = self.model.with_tables(tables | {0: self.learner.prior(replace(state, class_shares=shares))})
@@ -260,7 +270,7 @@ class Update:
 
 
 def _unfamiliar(source: Source, readings: Readings) -> Booleans:
-    """Mark the readings that a source sets aside, or takes for none of the classes."""
+    """Mark the readings that are out of distribution for a source."""
     readings = replace(readings, ledger=Ledger("Source", None, quiet=True))
     if source.recognises:
         return np.less(*source.recognition(readings))

@@ -68,7 +68,7 @@ BREAKS = {
     ),
     "allowance of a classifier": (messages, "allowed", lambda sound, values, _, shares: sound(values, 0.5, shares)),
     "allowance of a table": (compiled, "allowed", lambda sound, values, _, shares: values),
-    "exponents": (messages, "overlap_heard", lambda sound, *given: sound(*given) / 2),
+    "exponents": (messages, "overlap_present", lambda sound, *given: sound(*given) / 2),
     "term's message": (InteractionTerm, "message", lambda sound, *given: (-sound(*given)[0], sound(*given)[1])),
     "term's exponent": (InteractionTerm, "message", lambda sound, *given: (sound(*given)[0], sound(*given)[1] / 2)),
     "fault": (explanation, "_conflict_and_fault", lambda sound, *given: (sound(*given)[0], sound(*given)[1] / 2)),

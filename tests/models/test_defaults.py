@@ -258,7 +258,7 @@ def test_a_copy_of_the_label_draws_a_warning_and_honest_scores_do_not():
 
 def test_sources_that_say_nothing_draw_a_warning():
     X, y = sensors(300, 0)
-    with pytest.warns(UserWarning, match="no better than the classes' shares"):
+    with pytest.warns(UserWarning, match="no better than the class prior"):
         cs.BayesFusion().fit(X, y[::-1])
 
 

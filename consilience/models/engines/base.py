@@ -1,4 +1,4 @@
-"""What a fusion asks of its engine."""
+"""The interface between a fusion and its engine."""
 
 from abc import ABC, abstractmethod
 
@@ -10,14 +10,15 @@ from consilience.core.numerics import Booleans, Floats, Integers
 
 
 class Engine(ABC):
-    """Answers for a fitted model, and holds no number of its own."""
+    """Computes the answers of a fitted model. It holds no parameters of its own."""
 
     @abstractmethod
     def probabilities(self, batch: Batch, present: Booleans | None = None) -> Floats:
         """Return the fused (rows, classes) probabilities, and fill in the (sources, rows) array `present`."""
 
     @abstractmethod
-    def infer(self, batch: Batch) -> xr.Dataset: ...
+    def infer(self, batch: Batch) -> xr.Dataset:
+        """Return the probabilities with their explanation, as `Fusion.infer` describes them."""
 
     def ranked(self, batch: Batch, n: int) -> tuple[Floats, Integers]:
         """Return the probabilities, and the positions of each row's `n` best classes."""

@@ -1,4 +1,4 @@
-"""The Bayesian engine: the compiled graph does the combining. `BayesFusion` documents each answer."""
+"""The Bayesian engine, which combines messages by running the compiled graph. `BayesFusion` documents each answer."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -28,7 +28,15 @@ from consilience.models.trust.explanation import with_terms
 
 
 class Evidence(NamedTuple):
-    """What a fusion feeds to its network, in the form that `Graph.infer` takes."""
+    """The inputs that a fusion gives its network, in the form that `Graph.infer` takes.
+
+    Attributes
+    ----------
+    evidence : dict
+        For each leaf, a Series of states of shape (rows,), or a DataFrame of likelihoods of shape (rows, states).
+    nu : dict
+        For each leaf, a Series of tempering exponents of shape (rows,).
+    """
 
     evidence: dict[Hashable, Any]
     nu: dict[Hashable, Any]
@@ -38,6 +46,8 @@ _AS_FITTED = Overrides()
 
 
 class BayesEngine(Engine):
+    """Answers queries in chunks, with the compiled programs of one model."""
+
     def __init__(self, model: FittedModel) -> None:
         self.model = model
         self._compiled = CompiledModel(model)
@@ -51,6 +61,7 @@ class BayesEngine(Engine):
         return self._run(self._compiled.posterior, batch, _AS_FITTED, out, note_presence)
 
     def fuse_weighted(self, batch: Batch, weighted: WeightedReports, prior: Floats | None = None) -> Floats:
+        """Return the probabilities from existing reports, whose exponents are scaled row by row."""
         program = self._compiled.posterior if prior is None else self._compiled.program([Output("posterior", 0)], prior)
         return self._run(program, batch, Overrides(weighted=weighted), np.empty((batch.rows, len(self.model.classes))))
 
@@ -81,18 +92,20 @@ class BayesEngine(Engine):
         return result.dataset(added, self._exponents(batch, overrides))
 
     def impute(self, batch: Batch, overrides: Overrides) -> xr.Dataset:
+        """Return the distribution that the other sources predict for each source."""
         forwards, exponents = self._compiled.forwards(), self._exponents(batch, overrides)
         parts = [np.empty((batch.rows, states)) for states in self.model.network.shape(self.model.leaves)]
 
         def work(rows: slice) -> None:
-            # The program's own answer is several times as wide as what is kept of it.
+            # The program's output is several times as wide as the part that is kept, so it is allocated by chunk.
             out = np.empty((rows.stop - rows.start, forwards.width))
             impossible = forwards.run(*self._compiled.observe(batch, rows, overrides, exponents), out)
             batch.ledger.note(None, IMPOSSIBLE, impossible, rows.start)
             for part, predicted in zip(parts, self._compiled.predicted(forwards, out), strict=True):
                 part[rows] = predicted
 
-        # Only `out` is that wide. Short chunks would repeat each source's fixed costs too often.
+        # `row_cost` overstates the memory in use here, and short chunks would repeat each source's fixed costs too
+        # often.
         for_chunks(work, batch.rows, forwards.row_cost // 4, threaded=self.model.is_threadsafe(batch))
         values = {}
         for (name, source), leaf, part in zip(self.model.sources.items(), self.model.leaves, parts, strict=True):
@@ -109,12 +122,14 @@ class BayesEngine(Engine):
         return {node: out[:, columns] for node, columns in zip(nodes, program.columns, strict=True)}
 
     def context(self, certain: Floats) -> xr.Dataset:
+        """Return each source's distribution over its states, given the one-hot class `certain`."""
         forwards = self._compiled.forwards(certain)
         out = np.empty((1, forwards.width))
         forwards.run(forwards.blank(1), None, out)
         return self._labelled([part[0] for part in self._compiled.predicted(forwards, out)])
 
     def evidence(self, batch: Batch, overrides: Overrides) -> Evidence:
+        """Return the evidence and the exponent of every leaf, labelled with the batch's index."""
         model = self.model
         observed, nu = self._compiled.observe(batch, slice(0, batch.rows), overrides, self._exponents(batch, overrides))
         given = Evidence({}, {})
@@ -149,13 +164,13 @@ class BayesEngine(Engine):
         then: Callable[[slice, Observations, Floats], None] | None = None,
         extra_width: int = 0,
     ) -> Floats:
-        """Fill `out` a chunk at a time, and `then` do more with each chunk's evidence and exponents."""
+        """Fill `out` one chunk at a time, and call `then` with each chunk's evidence and exponents."""
         exponents = self._exponents(batch, overrides)
 
         def work(rows: slice) -> None:
             observed, nu = self._compiled.observe(batch, rows, overrides, exponents)
             impossible = program.run(observed, nu, out[rows])
-            # Rows whose answer is known already were noted when it was worked out.
+            # If the answer was given, its impossible rows were noted when it was computed.
             if overrides.weighted is None or overrides.weighted.probability is None:
                 batch.ledger.note(None, IMPOSSIBLE, impossible, rows.start)
             if then:

@@ -1,4 +1,4 @@
-"""A fitted model's network, compiled, and the way from reports to its evidence."""
+"""A fitted model's compiled network, and the conversion of reports into its evidence."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -21,10 +21,11 @@ from consilience.models.trust.reports import KERNELS, MANY_CLASSES, Likelihoods,
 
 
 class CompiledModel:
-    """The programs that answer for a model. Port i of each belongs to source i, and the last ones to the terms.
+    """The compiled programs of a model. Port i of each program belongs to source i, and the last ports to the terms.
 
-    The evidence of a classifier or a dependent source is worked out row by row. That of any other state is worked out
-    once, here: its leaf gets a column for each state's message in company, followed by one for each message alone.
+    The evidence of a classifier or a dependent source is computed row by row. For any other source it is computed once,
+    here. The table of its leaf gets one column for each state with the contamination rate applied, for rows with other
+    sources present. Those are followed by one column for each state without it, for rows with only that source.
     """
 
     def __init__(self, model: FittedModel) -> None:
@@ -33,14 +34,14 @@ class CompiledModel:
         tables = list(model.network.tables)
         states = list(model.network.states)
         ports = []
-        self._offsets = np.zeros(len(model.leaves), dtype=np.int64)
+        self._alone_offsets = np.zeros(len(model.leaves), dtype=np.int64)
         for at, (leaf, source) in enumerate(zip(model.leaves, model.sources.values(), strict=True)):
             is_soft = bool(trust.is_classifier[at]) or at in model.dependent
             if is_soft or not trust.allowance[at]:
                 ports.append(Port(leaf, is_soft, source.smoothing))
                 continue
             alone = smoothed(tables[leaf], source.smoothing)
-            self._offsets[at] = len(states[leaf])
+            self._alone_offsets[at] = len(states[leaf])
             # The last columns are the declared table, from which a forward message is read.
             blocks = [
                 allowed(alone.T, trust.allowance[at], trust.failure_shares).T,
@@ -51,7 +52,8 @@ class CompiledModel:
             states[leaf] = tuple(range(tables[leaf].shape[1]))
             ports.append(Port(leaf))
         ports += [Port(model.network.numbers[f"({term.name})"], soft=True) for term in model.terms]
-        # The terms run one after another. Each has high fixed costs, so it may hold twice the usual numbers.
+        # The terms run one after another, so only the widest counts. They have high fixed costs, so their width is
+        # halved to make the chunks longer.
         self.terms_width = max((term.width for term in model.terms), default=0) // 2
         self._network = replace(model.network, states=tuple(states), tables=tuple(tables))
         self.ports = tuple(ports)
@@ -61,9 +63,12 @@ class CompiledModel:
         self._calibrated = [at for at in self._scored if trust.floor[at] + trust.allowance[at] > 0]
         self._soft = [at for at in range(len(model.sources)) if ports[at].soft]
         self._calibration = trust.take(self._calibrated)
-        self._adapts = bool(self._calibrated or trust.allowance.any() or (trust.nu_all != trust.nu_alone).any())
+        self._depends_on_presence = bool(
+            self._calibrated or trust.allowance.any() or (trust.nu_all != trust.nu_alone).any()
+        )
 
     def program(self, outputs: list[Output], prior: Floats | None = None) -> Program:
+        """Return the program for these `outputs`. It is cached, unless a `prior` replaces the fitted one."""
         if prior is not None:
             network = replace(self._network, tables=(prior, *self._network.tables[1:]))
             return Program(network, self.ports, tuple(outputs))
@@ -72,11 +77,12 @@ class CompiledModel:
         return self._programs[tuple(outputs)]
 
     def forwards(self, prior: Floats | None = None) -> Program:
+        """Return the program that gives the forward message into each source's leaf."""
         return self.program([Output("forward", leaf) for leaf in self.model.leaves], prior)
 
     @cached_property
     def _state_messages(self) -> tuple[Floats, Integers]:
-        """The log message of each code of each source of states, in one table, and the row at which each starts."""
+        """One table of the log messages of all discrete sources, by code, and the row at which each source starts."""
         tables = [
             np.empty((0, len(self.model.classes)))
             if port.soft
@@ -86,7 +92,7 @@ class CompiledModel:
         return log_of(np.vstack(tables)), np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
 
     def sent(self, observed: Observations, nu: Floats, log_prior: Floats) -> Sent:
-        """Return what the sources say about the class. The entries of dependent ones mean nothing."""
+        """Return the sources' messages about the class. The entries of dependent sources are meaningless."""
         table, starts = self._state_messages
         rows = observed.codes.shape[1]
         chosen = observed.codes[: len(starts)] + starts[:, None]
@@ -99,7 +105,7 @@ class CompiledModel:
         return Sent(table, observed.codes[: len(starts)].T >= 0, nu[: len(starts)].T, log_prior, chosen.T)
 
     def sent_with_dependent(self, observed: Observations, nu: Floats, log_prior: Floats) -> tuple[Sent, dict[int, Any]]:
-        """Return what all sources say about the class, and the fault of each dependent one."""
+        """Return all sources' messages about the class, and the fault probability of each dependent source."""
         sent, dependent = self.sent(observed, nu, log_prior), self.model.parameters.dependent
         if dependent is None or sent.chosen is None:
             return sent, {}
@@ -118,7 +124,7 @@ class CompiledModel:
     def observe(
         self, batch: Batch, rows: slice, overrides: Overrides, given: Exponents | None
     ) -> tuple[Observations, Floats]:
-        """Return the evidence and the exponents of one chunk. `given` has the exponents of the `overrides`, as read."""
+        """Return the evidence and the exponents of one chunk. `given` has the parsed exponents of the `overrides`."""
         model = self.model
         weighted = overrides.weighted
         names = list(model.sources)
@@ -136,11 +142,11 @@ class CompiledModel:
         nu = model.trust.nu_alone[:, None].copy()
         presence = present if nu.all() else present & (nu > 0)
         if given is not None:
-            # A source that is turned down is that much less present, for the other sources and for the terms.
+            # A down-weighted source counts as partly present, both for the other sources' exponents and for the terms.
             usual = np.where(model.trust.nu_all > 0, np.minimum(model.trust.nu_all, 1), 1)[:, None]
             presence = presence * np.minimum(given.over(usual, names, rows) / usual, 1)
-        if self._adapts or model.terms or model.dependent:
-            nu, alone = self._adapt(Observations(observed.codes[: len(names)], observed.likelihoods), presence)
+        if self._depends_on_presence or model.terms or model.dependent:
+            nu, alone = self._calibrate(Observations(observed.codes[: len(names)], observed.likelihoods), presence)
         nu = nu if given is None else given.over(nu, names, rows)
         nu = nu if overrides.normalise is None else normalised(nu, present, overrides.normalise)
         nu = nu if weighted is None else nu * weighted.weights[:, rows]
@@ -180,19 +186,19 @@ class CompiledModel:
             observed.codes[port] = np.where(nu[port] > 0, 0, MISSING)
 
     @cached_property
-    def _with_all(self) -> tuple[Floats, Booleans]:
-        """The exponents of a row in which every source is present, and whether a source is then alone."""
+    def _exponents_with_all(self) -> tuple[Floats, Booleans]:
+        """The exponents of a row in which every source is present, and whether that is only one source."""
         return exponents(self.model.trust, np.ones((len(self.model.sources), 1), bool))
 
     @cached_property
     def _by_state(self) -> tuple[Floats, Floats, Integers]:
-        """The posterior and the log message of each code of each source of states, and where each source's begin.
+        """The posterior and the log message for each code of each discrete source, and where each source starts.
 
-        The first two are (classes, codes). Before a source's own codes stands that of a missing report.
+        The first two are (classes, codes). The column just before a source's start is that of a missing report.
         """
         trust, tables = self.model.trust, self.model.parameters.tables
         posteriors, messages = [], []
-        for at, (table, offset) in enumerate(zip(tables, self._offsets, strict=True)):
+        for at, (table, offset) in enumerate(zip(tables, self._alone_offsets, strict=True)):
             table = trust.class_shares[None] if self.ports[at].soft else table
             codes = np.arange(-1, len(table) + offset)
             each = Reports.of([States(np.where(codes < 0, codes, codes % len(table)))], [table], trust.class_shares)
@@ -225,18 +231,18 @@ class CompiledModel:
             messages[soft] = log_messages(trust.take(soft), own.probabilities, alone)
         return posteriors, nu[..., None] * messages
 
-    def _adapt(self, observed: Observations, presence: Array) -> tuple[Floats, Booleans]:
-        """Turn reports into evidence, in place. Return the exponents, and the rows in which a source is alone."""
+    def _calibrate(self, observed: Observations, presence: Array) -> tuple[Floats, Booleans]:
+        """Turn reports into evidence, in place. Return the exponents, and mark the rows that have only one source."""
         trust, spans = self.model.trust, self.posterior.spans
-        is_whole = presence.dtype == bool
-        # NumPy passes over each of these several times.
+        is_boolean = presence.dtype == bool
+        # The factors are the numbers of passes that NumPy would make over each array.
         kernels = KERNELS.for_work(8 * observed.codes.size + 4 * observed.likelihoods.size)
-        if is_whole and presence.all():
-            nu, alone = self._with_all[0], self._with_all[1].repeat(presence.shape[1])
+        if is_boolean and presence.all():
+            nu, alone = self._exponents_with_all[0], self._exponents_with_all[1].repeat(presence.shape[1])
         else:
-            nu, alone = (kernels.exponents if kernels and is_whole else exponents)(trust, presence)
+            nu, alone = (kernels.exponents if kernels and is_boolean else exponents)(trust, presence)
         if alone.any():
-            observed.codes[:, alone] += self._offsets[:, None] * (observed.codes[:, alone] >= 0)
+            observed.codes[:, alone] += self._alone_offsets[:, None] * (observed.codes[:, alone] >= 0)
         if kernels:
             for port in self._calibrated:
                 kernels.calibrate(trust, port, observed.likelihoods, spans[port].start, alone)
@@ -258,7 +264,7 @@ class CompiledModel:
             table, source = model.network.tables[model.leaves[position]], [*model.sources.values()][position]
             states = table.shape[1]
             vectors = smoothed((codes[:, None] % states == np.arange(states)).astype(float), source.smoothing)
-            if self._offsets[position]:
+            if self._alone_offsets[position]:
                 allowance = np.where(codes < states, model.trust.allowance[position], 0)[:, None]
                 unrelated = vectors @ (model.trust.failure_shares @ table)
                 vectors = (1 - allowance) * vectors + allowance * unrelated[:, None]

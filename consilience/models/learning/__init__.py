@@ -1,1 +1,1 @@
-"""Everything that fits: from held-out reports to tables and trust."""
+"""Learn the sources' tables and the trust from held-out reports."""

@@ -1,4 +1,4 @@
-"""Judge a fitted trust on held-out rows: against its best source, against the prior, and for false alarms."""
+"""Check a fitted trust on held-out rows: against its best source, against the prior, and for false alarms."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,10 +18,10 @@ from consilience.models.trust.messages import Messages
 from consilience.models.trust.parameters import Parameters, Trust
 from consilience.models.trust.reports import Reports
 
-#: The share of training rows in which `suspect` may name a source, which leaves room for new rows to differ.
+#: The fraction of training rows in which `suspect` may name a source. It is low, since new rows usually raise more.
 FALSE_ALARMS: Final = 0.035
 
-# An exponent that leaves a source heard, but without a say.
+# An exponent that keeps a source present, but with a negligible effect.
 _FAINT = 1e-3
 _FLAWLESS = (
     "is right on every training row. If its model was trained on these rows, it will be trusted too much: give "
@@ -29,13 +29,13 @@ _FLAWLESS = (
     "the label, leave it out."
 )
 _USELESS = (
-    "On held-out rows the fusion does no better than the classes' shares alone, so its answers say little. Check that "
-    "the labels belong to these rows."
+    "On held-out rows the fusion does no better than the class prior alone, so its answers say little. Check that the "
+    "labels belong to these rows."
 )
 
 
 def better_source(parameters: Parameters, reports: Reports) -> int | None:
-    """Return the best source, if it clearly beats the fusion by itself, with the prior where it is missing."""
+    """Return the best source, if it is significantly better than the fusion. The prior answers where it is missing."""
     messages = Messages(parameters, reports)
     rows = np.arange(len(reports.labels))
     alone = (
@@ -47,7 +47,7 @@ def better_source(parameters: Parameters, reports: Reports) -> int | None:
 
 
 def following(trust: Trust, best: int) -> Trust:
-    """Let the `best` source answer as if alone wherever it reports. The others are fused where it does not."""
+    """Make the `best` source decide every row in which it reports. The others are fused only where it is missing."""
     is_best = np.arange(len(trust.nu_all)) == best
     count = len(trust.nu_all)
     return replace(
@@ -64,19 +64,19 @@ def following(trust: Trust, best: int) -> Trust:
 
 
 def remarks_on(model: FittedModel, state: TrainingState) -> Iterator[str]:
-    """Yield what a user should be warned of in a fit."""
-    kept = state.held_out().labelled()
-    for (name, source), flawless in zip(model.sources.items(), copies_the_label(kept), strict=True):
-        # A reading that was judged out of fold may simply be that good.
+    """Yield the warnings about a fit."""
+    sample = state.held_out().labelled()
+    for (name, source), flawless in zip(model.sources.items(), _copies_the_label(sample), strict=True):
+        # A source whose reports were made out of fold cannot have leaked, and may simply be that good.
         if flawless and not source.ordered and not source.reports_held_out:
             yield f"Source {show(name)} {_FLAWLESS}"
-    # Rows that were chosen for being hard show no gain, however good the fusion is.
-    if state.settings.calibrate and not state.chosen and knows_nothing(model.parameters, kept):
+    # Rows that were selected for being hard show no gain, however good the fusion is.
+    if state.settings.calibrate and not state.chosen and _is_uninformative(model.parameters, sample):
         yield _USELESS
 
 
-def knows_nothing(parameters: Parameters, reports: Reports) -> bool:
-    """Tell whether enough rows show no clear gain over the prior, and clearly no large one."""
+def _is_uninformative(parameters: Parameters, reports: Reports) -> bool:
+    """Tell whether the gain over the prior is not significant, and is significantly less than a large gain."""
     shares = parameters.trust.class_shares
     gains = -np.log(shares)[reports.labels] - Messages(replace(parameters, prior=shares), reports).losses(
         reports.present
@@ -86,17 +86,17 @@ def knows_nothing(parameters: Parameters, reports: Reports) -> bool:
     return bool(enough) and not wins(gains, reports.weights) and wins(large - gains, reports.weights)
 
 
-def copies_the_label(reports: Reports) -> Booleans:
+def _copies_the_label(reports: Reports) -> Booleans:
     """Mark the sources that are right on nearly every row of every class, over enough rows to be suspicious."""
     truth = reports.labels[:, None] == np.arange(reports.probabilities.shape[2])
     right = reports.present & (reports.probabilities.argmax(axis=2) == reports.labels)
-    heard, right = reports.present @ truth.astype(float), right @ truth.astype(float)
-    varied = heard.sum(axis=1) - heard.max(axis=1) >= TELLING_ROWS / 5
-    return (right >= 0.999 * heard).all(axis=1) & (heard.sum(axis=1) >= TELLING_ROWS) & varied
+    seen, right = reports.present @ truth.astype(float), right @ truth.astype(float)
+    varied = seen.sum(axis=1) - seen.max(axis=1) >= TELLING_ROWS / 5
+    return (right >= 0.999 * seen).all(axis=1) & (seen.sum(axis=1) >= TELLING_ROWS) & varied
 
 
 def alarm_levels(parameters: Parameters, reports: Reports) -> Floats:
-    """Return the doubt above which each source is a suspect, so that few rows like these have one."""
+    """Return each source's threshold on `doubt`, set so that few rows like these have a suspect."""
     messages, nu = Messages(parameters, reports).sent(reports.present)
     sent = Sent(messages.swapaxes(0, 1), reports.present.T, nu.T, np.log(parameters.prior))
     unranked = np.zeros(nu.shape[1], np.intp)

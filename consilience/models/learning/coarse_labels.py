@@ -1,4 +1,4 @@
-"""Labels that name a coarser class, which are completed as stochastic EM does."""
+"""Complete labels that name a coarse class of a hierarchy by sampling a finest class, as in stochastic EM."""
 
 import numpy as np
 from scipy.special import softmax
@@ -12,10 +12,10 @@ from consilience.models.model import FittedModel
 
 
 def finest_labels(model: FittedModel, state: TrainingState, batch: Batch, labels: Array, probability: Floats) -> Array:
-    """Draw a class under each coarse label, by the model's `probability`.
+    """Sample a finest class under each coarse label, by the model's `probability`.
 
-    A model that has seen few labels of the finest level knows little of it. The draw then follows what the classifiers
-    say by themselves.
+    That probability is unreliable if the model has seen few labels of the finest level. The fewer it has seen, the more
+    the draw follows the product of the classifiers' uncalibrated reports.
     """
     assert model.hierarchy is not None
     logs = safe_log(probability)

@@ -1,4 +1,8 @@
-"""The one simulator of failures: copies of the held-out rows, in which some sources fail or go missing."""
+"""Simulate failures: make copies of the held-out rows in which some sources are wrong or missing.
+
+A copy is described by its donors: for each source and row, the row from which that source's report is taken. A failed
+source takes its report from a random row.
+"""
 
 from dataclasses import dataclass
 from typing import Final
@@ -8,20 +12,21 @@ import numpy as np
 from consilience.core.numerics import MISSING, Array, Booleans, Floats, Integers
 from consilience.models.trust.reports import Reports
 
-#: Few rows are copied until there are this many, within these bounds, so that the luck of the draw matters little.
+#: A small sample is copied until it has this many rows, which reduces the sampling noise of the simulation.
 SIMULATED_ROWS: Final = 4000
+#: The lower and upper bounds on the number of copies.
 SIMULATED_COPIES: Final = 2, 20
-#: The weight of rows with sources left out, from which the exponents for few sources are learned.
+#: The weight of the copies with sources left out, from which `nu_few` is learned.
 DROPOUT_SHARE: Final = 0.1
-#: The share of a classifier's failures in which it is wholly certain of the other row's class.
+#: The fraction of a classifier's failures in which it gives probability 1 to the donor row's class.
 CERTAIN_SHARE: Final = 0.2
 
 
 @dataclass(frozen=True)
 class Scenarios:
-    """`donors` is (sources, scenarios): the row whose report the source gives, or MISSING.
+    """Real or simulated rows. `donors` is (sources, scenarios): the row whose report the source gives, or MISSING.
 
-    After the last row comes one for each class, in which a classifier is certain of it.
+    The donor `rows + k` stands for a report that gives probability 1 to class k.
     """
 
     donors: Integers
@@ -30,6 +35,7 @@ class Scenarios:
 
 
 def real_rows(reports: Reports) -> Scenarios:
+    """Return the rows unchanged, as scenarios."""
     return Scenarios(
         np.where(reports.present, np.arange(len(reports.labels)), MISSING), reports.labels, reports.weights
     )
@@ -37,7 +43,7 @@ def real_rows(reports: Reports) -> Scenarios:
 
 @dataclass(frozen=True)
 class Simulator:
-    """Changes (sources, rows) donors. Draws go to the sources in `order`, whatever their declared one."""
+    """Alters (sources, rows) donors. Random draws follow `order`, so the order of declaration does not matter."""
 
     reports: Reports
     order: Integers
@@ -49,9 +55,9 @@ class Simulator:
         return np.where(self._picked(donors >= 0, kept), donors, MISSING)
 
     def failed(self, donors: Integers, *, several: float, certain: Array | float = 0.0, run: int = 1) -> Integers:
-        """Have one source in each `run` of rows report on other rows; in the share `several`, up to half of them.
+        """Make one source fail in each `run` of consecutive rows. In the fraction `several`, up to half of them fail.
 
-        In the share `certain` of its failures, a source is wholly certain of the other row's class.
+        In the fraction `certain` of its failures, a source gives probability 1 to the donor row's class.
         """
         reports, rng = self.reports, self.rng
         present = np.asarray((donors >= 0).reshape(len(donors), -1, run).any(axis=2))
@@ -70,6 +76,7 @@ class Simulator:
         return self.rng.random(present.shape)[self.order]
 
     def _picked(self, present: Booleans, counts: Integers) -> Booleans:
+        """Mark `counts` random sources in each row, among those that are present."""
         keys = np.where(present, self._uniform(present), np.inf)
         return present & (keys.argsort(axis=0).argsort(axis=0) < counts)
 
@@ -77,19 +84,20 @@ class Simulator:
 def simulate(
     reports: Reports, is_classifier: Booleans, robustness: float, order: Integers, rng: np.random.Generator
 ) -> Scenarios:
-    """Return the rows that trust is fitted on, with the share `robustness` of the weight on failures.
+    """Return the scenarios that trust is fitted on. Failures get the fraction `robustness` of the weight.
 
-    Rows with one source are left out: nothing is fused.
+    Rows with only one source are left out, since they involve no fusion.
     """
     real = real_rows(reports)
     simulator = Simulator(reports, order, rng)
     copies = int(np.clip(SIMULATED_ROWS // max(len(real.labels), 1), *SIMULATED_COPIES))
-    dropout = DROPOUT_SHARE
     certain = CERTAIN_SHARE * is_classifier[:, None]
-    parts = [(real.donors, (1 - robustness) * (1 - dropout))]
-    parts += [(simulator.dropped(real.donors), dropout / (copies // 2)) for _ in range(copies // 2)]
+    parts = [(real.donors, (1 - robustness) * (1 - DROPOUT_SHARE))]
+    parts += [(simulator.dropped(real.donors), DROPOUT_SHARE / (copies // 2)) for _ in range(copies // 2)]
     for _ in range(copies if robustness else 0):
-        parts.append((simulator.failed(real.donors, several=0.5, certain=certain), robustness * (1 - dropout) / copies))
+        parts.append(
+            (simulator.failed(real.donors, several=0.5, certain=certain), robustness * (1 - DROPOUT_SHARE) / copies)
+        )
     donors = np.concatenate([donors for donors, _ in parts], axis=1)
     weights = np.concatenate([share * real.weights for _, share in parts])
     fused = (donors >= 0).sum(axis=0) > 1

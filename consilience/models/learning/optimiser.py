@@ -1,4 +1,4 @@
-"""Find the most probable values of some unknowns, each with a Gaussian prior on a suitable scale."""
+"""Maximum a posteriori estimation of arrays that have Gaussian priors on a linear, log or logit scale."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,15 +13,16 @@ from consilience.core.numerics import Floats
 Values = dict[str, Floats]
 _MAX_STEPS = 100
 _TOLERANCE = 1e-6
-# A line search may try wild values. This many units on the log or logit scale are beyond anything that it could accept.
-_REACH = 25.0
+# A line search may try extreme values. Steps are clipped at this size, far beyond any that it could accept.
+_LARGEST_STEP = 25.0
 
 
 @dataclass(frozen=True)
 class Unknown:
-    """An array that is expected near `centre`, and stays there where it is not `free`.
+    """An array to estimate, whose prior is centred on `centre`. Entries that are not `free` stay at the centre.
 
-    On its `scale`, all entries move together with the standard deviation `common`, and each by itself with `apart`.
+    On its `scale`, each entry is the centre plus a shared offset with the standard deviation `common`, plus an offset
+    of its own with the standard deviation `apart`.
     """
 
     centre: Floats
@@ -31,8 +32,10 @@ class Unknown:
     free: Any = True
 
     def at(self, x: Floats) -> tuple[Floats, Floats]:
-        """Return the values for standard normal `x`, the first of which is the common one, and their slopes."""
-        step = np.clip(self.common * x[0] + self.apart * x[1:].reshape(self.centre.shape), -_REACH, _REACH)
+        """Return the values and their derivatives at the standardised offsets `x`, whose first is the shared one."""
+        step = np.clip(
+            self.common * x[0] + self.apart * x[1:].reshape(self.centre.shape), -_LARGEST_STEP, _LARGEST_STEP
+        )
         if self.scale == "log":
             values = slopes = self.centre * np.exp(step)
         elif self.scale == "logit":
@@ -44,16 +47,21 @@ class Unknown:
         return np.where(self.free, values, self.centre), slopes * self.free
 
     def by_step(self, gradient: Floats, slopes: Floats) -> Floats:
+        """Convert a gradient with respect to the values into one with respect to their offsets."""
         return gradient * slopes
 
-    def least(self) -> Floats:
+    def lower_bounds(self) -> Floats:
         """Return the lower bound of each entry of `x`."""
         return np.full(1 + self.centre.size, -np.inf)
 
 
 @dataclass(frozen=True)
 class UprightShift(Unknown):
-    """Class shifts. In those that are `upright`, each row's diagonal is at least the mean of its other entries."""
+    """Class-shift matrices, constrained so that a report of a class cannot count against that class.
+
+    In each matrix that is `upright`, a diagonal entry is at least the mean of its row's other entries, weighted by the
+    class `shares`. It is parameterised as that mean plus a non-negative excess.
+    """
 
     upright: Any = None
     shares: Any = None
@@ -65,7 +73,7 @@ class UprightShift(Unknown):
     def by_step(self, gradient: Floats, slopes: Floats) -> Floats:
         return gradient + self._others() * np.diagonal(gradient, axis1=1, axis2=2)[..., None]
 
-    def least(self) -> Floats:
+    def lower_bounds(self) -> Floats:
         return np.append(
             -np.inf, np.where(self.upright[:, None, None] & np.eye(len(self.shares), dtype=bool), 0, -np.inf)
         )
@@ -78,7 +86,7 @@ class UprightShift(Unknown):
 def most_probable(
     objective: Callable[[Values], tuple[float, Values]], fixed: Values, unknowns: Mapping[str, Unknown]
 ) -> Values:
-    """Minimise a negative log-likelihood plus the priors. Return the `fixed` values and the unknowns'."""
+    """Minimise a negative log-likelihood plus the negative log priors. Return the `fixed` and the estimated values."""
     cuts = np.cumsum([1 + unknown.centre.size for unknown in unknowns.values()])
 
     def unpack(x: Floats) -> tuple[Values, Values]:
@@ -96,7 +104,7 @@ def most_probable(
 
     x = np.zeros(cuts[-1])
     if any(np.any(unknown.free) for unknown in unknowns.values()):
-        bounds = Bounds(np.concatenate([unknown.least() for unknown in unknowns.values()]))
+        bounds = Bounds(np.concatenate([unknown.lower_bounds() for unknown in unknowns.values()]))
         options = {"maxiter": _MAX_STEPS, "ftol": _TOLERANCE}
         x = minimize(penalised, x, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
     return unpack(x)[0]

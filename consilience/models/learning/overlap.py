@@ -1,4 +1,4 @@
-"""Find the sources that repeat each other, from the correlation of their errors."""
+"""Measure the overlap (redundancy) between sources by the correlation of their errors."""
 
 from dataclasses import replace
 from typing import Final
@@ -10,14 +10,14 @@ from consilience.models.constants import STRONG_EVIDENCE
 from consilience.models.trust.parameters import Trust
 from consilience.models.trust.reports import Reports
 
-#: Each source keeps its closest few others, so that the exponents cost no more than the messages. Correlations that
-#: are too weak to see are taken to add up to the second number.
+#: Each source records its overlap with at most this many others, which bounds the cost of computing the exponents.
 CLOSEST_SOURCES: Final = 16
+#: The assumed sum of a source's correlations that are too weak to be significant.
 UNSEEN_OVERLAP: Final = 0.2
 
 
 def error_correlations(reports: Reports) -> Floats:
-    """Correlate what is left of each source's probabilities once the true class is accounted for."""
+    """Return the (sources, sources) correlations of the probabilities within classes, or 0 where not significant."""
     sources, rows, classes = reports.probabilities.shape
     weights = reports.present * reports.weights
     residuals = np.empty_like(reports.probabilities)
@@ -40,11 +40,11 @@ def error_correlations(reports: Reports) -> Floats:
 
 
 def with_overlap(trust: Trust, correlations: Floats) -> Trust:
-    """Keep each source's closest others. What is cut joins the spread."""
+    """Record each source's most correlated others. The remaining correlation goes into `overlap_spread`."""
     order = np.argsort(-correlations, axis=1, kind="stable")
     ranked = np.take_along_axis(correlations, order, axis=1)
     most = CLOSEST_SOURCES
-    # Sources that tie at the cut all go, so that the order of declaration changes nothing.
+    # Sources that tie at the cut-off are all dropped, so that the order of declaration does not matter.
     kept = ranked > (ranked[:, most : most + 1] if len(ranked) > most else 0)
     width = max(kept.sum(axis=1).max(), 1)
     overlap = (ranked * kept)[:, :width] / (correlations.sum(axis=1, keepdims=True) + UNSEEN_OVERLAP)

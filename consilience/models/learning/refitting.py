@@ -1,4 +1,4 @@
-"""Fit a source again on new rows, where its levels, its classifier or its known pictures no longer serve."""
+"""Refit a source on new rows, when its bins, its classifier or its stored embeddings have become out of date."""
 
 from typing import Final
 
@@ -13,24 +13,24 @@ from consilience.models.learning.significance import wins
 from consilience.models.sources.base import Source
 from consilience.models.trust.reports import Report, States, report_of
 
-#: The ridge of the regression by which two versions of a source are compared.
+#: The ridge penalty of the regression that compares two versions of a source.
 COMPARISON_RIDGE: Final = 1.0
 
 
 def refitted(
     source: Source, report: Report, readings: Readings, training: Training, *, stale: bool
 ) -> tuple[Source, Report] | None:
-    """Return the source as the new rows alone teach it, with its held-out reports, or None to keep it as it is.
+    """Return the source refitted on the new rows only, with its held-out reports, or None to keep the old one.
 
-    It is replaced if the new one tells the classes apart clearly better or, if it is `stale` anyway, about as well.
+    The new one must separate the classes significantly better or, if the old one is known to be `stale`, about as well.
     """
-    heard = readings.present() & training.labelled
-    if not (source.ordered or (source.needs_labels and source.reports_held_out)) or heard.sum() < TELLING_ROWS:
+    usable = readings.present() & training.labelled
+    if not (source.ordered or (source.needs_labels and source.reports_held_out)) or usable.sum() < TELLING_ROWS:
         return None
     fresh = clone(source)
     fresh_report = report_of(fresh.fit_report(readings, training))
-    gains = (_errors(source, report, training) - _errors(fresh, fresh_report, training))[heard]
-    weights = training.weights[heard]
+    gains = (_errors(source, report, training) - _errors(fresh, fresh_report, training))[usable]
+    weights = training.weights[usable]
     if stale:
         is_better = bool(np.average(gains, weights=weights) > -FEW_SHARE / 2)
     else:
@@ -41,10 +41,10 @@ def refitted(
 def _errors(source: Source, report: Report, training: Training) -> Floats:
     """Return each row's leave-one-out Brier score under a ridge regression of the label on the report.
 
-    The regression mends whatever a new calibration could, so that only the information in the reports is compared.
+    The regression absorbs any miscalibration, so that only the information in the reports is compared.
     """
     if isinstance(report, States):
-        # Tent functions of the level's rank allow any smooth curve.
+        # Piecewise linear basis functions of the bin's rank can fit any smooth curve.
         rank = report.values / max(len(source.states_ or ()) - 1, 1)
         features = np.maximum(1 - np.abs(6 * rank[:, None] - np.arange(7)), 0)
     else:

@@ -1,4 +1,7 @@
-"""What a fusion keeps of its training rows: counts over all of them, and the reports of a bounded sample."""
+"""What a fusion stores of its training rows: counts over all of them, and the validation sample.
+
+The validation sample is a bounded sample of the rows, with the sources' out-of-fold reports.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,8 +18,9 @@ from consilience.models.sources.base import Source
 from consilience.models.sources.tables import TablePrior
 from consilience.models.trust.reports import Report, States
 
-#: The kept rows hold about this many (row, source, class) cells, within these bounds, which limits learning's time.
+#: The validation sample has about this many (row, source, class) cells, which limits the time to learn trust.
 KEPT_CELLS: Final = 1_500_000
+#: The lower and upper bounds on its number of rows.
 KEPT_ROWS: Final = 500, 10_000
 
 
@@ -29,21 +33,22 @@ KEPT_ROWS: Final = 500, 10_000
 )
 @dataclass(frozen=True, kw_only=True)
 class TrainingRows:
-    """Enough of the training rows to learn trust again.
+    """The counts and the validation sample, which are enough to learn trust again.
 
     Attributes
     ----------
-    counts : mapping from the position of each source that reports states to its (classes, states) counts
+    counts : mapping from the position of each discrete source to its (classes, states) counts
     rows_seen : (sources,) integer array
-    reports : for each source, its held-out reports on the kept rows
-    labels, folds : (kept,) integer arrays
+        The number of rows in which each source reported.
+    reports : for each source, its held-out reports on the sample
+    labels, folds : (rows,) integer arrays
         A row with no label has -1.
-    weights, stands_for : (kept,) arrays
-        What each row added to the counts, and the weight of all the rows that it stands for.
+    weights, stands_for : (rows,) arrays
+        What each row added to the counts, and the total weight of the training rows that it represents.
     digests : tuple
-        Fingerprints of the first and the latest batch that were counted, by which to know them again.
-    numbers : mapping from the position of a numeric source to its (kept, fields) readings
-        A fitted fusion keeps them only if a term reads them.
+        Hashes of the first and the latest batch that were counted, so that they can be recognised.
+    numbers : mapping from the position of a numeric source to its (rows, fields) readings
+        A fitted fusion stores them only if a term reads them.
     """
 
     class_counts: Floats
@@ -58,13 +63,13 @@ class TrainingRows:
     numbers: dict[int, Floats] = field(default_factory=dict)
 
     def take(self, rows: Array) -> Self:
-        """Keep only some rows. The counts stay."""
+        """Select some rows of the sample. The counts are unchanged."""
         kept = {name: getattr(self, name)[rows] for name in ("labels", "folds", "weights", "stands_for")}
         kept["numbers"] = {at: values[rows] for at, values in self.numbers.items()}
         return replace(self, reports=tuple(replace(one, values=one.values[rows]) for one in self.reports), **kept)
 
     def counted(self, source: int, rows: Array) -> Floats:
-        """Return what some kept rows added to a source's counts."""
+        """Return what some rows of the sample added to a source's counts."""
         states = States(self.reports[source].values[rows])
         return states.counts(self.labels[rows], self.weights[rows], self.counts[source].shape)
 
@@ -72,7 +77,7 @@ class TrainingRows:
         return replace(self, counts={at: counts + more.get(at, 0) for at, counts in self.counts.items()})
 
     def split(self, count: int) -> tuple[Self, Self]:
-        """Take the last `count` kept rows out again, with what they added to the counts."""
+        """Split off the last `count` rows of the sample, together with what they added to the counts."""
         last = np.arange(len(self.labels)) >= len(self.labels) - count
         counts = {at: self.counted(at, last) for at in self.counts}
         class_counts = np.bincount(self.labels[last], self.weights[last], len(self.class_counts)).astype(float)
@@ -86,22 +91,23 @@ class TrainingRows:
         return earlier, replace(self.take(last), counts=counts, class_counts=class_counts, rows_seen=seen, digests=())
 
     def without(self, fold: int) -> Self:
+        """Remove one fold from the sample and from the sources' counts."""
         counts = {at: np.maximum(total - self.counted(at, self.folds == fold), 0) for at, total in self.counts.items()}
         return replace(self.take(self.folds != fold), counts=counts)
 
     def bounded(self, seed: int) -> Self:
-        """Thin the kept rows by priority sampling (Duffield et al. 2007), which keeps weighted sums unbiased."""
+        """Thin the sample by priority sampling (Duffield et al. 2007), which keeps weighted sums unbiased."""
         limit = most_kept(len(self.reports), len(self.class_counts))
         stands_for = self.stands_for
-        # Labelled rows go first: only they can teach the exponents.
-        # A rare class keeps more than its share, or it might keep no row at all.
-        favour = np.where(self.labels >= 0, (self.class_counts[self.labels] + 1) ** -0.5, 1)
-        priority = favour * stands_for / (1 - np.random.default_rng(seed).random(len(stands_for)))
+        # Labelled rows are kept first, because only they inform the exponents. Rare classes are oversampled, so that
+        # they do not vanish.
+        boost = np.where(self.labels >= 0, (self.class_counts[self.labels] + 1) ** -0.5, 1)
+        priority = boost * stands_for / (1 - np.random.default_rng(seed).random(len(stands_for)))
         order = np.lexsort((-priority, self.labels < 0))
         order = order[stands_for[order] > 0]
         if len(order) > limit:
             thinned = (self.labels < 0) == (self.labels[order[limit]] < 0)
-            stands_for = np.where(thinned, np.maximum(stands_for, priority[order[limit]] / favour), stands_for)
+            stands_for = np.where(thinned, np.maximum(stands_for, priority[order[limit]] / boost), stands_for)
         return replace(self, stands_for=stands_for).take(np.sort(order[:limit]))
 
     def faded(self, keep: float) -> Self:
@@ -110,9 +116,9 @@ class TrainingRows:
         return replace(self, counts={source: counts * keep for source, counts in self.counts.items()}, **scaled)
 
     def forgetting(self, stale: Booleans, classes: Booleans) -> Self:
-        """Forget what the `stale` sources reported in rows of some `classes`. The other sources keep those rows.
+        """Forget the `stale` sources' reports in the rows of some `classes`. The other sources keep those rows.
 
-        The counts of each such class shrink to one row.
+        The stale counts of each such class are scaled down to the weight of one row.
         """
         rows = (self.labels < 0) | classes[self.labels]
         counts = dict(self.counts)
@@ -156,25 +162,26 @@ def with_numbers(rows: TrainingRows, sources: Mapping[str, Source], readings: Ma
 
 
 def most_kept(sources: int, classes: int) -> int:
+    """Return the largest size of the validation sample."""
     return int(np.clip(KEPT_CELLS // (sources * classes), *KEPT_ROWS))
 
 
 def count_rows(reports: Sequence[Report], priors: dict[int, TablePrior], training: Training) -> TrainingRows:
-    """Keep some rows, and count those that have a label."""
+    """Store all the rows' reports, and count the rows that have a label."""
     labels, weights = training.labels, training.weights
     classes = len(training.classes)
     states = {source: States(reports[source].values) for source in priors}
     counts = {at: states[at].counts(labels, weights, (classes, len(prior.votes))) for at, prior in priors.items()}
     folds = np.zeros(len(labels), dtype=np.intp)
     folds[weights > 0] = training.fold_numbers(np.flatnonzero(weights > 0))
-    spoke = [report.present for report in reports]
+    reported = [report.present for report in reports]
     for source, prior in priors.items():
         if prior.silent:
-            spoke[source] &= reports[source].values < len(prior.votes) - 1
+            reported[source] &= reports[source].values < len(prior.votes) - 1
     return TrainingRows(
         class_counts=np.bincount(labels[labels >= 0], weights[labels >= 0], classes).astype(float),
         counts=counts,
-        rows_seen=np.array([np.count_nonzero(heard & (weights > 0)) for heard in spoke]),
+        rows_seen=np.array([np.count_nonzero(present & (weights > 0)) for present in reported]),
         reports=tuple(reports),
         labels=labels,
         folds=folds,

@@ -1,7 +1,7 @@
-"""Find rows that come in runs, such as the passages of one query, and hold them out together.
+"""Detect autocorrelated rows, such as the passages of one query, and hold consecutive rows out together.
 
-Rows of one run share their errors. If they are dealt out over the folds, whatever memorises a run looks good on
-held-out rows, and then fails on new runs.
+Such rows have correlated errors. If they were spread over the folds, a model that memorised them would look good on
+held-out rows, and then fail on new data.
 """
 
 from dataclasses import replace
@@ -16,24 +16,24 @@ from consilience.models.data.training import FOLDS
 from consilience.models.learning.rows import KEPT_ROWS, TrainingRows
 from consilience.models.sources.tables import frequencies
 
-#: Rows come in runs if sums over neighbours vary this many times as much as sums over random rows would, and if
-#: chance alone would make them vary so much less often than the second number.
+#: Rows are autocorrelated if sums over consecutive rows have this many times the variance of sums over random rows.
 LEAST_DESIGN_EFFECT: Final = 1.5
+#: That excess must also be significant at this level.
 RUNS_LEVEL: Final = 1e-4
 
 
 def with_runs_held_out(rows: TrainingRows, class_shares: Floats) -> TrainingRows:
-    """Make each fold a block of consecutive rows, if the sources' success carries over from one row to the next."""
+    """Make each fold a block of consecutive rows, if the sources' accuracy is autocorrelated."""
     labelled = np.flatnonzero((rows.labels >= 0) & (rows.weights > 0))
-    if len(labelled) < TELLING_ROWS or not _carries_over(rows.take(labelled[: KEPT_ROWS[1]]), class_shares):
+    if len(labelled) < TELLING_ROWS or not _is_autocorrelated(rows.take(labelled[: KEPT_ROWS[1]]), class_shares):
         return rows
     folds = rows.folds.copy()
     folds[labelled] = _blocks(rows.labels[labelled])
     return replace(rows, folds=folds)
 
 
-def _carries_over(rows: TrainingRows, class_shares: Floats) -> bool:
-    """Tell whether neighbouring rows' success, within each class, adds up to more than chance explains."""
+def _is_autocorrelated(rows: TrainingRows, class_shares: Floats) -> bool:
+    """Test whether sums of `_success` over consecutive rows vary more than chance explains, given the classes."""
     success = _success(rows, class_shares)
     means = np.bincount(rows.labels, success) / np.maximum(np.bincount(rows.labels), 1)
     excess = success - means[rows.labels]
@@ -43,6 +43,7 @@ def _carries_over(rows: TrainingRows, class_shares: Floats) -> bool:
 
 
 def _success(rows: TrainingRows, class_shares: Floats) -> Floats:
+    """Return the probability of each row's true class, summed over the sources."""
     counts = rows.counts
     total = np.zeros(len(rows.labels))
     for source, report in enumerate(rows.reports):
@@ -53,7 +54,7 @@ def _success(rows: TrainingRows, class_shares: Floats) -> Floats:
 
 
 def _blocks(labels: Integers) -> Integers:
-    """Cut the rows into blocks. A class that some block would lack, as in a sorted table, is cut by itself."""
+    """Cut the rows into consecutive blocks. A class that some block would lack is cut into blocks separately."""
     blocks = np.arange(len(labels)) * FOLDS // len(labels)
     for label in np.unique(labels):
         own = np.flatnonzero(labels == label)

@@ -1,4 +1,4 @@
-"""Whether the labelled rows are a random sample of all rows, and if not, which rows they cover."""
+"""Detect selection bias in the labelled rows, and estimate which rows the labels cover."""
 
 from typing import Any, Final
 
@@ -10,30 +10,30 @@ from scipy.special import chdtrc, expit
 from consilience.core.numerics import Booleans, Floats
 from consilience.models.constants import NOTABLE_SHARE
 
-#: A random sample is taken for a chosen one this often.
+#: The significance level of the test for selection bias.
 SELECTION_LEVEL: Final = 1e-3
-#: The prior's standard deviation for the log odds of being labelled, by standard deviation of a trait. It is wide,
-#: since people choose rows by sharp rules.
+#: The prior standard deviation of each slope in the propensity model, for standardised features. It is wide, because
+#: people often select rows by hard thresholds.
 PROPENSITY_SD: Final = 4.0
-#: A row is wholly covered where labels are at least this dense, compared with their mean density.
+#: A row is fully covered if its chance of being labelled is at least this fraction of the mean chance.
 AMPLE_DENSITY: Final = 0.5
 
-# The chance of being labelled is fitted on no more than so many rows of either kind.
+# The propensity model is fitted on at most this many labelled rows, and as many unlabelled ones.
 _MOST_ROWS = 10_000
 
 
 def traits(shares: Any, pooled: Any) -> Any:
-    """Describe rows by what people choose them for: the (rows, classes) vote `shares`, and how sure the sources are."""
+    """Return the features by which people select rows: the (rows, classes) vote `shares`, and the confidence."""
     xp = array_namespace(shares)
     largest = xp.max(shares, axis=1, keepdims=True)
     return xp.concat([shares, largest, largest * largest, xp.max(pooled, axis=1, keepdims=True)], axis=1)
 
 
 def looks_chosen(described: Floats, labelled: Booleans, weights: Floats, trained: float = 0.0) -> bool:
-    """Test by chi-squared whether the labelled rows have other mean `traits` than the rest.
+    """Test by chi-squared whether the mean `traits` of the labelled rows differ from those of the other rows.
 
-    The share `trained` of the sources learned from the labels. They report on labelled rows out of fold, and so a
-    little differently, which must not pass for a choice.
+    `trained` is the fraction of sources that were trained on the labels. Their reports on labelled rows are out of
+    fold, and so slightly different. That difference must not be mistaken for selection.
     """
     sides = [weights * labelled, weights * ~labelled]
     if not all(side.any() for side in sides):
@@ -46,14 +46,14 @@ def looks_chosen(described: Floats, labelled: Booleans, weights: Floats, trained
     scores = centred @ (axes[:, varied] / np.sqrt(variances[varied]))
     difference = np.subtract(*(side @ scores / side.sum() for side in sides))
     noise = sum(side @ side / side.sum() ** 2 for side in sides)
-    # One odd row in a small sample is no sign of choice, so the test must hold without the row that speaks most for it.
-    oddest = np.argmax(np.where(sides[0] > 0, scores @ difference, -np.inf))
-    difference -= scores[oddest] * weights[oddest] / sides[0].sum()
+    # One outlier in a small sample is no sign of selection, so the most influential row is left out of the test.
+    extreme = np.argmax(np.where(sides[0] > 0, scores @ difference, -np.inf))
+    difference -= scores[extreme] * weights[extreme] / sides[0].sum()
     return bool(varied.any() and chdtrc(varied.sum(), difference @ difference / noise) < SELECTION_LEVEL)
 
 
 def fit_propensity(described: Floats, labelled: Booleans, weights: Floats) -> Floats:
-    """Fit the chance of being labelled by logistic regression. Return its slopes, its intercept and its mean."""
+    """Fit the chance of being labelled by logistic regression. Return the slopes, the intercept and the mean chance."""
     rate = np.average(labelled, weights=weights)
     steps = [1 + np.count_nonzero(side) // _MOST_ROWS for side in (labelled, ~labelled)]
     rows = np.append(np.flatnonzero(labelled)[:: steps[0]], np.flatnonzero(~labelled)[:: steps[1]])
@@ -74,7 +74,7 @@ def fit_propensity(described: Floats, labelled: Booleans, weights: Floats) -> Fl
 
 
 def coverage(propensity: Any, described: Any) -> Any:
-    """Return the (rows, 1) density of the labels near each row, from 0 to 1."""
+    """Return how well the labels cover each row, from 0 to 1, as a (rows, 1) array."""
     xp = array_namespace(described)
     logits = xp.sum(described * propensity[:-2], axis=1, keepdims=True) + propensity[-2]
     chance = 1 / (1 + xp.exp(-xp.clip(logits, -50.0, 50.0)))

@@ -1,4 +1,4 @@
-"""The one test of whether something wins on held-out rows."""
+"""The significance test by which an optional part of a model is accepted on held-out rows."""
 
 import numpy as np
 
@@ -15,10 +15,10 @@ def wins(
     blocks: Integers | None = None,
     baseline_error: float = 0.0,
 ) -> bool:
-    """Tell whether the weighted mean of the rows' `gains` is above `bar` standard errors, and above any `margin`.
+    """Tell whether the weighted mean of the rows' `gains` exceeds `bar` standard errors, and also any `margin`.
 
-    Rows of one of the `blocks` gain and lose together. `baseline_error` is the standard error of what the gains were
-    measured against, if that came from other rows.
+    With `blocks`, the standard error is clustered by block. `baseline_error` is the standard error of the baseline that
+    the gains were measured against, if that was estimated on other rows.
     """
     if not weights.any():
         return False

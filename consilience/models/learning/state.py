@@ -1,4 +1,4 @@
-"""The training state: what `partial_fit` and the analyses need beyond the fitted model. Prediction never sees it."""
+"""The training state: what `partial_fit` and the analyses need in addition to the fitted model."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -26,18 +26,18 @@ def _counts_fit_priors(state: "TrainingState") -> bool:
 @stored(class_counts="classes", class_shares="classes", nu="sources")
 @dataclass(frozen=True, kw_only=True)
 class Imputed:
-    """What the rows without a label added to a state, so that it can be taken out and worked out anew.
+    """What the unlabelled rows added to a state, recorded so that it can be subtracted and estimated again.
 
     Attributes
     ----------
     counts, class_counts
-        As in `TrainingRows`, which hold all of these class counts and the `share` of these counts.
+        Expected counts. Those of `TrainingRows` include `class_counts` in full, and the fraction `share` of `counts`.
     class_shares : (classes,) array
-        The shares under which the sources were fitted.
+        The class distribution under which the sources were fitted.
     nu : (sources,) array
         The exponents that the classifiers' agreement suggests.
     caution : float
-        The factor on the strength of the prior that the raters share.
+        The factor that scales the strength of the raters' shared prior.
     chosen : bool
         Whether the labelled rows differ from the others by more than a random sample would.
     pool : a term, or None
@@ -57,24 +57,28 @@ class Imputed:
 @stored("TrainingState", _counts_fit_priors, class_shares="classes", expected_faults="sources")
 @dataclass(frozen=True, kw_only=True)
 class TrainingState:
-    """`priors` has the position of each source that reports states, and `expected_faults` the rates to start from."""
+    """The training rows, with the priors and the settings from which a model is learned.
+
+    `priors` maps the position of each discrete source to the prior of its table. `expected_faults` has the fault rates
+    from which learning starts.
+    """
 
     rows: TrainingRows
     priors: dict[int, tables.TablePrior]
     settings: Settings
     class_shares: Floats
     expected_faults: Floats
-    #: The (states, classes) table of each classifier that speaks of another node than the class.
+    #: The (states, classes) table of each classifier that reports on a node other than the class.
     projections: dict[int, Floats] = field(default_factory=dict)
     imputed: Imputed | None = None
-    #: How many of the last kept rows came in updates that were too small to be compared with the earlier rows.
+    #: The number of rows at the end of the sample that came in updates too small to be tested for a change.
     pending: int = 0
     #: What `adapt` found, if it made this state. Only the package `shift` reads it.
     adaptation: Any = None
 
     @property
     def chosen(self) -> bool:
-        """Whether the labelled rows are seen not to be a random sample."""
+        """Whether the labelled rows show selection bias."""
         return self.imputed is not None and self.imputed.chosen
 
     def without_imputed(self) -> Self:
@@ -89,16 +93,19 @@ class TrainingState:
         return replace(self, rows=rows, priors=priors, class_shares=imputed.class_shares, imputed=None)
 
     def frequencies(self, source: int, left_out: Floats | float = 0.0) -> Floats:
-        """Return how often each class gives each state of a source, with some of its counts `left_out`."""
+        """Return a source's smoothed (classes, states) frequencies, with some of its counts `left_out`."""
         return self.priors[source].table(np.maximum(self.rows.counts[source] - left_out, 0))
 
     def table(self, source: int, left_out: Floats | float = 0.0) -> Floats:
-        """A given fault rate goes on top of the frequencies; a learned one is already in the counts."""
+        """Return the frequencies with any given fault rate mixed in. A learned fault rate is already in the counts."""
         given = np.nan_to_num(self.settings.fault_rate[source])
         return tables.with_faults(self.frequencies(source, left_out), given, self.class_shares)
 
     def held_out(self, rows: TrainingRows | None = None, *, counted: bool = True) -> Reports:
-        """Return some rows, by default the kept ones. If they were `counted`, each fold is left out of the tables."""
+        """Return the reports on `rows`, by default the validation sample.
+
+        If the rows were `counted` in the tables, each fold is looked up in tables that leave that fold out.
+        """
         rows = rows or self.rows
         likelihoods, by_source = list(rows.reports), list(rows.reports)
         for source, prior in self.priors.items():

@@ -1,4 +1,4 @@
-"""Learn a `Trust` from labelled, held-out reports: first each source alone, then all of them together."""
+"""Learn a `Trust` from labelled, held-out reports: first each source separately, then all of them together."""
 
 from dataclasses import replace
 from typing import Any, Final
@@ -20,34 +20,39 @@ from consilience.models.trust.messages import exponents, log_messages
 from consilience.models.trust.parameters import Trust
 from consilience.models.trust.reports import Reports, States
 
-#: The priors' standard deviations for one classifier alone, on the log or logit scale.
+#: The prior standard deviations for calibrating one classifier, on the log or logit scale.
 SHARPNESS_SD: Final = 0.5
 BIAS_SD: Final = 0.3
 FAULT_RATE_SD: Final = 1.5
-#: Scores may be far from probabilities, as a detector's or a reweighted classifier's are. Priors this much wider are
-#: used if they fit better by twice what the Bayesian information criterion asks.
+#: Scores may be far from probabilities, as those of a detector or a reweighted classifier are. Priors this much wider
+#: are used if they improve the fit by twice the penalty of the Bayesian information criterion.
 FAR_OFF: Final = 10.0
-#: The same for all sources together: for each by itself, and for all in common. Sources move freely together but
-#: little apart: they drift, and fine differences between them are the first thing to go stale.
+#: The prior standard deviations for the joint fit: of each source's own offset, and of the offset that all share. The
+#: first is small, because fine differences between sources are the first to become wrong under drift.
 SHARPNESS_SDS: Final = 0.15, 1.0
 ALLOWANCE_SDS: Final = 0.25, 1.5
 NU_SDS: Final = 0.2, 1.0
+#: The prior standard deviation of the log of the factor that finally scales all exponents.
 RESCALING_SD: Final = 0.3
-#: A source with a table has no sharpness or shift of its own, so its exponent may move further from the others.
+#: A discrete source has no inverse temperature or class shift, so its exponent may differ more from the others.
 TABLE_NU_SD: Final = 0.6
-#: That of the class shift is shared among the classifiers, since their shifts add up. One that has changed, or
-#: mistakes one class for another, gets the strong one to itself. A shift with more unknowns than the last is left out.
+#: The prior standard deviation of the class shift. It is divided by the number of classifiers, whose shifts add up.
 CLASS_SHIFT_SD: Final = 5.0
+#: A classifier that has changed, or that mislabels a class, gets at least this standard deviation.
 STRONG_CLASS_SHIFT_SD: Final = 2.5
+#: The class shift is left out if it would have more parameters than this.
 MOST_SHIFT_UNKNOWNS: Final = 200_000
-#: Failures make some rows hopeless. With this leniency the fit gives up on those, and does not hedge on all.
+#: The q of the generalised cross-entropy loss. Some simulated failures cannot be answered correctly, and this bounded
+#: loss keeps them from lowering the confidence on all rows.
 LENIENCY: Final = 0.25
 
 
 def learn_trust(reports: Reports, settings: Settings, trust: Trust) -> Trust:
-    """Fit what the `settings` leave open, starting from a plain `trust`."""
+    """Fit the parameters that the `settings` do not fix, starting from a plain `trust`."""
     if settings.calibrate:
-        floors = [_floor(values[heard]) for values, heard in zip(reports.probabilities, reports.present, strict=True)]
+        floors = [
+            _floor(values[present]) for values, present in zip(reports.probabilities, reports.present, strict=True)
+        ]
         trust = replace(trust, floor=np.where(trust.is_classifier, floors, 0))
     reports = reports.labelled()
     effective_share = 1 / _design_effect(reports)
@@ -58,16 +63,16 @@ def learn_trust(reports: Reports, settings: Settings, trust: Trust) -> Trust:
 
 
 def _floor(probabilities: Floats) -> float:
-    """Keep the floor under the smallest scores that the source uses, which may well be informative."""
+    """Return the floor to add to a source's probabilities. It stays low enough to keep small scores informative."""
     used = probabilities[probabilities > 0]
     return float(min(RARE_SHARE / probabilities.shape[1], max(np.quantile(used, 0.01), 1e-100) if len(used) else 1))
 
 
 def _design_effect(reports: Reports) -> float:
-    """Return how many rows tell as much as one independent row would (Kish 1965).
+    """Return the design effect: the number of rows that are as informative as one independent row (Kish 1965).
 
-    Rows of one group share their errors, and a fold holds whole groups. So within a class, the sources' success then
-    varies more between folds than its spread within them explains. The ratio of the two is the answer.
+    Rows of one group have correlated errors, and a fold holds whole groups. The probability that the sources give the
+    true class then varies more between folds than within them. The estimate is that variance ratio, within classes.
     """
     if reports.folds is None or not len(reports.labels):
         return 1.0
@@ -80,30 +85,31 @@ def _design_effect(reports: Reports) -> float:
     if min(between, within) < 1:
         return 1.0
     ratio = ((by_cell - by_label) ** 2).sum() / between / max(((success - by_cell) ** 2).sum() / within, 1e-6)
-    # Chance alone makes the ratio vary, and only what it cannot explain counts.
+    # Only the part of the ratio that exceeds the 99% quantile of the F distribution counts.
     return float(max(ratio / fdtri(between, within, 0.99), 1))
 
 
-def _counted(weights: Floats) -> Floats:
-    """Scale weights to sum to their effective number of rows, which is what the priors must be weighed against."""
+def _effective_weights(weights: Floats) -> Floats:
+    """Scale weights to sum to their effective sample size, so that the data and the priors are weighed correctly."""
     return weights * (weights.sum() / (weights @ weights) if weights.any() else 0)
 
 
 def _fit_alone(reports: Reports, settings: Settings, trust: Trust, effective_share: float) -> Trust:
-    """Calibrate each classifier by itself, and find its fault rate. Only real rows count here."""
+    """Calibrate each classifier separately and estimate its fault rate, without simulated failures."""
     sharpness, bias, fault_rate = trust.sharpness.copy(), trust.bias.copy(), trust.fault_rate.copy()
     shifts = dict[int, Floats]()
     classes = len(trust.class_shares)
     for source in np.flatnonzero(trust.is_classifier & reports.present.any(axis=1)).tolist():
         at = slice(source, source + 1)
-        heard = reports.present[source]
+        present = reports.present[source]
         single = replace(reports, by_source=(), probabilities=reports.probabilities[at], present=reports.present[at])
-        single = single.take(heard)
-        # Where a source is missing says nothing, so its rows are weighed as if it had reported in all.
+        single = single.take(present)
+        # Missingness must not count as evidence, so the source's rows are reweighted to the overall class distribution.
         totals = [np.bincount(rows.labels, rows.weights, classes) for rows in (reports, single)]
         single = replace(
             single,
-            weights=effective_share * _counted(single.weights * ((totals[0] + 1) / (totals[1] + 1))[single.labels]),
+            weights=effective_share
+            * _effective_weights(single.weights * ((totals[0] + 1) / (totals[1] + 1))[single.labels]),
         )
         if settings.calibrate or np.isnan(settings.fault_rate[source]):
             found = _calibration(single, trust.take(at), settings.calibrate, np.isnan(settings.fault_rate[source]))
@@ -117,12 +123,12 @@ def _fit_alone(reports: Reports, settings: Settings, trust: Trust, effective_sha
 
 
 def _calibration(single: Reports, trust: Trust, calibrate: bool, learn_faults: bool) -> Values:
-    """Fit one classifier's sharpness, bias and fault rate, and a class shift if it has its classes mixed up."""
+    """Fit one classifier's inverse temperature, bias and fault rate, and a class shift if it mislabels classes."""
     objective = Objective(single.probabilities, trust, real_rows(single))
     classes = len(trust.class_shares)
     fixed = {"allowance": np.zeros(1), "nu": np.ones((2, 1)), "fault_rate": trust.fault_rate}
 
-    # A classifier may have been trained with more of a rare class than these rows hold.
+    # A classifier may have been trained with a rare class oversampled, so such a class gets a wider prior on its bias.
     rarity = np.maximum(-np.log(classes * trust.class_shares) - 1, 0) / 2
 
     def unknowns(around: Values, width: float = 1.0) -> dict[str, Unknown]:
@@ -144,10 +150,10 @@ def _calibration(single: Reports, trust: Trust, calibrate: bool, learn_faults: b
 
 
 def _is_mislabelled(single: Reports, shares: Floats) -> bool:
-    """Tell whether one source reliably gives a class another's name, which would otherwise pass for faults.
+    """Test whether a source consistently reports one class as another, which would otherwise look like faults.
 
-    Each class counts alike, and a vote goes to the score that is highest for its class. So neither a rare class nor
-    scores that are all too high pass for a mix-up.
+    The classes are weighted equally, and each class's scores are centred before the vote is taken. So neither a rare
+    class nor a constant bias looks like mislabelling.
     """
     weights = single.weights / shares[single.labels]
     logs = np.log(single.probabilities[0] + RARE_SHARE / len(shares))
@@ -164,17 +170,17 @@ def _is_mislabelled(single: Reports, shares: Floats) -> bool:
 
 
 def _fit_together(reports: Reports, settings: Settings, trust: Trust, effective_share: float) -> Trust:
-    """Fit the exponents, the allowance and the class shift, on real rows and simulated failures."""
-    reports = replace(reports, weights=effective_share * _counted(reports.weights))
+    """Fit the exponents, contamination rates and class shifts jointly, on real rows and simulated failures."""
+    reports = replace(reports, weights=effective_share * _effective_weights(reports.weights))
     free = np.isnan(settings.nu)
     tuned = trust.is_classifier & settings.calibrate
     correlations = error_correlations(reports)
     trust, classes = with_overlap(trust, correlations), len(trust.class_shares)
-    # A silenced source is absent from the rows, so any exponent serves for it here.
+    # A source with exponent 0 has been marked as missing, so any positive exponent can stand in for it here.
     given = np.where(settings.nu > 0, settings.nu, 1)
-    # Which sources repeat each other most may be an accident of a few groups, so that is believed as the rows are.
-    repeats = effective_share * correlations.sum(axis=1) + (1 - effective_share) * correlations.sum(axis=1).mean()
-    nu = np.where(free, [np.minimum(1 / (1 + repeats), trust.nu_all), given], given)
+    # With few groups, differences in redundancy may be accidental, so they are shrunk by the design effect.
+    redundancy = effective_share * correlations.sum(axis=1) + (1 - effective_share) * correlations.sum(axis=1).mean()
+    nu = np.where(free, [np.minimum(1 / (1 + redundancy), trust.nu_all), given], given)
     apart = np.where(trust.is_classifier, NU_SDS[0], TABLE_NU_SD)
     allowance = np.full(len(free), settings.robustness / 4)
     unknowns = {
@@ -190,7 +196,8 @@ def _fit_together(reports: Reports, settings: Settings, trust: Trust, effective_
                 trust = replace(trust, class_shift_alone=np.zeros((len(free), classes, classes)))
             spread = max(CLASS_SHIFT_SD / tuned.sum(), STRONG_CLASS_SHIFT_SD * settings.changed)
             centre = (trust.class_shift_alone * nu[0, :, None, None])[tuned]
-            # Unless it is known to be off, a source's word for a class must never count against that class.
+            # Unless a source is known to mislabel or to have changed, its report of a class must not count against that
+            # class.
             upright = ~centre.any(axis=(1, 2)) & (not settings.changed)
             unknowns["class_shift"] = UprightShift(centre, "linear", spread, upright=upright, shares=trust.class_shares)
         rng = np.random.default_rng(settings.seed)
@@ -213,9 +220,10 @@ def _fit_together(reports: Reports, settings: Settings, trust: Trust, effective_
 
 
 def _rescale(reports: Reports, trust: Trust, free: Booleans) -> Trust:
-    """Expecting failures puts the confidence out on sound rows, so scale the `free` exponents to fit the real ones.
+    """Scale the `free` exponents to fit the real rows, because simulated failures miscalibrate clean rows.
 
-    The measure is the Brier score. The log loss would heed a few confident errors, and leave all other rows timid.
+    The criterion is the Brier score. The log loss would be dominated by a few confident errors, and would leave all
+    other rows underconfident.
     """
     reports = reports.take(reports.present.sum(axis=0) > 1)
     nu, alone = exponents(trust, reports.present)
@@ -231,7 +239,8 @@ def _rescale(reports: Reports, trust: Trust, free: Booleans) -> Trust:
 
         return minimize_scalar(loss, bounds=(-2, 2), options={"xatol": 1e-4})
 
-    # The sharpness is also moved back towards each classifier's own if that clearly fits better.
+    # Each inverse temperature is also moved back towards its separately fitted value, if that fits significantly
+    # better.
     back = trust.sharpness_alone / trust.sharpness
     trials = [
         replace(trust, sharpness=trust.sharpness * back**step) for step in ([0, 0.5, 1] if np.any(back != 1) else [0])

@@ -1,4 +1,4 @@
-"""Change a training state to take in more labelled rows, more states of a source, or a whole source."""
+"""Extend a training state with more labelled rows, more states of a source, or a new source."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,16 +21,16 @@ from consilience.models.model import FittedModel
 from consilience.models.sources.base import Source
 from consilience.models.trust.reports import Likelihoods, Report, States, report_of
 
-#: In learning trust, all rows that were chosen weigh at most this much beside the others.
+#: When trust is learned, the total weight of non-randomly selected rows is at most this fraction of the others'.
 CHOSEN_WEIGHT: Final = 0.25
-#: With so many new rows, the trust in sources of which one has changed is learned from those rows alone.
+#: If a source has changed and at least this many new rows arrive, trust is learned from the new rows only.
 SELF_SUFFICIENT_ROWS: Final = 300
 
 
 def extended(
     earlier: Mapping[str, Source], state: TrainingState, readings: Mapping[str, Readings], classes: Array
 ) -> tuple[dict[str, Source], TrainingState]:
-    """Let the sources take in readings that they never saw, and make room in the counts for any new states."""
+    """Extend the sources with any values that they have not seen, and add columns for new states to the counts."""
     counts = {}
     reports = list(state.rows.reports)
     sources = {
@@ -39,17 +39,17 @@ def extended(
     for at, (old, new) in enumerate(zip(earlier.values(), sources.values(), strict=True)):
         if old.states_ and new.states_:
             positions = {name: position for position, name in enumerate(new.states_)}
-            moved = np.array([*(positions.get(name, 0) for name in old.states_), MISSING])
+            recoded = np.array([*(positions.get(name, 0) for name in old.states_), MISSING])
             counts[at] = np.zeros((len(classes), len(positions)))
-            reports[at] = States(moved[reports[at].values])
-            np.add.at(counts[at].T, moved[:-1], state.rows.counts[at].T)
+            reports[at] = States(recoded[reports[at].values])
+            np.add.at(counts[at].T, recoded[:-1], state.rows.counts[at].T)
     priors = table_priors(sources, classes, learned=state.settings.calibrate)
     priors |= {at: old for at, old in state.priors.items() if np.array_equal(old.votes, priors[at].votes)}
     return sources, replace(state, priors=priors, rows=replace(state.rows, counts=counts, reports=tuple(reports)))
 
 
 def with_blank_source(state: TrainingState, at: int, source: Source, classes: Array) -> TrainingState:
-    """Put a newly fitted source at a position, or after the last. It is missing in all rows so far."""
+    """Put a newly fitted source at position `at`, which may be after the last. It is missing in all earlier rows."""
     rows = state.rows
     counts = {other: own for other, own in rows.counts.items() if other != at}
     priors = {other: own for other, own in state.priors.items() if other != at}
@@ -70,7 +70,7 @@ def with_blank_source(state: TrainingState, at: int, source: Source, classes: Ar
 
 
 def after_a_change(old: TrainingRows, new: TrainingRows, stale: Booleans) -> TrainingRows:
-    """Forget what the `stale` sources reported, except in classes that the new rows do not show."""
+    """Merge the rows, and forget the `stale` sources' earlier reports in the classes that the new rows contain."""
     shown = new.class_counts > 0
     old = old.forgetting(stale, shown)
     if len(new.labels) >= SELF_SUFFICIENT_ROWS:
@@ -79,15 +79,16 @@ def after_a_change(old: TrainingRows, new: TrainingRows, stale: Booleans) -> Tra
 
 
 def with_chosen_rows(old: TrainingRows, new: TrainingRows, posterior: Floats) -> TrainingRows:
-    """Add rows that are no random sample of their classes. Counted as they are, they would distort the tables.
+    """Add rows that were selected non-randomly within their classes. Counting them directly would bias the tables.
 
-    So only their residuals are counted: the label less the earlier `posterior`, which is 0 on average under a sound
-    model, whatever readings were chosen. The sources share that correction, and no state is corrected by more rows than
-    it had. Such rows have a weight of 0, and together stand for a limited share of all rows.
+    Only their residuals are counted: the one-hot label minus the earlier `posterior`. Under a correct model the
+    residuals average 0, however the rows were selected by their readings. The correction is divided among the sources
+    present, and is shrunk so that no state is corrected by more rows than it had. These rows get a `weights` entry of
+    0, and `CHOSEN_WEIGHT` caps their total `stands_for`.
     """
     truth = new.labels[:, None] == np.arange(len(old.class_counts))
-    heard = np.maximum(np.sum([report.present for report in new.reports], axis=0), 1)
-    residuals = (truth - posterior) * (new.weights / heard)[:, None]
+    present = np.maximum(np.sum([report.present for report in new.reports], axis=0), 1)
+    residuals = (truth - posterior) * (new.weights / present)[:, None]
     counts = {}
     for at, before in old.counts.items():
         report = new.reports[at]
@@ -95,7 +96,7 @@ def with_chosen_rows(old: TrainingRows, new: TrainingRows, posterior: Floats) ->
         np.add.at(correction, report.values[report.present], residuals[report.present])
         had = np.maximum(before.sum(axis=0), AMPLE_ROWS)
         counts[at] = np.maximum(correction.T * had / (had + new.counts[at].sum(axis=0)), -before / 2)
-    # A class that the earlier rows lacked has nothing to be corrected, and is counted as it comes.
+    # A class that the earlier rows lacked has no counts to correct, so its rows are counted directly.
     unseen = old.class_counts == 0
     counts = {at: np.where(unseen[:, None], new.counts[at], own) for at, own in counts.items()}
     weights = new.weights * unseen[new.labels]
@@ -108,7 +109,7 @@ def with_chosen_rows(old: TrainingRows, new: TrainingRows, posterior: Floats) ->
 def training_of(
     model: FittedModel, state: TrainingState, batch: Batch, y: Any, groups: Any = None, sample_weight: Any = None
 ) -> Training:
-    """Describe new rows, each of which has a label."""
+    """Return the `Training` of new rows, all of which must have a label."""
     labels = read_labels(y, batch)
     labels.reject(~labels.present(), "Every row needs a label here. Leave out those that have none.")
     return Training(
@@ -125,6 +126,6 @@ def training_of(
 
 
 def held_out_reports(sources: Mapping[str, Source], batch: Batch) -> list[Report]:
-    """Have fitted sources report on rows that trust is to be learned from."""
+    """Return the fitted sources' reports on a batch. Any training row in it gets its out-of-fold report."""
     readings = all_readings(batch, list(sources))
     return [report_of(source.report_held_out(readings[name])) for name, source in sources.items()]

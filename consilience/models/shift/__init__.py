@@ -1,1 +1,1 @@
-"""Rows that are unlike those of training: less confidence in each, and adaptation to a batch of them."""
+"""Distribution shift: lower confidence on rows that are unlike training, and adaptation to a batch of them."""

@@ -1,12 +1,13 @@
-"""`adapt`: make a fusion for a batch of new rows, from no labels or a few.
+"""Implement `adapt`: make a fusion for a batch of new rows, from few or no labels.
 
-A new mix of classes changes the prior. Where the sources have moved, co-training labels the batch, and an ordinary
-fusion is learned from those pseudo-labels. They are then dropped, so that nothing reports them as an accuracy.
+Label shift changes only the prior. If sources have drifted, co-training gives the batch pseudo-labels, and an ordinary
+fusion is learned from those. The pseudo-labels are then discarded, so that no accuracy is reported against them.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -38,16 +39,17 @@ from consilience.models.trust.reports import Report, Reports
 
 Fitted = tuple[FittedModel, TrainingState]
 
-#: The fusion is learned from at most so many pseudo-labelled rows, and co-training is tried out on so many.
-MOST_TAUGHT_ROWS: Final = 1000
+#: The fusion is learned from at most this many pseudo-labelled rows.
+MOST_PSEUDO_LABELS: Final = 1000
+#: Co-training is first tried on this many held-out training rows.
 TRIAL_ROWS: Final = 500
-#: The trial starts from the right answer, so without labels co-training may lose this many times as much as it shows.
+#: The trial starts from good answers, so on a drifted batch co-training may lose this many times as much accuracy.
 TRIAL_OPTIMISM: Final = 3.0
 #: The halves of the sources must agree this well in the trial, by Cohen's kappa.
 LEAST_KAPPA: Final = 0.5
-#: A class with fewer pseudo-labelled rows than this is filled up with training rows, so that it is not forgotten.
+#: A class with fewer pseudo-labelled rows than this is padded with training rows, so that it is not forgotten.
 FEWEST_CLASS_ROWS: Final = 5
-#: The prior's standard deviation for the change in each class's log odds, where only labels can show that change.
+#: The prior standard deviation of the change in each class's intercept, when that is estimated from labels.
 INTERCEPT_SD: Final = 0.6
 
 _LEAST_POWER = 0.1
@@ -61,15 +63,15 @@ class Adaptation:
     Attributes
     ----------
     shift, moved
-        The kind of shift, and the names of the sources that have moved.
+        The kind of shift, and the names of the sources that have drifted.
     followed : bool
         Whether the fusion was changed to suit it.
     prior : (classes,) array
         The prior before any adaptation.
     origin : (model, state) or None
-        The fusion as true labels taught it, if this one was learned from pseudo-labels.
-    labels : (kept rows,) integer array or None
-        In that case, the true labels among the kept rows, or -1.
+        The fusion that was learned from true labels, if this one was learned from pseudo-labels.
+    labels : (rows,) integer array or None
+        In that case, the true label of each row of the validation sample, or -1.
     """
 
     shift: Shift
@@ -80,31 +82,35 @@ class Adaptation:
     labels: Any = None
 
     def in_words(self) -> str:
+        """Describe the finding and the action in a sentence."""
         if self.shift == "none":
             return "The rows are like those of training, so nothing was adapted."
         if self.shift == "classes":
-            return "The sources are as they were in training, but the mix of classes is new. The prior now follows it."
+            return (
+                "The sources are unchanged, but the class distribution is new (label shift). The prior now follows it."
+            )
         if self.followed:
-            return f"The reports of {listing(self.moved)} have moved since training. The fusion was adapted to them."
+            return f"The reports of {listing(self.moved)} have drifted since training. The fusion was adapted to them."
         return (
-            f"The reports of {listing(self.moved)} have moved since training, but the sources' agreement is too weak "
+            f"The reports of {listing(self.moved)} have drifted since training, but the sources' agreement is too weak "
             "to follow that safely. Label the rows that to_label picks, and adapt with those labels."
         )
 
 
 def unadapted(model: FittedModel, state: TrainingState) -> Fitted:
-    """Return the fusion as true labels taught it."""
+    """Return the fusion as it was learned from true labels, before any adaptation."""
     if (adaptation := state.adaptation) is None:
         return model, state
     return adaptation.origin or (with_prior(model, adaptation.prior), replace(state, adaptation=None))
 
 
 def with_prior(model: FittedModel, prior: Floats) -> FittedModel:
+    """Return the model with a new class prior, in its network and in any chain."""
     return replace(model.with_tables({0: prior}), chain=model.chain and model.chain.with_prior(prior))
 
 
 def rows_of(reports: list[Report], labels: Integers, model: FittedModel, state: TrainingState) -> TrainingRows:
-    """Count rows of equal weight."""
+    """Return the counts and the reports of some rows, all with weight 1."""
     weights, seed = np.ones(len(labels)), state.settings.seed
     training = Training(
         classes=model.classes, labels=labels, weights=weights, seed=seed, class_shares=state.class_shares
@@ -114,7 +120,7 @@ def rows_of(reports: list[Report], labels: Integers, model: FittedModel, state: 
 
 @dataclass(frozen=True)
 class View:
-    """The `rows` of a batch, as a fusion sees them. They have a label of -1 where it is not known."""
+    """A fusion's reports and answers on the `rows` of a batch. A row without a label has the label -1."""
 
     model: FittedModel
     state: TrainingState
@@ -126,7 +132,7 @@ class View:
 
     @cached_property
     def reports(self) -> Reports:
-        # With no fold left out of the tables, the folds need not be told apart.
+        # No fold is left out of the tables, so merging the folds saves time.
         return self.state.held_out(replace(self.rows, folds=0 * self.rows.folds), counted=False)
 
     @cached_property
@@ -139,7 +145,7 @@ class View:
 
     @property
     def moved(self) -> tuple[str, ...]:
-        return tuple(name for name, moved in zip(self.model.sources, self.finding.moved, strict=True) if moved)
+        return tuple(compress(self.model.sources, self.finding.moved))
 
     @cached_property
     def trainer(self) -> CoTrainer:
@@ -150,9 +156,9 @@ class View:
         return features_of(self.reports, self.baseline)
 
     def is_worth_cotraining(self) -> bool:
-        """Compare the accuracy that seems to be lost with what co-training loses on held-out training rows.
+        """Compare the apparent loss of accuracy on the batch with what co-training loses on held-out training rows.
 
-        Co-training needs each half of the sources to be fairly accurate by itself, which that trial shows.
+        Co-training needs each half of the sources to be fairly accurate separately, which that trial checks.
         """
         baseline = self.baseline
         sources, classes = len(self.model.sources), len(self.model.classes)
@@ -160,20 +166,25 @@ class View:
             return False
         if self._depends_on_readings():
             return False
-        # A batch comes from one time or place, and so do the first rows of each class, if training had several.
-        share, classes_of = min(TRIAL_ROWS / len(baseline.weights), 0.5), baseline.memberships.argmax(axis=1)
+        # A batch comes from one time or place. The trial imitates that by taking the first rows of each class.
+        share = min(TRIAL_ROWS / len(baseline.weights), 0.5)
+        classes_of = baseline.memberships.argmax(axis=1)
         by_class = [np.flatnonzero(classes_of == label) for label in range(classes)]
         rows = np.concatenate([own[: int(np.ceil(share * len(own)))] for own in by_class])
         posterior, memberships = baseline.posterior[rows], baseline.memberships[rows]
         features = features_of(baseline.reports.take(rows), baseline)
         tried, kappa = self.trainer.soft_labels(features, [posterior], np.full(len(rows), MISSING))
         usual, cotrained = (memberships[np.arange(len(rows)), p.argmax(axis=1)].mean() for p in (posterior, tried))
-        less_sure = posterior.max(axis=1).mean() - self.posterior.max(axis=1).mean()
-        if sources > 1 and kappa > LEAST_KAPPA and max(less_sure / TRIAL_OPTIMISM, RARE_SHARE) > usual - cotrained:
+        confidence_drop = posterior.max(axis=1).mean() - self.posterior.max(axis=1).mean()
+        if (
+            sources > 1
+            and kappa > LEAST_KAPPA
+            and max(confidence_drop / TRIAL_OPTIMISM, RARE_SHARE) > usual - cotrained
+        ):
             return True
         if not (known := self.rows.labels >= 0).any():
             return False
-        # Where labels show a clear loss, even weak sources gain more than they risk.
+        # If labels show a significant loss of accuracy, co-training is worth its risk even with weak sources.
         lost = usual - np.mean(self.posterior[known].argmax(axis=1) == self.rows.labels[known])
         return bool(lost - CLEAR_GAIN * np.sqrt(usual * (1 - usual) / known.sum()) > max(usual - cotrained, 0))
 
@@ -203,12 +214,12 @@ class View:
         return posterior_of(self.model, replace(reports, numbers={}))
 
     def soft_labels(self, starts: Sequence[Floats] = ()) -> Floats:
-        """Co-train from the fusion's own answers, from those with the classes balanced, and from any more `starts`."""
+        """Co-train from several starts: the fusion's posterior, the same with balanced classes, and any `starts`."""
         balanced = with_mix(self.posterior, balancing_ratios(self.posterior, self.baseline.mix))
         return self.trainer.soft_labels(self.features, [self.posterior, balanced, *starts], self.rows.labels)[0]
 
     def prior_by_labels(self) -> Floats:
-        """Refit the class intercepts to the labelled rows, which is valid however those were chosen."""
+        """Return the prior from class intercepts refitted to the labelled rows, even if selected by their readings."""
         known = self.rows.labels >= 0
         logs = np.log(self.posterior[known] + 1e-12)
         truth = np.eye(logs.shape[1])[self.rows.labels[known]]
@@ -224,13 +235,18 @@ class View:
 
 
 class Adapter(NamedTuple):
-    """`learn` makes a fusion from a state, and `update` takes the batch's labelled rows into a fusion."""
+    """The steps of `adapt` that depend on the estimator and the batch.
+
+    `learn` makes a fusion from a state, `update` adds the batch's labelled rows to a fusion, and `view` applies a
+    fusion to the batch.
+    """
 
     learn: Callable[[TrainingState, Any], Fitted]
     update: Callable[[FittedModel, TrainingState], Fitted]
     view: Callable[[FittedModel, TrainingState], View]
 
     def adapted(self, model: FittedModel, state: TrainingState) -> Fitted:
+        """Return the adapted model and state."""
         origin = self.view(*unadapted(model, state))
         labelled = int(np.count_nonzero(origin.rows.labels >= 0))
         record = Adaptation(shift=origin.finding.shift, moved=origin.moved, prior=origin.model.prior)
@@ -241,37 +257,37 @@ class Adapter(NamedTuple):
             return with_prior(model, current.finding.prior), replace(state, adaptation=record)
 
         is_supervised = labelled >= min(SELF_SUFFICIENT_ROWS, max(len(origin.rows.labels) / 2, TELLING_ROWS))
-        # With enough labels, a source may be fitted again, which can mend what no new trust could.
-        taught = self.view(*self.update(origin.model, origin.state)) if labelled >= TELLING_ROWS else origin
-        if record.shift == "sources" and not is_supervised and taught.is_worth_cotraining():
+        # With enough labels a source may be refitted, which can correct drift that new trust alone cannot.
+        updated = self.view(*self.update(origin.model, origin.state)) if labelled >= TELLING_ROWS else origin
+        if record.shift == "sources" and not is_supervised and updated.is_worth_cotraining():
             starts = [posterior_of(model, current.reports)] if current else []
-            return cotrained(taught, starts, record, self.learn)
-        model, state = taught.model, taught.state
+            return cotrained(updated, starts, record, self.learn)
+        model, state = updated.model, updated.state
         if 0 < labelled < TELLING_ROWS:
             model, state = self.update(model, state)
-        if record.shift == "sources" and taught.is_harmed_by_readings():
+        if record.shift == "sources" and updated.is_harmed_by_readings():
             # The covariance term has drifted, and these few labels cannot refit it, so it is removed.
             model, state = self.learn(replace(state, settings=replace(state.settings, joint=False)), model.sources)
-            model = replace(model, reader=taught.model.reader)
-        if record.shift == "sources" and model.numeric != taught.model.numeric:
-            taught = self.view(model, state)
+            model = replace(model, reader=updated.model.reader)
+        if record.shift == "sources" and model.numeric != updated.model.numeric:
+            updated = self.view(model, state)
         record = replace(record, prior=model.prior, followed=record.shift != "sources" or labelled > 0)
         if record.shift == "sources" and labelled:
-            model = with_prior(model, taught.prior_by_labels())
+            model = with_prior(model, updated.prior_by_labels())
         elif record.shift != "none":
-            model = with_prior(model, taught.finding.prior)
+            model = with_prior(model, updated.finding.prior)
         return model, replace(state, adaptation=record)
 
 
 def cotrained(view: View, starts: list[Floats], record: Adaptation, learn: Callable[..., Fitted]) -> Fitted:
-    """Label the rows by co-training, from the fusion's own answers and any further `starts`, and learn from them."""
+    """Label the rows by co-training, and learn a fusion from those pseudo-labels."""
     labels, posterior = view.rows.labels, view.posterior
     soft = view.soft_labels(starts)
-    guesses = soft.argmax(axis=1)
-    # A small fusion adapts about as quickly as it was fitted.
-    most = int(np.clip(2 * len(view.state.rows.labels), TRIAL_ROWS, MOST_TAUGHT_ROWS))
+    pseudo_labels = soft.argmax(axis=1)
+    # The number of rows is tied to the size of training, so that adapting takes about as long as fitting did.
+    most = int(np.clip(2 * len(view.state.rows.labels), TRIAL_ROWS, MOST_PSEUDO_LABELS))
     chosen = np.union1d(np.flatnonzero(labels >= 0), sample(len(labels), most))
-    rows = rows_of(list(view.rows.take(chosen).reports), guesses[chosen], view.model, view.state)
+    rows = rows_of(list(view.rows.take(chosen).reports), pseudo_labels[chosen], view.model, view.state)
     fillers = _fillers(view, rows.class_counts)
     base = view.state.without_imputed()
     state = replace(
@@ -285,11 +301,11 @@ def cotrained(view: View, starts: list[Floats], record: Adaptation, learn: Calla
     model, kept = learn(state, view.model.sources)
     model = replace(model, reader=view.model.reader, chain=view.model.chain)
     model = with_prior(model, kept.class_shares)
-    # Pseudo-labels are easy to learn, and would make the fusion too sure. It may be as sure as co-training and the
-    # earlier fusion are on average, and the more true labels there are, the more co-training counts.
-    doubt = 0.5 / (1 + 2 * np.count_nonzero(labels >= 0) / len(model.classes))
-    confidence = (soft + doubt * (posterior - soft))[np.arange(len(soft)), guesses].mean()
-    model = _no_surer_than(confidence, model, kept, View(model, kept, view.rows).reports)
+    # Pseudo-labels are easy to fit, which would make the fusion overconfident. Its confidence is capped at a weighted
+    # mean of co-training's and the earlier fusion's. More true labels give co-training more weight.
+    earlier_weight = 0.5 / (1 + 2 * np.count_nonzero(labels >= 0) / len(model.classes))
+    confidence = (soft + earlier_weight * (posterior - soft))[np.arange(len(soft)), pseudo_labels].mean()
+    model = _with_confidence_at_most(confidence, model, kept, View(model, kept, view.rows).reports)
     # If the rows were thinned, the true labels can no longer be matched to them.
     known = known if len(known) == len(kept.rows.labels) else np.full(len(kept.rows.labels), MISSING)
     record = replace(record, prior=view.model.prior, origin=(view.model, view.state), labels=known)
@@ -306,8 +322,10 @@ def _fillers(view: View, counts: Floats) -> TrainingRows:
     return rows_of(list(view.state.rows.take(positions[rows]).reports), labels[rows], view.model, view.state)
 
 
-def _no_surer_than(confidence: float, model: FittedModel, state: TrainingState, reports: Reports) -> FittedModel:
-    """Temper the answers until their mean confidence on the rows is no higher than that."""
+def _with_confidence_at_most(
+    confidence: float, model: FittedModel, state: TrainingState, reports: Reports
+) -> FittedModel:
+    """Temper the model until its mean confidence on the `reports` is at most `confidence`."""
 
     def tempered(power: float) -> FittedModel:
         if (rule := model.belief) is not None:
@@ -335,7 +353,7 @@ def _no_surer_than(confidence: float, model: FittedModel, state: TrainingState, 
 def with_more_labels(
     model: FittedModel, state: TrainingState, new: TrainingRows, learn: Callable[..., Fitted]
 ) -> Fitted:
-    """Co-train a pseudo-labelled fusion again, on its kept rows and some `new` labelled ones."""
+    """Co-train a pseudo-labelled fusion again, on its validation sample and some `new` labelled rows."""
     record = state.adaptation
     rows = replace(state.rows, labels=record.labels) + new
     rows = rows.take(np.union1d(np.flatnonzero(rows.labels >= 0), sample(len(rows.labels))))

@@ -1,4 +1,4 @@
-"""Look at a batch of new rows for a fusion: for `adapt`, for `to_label`, and for the warning in `predict`."""
+"""Compare a batch of new rows with the training rows: for `adapt`, for `to_label`, and for the warning in `predict`."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -23,17 +23,18 @@ from consilience.models.shift.detection import MOST_ROWS, Baseline, Finding, pos
 from consilience.models.shift.fading import without_fading
 from consilience.models.trust.reports import Reports
 
-#: A batch of so many rows is compared with training whenever it is answered, on a sample of the second size.
+#: Prediction compares any batch of at least this many rows with the training rows.
 LONG_BATCH: Final = 1000
+#: That comparison uses a sample of this many rows.
 WATCHED_ROWS: Final = 250
-#: `to_label` chooses among at most so many rows, or ten for each label that is wanted.
+#: `to_label` chooses among at most this many rows, or ten for each requested label if that is more.
 MOST_CANDIDATES: Final = 5000
-#: It clusters the rows by their reports and by their likely class, which has this weight beside the reports' spread.
+#: It clusters the rows by their standardised reports and their posterior. This is the weight of the posterior.
 GUESS_WEIGHT: Final = 0.7
 
 #: How the warning begins, and how it ends.
 UNLIKE = "These rows are unlike those of training"
-ADVICE = "The answers may be wrong more often than they say. Use the fusion that adapt(X) returns."
+ADVICE = "The answers may be overconfident. Use the fusion that adapt(X) returns."
 
 
 class ShiftWarning(UserWarning):
@@ -41,7 +42,7 @@ class ShiftWarning(UserWarning):
 
 
 def view_of(model: FittedModel, state: TrainingState, batch: Batch, labels: Integers, most: int = MOST_ROWS) -> View:
-    """Have the sources report on a sample of the rows, which includes a sample of those that have a label."""
+    """Return the sources' reports on a sample of the rows, together with a sample of the labelled rows."""
     labelled = np.flatnonzero(labels >= 0)
     rows = np.union1d(labelled[sample(len(labelled), most)], sample(batch.rows, most))
     part = batch if len(rows) == batch.rows else batch.take(rows)
@@ -50,22 +51,22 @@ def view_of(model: FittedModel, state: TrainingState, batch: Batch, labels: Inte
 
 
 def rows_to_label(model: FittedModel, state: TrainingState, batch: Batch, count: int) -> Integers:
-    """`Fusion.to_label` describes the answer."""
+    """Implement `Fusion.to_label`."""
     if problem := _crowd_obstacle(model):
         raise ValueError(problem)
     most = max(MOST_CANDIDATES, 10 * count)
     view = view_of(*unadapted(model, state), batch, np.full(batch.rows, MISSING), most)
-    heard = view.reports.present.any(axis=0)
-    if not heard.any():
+    has_report = view.reports.present.any(axis=0)
+    if not has_report.any():
         return np.empty(0, dtype=np.intp)
-    guesses = view.soft_labels() if view.finding.shift == "sources" and view.is_worth_cotraining() else view.posterior
+    posterior = view.soft_labels() if view.finding.shift == "sources" and view.is_worth_cotraining() else view.posterior
     spread = np.sqrt(view.features.var(axis=0).sum()) or 1
-    described = np.hstack([view.features / spread, GUESS_WEIGHT * guesses])
-    return sample(batch.rows, most)[heard][representatives(described[heard], count)]
+    described = np.hstack([view.features / spread, GUESS_WEIGHT * posterior])
+    return sample(batch.rows, most)[has_report][representatives(described[has_report], count)]
 
 
 class Watch:
-    """Compares batches with a fusion's training rows, which it describes once, on first use."""
+    """Compares batches with a fusion's training rows, whose statistics it computes once, on first use."""
 
     def __init__(self, model: FittedModel, state: TrainingState) -> None:
         self._model, self._state = model, state
@@ -87,13 +88,13 @@ class Watch:
         # `adapt` has already warned of any drifted sources that it did not relearn.
         known = state.adaptation.moved if state.adaptation and not state.adaptation.origin else ()
         if moved := [name for name in compress(model.sources, finding.moved) if name not in known]:
-            return [ShiftWarning(f"{UNLIKE}: the reports of {listing(moved)} have moved. {ADVICE}")]
+            return [ShiftWarning(f"{UNLIKE}: the reports of {listing(moved)} have drifted. {ADVICE}")]
         if finding.shift == "classes" and finding.changed_decisions > NOTABLE_SHARE:
-            return [ShiftWarning(f"{UNLIKE}: they have another mix of classes. {ADVICE}")]
+            return [ShiftWarning(f"{UNLIKE}: they have a different class distribution. {ADVICE}")]
         return []
 
     def changes(self, batch: Batch) -> tuple[dict[str, Array], Finding]:
-        """Return the variables by source that `summary(X)` adds, and what has shifted."""
+        """Return the per-source variables that `summary(X)` adds, and the finding."""
         if not batch.rows or not len(self._state.rows.labels):
             raise ValueError("To look for changes, both X and the rows given to fit must hold at least one row.")
         baseline, model = self.baseline, self._model
@@ -104,7 +105,7 @@ class Watch:
         return diagnosis.changes(without_fading(model.parameters), old, reports) | {"moved": finding.moved}, finding
 
     def _examine(self, batch: Batch, most: int) -> tuple[Reports, Finding]:
-        """Return the reports on a sample of at `most` so many rows, and how they differ from training."""
+        """Return the reports on a sample of at most `most` rows, and how they differ from training."""
         model, part = self._model, batch.take(sample(batch.rows, most))
         part.ledger.quiet = batch.ledger.quiet
         reports = model.reports(part)
@@ -119,7 +120,7 @@ class Watch:
 def obstacle(model: FittedModel) -> str | None:
     """Say why a model cannot be adapted, if it cannot."""
     if model.declared is not None:
-        return "The class has parents, whose tables settle its prior, so this fusion cannot adapt. Use partial_fit."
+        return "The class has parents, whose tables determine its prior, so this fusion cannot adapt. Use partial_fit."
     return _crowd_obstacle(model)
 
 

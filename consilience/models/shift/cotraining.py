@@ -1,7 +1,7 @@
-"""Label a batch whose sources have moved, by co-training (Blum and Mitchell 1998) on the sources' reports.
+"""Label a batch whose sources have drifted, by co-training (Blum and Mitchell 1998) on the sources' reports.
 
-The sources are split into random halves. Each half fits a linear discriminant to the soft labels that the other half
-gave, and then gives its own. Class means and covariance are drawn towards those of training. Any true labels are held
+The sources are split into random halves. Each half fits a linear discriminant to the other half's soft labels, and then
+produces its own. The class means and the covariance are shrunk towards those of training. Any true labels are held
 fixed, and their residuals are spread to similar rows by kernel ridge regression.
 """
 
@@ -20,39 +20,41 @@ from consilience.models.shift.detection import Baseline, with_mix
 from consilience.models.shift.fading import centred_logs
 from consilience.models.trust.reports import Reports
 
-#: How often the halves take turns in one run, and how many runs are averaged for each start.
+#: The number of alternating steps in one run, and the number of runs that are averaged for each start.
 STEPS: Final = 10
 RUNS: Final = 3
-#: Training counts for so many rows in each class's mean, and for so many in the covariance.
+#: The number of pseudo-rows by which each class mean, and the covariance, are shrunk towards those of training.
 MEAN_PRIOR_ROWS: Final = 2
 COVARIANCE_PRIOR_ROWS: Final = 50
 #: Added to the variance of each standardised feature.
 DISCRIMINANT_RIDGE: Final = 0.05
-#: A half's log odds are multiplied by this. Soft labels blur the class means, and would else grow softer at each step.
+#: A half's log odds are multiplied by this. Soft labels blur the class means, so they would otherwise flatten at each
+#: step.
 SHARPENING: Final = 2.0
-#: Runs are weighted by how much more than chance their halves agree. The first start itself counts as so much.
+#: Runs are weighted by how far their halves agree beyond chance. The first start is included as a run with this
+#: agreement.
 LEAST_AGREEMENT: Final = 0.1
-#: The ridge of the regression that spreads the labels' residuals.
+#: The ridge penalty of the regression that spreads the labels' residuals.
 SPREADING_RIDGE: Final = 0.3
-#: Labels that are spread over the clusters miss a class as seldom as this many times as many random ones would.
+#: One label chosen by clustering is worth this many random labels for finding every class in the batch.
 SPREAD_LABELS: Final = 3
-#: The most sources times classes, since the covariance has the square of that many entries.
+#: The limit on sources times classes. The covariance has the square of that many entries.
 MOST_FEATURES = 1000
 
 
 def features_of(reports: Reports, baseline: Baseline) -> Floats:
     """Return (rows, sources * classes) centred log probabilities, standardised as in training, and 0 where missing."""
     known = centred_logs(baseline.reports.probabilities)
-    heard = baseline.reports.present[..., None]
-    count = np.maximum(heard.sum(axis=1, keepdims=True), 1)
-    centre = (known * heard).sum(axis=1, keepdims=True) / count
-    scale = np.sqrt(((known - centre) ** 2 * heard).sum(axis=1, keepdims=True) / count) + 0.01
+    present = baseline.reports.present[..., None]
+    count = np.maximum(present.sum(axis=1, keepdims=True), 1)
+    centre = (known * present).sum(axis=1, keepdims=True) / count
+    scale = np.sqrt(((known - centre) ** 2 * present).sum(axis=1, keepdims=True) / count) + 0.01
     standard = (centred_logs(reports.probabilities) - centre) / scale * reports.present[..., None]
     return standard.transpose(1, 0, 2).reshape(standard.shape[1], -1)
 
 
 def representatives(features: Floats, count: int) -> Integers:
-    """Return the row nearest to each of so many k-means centres, the largest clusters first, and then any others."""
+    """Return the row nearest to each of `count` k-means centres, largest cluster first, padded with random rows."""
     distinct, first, copies = np.unique(features, axis=0, return_index=True, return_counts=True)
     clusters = KMeans(min(count, len(distinct)), n_init=max(100 // count, 1), random_state=0)
     members = clusters.fit_predict(distinct, sample_weight=copies)
@@ -66,7 +68,7 @@ def representatives(features: Floats, count: int) -> Integers:
 
 @dataclass(frozen=True)
 class CoTrainer:
-    """The (classes, features) means, the covariance within classes and the log shares of the training rows."""
+    """The (classes, features) means, the within-class covariance and the log class prior of the training rows."""
 
     means: Floats
     covariance: Floats
@@ -101,13 +103,13 @@ class CoTrainer:
             posterior[known] = truth
             return posterior / posterior.sum(axis=1, keepdims=True)
 
-        # Where the halves are too weak to teach each other, a run ends in equal probabilities, and has no weight.
+        # If the halves are too weak to train each other, a run ends in uniform probabilities and gets no weight.
         answers, agreements = [anchored(starts[0])], [LEAST_AGREEMENT]
         kappas = []
         for start in [*starts] * RUNS:
             previous = posterior = anchored(start)
-            # A run keeps the shares of its start, capped by those of training. If they were free, one class could take
-            # all; if they were just those of training, a class that is absent would claim rows.
+            # A run's class prior is that of its start, capped by that of training. With a free prior, one class could
+            # absorb all rows. With the training prior, a class that is absent from the batch would claim some.
             log_shares = np.log(np.minimum(posterior.mean(axis=0), np.exp(self.log_shares)) + 1e-9)
             for step in range(STEPS * (sources > 1)):
                 if step % 2 == 0:
@@ -117,16 +119,14 @@ class CoTrainer:
                 previous, posterior = posterior, anchored(softmax(SHARPENING * logits, axis=1))
             logits = self._logits(features, gram, (previous + posterior) / 2, np.arange(len(gram))) + log_shares
             answers.append(softmax(logits, axis=1))
-            agreement, by_chance = (
-                (previous * posterior).sum(axis=1).mean(),
-                previous.mean(axis=0) @ posterior.mean(axis=0),
-            )
+            agreement = (previous * posterior).sum(axis=1).mean()
+            by_chance = previous.mean(axis=0) @ posterior.mean(axis=0)
             agreements.append(max(agreement - 1 / classes, 0))
             kappas.append((agreement - by_chance) / max(1 - by_chance, 1e-9))
         return anchored(np.average(answers, axis=0, weights=np.square(agreements))), float(np.median(kappas))
 
     def _logits(self, features: Floats, gram: Floats, posterior: Floats, columns: Integers) -> Floats:
-        """Fit a linear discriminant on some `columns`."""
+        """Fit a linear discriminant on some `columns`, and return its (rows, classes) logits."""
         block = np.ix_(columns, columns)
         counts, sums = posterior.sum(axis=0), (posterior.T @ features)[:, columns]
         means = (sums + MEAN_PRIOR_ROWS * self.means[:, columns]) / (counts + MEAN_PRIOR_ROWS)[:, None]
@@ -143,10 +143,10 @@ def _scatter(gram: Floats, sums: Floats, counts: Floats, means: Floats) -> Float
 
 
 def _plausibility(counts: Floats, shares: Floats) -> Floats:
-    """Return the chance that each class has no label, if it has none, or else 1.
+    """Return a factor on each class's prior: 1 if it has a label, or else the chance that the labels missed it.
 
-    A class that is absent from the batch would otherwise claim some stray cluster. Labels that leave out most classes
-    may have been chosen by class, and say nothing of the others.
+    Without this, a class that is absent from the batch would claim some stray cluster. If most classes have no label,
+    the labels may have been selected by class, so all factors are 1.
     """
     if 2 * np.count_nonzero(counts) <= len(counts):
         return np.ones(len(counts))
@@ -154,7 +154,7 @@ def _plausibility(counts: Floats, shares: Floats) -> Floats:
 
 
 def _smoother(features: Floats, known: Booleans) -> Floats:
-    """Return the (rows, known rows) matrix of a Gaussian kernel ridge regression, as wide as the labels are apart."""
+    """Return the (rows, known rows) smoother of a Gaussian kernel ridge regression, scaled to the labels' spacing."""
     if not known.any():
         return np.empty((len(features), 0))
     distances = euclidean_distances(features, features[known], squared=True)

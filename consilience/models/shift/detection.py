@@ -1,7 +1,7 @@
-"""Tell whether a batch is like the training rows, has another mix of classes, or has sources that have moved.
+"""Classify a batch as unchanged, as label shift, or as drift in some sources.
 
-Under a new mix (label shift) the mean of any statistic of the reports is still some mixture of its class means. So the
-closest such mixture is found, and a source whose mean is far from it has moved.
+Under label shift, the mean of any statistic of the reports is still a mixture of its class means in training. So the
+closest such mixture is fitted, and a source has drifted ("moved") if its mean is far from that mixture.
 """
 
 from dataclasses import dataclass, replace
@@ -22,33 +22,34 @@ from consilience.models.trust.reports import Reports
 
 Shift = Literal["none", "classes", "sources"]
 
-#: A source has moved if the mean square of its statistics' shifts, in standard deviations within a class, is above
-#: this and above what chance gives at the second number's level.
+#: A source has drifted if the mean squared shift of its statistics, in within-class standard deviations, exceeds the
+#: sampling noise by this much.
 LEAST_MOVE: Final = 0.05
+#: The significance level at which the sampling noise is bounded.
 MOVE_LEVEL: Final = 1e-3
-#: An estimated mix of classes is drawn towards that of training by so many rows.
+#: An estimated class distribution is shrunk towards that of training by this many pseudo-rows.
 MIX_PRIOR_ROWS: Final = 10
-#: So many rows, of training or of a batch, are enough to describe it.
+#: The size of the sample that describes the training rows or a batch.
 MOST_ROWS: Final = 2000
-#: With more classes than this, the mixture would take too long to find, and no source counts as moved.
+#: With more classes than this, fitting the mixture would take too long, so the reports are not tested for drift.
 MOST_CLASSES = 1000
 
-_MIX_ROUNDS = 50
+_ITERATIONS = 50
 
 
 def posterior_of(model: FittedModel, reports: Reports) -> Floats:
-    """Return the model's answers under the classes' shares in training, whatever its prior is."""
+    """Return the model's probabilities with the training class distribution in place of its prior."""
     parameters = replace(model.parameters, prior=model.trust.class_shares)
     return model.fused(Messages(parameters, reports), reports.present)
 
 
 def sample(count: int, most: int = MOST_ROWS) -> Integers:
-    """Return the positions of at most so many random rows, in order."""
+    """Return the sorted positions of at most `most` random rows."""
     return np.arange(count) if count <= most else np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
 def with_mix(posterior: Floats, ratios: Floats) -> Floats:
-    """Multiply each class's prior by a ratio."""
+    """Return the posterior after each class's prior has been multiplied by its ratio."""
     joint = posterior * ratios + 1e-300
     return joint / joint.sum(axis=1, keepdims=True)
 
@@ -56,7 +57,7 @@ def with_mix(posterior: Floats, ratios: Floats) -> Floats:
 def balancing_ratios(posterior: Floats, shares: Floats, weights: Floats | None = None) -> Floats:
     """Return the ratios of the priors under which the rows' mean posterior is `shares` (Sinkhorn's iteration)."""
     ratios = np.ones(len(shares))
-    for _ in range(_MIX_ROUNDS):
+    for _ in range(_ITERATIONS):
         ratios = ratios * shares / np.maximum(np.average(with_mix(posterior, ratios), 0, weights), 1e-12)
         ratios = np.maximum(ratios / ratios.max(), 1e-100)
     return ratios
@@ -78,11 +79,20 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Baseline:
-    """Held-out training rows, to compare a batch with.
+    """Statistics of the held-out training rows, with which a batch is compared.
 
-    `memberships` is (rows, classes): each row's label, or its `posterior` where it has none. `weights` average 1.
-    `means` and `variances` are those of each source's statistics, as (sources, classes, statistics), and `sizes` the
-    (sources, classes) numbers of rows behind them. Multiplied by `calibration`, the posterior averages to `mix`.
+    Attributes
+    ----------
+    weights : (rows,) array
+        The rows' weights, scaled to average 1.
+    memberships : (rows, classes) array
+        Each row's one-hot label, or its `posterior` if it has no label.
+    means, variances : (sources, classes, statistics) arrays
+        The moments of each source's statistics within each class.
+    sizes : (sources, classes) array
+        The number of rows behind those moments.
+    mix, calibration : (classes,) arrays
+        The class distribution, and the prior ratios under which the mean posterior equals it.
     """
 
     model: FittedModel
@@ -98,11 +108,11 @@ class Baseline:
 
     @classmethod
     def of(cls, model: FittedModel, state: TrainingState) -> Self:
-        # All kept rows are held out, since each fold's tables leave out the whole fold.
+        # The whole validation sample counts as held out, since each fold is looked up in tables that leave it out.
         reports = state.held_out().take(sample(len(state.rows.labels)))
         weights = reports.weights / reports.weights.mean()
         posterior = posterior_of(model, reports)
-        # A fusion that was learned from pseudo-labels is unsure on purpose, and its decisions are those labels.
+        # A fusion learned from pseudo-labels is deliberately underconfident, so its decisions are used as the labels.
         labels = (posterior.argmax(axis=1) if state.adaptation and state.adaptation.origin else reports.labels)[:, None]
         memberships = np.where(labels >= 0, labels == np.arange(len(model.classes)), posterior)
         statistics = _statistics(reports)
@@ -122,46 +132,47 @@ class Baseline:
         calibrated = with_mix(posterior, self.calibration)
         mix = self.mix
         # Expectation maximisation (Saerens, Latinne and Decaestecker 2002).
-        for _ in range(_MIX_ROUNDS):
+        for _ in range(_ITERATIONS):
             counts = with_mix(calibrated, mix / self.mix).sum(axis=0) + MIX_PRIOR_ROWS * self.mix
             mix = counts / counts.sum()
-        # The likelihood ratio is deflated because the training rows' own mix and calibration are estimates too.
+        # The likelihood-ratio statistic is deflated, because `self.mix` and `self.calibration` are estimates too.
         evidence = 2 * np.log(calibrated @ (mix / self.mix)).sum() / (1 + len(posterior) / len(self.weights))
         is_new_mix = evidence > chdtri(max(len(mix) - 1, 1), RARE_SHARE)
-        # Sources that have moved can feign a new mix, so it is then believed only as far as it explains their reports.
-        believed = (explained**2 if moved.any() else 1) * is_new_mix
+        # Drift can imitate label shift, so under drift the new prior is used only as far as it explains the reports.
+        credibility = (explained**2 if moved.any() else 1) * is_new_mix
         estimate = self.model.trust.class_shares * self.calibration * mix / self.mix
-        prior = estimate**believed * self.model.prior ** (1 - believed)
+        prior = estimate**credibility * self.model.prior ** (1 - credibility)
         prior /= prior.sum()
         new, old = ((posterior * (p / self.model.trust.class_shares)).argmax(axis=1) for p in (prior, self.model.prior))
         shift: Shift = "sources" if moved.any() else "classes" if is_new_mix else "none"
         return Finding(shift, moved, mix, prior, np.count_nonzero(new != old) / max(len(new), 1))
 
     def _moved(self, reports: Reports) -> tuple[Booleans, float]:
-        """Mark the sources that have moved, and return the share of all movement that a new mix explains."""
+        """Mark the sources whose reports have drifted, and return the fraction of the change due to label shift."""
         counts = reports.present.sum(axis=1)
-        judged = (counts >= AMPLE_ROWS) & (self.sizes.sum(axis=1) >= AMPLE_ROWS)
-        moved = np.zeros(len(judged), dtype=bool)
-        if not judged.any() or len(self.mix) > MOST_CLASSES:
+        testable = (counts >= AMPLE_ROWS) & (self.sizes.sum(axis=1) >= AMPLE_ROWS)
+        moved = np.zeros(len(testable), dtype=bool)
+        if not testable.any() or len(self.mix) > MOST_CLASSES:
             return moved, 1.0
         statistics = _statistics(reports)
         weights = (reports.present / np.maximum(counts, 1)[:, None])[:, None, :]
-        mean, square = ((weights @ values)[judged, 0] for values in (statistics, np.square(statistics)))
-        means, variances, sizes = self.means[judged], self.variances[judged], self.sizes[judged, :, None]
-        # A source with few different reports can have next to no variance, so a little is added.
+        mean, square = ((weights @ values)[testable, 0] for values in (statistics, np.square(statistics)))
+        means, variances, sizes = self.means[testable], self.variances[testable], self.sizes[testable, :, None]
+        # A source with few distinct reports can have almost no variance, so a little is added.
         within = (variances * sizes).sum(axis=1) / sizes.sum(axis=1) + RARE_SHARE
         design = (means / np.sqrt(within)[:, None]).transpose(0, 2, 1).reshape(-1, len(self.mix))
         target = (mean / np.sqrt(within)).ravel()
         shares = _closest_mixture(design, target)
-        moves = ((design @ shares - target) ** 2).reshape(within.shape).mean(axis=1)
-        of_training = (shares[:, None] ** 2 * (variances + within[:, None] / (sizes + 1)) / (sizes + 1)).sum(axis=1)
-        # A sample of a statistic with long tails usually understates its variance, so training has a say in that too.
+        distances = ((design @ shares - target) ** 2).reshape(within.shape).mean(axis=1)
+        training_noise = (shares[:, None] ** 2 * (variances + within[:, None] / (sizes + 1)) / (sizes + 1)).sum(axis=1)
+        # A sample of a heavy-tailed statistic usually understates its variance, so the training variance is a lower
+        # bound.
         variance = np.maximum(square - mean**2, shares @ (variances + means**2) - (shares @ means) ** 2)
-        noise = ((variance / counts[judged, None] + of_training) / within).mean(axis=1)
+        noise = ((variance / counts[testable, None] + training_noise) / within).mean(axis=1)
         # A source's statistics are correlated, so they count for about half as many independent ones.
         freedom = len(self.mix) / 2
-        moved[judged] = moves > LEAST_MOVE + noise * chdtri(freedom, MOVE_LEVEL / judged.sum()) / freedom
-        return moved, float(1 - min(moves.mean() / (np.mean((design @ self.mix - target) ** 2) + 1e-12), 1))
+        moved[testable] = distances > LEAST_MOVE + noise * chdtri(freedom, MOVE_LEVEL / testable.sum()) / freedom
+        return moved, float(1 - min(distances.mean() / (np.mean((design @ self.mix - target) ** 2) + 1e-12), 1))
 
     def _moved_apart(self, reports: Reports) -> Booleans:
         """Mark the sources whose readings no longer fit a term that compares them, such as the covariance term.
@@ -191,6 +202,6 @@ def _closest_mixture(design: Floats, target: Floats) -> Floats:
 
 
 def _statistics(reports: Reports) -> Floats:
-    """Return (sources, rows, classes + 1) statistics: the centred log probabilities, and their length."""
+    """Return (sources, rows, classes + 1) statistics: the centred log probabilities, and their norm."""
     logs = centred_logs(reports.probabilities)
     return np.concatenate([logs, np.sqrt(np.einsum("srk,srk->sr", logs, logs))[..., None]], axis=2)

@@ -1,4 +1,4 @@
-"""The fading term: where a row's reports are unlike those of training, the answer falls back on the sources' mean.
+"""Out-of-distribution shrinkage: where a row's reports are unlike training, shrink towards their geometric mean.
 
 With z_i the centred log probabilities of source i, and mu_ic and v_i their class means and variance on held-out rows:
 
@@ -6,9 +6,9 @@ With z_i the centred log probabilities of source i, and mu_ic and v_i their clas
     w = (D^3 + least * reach^3) / (D^3 + reach^3)
     answer = (1 - w) * fused + w * softmax(sharpness * mean of z_i)
 
-The second part is the sources' geometric mean (a logarithmic opinion pool), which owes nothing to what was learned of
-them. The farthest source is left out because the fusion itself allows for one that fails. The leaf's message is the
-ratio of that answer to the fused one.
+The geometric mean (a logarithmic opinion pool) does not depend on the learned trust, so drift cannot invalidate it. The
+farthest source is left out of D because the fusion already tolerates one failed source. The term's message is the ratio
+of the answer to the fused posterior.
 """
 
 from collections.abc import Sequence
@@ -33,19 +33,20 @@ from consilience.models.trust.messages import LEAST_MESSAGE, Messages
 from consilience.models.trust.parameters import HeldOut, Parameters, TermInputs
 from consilience.models.trust.reports import MANY_CLASSES, Reports
 
-#: A mean of several opinions is less sure than it should be, and this power makes up for some of that.
+#: A mean of several opinions is underconfident, and this inverse temperature partly corrects that.
 MEAN_SHARPNESS: Final = 1.4
-#: What fading may cost on held-out rows: so much accuracy, and this share of their log loss plus half a nat.
+#: The accuracy that the shrinkage may cost on held-out rows.
 ACCURACY_COST: Final = 0.001
+#: The log loss that it may cost, as a fraction of the held-out log loss plus half a nat.
 LOSS_COST: Final = 0.01
-#: The reach is never so short that more than this share of the held-out rows are mostly faded.
+#: At most this fraction of the held-out rows may be farther away than `reach`.
 MOST_FADED: Final = 0.2
 
-# Probabilities are raised by this before their logarithm is taken, since the smallest ones are mostly noise. With
-# many classes it is lower, so that the total stays within the second number.
+# An offset is added to probabilities before taking logarithms, since the smallest are mostly noise. It is the first
+# number, or less if the total over the classes would exceed the second.
 _LEAST_PROBABILITY, _MOST_ADDED = 0.01, 0.08
 _REACHES_TRIED = 16
-# The message lifts a class from no lower than this log probability, so that it stays within the range of floats.
+# The fused log posterior is floored at this in the message's denominator, so that the ratio cannot overflow.
 _LEAST_LOG = -100.0
 _KERNELS = Kernels("consilience.models.shift.fading_kernels")
 
@@ -71,7 +72,11 @@ def centred_logs(probabilities: Any) -> Any:
 @stored(means="sources classes classes", precisions="sources")
 @dataclass(frozen=True, kw_only=True)
 class FadingTerm:
-    """`means` has mu by source and class, and `precisions` 1 / v."""
+    """The term that applies the shrinkage.
+
+    `means` has mu by source and class, and `precisions` has 1 / v. `reach` is the distance at which about half of the
+    weight goes to the geometric mean, and `least` is its weight at distance 0.
+    """
 
     name: ClassVar[str] = "fading"
     means: Any
@@ -101,7 +106,7 @@ class FadingTerm:
         return safe_log(self._answer(xp.exp(log_fused), mean, distance)) - clipped(log_fused, _LEAST_LOG), exponent
 
     def faded(self, fused: Any, parameters: Parameters, reports: Reports, present: Any) -> Any:
-        """Fade answers that were fused outside the network, as the belief engine's are."""
+        """Apply the shrinkage to probabilities that were fused outside the network, as by the belief engine."""
         xp = array_namespace(fused)
         presence = xp.astype(present, fused.dtype)
         mean, distance = self._mean_and_distance(reports, presence)
@@ -116,15 +121,15 @@ class FadingTerm:
             return kernels.mean_and_distance(*arrays, _offset(self.means.shape[1]), self.sharpness)
         # The arrays are laid out as (sources, classes, rows), so that NumPy's inner loops are long.
         xp = array_namespace(presence)
-        logs, heard = centred_logs(reports.probabilities).mT, xp.sum(presence, axis=0)
-        mean = xp.sum(logs * presence[:, None, :], axis=0) / clipped(heard, 1.0)
+        logs, count = centred_logs(reports.probabilities).mT, xp.sum(presence, axis=0)
+        mean = xp.sum(logs * presence[:, None, :], axis=0) / clipped(count, 1.0)
         mean = xp.exp(self.sharpness * mean)
         squares = (-2 * self.means) @ logs
         squares += xp.sum(logs * logs, axis=1, keepdims=True)
         squares += xp.sum(self.means * self.means, axis=2, keepdims=True)
         squares = squares * (self.precisions[:, None] * presence)[:, None, :]
         distance = clipped(xp.min(xp.sum(squares, axis=0) - xp.max(squares, axis=0), axis=0), 0.0)
-        return (mean / xp.sum(mean, axis=0)).mT, distance / clipped(heard - 1, 1.0)
+        return (mean / xp.sum(mean, axis=0)).mT, distance / clipped(count - 1, 1.0)
 
     def _weights(self, distance: Any) -> tuple[Any, Any]:
         """Return each row's mixture weights: 1 - w for the fused posterior, and w for the geometric mean."""
@@ -138,46 +143,46 @@ class FadingTerm:
 
     @classmethod
     def fit(cls, held_out: HeldOut, rule: BeliefRule | None = None) -> Self | None:
-        """Take the shortest reach that costs the held-out rows next to nothing, as the network or a `rule` fuses them.
+        """Choose the shortest `reach` that costs almost nothing on held-out rows, fused by the network or a `rule`.
 
-        Votes and categories alone get no such term: each of them was seen in training, so no row of them is new.
+        A fusion of only votes and categories gets no such term, since their values cannot be out of distribution.
         """
         parameters, sources = held_out.parameters, held_out.sources
         has_numbers = any(source.states_ is None or source.ordered for source in sources)
         is_feasible = len(sources) * len(held_out.classes) ** 2 <= MOST_SHIFT_UNKNOWNS
         if not (held_out.settings.fading and has_numbers and is_feasible):
             return None
-        is_heard = (parameters.trust.nu_alone > 0)[:, None]
-        reports = held_out.reports.take(np.flatnonzero((held_out.reports.present & is_heard).sum(axis=0) > 1))
+        is_used = (parameters.trust.nu_alone > 0)[:, None]
+        reports = held_out.reports.take(np.flatnonzero((held_out.reports.present & is_used).sum(axis=0) > 1))
         if len(reports.labels) < 2 * TELLING_ROWS:
             return None
-        term = cls._described(reports)
+        term = cls._from_reports(reports)
         simulator = Simulator(reports, held_out.settings.order, np.random.default_rng(held_out.settings.seed))
-        spoilt = reports.from_donors(simulator.failed(real_rows(reports).donors, several=1.0))
+        failed = reports.from_donors(simulator.failed(real_rows(reports).donors, several=1.0))
 
         def parts(rows: Reports) -> tuple[Floats, Floats, Floats]:
             messages = Messages(parameters, rows)
             fused = rule.fused(messages, rows.present) if rule else np.exp(messages.log_posterior(rows.present))
-            return fused, *term._mean_and_distance(rows, 1.0 * (rows.present & is_heard))
+            return fused, *term._mean_and_distance(rows, 1.0 * (rows.present & is_used))
 
-        (fused, mean, distance), failing = parts(reports), parts(spoilt)
+        (fused, mean, distance), failing = parts(reports), parts(failed)
         if not distance.any():
             return None
         shortest = np.quantile(distance[distance > 0], 1 - MOST_FADED)
-        # With only n groups to learn from, a new one is the least like the others with a chance of 1 / (n + 1).
+        # With only n groups in training, a new group is more extreme than all of them with probability 1 / (n + 1).
         groups = len(np.unique(held_out.reports.folds))
         least = 1 / (groups + 1) if groups < FOLDS else 0.0
         for reach in np.geomspace(shortest, 2 * distance.max(), _REACHES_TRIED):
             candidate = replace(term, reach=float(reach))
-            # A mean is less robust than the fusion, so it must not take over where a few sources fail.
-            is_fragile = _loses_accuracy(candidate._answer(*failing), failing[0], spoilt)
+            # The mean is less robust than the fusion, so it must not dominate in rows where a few sources fail.
+            is_fragile = _loses_accuracy(candidate._answer(*failing), failing[0], failed)
             if not (is_fragile or _costs_much(candidate._answer(fused, mean, distance), fused, reports)):
                 return replace(candidate, least=least)
         return None
 
     @classmethod
-    def _described(cls, reports: Reports) -> Self:
-        """Each class mean is drawn towards the source's overall mean by one row."""
+    def _from_reports(cls, reports: Reports) -> Self:
+        """Estimate mu and v. Each class mean is shrunk towards the source's overall mean by one pseudo-row."""
         logs = centred_logs(reports.probabilities)
         weights = reports.present * (reports.weights / reports.weights.mean())
         by_class = (reports.labels == np.arange(logs.shape[2])[:, None]) * weights[:, None, :]
@@ -185,23 +190,24 @@ class FadingTerm:
         overall = sums.sum(axis=1, keepdims=True) / np.maximum(totals.sum(axis=1, keepdims=True), 1)
         means = (sums + overall) / (totals + 1)
         squares = ((logs - means[:, reports.labels]) ** 2).sum(axis=2)
-        # One more row at unit distance keeps a flawless source from making every small deviation look large.
+        # A pseudo-row at unit distance keeps the variance of a flawless source from being 0.
         return cls(means=means, precisions=(weights.sum(axis=1) + 1) / ((weights * squares).sum(axis=1) + 1))
 
 
 def _loses_accuracy(faded: Floats, fused: Floats, reports: Reports) -> bool:
-    """The loss that the labels show is noisy, so it is averaged with the loss that the fusion expects."""
+    """Test for a loss of accuracy. The observed loss is noisy, so it is averaged with the loss that `fused` expects."""
     old, new, rows = fused.argmax(axis=1), faded.argmax(axis=1), np.arange(len(fused))
     lost = (1.0 * (old == reports.labels) - (new == reports.labels) + fused[rows, old] - fused[rows, new]) / 2
     return wins(lost, reports.weights, margin=ACCURACY_COST)
 
 
 def _costs_much(faded: Floats, fused: Floats, reports: Reports) -> bool:
+    """Tell whether the shrinkage costs too much log loss, accuracy, or average precision of a rare class."""
     labels, weights, rows = reports.labels, reports.weights, np.arange(len(reports.labels))
     before, after = (np.average(-np.log(p[rows, labels] + LEAST_MESSAGE), weights=weights) for p in (fused, faded))
     if after - before > LOSS_COST * (before + 0.5) or _loses_accuracy(faded, fused, reports):
         return True
-    # The rows of a rare class are unusual by nature, and neither figure above would show that they had been lost.
+    # The rows of a rare class are unusual by nature, and losing them would barely change the log loss or the accuracy.
     counts = np.bincount(labels, weights)
     rare = np.flatnonzero((counts > 0) & (counts < NOTABLE_SHARE * counts.mean()))
     precisions = [
@@ -212,5 +218,5 @@ def _costs_much(faded: Floats, fused: Floats, reports: Reports) -> bool:
 
 
 def without_fading(parameters: Parameters) -> Parameters:
-    """Fading makes a model unsure of changed rows, and so would hide a change from a test for it."""
+    """Remove the shrinkage term. It lowers the confidence on changed rows, and so would hide a change from a test."""
     return replace(parameters, terms=tuple(term for term in parameters.terms if not isinstance(term, FadingTerm)))

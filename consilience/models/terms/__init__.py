@@ -1,1 +1,1 @@
-"""What a fusion learns beyond each source by itself: further leaves, and edges among the sources."""
+"""Dependence between sources: extra factors of the network (terms), and declared structures."""

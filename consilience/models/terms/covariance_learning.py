@@ -1,4 +1,4 @@
-"""Learn the covariance term, and judge it on held-out rows. Most tables fail a first trial that costs little."""
+"""Learn the covariance term, and test it on held-out rows. A cheap first trial rejects it for most data sets."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,22 +26,25 @@ if TYPE_CHECKING:
 DOF: Final = 8.0
 #: The term reads no more columns than this. It takes the narrowest sources first.
 MOST_COLUMNS: Final = 200
-#: The ridges that are tried, as shares of each column's variance. The class may show only in a tiny difference.
+#: The ridge penalties to try, as fractions of each column's variance. The class may show only in a tiny difference.
 RIDGES: Final = 1e-7, 1e-5, 1e-3, 0.1
-#: The term must take this share off the held-out loss, and this share of the prior's entropy, to be worth its risk.
+#: The term must reduce the held-out loss by this fraction, and by this fraction of the prior's entropy.
 LEAST_SAVING: Final = 0.15
 LEAST_ENTROPY_SAVING: Final = 0.005
-#: And by so many standard errors, which is few because a small loss comes from few runs of rows.
+#: The gain must also exceed this many standard errors. The bar is low, because a small loss comes from a few runs of
+#: rows and is noisy.
 LEAST_ERRORS: Final = 1.0
-#: Of the rows, this share counts in full in the scatter, and this share is within the term's reach.
+#: The fraction of rows that get full weight in the robust scatter, and the fraction that lie within `reach`.
 FULL_WEIGHT_SHARE: Final = 0.85
 REACHED_SHARE: Final = 0.99
-#: A run of rows shares an offset, which counts so many times more in the scatter, since there are few runs to show it.
+#: Consecutive rows of one class share an offset. Few such runs are seen, so the offsets are added to the scatter again
+#: with this weight.
 RUN_WEIGHT: Final = 3.0
 
 _TRIAL_ROWS, _SHORTEST_RUN = 1500, 5
-# EM takes so many steps where there are gaps, each on as many patterns of gaps as cost about this much arithmetic.
-_STEPS_WITH_GAPS, _WORK = 8, 2e8
+# With missing values, EM takes this many steps. `_WORK` bounds the arithmetic of a step, and so the number of
+# missingness patterns.
+_EM_STEPS, _WORK = 8, 2e8
 
 _Term = TypeVar("_Term", bound="CovarianceTerm")
 
@@ -58,7 +61,7 @@ def learn(kind: type[_Term], held_out: HeldOut) -> _Term | None:
     """Return the term, if held-out rows show a large gain over the sources and the earlier terms."""
     parameters, reports, settings = held_out.parameters, held_out.reports, held_out.settings
     shares = parameters.trust.class_shares
-    numeric = _chosen(reports.numbers, settings.order)
+    numeric = _selected_sources(reports.numbers, settings.order)
     if not settings.joint or len(numeric) < 2 or len(reports.labels) < 2 * TELLING_ROWS:
         return None
     values = np.hstack([reports.numbers[at] for at in numeric])
@@ -74,9 +77,9 @@ def learn(kind: type[_Term], held_out: HeldOut) -> _Term | None:
         dof=DOF,
         log_odds=float(np.log(max(settings.robustness, 1e-3) / len(numeric))),
     )
-    readings, whole = term.standardised(reports.numbers, reports.present)
-    rows = _usable_rows(whole, readings.shape[1])
-    reports, readings, whole = reports.take(rows), readings[rows], whole[rows]
+    readings, complete = term.standardised(reports.numbers, reports.present)
+    rows = _usable_rows(complete, readings.shape[1])
+    reports, readings, complete = reports.take(rows), readings[rows], complete[rows]
     folds = np.unique(reports.folds)
     counts = np.bincount(reports.labels, minlength=len(shares))
     if len(rows) < max(2 * TELLING_ROWS, 2 * readings.shape[1]) or counts.min() < AMPLE_ROWS / 2 or len(folds) < 2:
@@ -86,15 +89,19 @@ def learn(kind: type[_Term], held_out: HeldOut) -> _Term | None:
     trial = _Trial(term, held_out, reports.take(tried), _runs(reports)[tried])
     if trial.margin >= 1:
         return None
-    filled, trusted, unseen = _completed(readings, np.repeat(whole, widths, axis=1), reports, len(shares))
-    models = [_model(filled, trusted * (reports.folds != fold), unseen, reports, shares) for fold in folds]
+    filled, robust_weights, imputation_variance = _completed(
+        readings, np.repeat(complete, widths, axis=1), reports, len(shares)
+    )
+    models = [
+        _model(filled, robust_weights * (reports.folds != fold), imputation_variance, reports, shares) for fold in folds
+    ]
     if (ridge := trial.best_ridge(filled[tried], dict(zip(folds.tolist(), models, strict=True)))) is None:
         return None
 
-    models.append(_model(filled, trusted, unseen, reports, shares))
-    # The separation that the readings retain is measured from the middle of the classes.
+    models.append(_model(filled, robust_weights, imputation_variance, reports, shares))
+    # The retained separation is measured from the weighted mean of the class means.
     middle = models[-1].means @ shares
-    # An unrelated source may read like any row, however unusual.
+    # An unrelated source may read like any row, so its distribution is fitted without robust weights.
     spread = np.clip(filled - middle, -5, 5)
     own = [
         np.atleast_2d(np.cov(part.T, aweights=reports.weights)) for part in np.split(spread, np.cumsum(widths)[:-1], 1)
@@ -112,7 +119,7 @@ def learn(kind: type[_Term], held_out: HeldOut) -> _Term | None:
     return trial.tempered(_with_fault_sharpness(term, trial.reports, settings.robustness, settings.seed))
 
 
-def _chosen(numbers: Mapping[int, Floats], order: Integers) -> tuple[int, ...]:
+def _selected_sources(numbers: Mapping[int, Floats], order: Integers) -> tuple[int, ...]:
     """Return the positions of the narrowest sources that fit within the limit, in the order of their names."""
     complete = {at: np.isfinite(values).all(axis=1).sum() for at, values in numbers.items()}
     given = [at for at, rows in complete.items() if rows > max(complete.values()) / 4]
@@ -121,12 +128,12 @@ def _chosen(numbers: Mapping[int, Floats], order: Integers) -> tuple[int, ...]:
     return tuple(sorted(given[: np.count_nonzero(totals <= MOST_COLUMNS)], key=lambda at: order[at]))
 
 
-def _usable_rows(whole: Booleans, columns: int) -> Integers:
-    """Return the rows in which sources have company. If their gaps are too varied, keep the commonest patterns."""
-    rows = np.flatnonzero(whole.sum(axis=1) > 1)
-    if whole[rows].all():
+def _usable_rows(complete: Booleans, columns: int) -> Integers:
+    """Return the rows with at least two complete sources, limited to the commonest patterns of missing values."""
+    rows = np.flatnonzero(complete.sum(axis=1) > 1)
+    if complete[rows].all():
         return rows
-    _, pattern, counts = np.unique(np.packbits(whole[rows], axis=1), axis=0, return_inverse=True, return_counts=True)
+    _, pattern, counts = np.unique(np.packbits(complete[rows], axis=1), axis=0, return_inverse=True, return_counts=True)
     return rows[np.isin(pattern.ravel(), np.argsort(-counts, kind="stable")[: int(_WORK / columns**3)])]
 
 
@@ -142,23 +149,26 @@ def _means(values: Floats, weights: Floats, groups: Integers, count: int) -> tup
     return members.T @ values / np.maximum(totals, 1e-12)[:, None], totals
 
 
-def _completed(readings: Floats, heard: Booleans, reports: Reports, classes: int) -> tuple[Floats, Floats, Floats]:
-    """Return the readings with their gaps filled by EM, each row's robust weight, and the covariance of the gaps."""
-    filled, unseen = readings * heard, np.diag(1 - heard.mean(axis=0))
-    trusted = reports.weights * huber_weights((filled**2).sum(axis=1), heard.sum(axis=1), 0.95)
-    for _ in range(2 if heard.all() else _STEPS_WITH_GAPS):
-        expected = _means(filled, trusted, reports.labels, classes)[0][reports.labels]
+def _completed(readings: Floats, observed: Booleans, reports: Reports, classes: int) -> tuple[Floats, Floats, Floats]:
+    """Impute missing values by EM. Return the readings, each row's robust weight, and the imputation's covariance."""
+    filled, imputation_variance = readings * observed, np.diag(1 - observed.mean(axis=0))
+    robust_weights = reports.weights * huber_weights((filled**2).sum(axis=1), observed.sum(axis=1), 0.95)
+    for _ in range(2 if observed.all() else _EM_STEPS):
+        expected = _means(filled, robust_weights, reports.labels, classes)[0][reports.labels]
         errors = filled - expected
-        scatter = (errors.T * trusted) @ errors / trusted.sum() + unseen + RIDGES[0] * np.eye(len(unseen))
-        errors, distance, unseen = Expected.of(errors, heard, trusted, scatter)
-        filled, trusted = (
-            expected + errors,
-            reports.weights * huber_weights(distance, heard.sum(axis=1), FULL_WEIGHT_SHARE),
+        scatter = (
+            (errors.T * robust_weights) @ errors / robust_weights.sum()
+            + imputation_variance
+            + RIDGES[0] * np.eye(len(imputation_variance))
         )
-    return filled, trusted, unseen
+        errors, distance, imputation_variance = Expected.of(errors, observed, robust_weights, scatter)
+        filled = expected + errors
+        robust_weights = reports.weights * huber_weights(distance, observed.sum(axis=1), FULL_WEIGHT_SHARE)
+    return filled, robust_weights, imputation_variance
 
 
-def _model(readings: Floats, weights: Floats, unseen: Floats, reports: Reports, shares: Floats) -> _Model:
+def _model(readings: Floats, weights: Floats, imputation_variance: Floats, reports: Reports, shares: Floats) -> _Model:
+    """Estimate the class means and the pooled scatter from weighted rows."""
     means = _means(readings, weights, reports.labels, len(shares))[0]
     errors = readings - means[reports.labels]
     scatter = (errors.T * weights) @ errors
@@ -166,12 +176,12 @@ def _model(readings: Floats, weights: Floats, unseen: Floats, reports: Reports, 
     if (long := np.bincount(runs) >= _SHORTEST_RUN).any():
         offsets, totals = _means(errors, weights, runs, len(long))
         scatter += RUN_WEIGHT * (offsets[long].T * totals[long]) @ offsets[long]
-    variances, axes = np.linalg.eigh(scatter / weights.sum() + unseen)
+    variances, axes = np.linalg.eigh(scatter / weights.sum() + imputation_variance)
     return _Model(means.T, np.maximum(variances, 0), axes)
 
 
 def _with_fault_sharpness(term: _Term, reports: Reports, robustness: float, seed: int) -> _Term:
-    """Temper the hypotheses so that they best tell real rows from rows in which one source reads another row."""
+    """Fit `fault_sharpness` to tell real rows from rows with one source resampled, and then set `reach`."""
     rng = np.random.default_rng(seed)
     rows = np.arange(len(reports.labels))
     failing, donors = rng.integers(len(term.numeric), size=len(rows)), rng.permutation(len(rows))
@@ -191,7 +201,7 @@ def _with_fault_sharpness(term: _Term, reports: Reports, robustness: float, seed
 
 
 class _Trial:
-    """Some held-out rows, and what the sources and the earlier terms make of them."""
+    """Some held-out rows with their posterior before this term, against which the term is tested."""
 
     def __init__(self, term: "CovarianceTerm", held_out: HeldOut, reports: Reports, runs: Integers) -> None:
         parameters = held_out.parameters
@@ -201,27 +211,27 @@ class _Trial:
         messages, nu = Messages(parameters, reports).sent(reports.present)
         self._logits = combine(parameters, reports, messages, nu)
         earlier = self._logits - combine(replace(parameters, terms=()), reports, messages, nu)
-        self._said = term.said(TermInputs(reports, nu[..., None] * messages, nu > 0, term.shares, earlier))
+        self._counted_evidence = term.said(TermInputs(reports, nu[..., None] * messages, nu > 0, term.shares, earlier))
         self._before = -self._logits[self._truth]
         self._loss = self._weights @ self._before + 1e-12
-        #: The share of the loss that the term has to save.
+        #: The fraction of the loss that the term must save.
         self.margin = max(LEAST_SAVING, LEAST_ENTROPY_SAVING * entr(term.shares).sum() / self._loss)
 
     def best_ridge(self, readings: Floats, models: Mapping[int, _Model]) -> float | None:
-        """Try each ridge with all sources taken to be sound. Return the best, unless it falls short of the margin."""
+        """Try each ridge, assuming that all sources work. Return the best, or None if it misses the margin."""
         distances = np.empty((len(RIDGES), *self._logits.T.shape))
         for fold, (means, variances, axes) in models.items():
             rows = self.reports.folds == fold
-            turned, means = axes.T @ readings[rows].T, axes.T @ means
+            rotated, means = axes.T @ readings[rows].T, axes.T @ means
             precisions = 1 / (variances + np.array(RIDGES)[:, None])
-            cross = (precisions[:, None, :] * means.T) @ turned
-            distances[..., rows] = (precisions @ turned**2)[:, None] - 2 * cross + (precisions @ means**2)[..., None]
+            cross = (precisions[:, None, :] * means.T) @ rotated
+            distances[..., rows] = (precisions @ rotated**2)[:, None] - 2 * cross + (precisions @ means**2)[..., None]
         losses = [self._least_loss(-(DOF + readings.shape[1]) / 2 * np.log(DOF + np.abs(one))) for one in distances]
         return RIDGES[np.argmin(losses)] if 1 - min(losses) > self.margin else None
 
     def _least_loss(self, by_class: Floats) -> float:
-        """Return the share of the loss that is left with the best `sharpness` and `replaced`, given log densities."""
-        features = np.stack([by_class - by_class.max(axis=0), -self._said.T])
+        """Return the fraction of the loss left with the best `sharpness` and `replaced`, given log densities."""
+        features = np.stack([by_class - by_class.max(axis=0), -self._counted_evidence.T])
         right = features[:, self._truth[1], self._truth[0]] @ self._weights
 
         def loss(x: Floats) -> tuple[float, Floats]:
@@ -232,11 +242,11 @@ class _Trial:
         return minimize(loss, [0.3, 0.5], jac=True, bounds=[(0, 1), (0, 1)], options={"ftol": 1e-3}).fun
 
     def tempered(self, term: _Term) -> _Term | None:
-        """Fit the same two numbers with the hypotheses in place, and return the term if it still wins."""
+        """Fit `sharpness` and `replaced` with all hypotheses, and return the term if its gain is still significant."""
         evidence, _ = term.evidence(self.reports.numbers, self.reports.present, self.reports.folds)
 
         def losses(x: Floats) -> Floats:
-            message, exponent = replace(term, sharpness=x[0], replaced=x[1]).tempered(evidence, self._said)
+            message, exponent = replace(term, sharpness=x[0], replaced=x[1]).tempered(evidence, self._counted_evidence)
             return -log_softmax(self._logits + exponent[:, None] * message)[self._truth] / self._loss
 
         x = minimize(lambda x: self._weights @ losses(x), [0.3, 0.5], bounds=[(0, 1), (0, 1)], options={"ftol": 1e-4}).x

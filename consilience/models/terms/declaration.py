@@ -24,7 +24,7 @@ class Declaration:
     states: dict[Any, tuple[Any, ...]]
     tables: dict[Any, Floats]
     latents: dict[Any, int]
-    #: The number of states of any other node that is no source. If None, there may be no such node.
+    #: The number of states of any undeclared node that is not a source. If None, such a node is an error.
     other_latents: int | None
 
     @classmethod
@@ -91,11 +91,14 @@ def _table(cpd: Any, parents: tuple[Any, ...], states: dict[Any, tuple[Any, ...]
         values = in_order(values, axis, own, states.setdefault(node, tuple(own)), f"The table of {name}", node)
     totals = values.sum(axis=-1, keepdims=True)
     if not ((values >= 0).all() and np.allclose(totals, 1, atol=SUM_TOLERANCE)):
-        raise ValueError(f"The table of node {name} is no distribution. Each column must be non-negative and sum to 1.")
+        raise ValueError(
+            f"The table of node {name} is not a distribution. Each column must be non-negative and sum to 1."
+        )
     return np.ascontiguousarray(values / totals)
 
 
 def require_states(given: Sequence[Any], actual: Sequence[Any], subject: str, node: Any) -> None:
+    """Raise an error unless the states that `subject` gives a node are its `actual` states, in any order."""
     if set(given) != set(actual):
         raise ValueError(
             f"{subject} gives {show(node)} the states {listing(given, 20)}, but it has {listing(actual, 20)}. "

@@ -1,8 +1,8 @@
-"""The interaction term: what sources say only together, such as torque with speed, or a camera with the light.
+"""The interaction term, for evidence that lies in combinations of sources, such as torque with speed (stacking).
 
-A small neural network looks at all reports of a row. It returns a shift for each class and a change to each source's
-weight, which make the leaf's log message. Its exponent fades as sources go missing or contradict each other,
-because the network learned mostly from complete, sound rows. Users know it as the joint term.
+A small neural network reads all the reports of a row. It outputs an offset for each class and a change to each source's
+weight, which together form the term's log message. The network is trained mostly on complete, clean rows, so the term's
+exponent falls as sources go missing or conflict. Its name in settings and results is `joint`.
 """
 
 from collections.abc import Sequence
@@ -31,17 +31,17 @@ from consilience.models.trust.reports import Reports, States
 #: The term is tried only with this many labelled rows, and with no more sources times classes than this.
 FEWEST_ROWS: Final = 300
 MOST_INPUTS: Final = 1000
-#: The weight of rows with one wrong source, against 1 for sound rows, for each unit of `robustness`.
+#: The weight of training rows with one failed source, relative to clean rows, for each unit of `robustness`.
 FAILURES_WEIGHT: Final = 0.6
-#: The term must take this share of the prior's entropy off the loss, to be worth its risk under drift.
+#: The term must reduce the loss by this fraction of the prior's entropy, to be worth its risk under drift.
 LEAST_GAIN: Final = 0.01
 
-# Ratios are raised by this before their logarithm is taken, which keeps the inputs of about unit size.
+# This is added to likelihood ratios before taking logarithms, which keeps the inputs at about unit size.
 _LEAST_RATIO = 0.02
 
 
 class InteractionInputs(NamedTuple):
-    """(features, rows), each source's (sources, classes, rows) part in the posterior, and the (rows,) exponent."""
+    """The (features, rows) inputs, the (sources, classes, rows) tempered log messages, and the (rows,) exponent."""
 
     features: Any
     parts: Any
@@ -51,20 +51,20 @@ class InteractionInputs(NamedTuple):
 @stored("JointTerm", expected="sources", descriptions="sources")
 @dataclass(frozen=True, kw_only=True)
 class InteractionTerm:
-    """The `weights` and `biases` of each layer have the networks as their first axis, and their mean is the message.
+    """One or more networks, whose mean output is the message. The first axis of each layer is the network.
 
     Attributes
     ----------
     descriptions
-        For each source, the (states, features) description of its states, or None.
+        For each source, a (states, features) array that encodes its states, or None.
     expected
-        What each source's presence counts for, so that the usual rows come to 1. A rule, which is silent by design,
-        counts for nothing.
+        The weight of each source's presence, scaled so that a typical row sums to 1. A rule, which abstains by design,
+        has weight 0.
     folds
-        The fold of the training rows that each network never saw, or -1.
+        The fold of the training rows that each network left out, or -1.
     cross_validated
-        The same term with a network for each fold, which serves only for the training rows. The one network here was
-        taught to copy their mean. If this is None, no small network could, and the networks here are the folds'.
+        The same term with a network for each fold, which is used only for training rows. The single network here was
+        distilled from their mean. If distillation failed, this is None, and the networks here are the folds' own.
     """
 
     name: ClassVar[str] = "joint"
@@ -94,7 +94,7 @@ class InteractionTerm:
         return within and found == layers and all(shape[0] == size for shape, size in described)
 
     def message(self, inputs: TermInputs) -> tuple[Any, Any]:
-        """A training row meets only the network that never saw it."""
+        """Return the log message and its exponent. A training row is scored by the network that left its fold out."""
         features, parts, exponent = self._prepared(inputs)
         if inputs.reports.folds is None:
             return forward(self.weights, self.biases, features, parts)[1].mT, exponent
@@ -107,6 +107,7 @@ class InteractionTerm:
         return message.T, exponent
 
     def _prepared(self, inputs: TermInputs) -> InteractionInputs:
+        """Compute the network's inputs, and the exponent from the sources' presence and agreement."""
         reports, tempered, presence, class_shares, _ = inputs
         xp = array_namespace(tempered)
         sources, _, classes = tempered.shape
@@ -115,8 +116,12 @@ class InteractionTerm:
         peak = xp.max(logits, axis=0)
         ratios = xp.exp(logits - peak)
         ratios = ratios / (class_shares @ ratios)
-        alone = xp.log(reports.probabilities.mT / shares + _LEAST_RATIO) * (presence[:, None, :] / 2)
-        features = [xp.reshape(alone, (sources * classes, -1)), xp.log(ratios + _LEAST_RATIO) / 2, 2 * shares * ratios]
+        own_logs = xp.log(reports.probabilities.mT / shares + _LEAST_RATIO) * (presence[:, None, :] / 2)
+        features = [
+            xp.reshape(own_logs, (sources * classes, -1)),
+            xp.log(ratios + _LEAST_RATIO) / 2,
+            2 * shares * ratios,
+        ]
         for source, description in enumerate(self.descriptions):
             if description is not None:
                 features.append(States(reports.by_source[source].values).looked_up(description) * presence[source, :])
@@ -125,9 +130,9 @@ class InteractionTerm:
         agreement = xp.exp((peak - xp.sum(xp.max(tempered, axis=1), axis=0)) / clipped(present - 1, 1.0))
         is_rule = self.expected == 0
         usual = clipped(self.expected @ presence + xp.astype(xp.all(is_rule), present.dtype), 0.0, 1.0)
-        # A source by itself needs no such term, unless the others are rules that saw the row and kept silent.
-        company = clipped(present - xp.astype(~xp.any(is_rule), present.dtype), 0.0, 1.0)
-        exponent = company * usual**2 * (1 + agreement) / 2
+        # The term needs two sources, or one source plus rules, whose abstention is informative.
+        has_others = clipped(present - xp.astype(~xp.any(is_rule), present.dtype), 0.0, 1.0)
+        exponent = has_others * usual**2 * (1 + agreement) / 2
         return InteractionInputs(xp.concat(features, axis=0), clipped(tempered, -8.0), exponent)
 
     @classmethod
@@ -137,7 +142,7 @@ class InteractionTerm:
         rows = len(reports.labels)
         folds = np.unique(reports.folds)
         enough = rows >= max(FEWEST_ROWS, AMPLE_ROWS * len(classes)) and len(folds) > 1
-        # It would learn to rule out a class that no row shows.
+        # The network would learn to rule out any class that no row has.
         enough &= len(np.unique(reports.labels)) == len(classes)
         if not (settings.joint and enough and 2 <= len(sources) <= MOST_INPUTS / len(classes)):
             return None
@@ -170,7 +175,7 @@ class InteractionTerm:
         return replace(of(distilled, np.array([MISSING])), cross_validated=by_fold) if distilled else by_fold
 
     def _examples(self, messages: Messages, copies: list[Integers], by_name: Integers, columns: Integers) -> Examples:
-        """Describe each of the `copies` of the rows, with the sources and the features in the given orders."""
+        """Turn the `copies` of the rows into training examples, with the sources and features in the given orders."""
         parameters = messages.parameters
         shares = parameters.trust.class_shares
         targets = messages.reports.labels == np.arange(len(shares))[:, None]
@@ -188,36 +193,36 @@ class InteractionTerm:
 def _trained(
     examples: Examples, shares: Floats, reports: Reports, class_shares: Floats, rng: np.random.Generator
 ) -> list[MLP]:
-    """Return a network for each fold and then any distilled one, or none if they show no gain.
+    """Return a network for each fold, followed by any distilled one. Return none if the gain is not significant.
 
-    `shares` weighs each copy of the rows.
+    `shares` has the weight of each copy of the rows.
     """
     folds = np.unique(reports.folds)
     fold_of = np.tile(reports.folds, len(shares))
     weights = np.outer(shares, reports.weights).ravel()
-    favour = np.tile(class_shares[reports.labels] ** -0.5, len(shares))
+    oversampling = np.tile(class_shares[reports.labels] ** -0.5, len(shares))
     margin = LEAST_GAIN * entr(class_shares).sum()
     networks = list[MLP]()
     gains = np.zeros(len(reports.labels))
     for done, fold in enumerate(folds, start=1):
         networks.append(
-            network := train(examples, weights * (fold_of != fold), weights * (fold_of == fold), favour, rng)
+            network := train(examples, weights * (fold_of != fold), weights * (fold_of == fold), oversampling, rng)
         )
         held = np.flatnonzero(reports.folds == fold)
         real = examples.take(held)
         gains[held] = MLP(network.sizes).losses(real) - network.losses(real)
-        # The bar rises fold by fold, so that a hopeless term costs little time.
+        # The threshold rises with each fold, so that a hopeless term is rejected early.
         bar = TERM_GAIN * (done - 1) / (len(folds) - 1)
         seen = reports.weights * (reports.folds <= fold)
-        # A gain that clearly falls short of the margin ends the trial too.
+        # A gain that is significantly below the margin also ends the trial.
         if not wins(gains, seen, bar, margin=margin * (done == len(folds))) or wins(margin - gains, seen, TERM_GAIN):
             return []
-    distilled = distil(networks, examples, weights, favour, rng)
+    distilled = distil(networks, examples, weights, oversampling, rng)
     return [*networks, distilled] if distilled else networks
 
 
 def _sharpen(networks: list[MLP], examples: Examples, reports: Reports) -> None:
-    """Expecting failures leaves the answers timid on sound rows, so raise all evidence to the power that fits those."""
+    """Raise all evidence to the power that fits the real rows, which simulated failures leave underconfident."""
     real = examples.take(np.arange(len(reports.labels)))
     evidence = real.parts.sum(axis=0, dtype=float)
     rest = real.logits - real.exponent * evidence
@@ -248,25 +253,26 @@ def _columns_by_name(by_name: Integers, classes: int, widths: list[int]) -> Inte
 def _copies(
     reports: Reports, rules: Booleans, settings: Settings, rng: np.random.Generator
 ) -> tuple[list[Integers], Floats]:
-    """Return copies of the rows as (sources, rows) donors, and the weight of each. The first is real, and only tests.
+    """Return copies of the rows as (sources, rows) donors, and each copy's weight. The first is real, for testing only.
 
-    A gap is never evidence. So in the others each gap is filled from a row of the same class, and the row then takes
-    the gaps of a random row. Some have one source report on another row, and one has more gaps.
+    The network must not learn from which values are missing. So in the other copies, each missing report is filled from
+    a row of the same class, and the row then takes the missingness pattern of a random row. One copy has further
+    sources left out, and three have one failed source.
     """
-    heard = reports.present | rules[:, None]
-    real = np.indices(heard.shape)[1]
+    present_or_rule = reports.present | rules[:, None]
+    real = np.indices(present_or_rule.shape)[1]
     filled = real.copy()
     for source in np.argsort(settings.order).tolist():
-        anywhere = np.flatnonzero(heard[source] | ~heard[source].any())
-        for label in np.unique(reports.labels[~heard[source]]):
-            gaps, known = ((reports.labels == label) & (heard[source] == side) for side in (False, True))
-            filled[source, gaps] = rng.choice(np.flatnonzero(known) if known.any() else anywhere, gaps.sum())
+        anywhere = np.flatnonzero(present_or_rule[source] | ~present_or_rule[source].any())
+        for label in np.unique(reports.labels[~present_or_rule[source]]):
+            missing, known = ((reports.labels == label) & (present_or_rule[source] == side) for side in (False, True))
+            filled[source, missing] = rng.choice(np.flatnonzero(known) if known.any() else anywhere, missing.sum())
 
-    def sound() -> Integers:
-        return np.where(heard[:, rng.permutation(heard.shape[1])], filled, MISSING)
+    def clean() -> Integers:
+        return np.where(present_or_rule[:, rng.permutation(present_or_rule.shape[1])], filled, MISSING)
 
-    simulator = Simulator(replace(reports, present=heard), settings.order, rng)
-    fewer = np.where(rules[:, None], filled, simulator.dropped(sound()))
-    wrong = [simulator.failed(sound(), several=0) for _ in range(3)]
+    simulator = Simulator(replace(reports, present=present_or_rule), settings.order, rng)
+    fewer = np.where(rules[:, None], filled, simulator.dropped(clean()))
+    wrong = [simulator.failed(clean(), several=0) for _ in range(3)]
     failing = FAILURES_WEIGHT * settings.robustness / len(wrong)
-    return [real, sound(), fewer, *wrong], np.array([0, 1, DROPOUT_SHARE, *[failing] * len(wrong)])
+    return [real, clean(), fewer, *wrong], np.array([0, 1, DROPOUT_SHARE, *[failing] * len(wrong)])

@@ -1,6 +1,6 @@
 """The multilayer perceptron of the interaction term, trained by Adam with weight averaging and early stopping.
 
-Rows are the last axis of every array. The other axes are short, and NumPy is quick only along a long one.
+Rows are the last axis of every array. The other axes are short, and NumPy is fast only along a long one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,27 +13,28 @@ from array_api_compat import array_namespace
 from consilience.core.arrays import clipped
 from consilience.core.numerics import Array, Floats, Integers
 
-#: The hidden layers; Adam's learning rate, weight decay and most steps; and each step's share in the weights' average.
+#: The widths of the hidden layers; Adam's learning rate, weight decay and step limit; and the rate of the exponential
+#: moving average of the weights.
 HIDDEN_WIDTHS: Final = 48, 32
 LEARNING_RATE: Final = 0.015
 WEIGHT_DECAY: Final = 0.4
 MOST_STEPS: Final = 3000
 AVERAGING: Final = 0.02
-#: The hidden layers of the one network that learns to copy the mean of several, its steps and its learning rate.
+#: The widths of the hidden layers of the distilled network, its number of steps and its learning rate.
 DISTILLED_WIDTHS: Final = 24, 16
 DISTILLATION_STEPS: Final = 600
 DISTILLATION_RATE: Final = 0.006
-#: It is not used if its posteriors are further than this from theirs, in nats of Kullback-Leibler divergence.
+#: The distilled network is rejected if its Kullback-Leibler divergence from the ensemble exceeds this, in nats.
 MOST_DIVERGENCE: Final = 0.002
 
-_BATCH, _STEPS_A_CHECK, _PATIENCE = 192, 50, 4
+_BATCH, _STEPS_PER_CHECK, _PATIENCE = 192, 50, 4
 _VALIDATION_ROWS, _DISTILLATION_ROWS = 3000, 16_000
 
 
 class Examples(NamedTuple):
-    """The term's `InteractionInputs`, the logits without the term, and the chance that each class is the true one.
+    """The term's `InteractionInputs`, the logits without the term, and the target probabilities.
 
-    Each row's numbers lie together in `packed`, which is (rows, numbers), so that a minibatch is gathered in one step.
+    Each row's values are contiguous in the (rows, values) array `packed`, so that a minibatch is gathered in one step.
     """
 
     packed: Array
@@ -83,7 +84,7 @@ def forward(weights: Sequence[Any], biases: Sequence[Any], features: Any, parts:
 
 
 class MLP:
-    """All numbers are in one flat array, of which the `weights` and `biases` are views."""
+    """A network whose parameters lie in one `flat` array, of which the `weights` and `biases` are views."""
 
     def __init__(self, sizes: list[int]) -> None:
         shapes = [shape for before, after in pairwise(sizes) for shape in [(before, after), (1, after)]]
@@ -102,15 +103,15 @@ class MLP:
     def gradient(self, batch: Minibatch, weights: Array, out: "MLP") -> None:
         """Write the gradient of the weighted sum of the losses into `out`."""
         inputs, message = forward(self.weights, self.biases, batch.features, batch.parts)
-        pull = (np.exp(_log_posterior(batch, message)) - batch.targets) * (weights * batch.exponent)
-        pull = np.concatenate([pull, np.einsum("kr,skr->sr", pull, batch.parts)])
+        delta = (np.exp(_log_posterior(batch, message)) - batch.targets) * (weights * batch.exponent)
+        delta = np.concatenate([delta, np.einsum("kr,skr->sr", delta, batch.parts)])
         ones = np.ones(len(weights), np.float32)
         for depth in reversed(range(len(inputs))):
-            np.matmul(inputs[depth], pull.T, out=out.weights[depth])
-            np.matmul(pull, ones, out=out.biases[depth][0])
+            np.matmul(inputs[depth], delta.T, out=out.weights[depth])
+            np.matmul(delta, ones, out=out.biases[depth][0])
             if depth:
-                pull = self.weights[depth] @ pull
-                pull *= inputs[depth] > 0
+                delta = self.weights[depth] @ delta
+                delta *= inputs[depth] > 0
 
 
 def _log_posterior(batch: Minibatch, message: Array) -> Array:
@@ -119,12 +120,14 @@ def _log_posterior(batch: Minibatch, message: Array) -> Array:
     return logits - np.log(np.exp(logits).sum(axis=0))
 
 
-def train(examples: Examples, training: Floats, validation: Floats, favour: Floats, rng: np.random.Generator) -> MLP:
-    """Learn from the rows that have a weight in `training`, and stop by those that have one in `validation`.
+def train(
+    examples: Examples, training: Floats, validation: Floats, oversampling: Floats, rng: np.random.Generator
+) -> MLP:
+    """Train on the rows with a weight in `training`, and stop early by the loss on those with one in `validation`.
 
-    Rows are drawn by their weight times their `favour`, so that every batch holds some of a rare class.
+    Rows are sampled in proportion to their weight times `oversampling`, so that rare classes appear in every minibatch.
     """
-    rows, held_weights = _sample(validation, favour, _VALIDATION_ROWS, rng)
+    rows, held_weights = _sample(validation, oversampling, _VALIDATION_ROWS, rng)
     held_out = examples.take(rows)
     sizes = [len(held_out.features), *HIDDEN_WIDTHS, examples.sources + examples.classes]
     net, best = MLP(sizes), MLP(sizes)
@@ -133,8 +136,8 @@ def train(examples: Examples, training: Floats, validation: Floats, favour: Floa
         weights[:] = rng.normal(scale=np.sqrt(1 / len(weights)), size=weights.shape)
     least = held_weights @ best.losses(held_out)
     waited = 0
-    descent = _descent(net, examples, training, favour, LEARNING_RATE, WEIGHT_DECAY, rng)
-    for check, mean in enumerate(islice(descent, MOST_STEPS // _STEPS_A_CHECK), start=1):
+    descent = _descent(net, examples, training, oversampling, LEARNING_RATE, WEIGHT_DECAY, rng)
+    for check, mean in enumerate(islice(descent, MOST_STEPS // _STEPS_PER_CHECK), start=1):
         loss, waited = held_weights @ mean.losses(held_out), waited + 1
         if loss < least:
             if loss <= 0.999 * least:
@@ -147,27 +150,27 @@ def train(examples: Examples, training: Floats, validation: Floats, favour: Floa
 
 
 def distil(
-    networks: list[MLP], examples: Examples, weights: Floats, favour: Floats, rng: np.random.Generator
+    networks: list[MLP], examples: Examples, weights: Floats, oversampling: Floats, rng: np.random.Generator
 ) -> MLP | None:
-    """Teach a pruned copy of one network to give the mean message of all (Hinton, Vinyals and Dean 2015).
+    """Train a pruned copy of one network to give the mean message of all (Hinton, Vinyals and Dean 2015).
 
-    Return None if so small a network cannot copy them closely.
+    Return None if the small network cannot match them closely.
     """
-    rows, weights = _sample(weights, favour, _DISTILLATION_ROWS, rng)
+    rows, weights = _sample(weights, oversampling, _DISTILLATION_ROWS, rng)
     batch = examples.take(rows)
     messages = np.array([network.message(batch) for network in networks])
     mean = messages.mean(axis=0)
     student = _pruned(networks[((messages - mean) ** 2).sum(axis=(1, 2)).argmin()], batch)
     log_targets = _log_posterior(batch, mean)
     batch = batch._replace(targets=np.exp(log_targets))
-    descent = _descent(student, Examples.of(*batch), weights, favour[rows], DISTILLATION_RATE, 0.0, rng)
-    student = next(islice(descent, DISTILLATION_STEPS // _STEPS_A_CHECK, None))
+    descent = _descent(student, Examples.of(*batch), weights, oversampling[rows], DISTILLATION_RATE, 0.0, rng)
+    student = next(islice(descent, DISTILLATION_STEPS // _STEPS_PER_CHECK, None))
     divergences = student.losses(batch) + (batch.targets * log_targets).sum(axis=0)
     return student if np.average(divergences, weights=weights) <= MOST_DIVERGENCE else None
 
 
 def _pruned(network: MLP, batch: Minibatch) -> MLP:
-    """Keep the hidden units that move the next layer most. The mean output of the others joins its biases."""
+    """Keep the hidden units that affect the next layer most. The mean output of the others is added to its biases."""
     inputs = forward(network.weights, network.biases, batch.features, batch.parts)[0]
     kept = [np.arange(network.sizes[0])]
     for values, weights, width in zip(inputs[1:], network.weights[1:], DISTILLED_WIDTHS, strict=True):
@@ -182,27 +185,33 @@ def _pruned(network: MLP, batch: Minibatch) -> MLP:
     return pruned
 
 
-def _sample(weights: Floats, favour: Floats, size: int, rng: np.random.Generator) -> tuple[Integers, Floats]:
-    """Draw about `size` rows by their weight times their `favour`. Return them, and the weight that each stands for."""
-    kept = np.minimum(weights * favour * size / (weights @ favour), 1)
+def _sample(weights: Floats, oversampling: Floats, size: int, rng: np.random.Generator) -> tuple[Integers, Floats]:
+    """Sample about `size` rows by their weight times `oversampling`. Return them with their importance weights."""
+    kept = np.minimum(weights * oversampling * size / (weights @ oversampling), 1)
     rows = np.flatnonzero(rng.random(len(kept)) < kept)
     return rows, weights[rows] / kept[rows]
 
 
 def _descent(
-    net: MLP, examples: Examples, weights: Floats, favour: Floats, rate: float, decay: float, rng: np.random.Generator
+    net: MLP,
+    examples: Examples,
+    weights: Floats,
+    oversampling: Floats,
+    rate: float,
+    decay: float,
+    rng: np.random.Generator,
 ) -> Iterator[MLP]:
-    """Train `net` without end, and yield the moving average of its numbers at every check."""
+    """Train `net` indefinitely with Adam, and yield the moving average of its parameters at every check."""
     gradient, mean = MLP(net.sizes), MLP(net.sizes)
-    chances = np.cumsum(weights * favour)
-    undo = (chances[-1] / weights.sum() / favour / _BATCH).astype(np.float32)
+    chances = np.cumsum(weights * oversampling)
+    importance_weights = (chances[-1] / weights.sum() / oversampling / _BATCH).astype(np.float32)
     first, second = np.zeros((2, len(net.flat)), np.float32)
-    draws = _STEPS_A_CHECK * _BATCH
-    for done in count(0, _STEPS_A_CHECK):
+    draws = _STEPS_PER_CHECK * _BATCH
+    for done in count(0, _STEPS_PER_CHECK):
         # Systematic sampling gives sorted points, which are found much more quickly.
         drawn = chances[:-1].searchsorted((np.arange(draws) + rng.random()) * (chances[-1] / draws), side="right")
         for step, rows in enumerate(rng.permutation(drawn).reshape(-1, _BATCH), start=done + 1):
-            net.gradient(examples.take(rows), undo[rows], gradient)
+            net.gradient(examples.take(rows), importance_weights[rows], gradient)
             first += 0.1 * (gradient.flat - first)
             second += 0.01 * (gradient.flat**2 - second)
             net.flat *= 1 - rate * decay

@@ -1,4 +1,4 @@
-"""Make the class a root of a network, by reversing the edges into it (Shachter 1986). The joint stays the same."""
+"""Make the class a root of a network by arc reversal (Shachter 1986), which preserves the joint distribution."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -13,7 +13,7 @@ def rooted(network: Network, name: Hashable) -> Network:
     root = network.numbers[name]
     parents, tables = list(network.parents), list(network.tables)
     while parents[root]:
-        # No other path leads from the last parent to the root, so turning its edge round makes no cycle.
+        # No other path leads from the last parent to the root, so reversing its edge creates no cycle.
         last = max(parents[root])
         shared = tuple(sorted({*parents[root], *parents[last]} - {last}))
         axes = {node: axis for axis, node in enumerate((*shared, root, last))}

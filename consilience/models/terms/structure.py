@@ -1,4 +1,7 @@
-"""Fit a declared network to a problem: which node each source speaks of, and each node's states and parents."""
+"""Match a declared network to a problem: each node's states and parents, and the subject of each source.
+
+A source's subject is the node whose states it reports. That is the class, unless the network says otherwise.
+"""
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -33,14 +36,14 @@ from consilience.models.sources.problem import Problem
 from consilience.models.terms.declaration import Declaration, in_order, require_states
 from consilience.models.trust.reports import Likelihoods, Report
 
-# EM holds each table many times over, so a structure gets a smaller budget than `compile` gives a network.
+# EM holds many copies of each table, so a structure gets a lower size limit than `compile` gives a network.
 _MAX_STATES = 2**22
 
 
 class Skeleton(NamedTuple):
-    """The class and all nodes that are more than a learned leaf below it. A source's first parent is its subject.
+    """The network without the plain sources, which are leaves below the class with learned tables.
 
-    The `network` has the tables that are `kept` as declared, and uniform ones for the rest.
+    A source's first parent is its subject. The tables of the nodes in `kept` are as declared, and the rest are uniform.
     """
 
     network: Network
@@ -48,14 +51,18 @@ class Skeleton(NamedTuple):
 
 
 def subjects_of(declaration: Declaration, readings: Mapping[str, Readings], classes: Array) -> dict[str, Array]:
-    """Return the states of which each source speaks, if it has a table or gives vectors about another node."""
+    """Return the states that each source reports on, if it has a table or its subject is not the class."""
     return {name: state_array(states) for name, (_, states) in _subjects(declaration, readings, classes).items()}
 
 
 def _subjects(
     declaration: Declaration, readings: Mapping[str, Readings], classes: Array
 ) -> dict[str, tuple[Any, Sequence[Any]]]:
-    """Return the node and the states. Columns that name a parent's states settle it, or else the first parent."""
+    """Return each such source's subject and its states.
+
+    The subject is the parent whose states the source's columns name. Failing that, it is the class if that is a parent,
+    and otherwise the first parent.
+    """
     known: dict[Any, Sequence[Any]] = dict(declaration.states)
     found: dict[str, tuple[Any, Sequence[Any]]] = {}
     parents = _parents(declaration, readings)
@@ -78,14 +85,14 @@ def _subjects(
 
 
 def prepared(problem: Problem, declaration: Declaration, declared: Collection[str]) -> Problem:
-    """Suit each source to its node: to the states of its table, or to those of the node that it speaks of.
+    """Configure each source for its node: with the states of its table, or with those of its subject.
 
-    The sources that the user has not `declared` had their kinds inferred.
+    `declared` names the sources whose kind the user gave. The kinds of the others were inferred.
     """
     training, readings = problem.training, problem.readings
     subjects = _subjects(declaration, readings, training.classes)
     parents = _parents(declaration, readings)
-    # A source that a classifier speaks of has that classifier's states.
+    # A source that is the subject of a classifier takes that classifier's states.
     given = {node: states for node, states in subjects.values() if node in readings}
     sources, trainings, projections = dict(problem.sources), {}, {}
     for name, source in problem.sources.items():
@@ -104,6 +111,7 @@ def prepared(problem: Problem, declaration: Declaration, declared: Collection[st
 
 
 def _category(source: Source, readings: Readings, states: Sequence[Any]) -> Source:
+    """Return a categorical source with exactly these `states`."""
     values = getattr(source, "states", None) or distinct_values(readings.values[readings.present()])
     if not set(values) <= set(states):
         require_states(states, values, "The network", readings.name)
@@ -111,12 +119,13 @@ def _category(source: Source, readings: Readings, states: Sequence[Any]) -> Sour
 
 
 def _training(training: Training, states: Sequence[Any], labels: Integers, **changes: Any) -> Training:
+    """Return the `training` with a node's `states` in place of the classes."""
     changes = {"class_shares": np.full(len(states), 1 / len(states))} | changes
     return replace(training, classes=state_array(states), labels=labels, hierarchy=None, **changes)
 
 
 def _classifier_training(problem: Problem, name: str, node: Any, states: Sequence[Any], table: Floats) -> Training:
-    """Its labels are the node's readings, or else the node's likeliest state given the class."""
+    """Return the training of a classifier of `node`: on its readings, or else on its likeliest state by class."""
     training, source, readings = problem.training, problem.sources[name], problem.readings[name]
     is_declared = np.ptp(table, axis=1).any()
     if node != name and node in problem.readings:
@@ -141,7 +150,7 @@ def _classifier_training(problem: Problem, name: str, node: Any, states: Sequenc
 def _given_class(
     declaration: Declaration, parents: Mapping[Any, tuple[Any, ...]], node: Any, states: Sequence[Any], classes: Array
 ) -> Floats:
-    """Return the (states, classes) chance of a node's states by the declared tables. Any other table is uniform."""
+    """Return P(node | class) as (states, classes), from the declared tables. Other tables are taken as uniform."""
     known = declaration.states | {CLASS_NODE: tuple(classes.tolist()), node: tuple(states)}
     network = _network(parents, {name: known.get(name, (0, 1)) for name in parents}, declaration)
     program = Program(network, (Port(network.numbers[CLASS_NODE]),), (Output("posterior", network.numbers[node]),))
@@ -157,9 +166,9 @@ def _parents(declaration: Declaration, names: Collection[str]) -> dict[Any, tupl
     with_children = set().union(*parents.values())
     absent = [name for name in names if name not in parents]
     for node in parents.keys() - {CLASS_NODE, *names, *declaration.latents, *declaration.states}:
-        # While a source is left out, a node that explains nothing, or has nearly its name, is more likely a slip.
-        is_slip = absent and (node not in with_children or get_close_matches(str(node), absent, 1, 0.8))
-        if is_slip or declaration.other_latents is None:
+        # If the structure omits a source, an unknown node that is childless or has a similar name is probably a typo.
+        is_typo = absent and (node not in with_children or get_close_matches(str(node), absent, 1, 0.8))
+        if is_typo or declaration.other_latents is None:
             where = "structure (which calls the class 'label', and needs its latent nodes declared)"
             require_known([node], [*names, *declaration.latents, CLASS_NODE], noun="source", where=where)
     if taken := {*declaration.latents, *(f"{name}_report" for name in names)}.intersection([*names, CLASS_NODE]):
@@ -200,7 +209,7 @@ def _network(
 
 
 def skeleton_of(declaration: Declaration | None, problem: Problem, rows: TrainingRows) -> Skeleton:
-    """Lay the network out for the problem's fitted sources. With no declaration, pgmpy finds a tree."""
+    """Build the skeleton for the problem's fitted sources. With no declaration, pgmpy searches for a tree."""
     sources, classes = problem.sources, problem.training.classes
     if declaration is None:
         codes = {
@@ -220,7 +229,7 @@ def skeleton_of(declaration: Declaration | None, problem: Problem, rows: Trainin
         if source.states_ is None and subject not in (name, *parents[name]):
             problem.readings[name].refuse("reports on the classes, so it needs 'label' as a parent. Add that edge.")
         parents[name] = tuple(sorted(parents[name], key=lambda parent: parent != subject))
-        # The levels of a measurement have no names until it is fitted, so a table gives them by position.
+        # The bins of a measurement have no names until it is fitted, so a declared table gives them by position.
         if not (source.ordered and len(source.states_ or ()) == len(declaration.states.get(name, ()))):
             states[name] = source.states_ or states[subject]
     with_children = set().union(*parents.values())
@@ -242,7 +251,7 @@ def _search_tree(codes: Mapping[str, Integers], labels: Integers) -> list[Any]:
         rng = np.random.default_rng(0)
 
         def filled(column: pd.Series) -> Any:
-            """The search takes no gaps. Another row's value from the same class invents no dependence."""
+            """Fill missing values from random rows of the same class, which adds no false dependence."""
             known = column[column >= 0]
             return np.where(column >= 0, column, rng.choice(known, len(column)) if len(known) else 0)
 
@@ -255,10 +264,10 @@ def _search_tree(codes: Mapping[str, Integers], labels: Integers) -> list[Any]:
 def skeleton_in(model: FittedModel, sources: Mapping[str, Source]) -> Skeleton:
     """Return the skeleton that a model was fitted with, for its `sources` as they are now."""
     network = model.declared or model.network
-    apart = {*(model.hierarchy.levels if model.hierarchy else ())} - {*model.kept}
-    apart |= {f"{name}_report" for name in sources}
-    apart |= {f"({term.name})" for term in model.terms}
-    apart |= {name for at, name in enumerate(sources) if at not in model.dependent}
+    excluded = {*(model.hierarchy.levels if model.hierarchy else ())} - {*model.kept}
+    excluded |= {f"{name}_report" for name in sources}
+    excluded |= {f"({term.name})" for term in model.terms}
+    excluded |= {name for at, name in enumerate(sources) if at not in model.dependent}
     parents = {n: tuple(network.names[p] for p in own) for n, own in zip(network.names, network.parents, strict=True)}
     states = dict(zip(network.names, network.states, strict=True))
     tables = {name: network.tables[network.numbers[name]] for name in model.kept}
@@ -268,7 +277,9 @@ def skeleton_in(model: FittedModel, sources: Mapping[str, Source]) -> Skeleton:
             parents[name] = tuple(sorted(parents[name], key=lambda parent: parent != CLASS_NODE))
         if source.states_ and len(source.states_) != len(states[name]):
             states[name] = tuple(source.states_)
-    return Skeleton(_network({n: own for n, own in parents.items() if n not in apart}, states, declaration), model.kept)
+    return Skeleton(
+        _network({n: own for n, own in parents.items() if n not in excluded}, states, declaration), model.kept
+    )
 
 
 def projected(reports: Mapping[str, Report], problem: Problem) -> dict[str, Report]:

@@ -16,22 +16,22 @@ from consilience.models.constants import USUAL_FAULT_RATE
 from consilience.models.sources.tables import likeliest_prior
 
 _MOST_EPOCHS, _TOLERANCE = 200, 1e-4
-# EM may stop at a poor optimum, so with latent nodes the best of this many starts is taken further.
+# EM may stop at a poor local optimum. With latent nodes, several starts run for a few epochs, and the best continues.
 _STARTS, _TRIAL_EPOCHS = 3, 15
 
-#: From the expected counts of a table, to its pseudo-counts.
+#: A function from a table's expected counts to its pseudo-counts.
 Prior = Callable[[Floats], Any]
 
 
 @dataclass(frozen=True)
 class NodeEvidence:
-    """What some rows show of each observed node: its state or -1, or likelihoods or NaN. `weights` is by row."""
+    """The evidence on each observed node: states with -1 for missing, or likelihoods with NaN. `weights` is by row."""
 
     by_node: Mapping[int, Array]
     weights: Floats
 
     def run(self, network: Network, outputs: Sequence[Output]) -> Iterator[tuple[slice, list[Floats]]]:
-        """Yield the `outputs`, and then the log-likelihood, for a run of rows at a time."""
+        """Yield the `outputs`, followed by the log-likelihood, for one chunk of rows at a time."""
         ports = tuple(Port(node, soft=values.ndim == 2) for node, values in self.by_node.items())
         program = Program(network, ports, (*outputs, Output("log_normaliser")))
         size = max(CHUNK_VALUES // program.row_cost, 1)
@@ -61,7 +61,7 @@ class NodeEvidence:
         return [seen.reshape(network.tables[node].shape) for seen, node in zip(counts, nodes, strict=True)], total
 
     def _informs(self, network: Network, node: int, rows: slice) -> Any:
-        """A leaf skips the rows in which it is missing, which would only slow EM down."""
+        """Mark the rows that count for a node. A leaf skips those where it is missing, which would only slow EM."""
         values = self.by_node.get(node)
         if node not in network.leaves or values is None:
             return True
@@ -100,12 +100,15 @@ def _with_tables(network: Network, tables: Mapping[int, Floats]) -> Network:
 
 
 def towards(pattern: Floats) -> Prior:
-    """Draw a table towards a `pattern`, by as many rows as make the counts likeliest."""
+    """Return a prior that shrinks a table towards a `pattern`, with the strength that empirical Bayes gives."""
     return lambda counts: likeliest_prior(counts, np.broadcast_to(pattern, counts.shape))
 
 
 def towards_faults(shares: Floats) -> Prior:
-    """Draw a classifier's table towards being right but for faults, at one rate for each state of its other parents."""
+    """Return a prior that shrinks a classifier's table towards the identity, mixed with faults.
+
+    One fault rate is estimated for each state of the classifier's other parents.
+    """
 
     def prior(counts: Floats) -> Floats:
         right = np.eye(len(shares)).reshape(len(shares), *[1] * (counts.ndim - 2), len(shares))

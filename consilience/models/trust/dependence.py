@@ -1,6 +1,6 @@
-"""The one message that dependent sources send together: the compiled graph's own schedule, run in the array API.
+"""The combined message of the dependent sources, computed by running the compiled graph's schedule in the array API.
 
-A source is dependent if the declared network gives it a table, a child, or any other parent than the class.
+A source is dependent if the declared network gives it a table, a child, or a parent other than the class.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,17 +17,17 @@ from consilience.core.records import stored
 from consilience.inference.network import Network, Scope
 from consilience.inference.plan import Plan
 from consilience.inference.schedule import Output, Port, SoftEntry, SumProduct
-from consilience.models.trust.messages import allowed, evidence
+from consilience.models.trust.messages import allowed, evidence, log_sum_exp
 from consilience.models.trust.parameters import Trust
 from consilience.models.trust.reports import Report, Reports
 
 
 @dataclass(frozen=True)
 class Step:
-    """A sum over the first axis of a product, in logarithms.
+    """One step of variable elimination, in log space: multiply some factors, and sum out the leading nodes.
 
-    The product is `log_table`, whose axes are the rows and then the `nodes`, times the `inputs`. Each of those is the
-    position of an earlier message, with its scope. The result has the `shape`, after the rows.
+    The factors are `log_table`, whose axes are the rows and then the `nodes`, and the `inputs`. Each input is the
+    position of an earlier message, with its scope. The result has an axis for the rows, followed by `shape`.
     """
 
     log_table: Any
@@ -39,7 +39,7 @@ class Step:
 @stored(shares="own", failure_shares="own", bias="own")
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    """What a dependent source's states have in the place of the classes' `shares`, `failure_shares` and `bias`."""
+    """The counterparts of `class_shares`, `failure_shares` and `bias`, over the states that a source reports on."""
 
     shares: Floats
     failure_shares: Floats
@@ -54,11 +54,11 @@ class Leaf:
     ----------
     table : (states, states of the parents) array
     parents : tuple
-        The number of states of each parent. The first is the node that the source speaks of.
+        The number of states of each parent. The first is the node that the source reports on.
     unrelated : (states,) array
-        The part of the table that is the same whatever the parents are, and so is put down to faults.
+        The part of the table that is the same whatever the parents are, and is therefore attributed to faults.
     trust
-        That of this source alone, with its own states for classes.
+        The trust in this one source, with its own states in place of the classes.
     scored, smoothing
         Whether it is a classifier, and if not, the chance that a reported state is really any other.
     """
@@ -74,7 +74,7 @@ class Leaf:
     def of(cls, table: Floats, trust: Trust, smoothing: float) -> Self:
         states = table.shape[-1]
         rows = table.reshape(-1, states)
-        # With one state there is nothing to compare a report with, and only the usual rate remains.
+        # If the parents have only one state, the table cannot show faults, so the usual fault rate is assumed.
         unrelated = rows.min(axis=0) if len(rows) > 1 else rows[0] * trust.fault_rate[0]
         return cls(
             table=np.ascontiguousarray(rows.T),
@@ -86,7 +86,7 @@ class Leaf:
         )
 
     def evidence(self, report: Report, alone: Any) -> Any:
-        """Return the (rows, states) likelihoods, calibrated, and with the allowance unless the source is `alone`."""
+        """Return the calibrated (rows, states) likelihoods. The contamination rate applies unless `alone`."""
         xp, trust = array_namespace(self.table), self.trust
         if self.scored:
             return evidence(trust, Reports.of([report], [None], trust.class_shares).probabilities, alone)[0, ...]
@@ -95,10 +95,10 @@ class Leaf:
         shown = (1 - self.smoothing) * shown + self.smoothing / max(states - 1, 1) * (1 - shown)
         return allowed(shown, xp.where(alone, 0.0, trust.allowance)[:, None], trust.failure_shares)
 
-    def at_fault(self, evidence: Any, in_company: Any) -> Any:
-        """Return the part of the message `evidence @ table` that comes of a real fault, or of a new failure."""
+    def at_fault(self, evidence: Any, has_others: Any) -> Any:
+        """Return the part of the message `evidence @ table` that is due to observed faults or to contamination."""
         xp = array_namespace(evidence)
-        failing = xp.where(in_company, self.trust.allowance * (evidence @ self.trust.failure_shares), 0.0)
+        failing = xp.where(has_others, self.trust.allowance * (evidence @ self.trust.failure_shares), 0.0)
         part = evidence @ self.unrelated + failing * (1 - xp.sum(self.unrelated))
         return part[:, None] * xp.ones_like(self.table[0, :])
 
@@ -113,7 +113,7 @@ class DependentSources:
 
     @classmethod
     def of(cls, network: Network, nodes: Mapping[int, int], leaves: Sequence[Leaf]) -> Self:
-        """`nodes` has the node of each dependent source's leaf."""
+        """Plan the elimination. `nodes` maps each dependent source's position to the node of its leaf."""
         network = replace(network, tables=(np.ones_like(network.tables[0]), *network.tables[1:]))
         plan = Plan(network, tuple(Port(leaf, soft=True) for leaf in nodes.values()), (Output("posterior", 0),))
         positions: dict[Any, int] = {m: m.port for m in plan.messages if isinstance(m, SoftEntry)}
@@ -130,7 +130,8 @@ class DependentSources:
 
     def evidence(self, reports: Sequence[Report], nu: Any) -> list[Any]:
         """Return each leaf's evidence, from all sources' reports and (sources, rows) exponents."""
-        alone = array_namespace(nu).sum(array_namespace(nu).astype(nu > 0, nu.dtype), axis=0) <= 1
+        xp = array_namespace(nu)
+        alone = xp.sum(xp.astype(nu > 0, nu.dtype), axis=0) <= 1
         return [leaf.evidence(reports[source], alone) for source, leaf in zip(self.sources, self.leaves, strict=True)]
 
     def tempered(self, evidence: Sequence[Any], nu: Any) -> list[Any]:
@@ -145,12 +146,11 @@ class DependentSources:
         for step in self.steps:
             product = sum((_spread(sent[at], scope, step.nodes) for at, scope in step.inputs), step.log_table)
             product = xp.reshape(product, (-1, prod(step.log_table.shape) // prod(step.shape), *step.shape))
-            peak = xp.max(product, axis=1)
-            sent.append(peak + xp.log(xp.sum(xp.exp(product - peak[:, None, ...]), axis=1)))
+            sent.append(log_sum_exp(product, axis=1))
         return sent[-1]
 
     def beyond_product(self, evidence: Sequence[Any], nu: Any, tempered: Any) -> Any:
-        """Return these sources' joint (rows, classes) log message, less the `tempered` ones that each sends alone."""
+        """Return these sources' joint (rows, classes) log message, minus their separate `tempered` messages."""
         return self.log_message(self.tempered(evidence, nu)) - sum(tempered[source, ...] for source in self.sources)
 
     def by_itself(self, at: int, logs: Floats) -> Floats:

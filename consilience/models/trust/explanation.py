@@ -1,4 +1,4 @@
-"""Say who drove and who disputed each answer, from the messages that the sources send about the class."""
+"""Explain each answer from the sources' messages: their support for it, their conflict, and the chance of faults."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,25 +7,27 @@ import numpy as np
 from array_api_compat import array_namespace
 from scipy.special import entr
 
-from consilience.core.arrays import log_softmax, safe_log
+from consilience.core.arrays import safe_log
 from consilience.core.compiling import Kernels
 from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.models.trust.dependence import DependentSources
+from consilience.models.trust.messages import log_sum_exp
 from consilience.models.trust.parameters import Parameters, Term, Trust
 from consilience.models.trust.reports import Reports
 
 _KERNELS = Kernels("consilience.models.trust.explanation_kernels")
-# NumPy passes over each entry of each message about this often, and takes rows so many at a time as have this many.
+# NumPy makes about this many passes over the messages, and takes them in blocks of this many entries.
 _WORK_OF_AN_ENTRY, _BLOCK_ENTRIES = 8, 2**18
-# A source that is related to the class in fewer of its reports than this says too little to be contradicted.
+# If a smaller fraction of a source's reports is related to the class, it is too weak to be a suspect.
 LEAST_RELIABILITY = 0.05
 
 
 class Sent(NamedTuple):
-    """(rows, sources, classes) untempered log `messages`, and what broadcasts to (rows, sources) or (rows, classes).
+    """Untempered (rows, sources, classes) log `messages`, with the presence, exponents and prior that go with them.
 
-    Sources of states send the same few messages again and again. So if the (rows, sources) array `chosen` is given,
-    `messages` is a table with one message a row, from which it picks.
+    `present` and `nu` broadcast to (rows, sources), and `log_prior` to (rows, classes). A discrete source has only a
+    few distinct messages. So `messages` may instead be a (messages, classes) table, which the (rows, sources) array
+    `chosen` indexes.
     """
 
     messages: Floats
@@ -54,8 +56,8 @@ def explain(sent: Sent, trust: Trust, best: Integers, second: Integers) -> tuple
         conflict  = 1 - (max_c prod_i (m_i[c] / max m_i) ** nu_i) ** (1 / (n - 1))
         fault_i   = (fault_rate_i * shares @ m_i + (1 - fault_rate_i) * allowance_i * failures @ m_i) / (others_i @ m_i)
 
-    `others_i` is the posterior without source i. The allowance is 0 for a source that is alone, and `fault` is cut
-    off at 1.
+    `others_i` is the posterior without source i. The contamination rate `allowance` is 0 where only one source is
+    present, and `fault` is capped at 1.
     """
     rows, sources = sent.present.shape
     classes = sent.messages.shape[-1]
@@ -93,29 +95,30 @@ def _explain_block(sent: Sent, trust: Trust, best: Integers, second: Integers) -
 
 
 def _conflict_and_fault(sent: Sent, trust: Trust) -> tuple[Any, Any]:
-    """This much is in the array API, for exported models."""
+    """Compute these two in the array API, since exported models need them."""
     xp = array_namespace(sent.messages)
     messages, present, nu, log_prior, _ = sent
-    voiced = present & (nu > 0)
-    company = xp.sum(xp.astype(voiced, nu.dtype), axis=1) - 1
+    active = present & (nu > 0)
+    others_count = xp.sum(xp.astype(active, nu.dtype), axis=1) - 1
     peak = xp.max(messages, axis=2, keepdims=True)
     scaled = messages - xp.where(peak > -xp.inf, peak, 0.0)
-    # Zeros are counted apart from the sum of logarithms, so that one source can be taken out again exactly.
-    vetoing = voiced[..., None] & (messages == -xp.inf)
+    # Zero messages (vetoes) are counted separately from the sum of logarithms, so that one source can be removed
+    # exactly.
+    vetoing = active[..., None] & (messages == -xp.inf)
     vetoes = xp.astype(vetoing, nu.dtype)
-    terms = xp.where(voiced[..., None] & ~vetoing, nu[..., None] * scaled, 0.0)
+    terms = xp.where(active[..., None] & ~vetoing, nu[..., None] * scaled, 0.0)
     agreement = xp.max(xp.where(xp.sum(vetoes, axis=1) > 0, -xp.inf, xp.sum(terms, axis=1)), axis=1)
-    conflict = xp.where(company > 0, 1 - xp.exp(agreement / company), 0.0)
+    conflict = xp.where(others_count > 0, 1 - xp.exp(agreement / others_count), 0.0)
 
     others = (log_prior + xp.sum(terms, axis=1))[:, None, :] - terms
     others = xp.where(xp.sum(vetoes, axis=1, keepdims=True) > vetoes, -xp.inf, others)
     peak = xp.max(others, axis=2)
     others, scaled = xp.exp(others - peak[..., None]), xp.exp(scaled)
     rate = trust.fault_rate
-    allowance = xp.where(company[:, None] > 0, trust.allowance, 0.0)
+    allowance = xp.where(others_count[:, None] > 0, trust.allowance, 0.0)
     unrelated = rate * (scaled @ trust.class_shares) + (1 - rate) * allowance * (scaled @ trust.failure_shares)
     fault = unrelated * xp.sum(others, axis=2) / xp.sum(others * scaled, axis=2)
-    # Where the others contradict each other, they say nothing of this source.
+    # Where the other sources rule out every class, they give no evidence about this one.
     fault = xp.where(peak > -xp.inf, xp.where(fault < 1, fault, 1.0), rate)
     return conflict, xp.where(present & (rate + allowance > 0), fault, 0.0)
 
@@ -134,7 +137,7 @@ def faults_of(parameters: Parameters, reports: Reports, messages: Any, nu: Any) 
 
 
 def with_terms(fault: Any, terms: Sequence[Term], numbers: Mapping[int, Any], sent: Sent, folds: Any = None) -> Any:
-    """Raise the (rows, sources) `fault` where a term that reads the sources' `numbers` finds one to be unrelated."""
+    """Raise the (rows, sources) `fault` where a term finds a source's raw `numbers` unrelated to the others'."""
     for term in terms:
         if hasattr(term, "faults") and numbers:
             fault = 1 - (1 - fault) * (1 - term.faults(numbers, (sent.present & (sent.nu > 0)).mT, folds))
@@ -142,41 +145,38 @@ def with_terms(fault: Any, terms: Sequence[Term], numbers: Mapping[int, Any], se
 
 
 def with_dependent(sent: Sent, dependent: DependentSources, evidence: Sequence[Any]) -> tuple[Sent, dict[int, Any]]:
-    """Put in what the dependent sources send, from their leaves' `evidence`, and return their faults too.
+    """Insert the messages of the dependent sources, given their leaves' `evidence`. Also return their faults.
 
     The message of such a source is the ratio of the posterior with it to the posterior without it.
     """
     xp = array_namespace(sent.nu)
     nu = xp.matrix_transpose(xp.where(sent.present, sent.nu, 0.0))
-    in_company = xp.sum(xp.astype(nu > 0, nu.dtype), axis=0) > 1
+    has_others = xp.sum(xp.astype(nu > 0, nu.dtype), axis=0) > 1
     messages = [sent.messages[:, source, :] for source in range(nu.shape[0])]
     exponents = [nu[source, :] for source in range(nu.shape[0])]
-    apart = sent.log_prior
+    independent = sent.log_prior
     for source in sorted(set(range(nu.shape[0])).difference(dependent.sources)):
-        apart = apart + nu[source, :, None] * xp.where(nu[source, :, None] > 0, messages[source], 0.0)
+        independent = independent + nu[source, :, None] * xp.where(nu[source, :, None] > 0, messages[source], 0.0)
     leaves = dependent.tempered(evidence, nu)
     together = dependent.log_message(leaves)
     log_prior = sent.log_prior + together
     faults = {}
     for at, (source, leaf) in enumerate(zip(dependent.sources, dependent.leaves, strict=True)):
-        choices = 0 * leaves[at], safe_log(evidence[at] @ leaf.table), safe_log(leaf.at_fault(evidence[at], in_company))
-        without, heard, faulty = (dependent.log_message([*leaves[:at], own, *leaves[at + 1 :]]) for own in choices)
-        others = xp.where(apart > -xp.inf, apart, -1e30)
-        fault = xp.exp(_log_sum(others + faulty) - _log_sum(others + heard))
+        choices = 0 * leaves[at], safe_log(evidence[at] @ leaf.table), safe_log(leaf.at_fault(evidence[at], has_others))
+        without, with_report, faulty = (
+            dependent.log_message([*leaves[:at], own, *leaves[at + 1 :]]) for own in choices
+        )
+        others = xp.where(independent > -xp.inf, independent, -1e30)
+        fault = xp.exp(log_sum_exp(others + faulty, axis=1) - log_sum_exp(others + with_report, axis=1))
         faults[source] = xp.where(sent.present[:, source], xp.clip(fault, max=1.0), 0.0)
-        # The exponent has had its effect in this ratio.
+        # This ratio already includes the exponent.
         messages[source], exponents[source] = together - without, xp.astype(nu[source, :] > 0, nu.dtype)
-        # With this in the prior's place, taking any one source out of the product leaves the posterior without it.
+        # Adjust the prior so that dividing out any one message leaves exactly the posterior without that source.
         log_prior = log_prior - messages[source]
     return Sent(xp.stack(messages, axis=1), sent.present, xp.stack(exponents, axis=1), log_prior), faults
 
 
-def _log_sum(logs: Any) -> Any:
-    xp = array_namespace(logs)
-    return xp.max(logs, axis=1) - xp.max(log_softmax(logs), axis=1)
-
-
 def doubt(fault: Floats, trust: Trust) -> Floats:
-    """Return how far each source's `fault`, on the last axis, has risen from its usual value towards 1."""
-    sound = (1 - trust.fault_rate) * (1 - trust.allowance)
-    return np.where(sound > LEAST_RELIABILITY, 1 - (1 - fault) / np.where(sound > 0, sound, 1), 0)
+    """Rescale each source's `fault` (sources last), so that its prior value maps to 0 and certainty to 1."""
+    working = (1 - trust.fault_rate) * (1 - trust.allowance)
+    return np.where(working > LEAST_RELIABILITY, 1 - (1 - fault) / np.where(working > 0, working, 1), 0)

@@ -1,7 +1,8 @@
-"""`explanation.py` again, in Numba, for long batches.
+"""Numba implementations of `explanation.py`, for long batches.
 
-The posterior without a source is the whole posterior over that source's tempered message, which takes one exp for each
-source and class. Those loops are vectorised along the classes if there are many, and else across a block of rows.
+The posterior without a source is the full posterior divided by that source's tempered message, which takes one exp for
+each source and class. The loops are vectorised along the classes if there are many, and otherwise across a block of
+rows.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from consilience.core.numerics import LOWEST_LOG, Booleans, Floats, Integers
 
 _BLOCK_ROWS = 256
 _MANY_CLASSES = 12
-# So many classes are padded to a multiple of this, which leaves no remainder for a slower loop.
+# With many classes, their number is padded to a multiple of this, so that no scalar remainder loop is needed.
 _VECTOR = 8
 # A tempered message whose logarithms span more than this cannot be divided out: the quotient might overflow.
 _WIDEST_SPAN = 600.0
@@ -75,26 +76,29 @@ def explain(
     support: Floats,
     fault: Floats,
 ) -> bool:
-    """Fill the last three, and return whether that worked. It does not if a fallible source's message is too sharp.
+    """Fill `conflict`, `support` and `fault`. Return False if a message spans too wide a range to be divided out.
 
-    `chosen`, `present` and `nu` are (sources, rows), and `log_prior` has one row or all.
+    `chosen`, `present` and `nu` are (sources, rows). `log_prior` has either one row or one for each row.
     """
     table = _scaled(messages, shares, failure_shares)
     sources, rows = chosen.shape
     worked = True
     entries, weights = np.empty((sources, _BLOCK_ROWS), np.uintp), np.empty((sources, _BLOCK_ROWS))
     predicted, faults = np.empty((sources, _BLOCK_ROWS)), np.empty(_BLOCK_ROWS)
-    voices = np.empty(_BLOCK_ROWS)
+    active = np.empty(_BLOCK_ROWS)
     agreement = np.empty(_BLOCK_ROWS)
     fallible = fault_rate + allowance > 0
     for first in range(0, rows, _BLOCK_ROWS):
         count = min(_BLOCK_ROWS, rows - first)
-        voices[:] = 0.0
+        active[:] = 0.0
         for source in range(sources):
-            heard, picked, given = present[source, first:], chosen[source, first:], nu[source, first:]
+            is_present, picked, given = present[source, first:], chosen[source, first:], nu[source, first:]
             for row in range(count):
-                entries[source, row], weights[source, row] = (picked[row] + 1) * heard[row], given[row] * heard[row]
-                voices[row] += weights[source, row] > 0
+                entries[source, row], weights[source, row] = (
+                    (picked[row] + 1) * is_present[row],
+                    given[row] * is_present[row],
+                )
+                active[row] += weights[source, row] > 0
         prior = log_prior[first:] if len(log_prior) > 1 else log_prior
         if len(shares) < _MANY_CLASSES:
             _predict_across_rows(table, entries, weights, count, prior, fallible, agreement, predicted)
@@ -103,7 +107,7 @@ def explain(
         conflicts, tops, nexts = conflict[first:], best[first:], second[first:]
         supports, all_faults = support[first:], fault[first:]
         for row in range(count):
-            conflicts[row] = 1 - exp(agreement[row] / (voices[row] - 1)) if voices[row] > 1 else 0.0
+            conflicts[row] = 1 - exp(agreement[row] / (active[row] - 1)) if active[row] > 1 else 0.0
         for source in range(sources):
             rate = fault_rate[source]
             allowed = allowance[source]
@@ -115,12 +119,12 @@ def explain(
                 too_sharp |= weight * table.span[entry] > _WIDEST_SPAN
                 faults[row] = (
                     rate * table.under_shares[entry]
-                    + (1 - rate) * allowed * (voices[row] > 1) * table.under_failures[entry]
+                    + (1 - rate) * allowed * (active[row] > 1) * table.under_failures[entry]
                 )
             worked &= not (too_sharp and fallible[source])
             for row in range(count):
-                counts = (entries[source, row] > 0) & (rate + allowed * (voices[row] > 1) > 0)
-                # Where the others contradict each other, they say nothing of this source.
+                counts = (entries[source, row] > 0) & (rate + allowed * (active[row] > 1) > 0)
+                # Where the other sources rule out every class, they give no evidence about this one.
                 share = rate if np.isnan(predicted[source, row]) else min(faults[row] / predicted[source, row], 1.0)
                 faults[row] = share if counts else 0.0
             for row in range(count):
@@ -160,7 +164,7 @@ def _predict_along_classes(
     agreement: Floats,
     predicted: Floats,
 ) -> None:
-    """Find the largest log product of the messages, and what the others predict for each source's message."""
+    """Find the largest log product of the messages, and each message's mean under the other sources' posterior."""
     logs = table.logs
     values = table.values
     classes = log_prior.shape[1]
@@ -205,9 +209,9 @@ def _predict_across_rows(
     agreement: Floats,
     predicted: Floats,
 ) -> None:
-    """The same, with the rows as the innermost loop."""
+    """Like `_predict_along_classes`, with the rows as the innermost loop."""
     logs = table.logs
-    sources, classes = (len(entries), table.logs.shape[1])
+    sources, classes = len(entries), logs.shape[1]
     messages, total = np.empty((sources, classes, count)), np.zeros((classes, count))
     top, sums = np.full(count, LOWEST_LOG), np.empty(count)
     agreement[:] = LOWEST_LOG

@@ -1,4 +1,4 @@
-"""`messages.py` again, in Numba, for long batches."""
+"""Numba implementations of `messages.py` and `Reports.of`, for long batches."""
 
 import numpy as np
 
@@ -6,18 +6,22 @@ from consilience.core.kernels import dot, exp, kernel, largest, log, total_of
 from consilience.core.numerics import Booleans, Floats, Integers
 from consilience.models.trust.parameters import Trust
 
-# BLAS does a product of up to this many terms on the calling thread. Its own threads would fight with ours.
+# BLAS runs a product of up to this many multiplications on the calling thread. For a larger one it starts its own
+# threads, which compete with the threads that process the chunks.
 BLAS_WORK = 250_000
 
 
-def exponents(trust: Trust, heard: Booleans) -> tuple[Floats, Booleans]:
-    """Unlike its twin, this takes whole sources that are not silenced, and gives the missing ones an exponent too."""
+def exponents(trust: Trust, present: Booleans) -> tuple[Floats, Booleans]:
+    """Like `messages.exponents`, but `present` is boolean, and a missing source also gets an exponent.
+
+    The caller must mark the sources whose exponent is fixed at 0 as not present.
+    """
     overlap = trust.overlap_with, trust.overlap, trust.overlap_spread
-    return _exponents(np.ascontiguousarray(heard), *overlap, trust.nu_all, trust.nu_few, trust.nu_alone)
+    return _exponents(np.ascontiguousarray(present), *overlap, trust.nu_all, trust.nu_few, trust.nu_alone)
 
 
 def calibrate(trust: Trust, source: int, likelihoods: Floats, column: int, alone: Booleans) -> None:
-    """Replace a source's likelihoods, from `column` on, by its evidence."""
+    """Replace a source's likelihoods, which start at `column`, by its evidence."""
     shifts = [
         shift if shift.any() else shift[:0] for shift in (trust.class_shift_alone[source], trust.class_shift[source])
     ]
@@ -74,22 +78,28 @@ def _faulty_logs(evidence: Floats, fault_rate: float, least: float) -> None:
 
 @kernel
 def _exponents(
-    heard: Booleans, others: Integers, overlap: Floats, spread: Floats, nu_all: Floats, nu_few: Floats, nu_alone: Floats
+    present: Booleans,
+    others: Integers,
+    overlap: Floats,
+    spread: Floats,
+    nu_all: Floats,
+    nu_few: Floats,
+    nu_alone: Floats,
 ) -> tuple[Floats, Booleans]:
-    sources, rows = heard.shape
+    sources, rows = present.shape
     count, nu = np.zeros(rows), np.empty((sources, rows))
     for source in range(sources):
         for row in range(rows):
-            count[row] += heard[source, row]
+            count[row] += present[source, row]
     for source in range(sources):
         each = spread[source] / max(sources - 1, 1)
         for row in range(rows):
-            nu[source, row] = each * (count[row] - heard[source, row])
+            nu[source, row] = each * (count[row] - present[source, row])
         for rank in range(overlap.shape[1]):
             share, other = overlap[source, rank], others[source, rank]
             if share > 0:
                 for row in range(rows):
-                    nu[source, row] += share * heard[other, row]
+                    nu[source, row] += share * present[other, row]
         most, few, single = nu_all[source], nu_few[source], nu_alone[source]
         for row in range(rows):
             among = most if most == few else most * few / (most + nu[source, row] * (few - most))
@@ -119,11 +129,11 @@ def _calibrate(
     for first in range(0, len(alone), block):
         rows = min(block, len(alone) - first)
         for row in range(rows):
-            values, lone = likelihoods[first + row, column:], alone[first + row]
+            values, is_alone = likelihoods[first + row, column:], alone[first + row]
             for label in range(classes):
                 terms[label] = values[label] * shares[label]
             scale = 1 / total_of(terms)
-            power = sharpness_alone if lone else sharpness
+            power = sharpness_alone if is_alone else sharpness
             if np.isnan(scale):
                 centred[row] = 0.0
                 continue
@@ -131,13 +141,13 @@ def _calibrate(
                 centred[row, label] = terms[label] * scale - shares[label]
                 r[label] = power * log(terms[label] * scale + floor) + bias[label]
             peak = largest(r)
-            doubt = 0.0 if lone else allowance
+            contamination = 0.0 if is_alone else allowance
             for label in range(classes):
                 r[label] = exp(r[label] - peak) * inverse[label]
                 terms[label] = r[label] * failure_shares[label]
-            level = doubt * total_of(terms)
+            unrelated = contamination * total_of(terms)
             for label in range(classes):
-                values[label] = (1 - doubt) * r[label] + level
+                values[label] = (1 - contamination) * r[label] + unrelated
         shifts = centred[:rows] @ shift if len(shift) else centred[:0]
         lone_shifts = centred[:rows] @ shift_alone if len(shift_alone) else centred[:0]
         for row in range(rows):

@@ -28,26 +28,31 @@ if TYPE_CHECKING:
 )
 @dataclass(frozen=True, kw_only=True)
 class Trust:
-    """The trust in each source. `messages.py` has the formulas. Arrays are by source, but for the shares.
+    """The learned reliability parameters. `messages.py` has the formulas.
+
+    The first axis of each array is the source, except in the two class distributions.
 
     Attributes
     ----------
     class_shares, failure_shares
-        The share of each class in training, and among the classes that a source names once it has failed.
+        The class distribution in training, and the distribution of the classes that a failed source reports.
     alarm
-        The `doubt` above which the source is a suspect.
+        The value of `explanation.doubt` above which the source is a suspect.
     is_classifier
-        Whether the source reports likelihoods. Any other has its calibration and its real faults in its table.
+        Whether the source reports likelihoods. For any other source, the conditional probability table already includes
+        the calibration and the observed faults.
     floor, sharpness, bias, class_shift
-        A classifier's calibration. The shifts are (sources, classes, classes), or empty if no source has one.
+        A classifier's calibration, in which `sharpness` is the inverse temperature. `class_shift` corrects confusions
+        between classes. It is (sources, classes, classes), or empty if no source has one.
     allowance
-        How far a report is doubted in company, in case the source has begun to fail.
+        The contamination rate: the assumed rate of future faults. It applies only if other sources are present.
     sharpness_alone, class_shift_alone, nu_alone
-        These hold where there is no other source to check a report against.
+        The values that apply where the source is the only one present.
     nu_all, nu_few
-        The exponent with all of the source's overlap present, and with none of it.
+        The tempering exponent when all of the sources that it overlaps with are present, and when none is.
     overlap_with, overlap, overlap_spread
-        The closest other sources, and how much of this one each repeats; the rest is spread over all others.
+        The positions of the sources whose errors correlate most with this one's, and the fraction of its overlap (its
+        redundancy) that is with each. The remaining fraction is spread evenly over all other sources.
     """
 
     class_shares: Any
@@ -71,11 +76,11 @@ class Trust:
 
     @classmethod
     def plain(cls, class_shares: Floats, is_classifier: Booleans, nu: Floats, fault_rate: Floats) -> Self:
-        """Take every report as it comes, with the given exponents and fault rates."""
+        """Return a trust with the given exponents and fault rates, and no calibration or contamination."""
         sources = len(nu)
         return cls(
             class_shares=class_shares,
-            # By this rule two sources that are certain of a class outweigh its prior, however rare it is.
+            # With the square root, two sources that are certain of a class outweigh its prior, however rare it is.
             failure_shares=np.sqrt(class_shares) / np.sqrt(class_shares).sum(),
             alarm=np.full(sources, 0.5),
             is_classifier=is_classifier,
@@ -90,27 +95,30 @@ class Trust:
         )
 
     def moved(self, *, nu: Any, fault_rate: Any, sharpness: Any) -> Self:
-        """Put other values in place of `nu_all`, `fault_rate` and `sharpness_alone`. Their companions follow."""
+        """Replace `nu_all`, `fault_rate` and `sharpness_alone`, and scale `nu_few` and `sharpness` in proportion."""
         scale = nu / (self.nu_all + (self.nu_all == 0))
-        in_company = self.sharpness * sharpness / self.sharpness_alone
+        with_others = self.sharpness * sharpness / self.sharpness_alone
         return replace(
             self,
             nu_all=nu,
             nu_few=self.nu_few * scale,
             fault_rate=fault_rate,
             sharpness_alone=sharpness,
-            sharpness=in_company,
+            sharpness=with_others,
         )
 
     def take(self, sources: Any) -> Self:
-        """Return the calibration of some sources. Their exponents need the whole."""
+        """Return the calibration of some sources. The result cannot give exponents, which depend on all sources."""
         names = [field.name for field in fields(self) if not field.name.endswith("_shares")]
         return replace(self, **{name: getattr(self, name)[sources] for name in names})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parameters:
-    """`tables` has the (states, classes) likelihoods of each source by itself, or None for a classifier."""
+    """A fitted model as plain arrays.
+
+    `tables` has the (states, classes) likelihoods of each source, or None for a classifier.
+    """
 
     prior: Any
     trust: Trust
@@ -120,11 +128,12 @@ class Parameters:
 
 
 class TermInputs(NamedTuple):
-    """What the sources said about some rows, in any array API library.
+    """The inputs of a term's message for some rows, in any array API library.
 
-    `tempered` has the (sources, rows, classes) log messages times their exponents, the user's included. `presence`
-    is (sources, rows): 0 for a source that is missing or silenced, and below 1 for one that the user has turned down.
-    `earlier` is the (rows, classes) sum of the tempered log messages of the terms before this one.
+    `tempered` has the (sources, rows, classes) log messages times their exponents, including any that the user gave.
+    `presence` is (sources, rows). It is 0 for a source that is missing or has exponent 0, and below 1 for one that the
+    user has down-weighted. `earlier` is the (rows, classes) sum of the tempered log messages of the preceding terms,
+    plus any correction for dependence between sources.
     """
 
     reports: Reports
@@ -149,7 +158,10 @@ class HeldOut(NamedTuple):
 
 
 class Term(Protocol):
-    """One more leaf below the class, for what the sources say only together. It is a frozen dataclass of arrays."""
+    """An extra factor of the network, attached as a leaf below the class. It is a frozen dataclass of arrays.
+
+    A term that reads raw numbers also has `numeric`, `faults` and `misfit`, as `CovarianceTerm` does.
+    """
 
     #: Its key in a stored model. Its leaf has this name in parentheses.
     name: ClassVar[str]
@@ -162,11 +174,11 @@ class Term(Protocol):
         """Return the (rows, classes) log message and its (rows,) exponent, in the array API."""
 
     def suits(self, sizes: Sequence[int]) -> bool:
-        """Tell whether its arrays, as they were loaded, fit each other and sources with so many states or classes."""
+        """Tell whether the loaded arrays fit each other, and fit sources with these numbers of states."""
 
     @property
     def width(self) -> int:
-        """About how many numbers `message` holds for each row."""
+        """The approximate number of values that `message` holds for each row, which sets the size of a chunk."""
 
 
 def is_revision(term: Term) -> bool:

@@ -1,4 +1,4 @@
-"""What sources report, and the one form into which all kinds are brought. Any array API library can hold them."""
+"""The two kinds of report, and the common form into which both are converted. Any array API library can hold them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ MANY_CLASSES = 32
 @stored(values="rows")
 @dataclass(frozen=True)
 class States:
-    """A position in the source's `states_` for each row, or -1. A table says what each means for the class."""
+    """For each row, a position in the source's `states_`, or -1 if it is missing."""
 
     values: Any
 
@@ -28,11 +28,11 @@ class States:
         return self.values >= 0
 
     def likelihoods(self, table: Any) -> Any:
-        """Look each state up in a (states, columns) table. Missing rows may get anything."""
+        """Look each state up in a (states, columns) table. The result is arbitrary in missing rows."""
         return self.looked_up(table).mT
 
     def looked_up(self, table: Any) -> Any:
-        """The same, as (columns, rows)."""
+        """Like `likelihoods`, but return (columns, rows)."""
         if isinstance(self.values, np.ndarray):
             return table.T.take(self.values, axis=1, mode="clip")
         xp = array_namespace(self.values)
@@ -42,7 +42,7 @@ class States:
         return States(np.where(rows, MISSING, self.values))
 
     def counts(self, labels: Integers, weights: Floats, shape: tuple[int, ...]) -> Floats:
-        """Weigh the labelled rows in each (class, state) cell."""
+        """Return the total weight of the labelled rows in each (class, state) cell."""
         rows = self.present & (labels >= 0)
         cells = labels[rows] * shape[1] + self.values[rows]
         return np.bincount(cells, weights[rows], shape[0] * shape[1]).reshape(shape).astype(float)
@@ -60,7 +60,7 @@ class Likelihoods:
         return ~array_namespace(self.values).isnan(self.values[:, 0])
 
     def likelihoods(self, table: Any) -> Any:
-        """A classifier of another node has a (states, classes) table, and one of the class has None."""
+        """Map the values to the classes by a (states, classes) `table`. None means that they are over the classes."""
         return self.values if table is None else self.values @ table
 
     def without(self, rows: Booleans) -> "Likelihoods":
@@ -71,7 +71,7 @@ Report = States | Likelihoods
 
 
 def report_of(values: Array) -> Report:
-    """Give a type to what a `Source` returned."""
+    """Wrap the array that a `Source` returned in the matching type of report."""
     return States(values) if values.ndim == 1 else Likelihoods(values)
 
 
@@ -82,7 +82,7 @@ class Reports:
     Attributes
     ----------
     probabilities : (sources, rows, classes) array
-        Each source's posterior by itself, under the classes' shares in training. Those shares, where it is missing.
+        Each source's own posterior, with the training class distribution as prior. It is that prior where missing.
     present : (sources, rows) boolean array
     labels, weights, folds : (rows,) arrays
         For training rows only.
@@ -100,11 +100,12 @@ class Reports:
 
     @classmethod
     def of(cls, reports: Sequence[Report], tables: Sequence[Any], class_shares: Any) -> Self:
+        """Compute each source's own posterior from its report and its table."""
         xp = array_namespace(class_shares)
         present = xp.stack([report.present for report in reports])
         parts = [report.likelihoods(table) for report, table in zip(reports, tables, strict=True)]
         if (classes := class_shares.shape[0]) < MANY_CLASSES:
-            # The rows are laid next to each other in memory, so that NumPy's inner loops are long.
+            # Make the rows contiguous in memory, so that NumPy's inner loops are long.
             flat = xp.concat([xp.reshape(part.mT, (-1,)) for part in parts])
             likelihoods = xp.reshape(flat, (len(parts), classes, -1)).mT
         elif isinstance(present, np.ndarray) and (kernels := KERNELS.for_work(present.size * classes)):
@@ -134,7 +135,7 @@ class Reports:
         return self.take(self.labels >= 0)
 
     def from_donors(self, donors: Integers) -> Self:
-        """Have each source give its report on the row that the (sources, rows) `donors` name, or none for -1."""
+        """Resample each source's reports. `donors` is (sources, rows): the row to copy from, or -1 for missing."""
         by_source = zip(self.by_source, donors, strict=True)
         return replace(
             self,
@@ -146,5 +147,5 @@ class Reports:
 
 
 def of_donors(values: Floats, donors: Integers) -> Floats:
-    """Take each source's (rows, classes) values from its own `donors`."""
+    """Resample (sources, rows, classes) values, each source by its own row of `donors`."""
     return np.stack([own.T.take(rows, axis=1) for own, rows in zip(values, donors, strict=True)]).mT
