@@ -237,6 +237,6 @@ def align(columns: Mapping[Hashable, Column], noun: str) -> Batch:
         elif len(column.values) != rows:
             raise ValueError(
                 f"{noun} {show(name)} has {len(column.values)} rows, but {show(first)} has {rows}. "
-                "Fill the gaps with NaN, or give each an index, as a Series or DataFrame."
+                "Write NaN for missing rows, or give each an index, as a Series or DataFrame."
             )
     return Batch(dict(columns), rows, Ledger(noun, index), reordered)

@@ -207,8 +207,8 @@ class Readings:
         bool ndarray of shape (rows,)
             True where some fields are missing, but not all.
         """
-        gaps = np.isnan(self.numbers())
-        return np.asarray(gaps.any(axis=1) & ~gaps.all(axis=1))
+        missing = np.isnan(self.numbers())
+        return np.asarray(missing.any(axis=1) & ~missing.all(axis=1))
 
     def single(self) -> Array:
         """Return the values of a source that has one column. More columns raise a ValueError.
