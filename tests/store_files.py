@@ -13,7 +13,7 @@ import pandas as pd
 from networks import declare
 from pgmpy.base import DAG
 from recordings import recorded
-from samples import forest, four_kinds, judges, long_form, only
+from samples import forest, four_kinds, judges, long_form, machines, only
 from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
 
@@ -52,12 +52,11 @@ def models():
     leak, weather = rng.integers(2, size=200), rng.normal(0, 10, 200)
     X = pd.DataFrame({"inlet": weather, "outlet": weather + leak}) + rng.normal(0, 0.1, (200, 2))
     yield "covariance", cs.BayesFusion().fit(X, leak), X, leak
-    a, b = rng.integers(2, size=(2, 400))
-    X = pd.DataFrame({"a": a, "b": b})
-    yield "joint", cs.BayesFusion().fit(X, a ^ b), X, a ^ b
+    X, y = machines(600)
+    yield "joint", cs.BayesFusion().fit(X, y), X, y
 
     X, y = judges(300, 5, 0.4, lenient=0.4)
-    yield "pool", cs.BayesFusion().fit(X, only(y, slice(40))), X, y
+    yield "pool", cs.BayesFusion().fit(X, only(y, slice(40))), X, y.astype(float)
     yield "crowd", cs.BayesFusion().fit(long_form(X)), long_form(X[:2]), None
     X, y, sequences = recorded(300, seed=0, length=100)
     yield "time", cs.BayesFusion().fit(X, y, sequences=sequences), X, y

@@ -121,7 +121,6 @@ class BayesFusion(Fusion):
     [[0.2, 0.8]]
     """
 
-    _engine_type = BayesEngine
     _engine: BayesEngine
 
     def __init__(
@@ -417,6 +416,7 @@ class BayesFusion(Fusion):
         -------
         FusionModule
             Its `inputs(X)` turns readings into tensors, and calling it on those gives the log of `predict_proba`.
+            With a covariance term, those tensors include the raw readings of the sources in `covarying_`.
         """
         from consilience.models.bridges.torch_module import FusionModule
 

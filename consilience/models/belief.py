@@ -87,7 +87,6 @@ class BeliefFusion(Fusion):
     ('dpcr', 0, True)
     """
 
-    _engine_type = BeliefEngine
     _engine: BeliefEngine
 
     def __init__(

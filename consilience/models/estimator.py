@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from numbers import Real
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -37,6 +37,7 @@ from consilience.models.data.provenance import recorded_reader
 from consilience.models.data.settings import Settings, read_shares
 from consilience.models.data.training import shares_of
 from consilience.models.engines.base import Engine
+from consilience.models.engines.choice import engine_of
 from consilience.models.learning.checking import remarks_on
 from consilience.models.learning.coarse_labels import finest_labels
 from consilience.models.learning.first_rows import FIRST_ROWS, FirstRows
@@ -65,7 +66,6 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
     random_state: Seed
     #: How the command line read the training table, if it made this model.
     table_: dict[str, Any]
-    _engine_type: ClassVar[Any]
     _engine: Engine
     _sets: sets.Calibration | None
     _merits: dict[str, Floats]
@@ -374,7 +374,7 @@ class FusionEstimator(ClassifierMixin, BaseEstimator, ABC):
 
     def _adopt(self, model: FittedModel, training: TrainingState) -> Self:
         """Take on a fitted model. This comes last in `fit`, so that a failed fit leaves the earlier model intact."""
-        self._engine = self._engine_type(model)
+        self._engine = engine_of(model)
         self._merits = {}
         self._first_rows = None
         self._watch = Watch(model, training)

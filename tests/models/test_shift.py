@@ -228,3 +228,13 @@ def test_the_kernels_for_many_classes_give_the_answers_of_numpy(monkeypatch):
         answers.append(BayesEngine(model.with_term(term)).probabilities(model.read(X)))
     assert_allclose(*answers, rtol=1e-10)
     assert np.abs(answers[0] - BayesEngine(model).probabilities(model.read(X))).max() > 0.05
+
+
+def test_sensors_that_drift_towards_the_next_class_are_not_taken_for_label_shift():
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=400)
+    before, after = ({name: rng.normal(3.0 * y + drift) for name in "abc"} for drift in (0, 1.5))
+    fusion = cs.BayesFusion().fit(before, y)
+    adapted = fusion.adapt(after)
+    assert adapted.shift_ == "sources"
+    assert adapted.score(after, y) > 0.95 > fusion.score(after, y) + 0.1

@@ -30,8 +30,7 @@ from consilience.models.crowds.source import Crowd
 from consilience.models.data.inputs import all_readings
 from consilience.models.data.labels import encode_labels, read_labels
 from consilience.models.data.training import Training
-from consilience.models.engines.bayes import BayesEngine
-from consilience.models.engines.belief import BeliefEngine
+from consilience.models.engines.choice import engine_of
 from consilience.models.learning.selection import looks_chosen, traits
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
@@ -166,7 +165,7 @@ def _by_model(model: FittedModel, state: TrainingState, batch: Batch, labels: In
         truth = labels[:, None] == np.arange(probability.shape[1])
         return np.average(np.where(labels[:, None] >= 0, truth, probability), axis=0, weights=weights)
 
-    engine = BayesEngine(model) if model.belief is None else BeliefEngine(model)
+    engine = engine_of(model)
     estimate = mean(engine.probabilities(batch), labels, weights)
     if state.imputed is None:
         return estimate

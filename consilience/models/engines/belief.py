@@ -77,13 +77,8 @@ class BeliefEngine(Engine):
             fused, conflict = pipeline.run(inputs.probabilities, inputs.sent.present, inputs.reliability, channels)
             fused[conflict | ~inputs.sent.present.any(axis=1), PIGNISTIC] = model.prior
             batch.ledger.note(None, TOTAL_CONFLICT, conflict, rows.start)
-            keep(
-                rows,
-                inputs,
-                fused,
-                self.rule.answer(fused[:, PIGNISTIC], messages, inputs.sent.present.T & ~conflict),
-                conflict,
-            )
+            answer = self.rule.answer(fused[:, PIGNISTIC], model.parameters, reports, inputs.sent.present.T & ~conflict)
+            keep(rows, inputs, fused, answer, conflict)
 
         threaded = isinstance(pipeline.rule, Rule) and model.is_threadsafe(batch)
         for_chunks(work, batch.rows, 4 * len(model.sources) * len(model.classes), threaded=threaded)

@@ -19,8 +19,7 @@ from consilience.core.wording import require_count, require_known, show
 from consilience.models.data.costs import cost_matrix
 from consilience.models.data.inputs import no_readings
 from consilience.models.engines.base import Engine
-from consilience.models.engines.bayes import BayesEngine
-from consilience.models.engines.belief import BeliefEngine
+from consilience.models.engines.choice import engine_of
 from consilience.models.model import FittedModel
 from consilience.models.plans.asking import Service
 from consilience.models.plans.learning import Planner, context, context_sources
@@ -179,7 +178,7 @@ class Plan:
 
     @cached_property
     def _engine(self) -> Engine:
-        return BayesEngine(self.model) if self.model.belief is None else BeliefEngine(self.model)
+        return engine_of(self.model)
 
     @cached_property
     def _context(self) -> list[int]:
@@ -224,7 +223,7 @@ class Plan:
 def make_plan(model: FittedModel, reports: Reports, prices: Any, budget: float | None, error_cost: Any) -> Plan:
     """Learn a plan from the labelled, out-of-fold `reports`. `Fusion.plan` describes the other arguments."""
     if not len(reports.labels):
-        raise ValueError("A plan is learned from labelled rows, and this fusion has none. Give fit some labels.")
+        raise ValueError("A plan is learned from labelled rows, and this fusion has none. Use partial_fit(X, y).")
     if budget is None and error_cost is None:
         raise ValueError("Give a budget, the mean price of a row, or an error_cost, the price of a mistake.")
     if budget is not None and not is_amount(budget):

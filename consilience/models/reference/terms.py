@@ -1,4 +1,4 @@
-"""Each term for one row, written out from docs/theory/mathematics.md."""
+"""Each term for one row, written out from the pages in docs/theory."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -11,7 +11,6 @@ from consilience.core.batch import Batch
 from consilience.core.numerics import MISSING, Array, Integers
 from consilience.core.readings import Ledger
 from consilience.core.wording import listing, show
-from consilience.models.analysis import diagnosis
 from consilience.models.constants import NOTABLE_SHARE
 from consilience.models.learning.rows import most_kept
 from consilience.models.learning.state import TrainingState
@@ -20,7 +19,6 @@ from consilience.models.model import FittedModel
 from consilience.models.shift.adaptation import View, rows_of, unadapted
 from consilience.models.shift.cotraining import representatives
 from consilience.models.shift.detection import MOST_ROWS, Baseline, Finding, posterior_of, sample
-from consilience.models.shift.fading import without_fading
 from consilience.models.trust.reports import Reports
 
 #: Prediction compares any batch of at least this many rows with the training rows.
@@ -97,12 +95,9 @@ class Watch:
         """Return the per-source variables that `summary(X)` adds, and the finding."""
         if not batch.rows or not len(self._state.rows.labels):
             raise ValueError("To look for changes, both X and the rows given to fit must hold at least one row.")
-        baseline, model = self.baseline, self._model
+        model = self._model
         reports, finding = self._examine(batch, most_kept(len(model.sources), len(model.classes)))
-        old = replace(
-            baseline.reports, weights=baseline.weights * (baseline.memberships @ (finding.mix / baseline.mix))
-        )
-        return diagnosis.changes(without_fading(model.parameters), old, reports) | {"moved": finding.moved}, finding
+        return self.baseline.new_faults(reports, finding.mix) | {"moved": finding.moved}, finding
 
     def _examine(self, batch: Batch, most: int) -> tuple[Reports, Finding]:
         """Return the reports on a sample of at most `most` rows, and how they differ from training."""

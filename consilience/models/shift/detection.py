@@ -12,11 +12,12 @@ from scipy.linalg import solve_triangular
 from scipy.optimize import nnls
 from scipy.special import chdtri
 
-from consilience.core.numerics import Booleans, Floats, Integers
+from consilience.core.numerics import Array, Booleans, Floats, Integers
+from consilience.models.analysis import diagnosis
 from consilience.models.constants import AMPLE_ROWS, NOTABLE_SHARE, RARE_SHARE, STRONG_EVIDENCE
 from consilience.models.learning.state import TrainingState
 from consilience.models.model import FittedModel
-from consilience.models.shift.fading import centred_logs
+from consilience.models.shift.fading import centred_logs, without_fading
 from consilience.models.trust.messages import Messages
 from consilience.models.trust.reports import Reports
 
@@ -144,8 +145,18 @@ class Baseline:
         prior = estimate**credibility * self.model.prior ** (1 - credibility)
         prior /= prior.sum()
         new, old = ((posterior * (p / self.model.trust.class_shares)).argmax(axis=1) for p in (prior, self.model.prior))
+        if is_new_mix and not moved.any():
+            # Label shift leaves the sources' agreement within each class as it was, and drift does not.
+            # The fusion itself allows for a minority of failing sources.
+            failing = self.new_faults(reports, mix)["failing"]
+            moved = failing & (failing.mean() > 0.5)
         shift: Shift = "sources" if moved.any() else "classes" if is_new_mix else "none"
         return Finding(shift, moved, mix, prior, np.count_nonzero(new != old) / max(len(new), 1))
+
+    def new_faults(self, reports: Reports, mix: Floats) -> dict[str, Array]:
+        """Compare the sources' disagreement with that of training rows that are weighted to the class distribution."""
+        old = replace(self.reports, weights=self.weights * (self.memberships @ (mix / self.mix)))
+        return diagnosis.changes(without_fading(self.model.parameters), old, reports)
 
     def _moved(self, reports: Reports) -> tuple[Booleans, float]:
         """Mark the sources whose reports have drifted, and return the fraction of the change due to label shift."""

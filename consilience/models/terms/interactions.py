@@ -99,12 +99,15 @@ class InteractionTerm:
         if inputs.reports.folds is None:
             return forward(self.weights, self.biases, features, parts)[1].mT, exponent
         term = self.cross_validated or self
-        message = np.zeros_like(parts[0])
+        xp = array_namespace(features)
+        message = xp.zeros_like(parts[0])
         for network, fold in enumerate(term.folds):
-            rows = np.flatnonzero(inputs.reports.folds == fold)
+            rows = xp.nonzero(inputs.reports.folds == fold)[0]
             weights, biases = ([layer[network] for layer in layers] for layers in (term.weights, term.biases))
-            message[:, rows] = forward(weights, biases, features.take(rows, axis=1), parts.take(rows, axis=2))[1]
-        return message.T, exponent
+            message[:, rows] = forward(weights, biases, xp.take(features, rows, axis=1), xp.take(parts, rows, axis=2))[
+                1
+            ]
+        return message.mT, exponent
 
     def _prepared(self, inputs: TermInputs) -> InteractionInputs:
         """Compute the network's inputs, and the exponent from the sources' presence and agreement."""
