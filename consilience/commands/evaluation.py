@@ -69,7 +69,7 @@ def evaluate(
             groups=table.groups,
             **(table.timing._asdict() if table.timing else {}),
             ids=table.ids,
-            prices=prices and read_prices(prices, sources, name_of(reading.tables[0]), reading.decimal),
+            prices=read_prices(prices, sources, name_of(reading.tables[0]), reading.decimal) if prices else None,
             folds=folds if table.groups is None else min(folds, table.groups.nunique()),
             commands=commands,
             progress=progress,

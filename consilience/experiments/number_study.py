@@ -43,7 +43,7 @@ def held_out_answers(
         answers = []
         for corrupt in Failures(clean, np.random.default_rng(number)).conditions():
             rows = pd.DataFrame(corrupt(clean))
-            answers.append([fitted.infer(rows, LEVEL)[BOUNDS].to_array(), *baselines.answers(rows.to_numpy())])
+            answers.append([fitted.infer(rows, LEVEL)[BOUNDS].to_dataarray(), *baselines.answers(rows.to_numpy())])
         variables = {
             "truth": ("sample", y[test]),
             "answer": (("condition", "model", "bound", "sample"), np.array(answers)),

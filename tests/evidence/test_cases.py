@@ -29,7 +29,7 @@ OPERATIONS = {
     "precision": lambda c: c.precision,
     "recall": lambda c: c.recall,
     "confusion_correct": lambda p, c, **options: c.correct(p, **options),
-    "expected_utility_bounds": lambda m, utility: ev.expected_utility(m, utility)[["lower", "upper"]].to_array(),
+    "expected_utility_bounds": lambda m, utility: ev.expected_utility(m, utility)[["lower", "upper"]].to_dataarray(),
 }
 
 

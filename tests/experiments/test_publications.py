@@ -71,7 +71,7 @@ def test_the_model_of_all_complete_records_is_tested_on_the_incomplete_ones_with
     decided = cs.BayesFusion.naive(sources, prior="uniform").fit(data[150:], labels[150:]).predict(data[:150])
     once = result.sel(training="complete")
     assert_allclose(once["confusion"], confusion_matrix(labels[:150], decided))
-    expected = precision_recall_fscore_support(labels[:150], decided)[:3]
+    expected = precision_recall_fscore_support(labels[:150], decided, average=None)[:3]
     assert_allclose([once["precision"], once["recall"], once["f1"]], expected)
     assert result["tested"].values.tolist() == [150, 150]
     complete = experiments.buonanno(data, labels, test_on="complete", unseen_only=False)

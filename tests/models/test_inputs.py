@@ -110,7 +110,7 @@ def changed(name, value, row=7):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (X | {"height": np.zeros(5)}, "'height' has 5 rows, but 'camera' has 300. Fill"),
+        (X | {"height": np.zeros(5)}, "'height' has 5 rows, but 'camera' has 300. Write NaN"),
         (changed("camera", [-0.1, 0.6, 0.5]), "'camera' has -0.1 in row 7.*kind='logit'"),
         (changed("camera", [np.inf, 0, 0]), "'camera' has inf in row 7.*Clip"),
         (changed("camera", [20, 30, 50]), "'camera' has 20.0 in row 7.*percentages"),

@@ -140,7 +140,7 @@ def test_times_in_another_unit_are_noticed(timed, unit):
         lambda: fusion.stream().infer(X, times=X.index * unit),
         lambda: [stream.update(X.iloc[row], time=row * unit) for row in range(25)],
     ):
-        with pytest.warns(UserWarning, match="Give times in the unit that fit had") as caught:
+        with pytest.warns(UserWarning, match="Give times in the same unit as in fit") as caught:
             call()
         assert [warning.filename for warning in caught] == [__file__]
 

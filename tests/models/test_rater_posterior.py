@@ -78,7 +78,10 @@ def test_the_predictive_check_shows_raters_who_err_together_and_arviz_reads_it()
     assert check["observed_data"]["unanimous"] > check["posterior_predictive"]["unanimous"].max()
     data = arviz.from_datatree(check) if hasattr(arviz, "from_datatree") else check
     assert data["posterior_predictive"]["agreement"].shape == (2, 50, 7)
-    assert_allclose(arviz.summary(data, var_names=["prevalence"])["mean"], 1 / 3, atol=0.06)
+    # From version 1, ArviZ's summary keeps the name "label" for itself.
+    assert_allclose(
+        arviz.summary(data["posterior"]["prevalence"].rename(label="class").to_dataset())["mean"], 1 / 3, atol=0.06
+    )
 
 
 def test_with_labels_and_a_flat_prior_the_draws_are_the_exact_beta():

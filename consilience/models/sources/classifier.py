@@ -61,6 +61,9 @@ _OUTLIER_QUANTILE = 0.99
     weights="weights_: 3",
     rooted="rooted_: features",
     reach="reach_",
+    # Formats 1 and 2 stored these settings. They are unused, but are written back if such a model is saved again.
+    landmarks="_landmarks",
+    random_state="_random_state",
 )
 class KernelDiscriminant(ClassifierMixin, BaseEstimator):
     """Shrinkage linear discriminant analysis, plus ridge regression with an exponential kernel on cluster centres.

@@ -111,7 +111,7 @@ class BeliefRule:
         probabilities, reliability, sent = self.inputs(messages, present)
         pignistic = self.pipeline.run(probabilities, sent.present, reliability, 1)[0][:, PIGNISTIC]
         answer = self.answer(pignistic, messages.parameters, messages.reports, sent.present.T)
-        return np.where(sent.present.any(axis=1)[:, None], answer, messages.parameters.prior)
+        return np.where(sent.present.any(axis=1, keepdims=True), answer, messages.parameters.prior)
 
     def answer(self, pignistic: Any, parameters: Parameters, reports: Reports, present: Any) -> Any:
         """Calibrate the pignistic probabilities from the `present` sources, and apply the pool and the shrinkage."""
@@ -144,9 +144,10 @@ class BeliefRule:
             finest = present * like(nu, 1.0 - np.isin(np.arange(len(reports.by_source)), list(self.groups))[:, None])
             logits += (power * exponent * finest / clipped(xp.sum(finest, axis=0), 1.0))[..., None] * message
         # The sources share the prior among them, so that it counts once.
-        logits += safe_log(parameters.prior) * ((power if self.tempers_prior else 1) / count)[:, None]
+        log_prior = xp.where(parameters.prior > 0, safe_log(parameters.prior), -np.inf)
+        logits += log_prior * ((power if self.tempers_prior else 1) / count)[:, None]
         logits -= xp.max(logits, axis=2, keepdims=True)
-        return xp.where(parameters.prior > 0, xp.exp(logits), 0.0)
+        return xp.exp(logits)
 
 
 def contours_of(probabilities: Floats) -> Floats:
