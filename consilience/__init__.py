@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from consilience.models.fuse import fuse
     from consilience.models.number import NumberFusion
     from consilience.models.plans.plan import Plan
+    from consilience.models.shift.batches import ShiftWarning
     from consilience.models.sources.answer import Answer
     from consilience.models.sources.base import Source
     from consilience.models.sources.category import Category
@@ -45,6 +46,7 @@ __all__ = [
     "RaterModel",
     "Readings",
     "Scores",
+    "ShiftWarning",
     "Source",
     "Stream",
     "Training",
@@ -75,6 +77,7 @@ _MODULES = {
     "Plan": "models.plans.plan",
     "Readings": "core.readings",
     "Scores": "models.sources.scores",
+    "ShiftWarning": "models.shift.batches",
     "Source": "models.sources.base",
     "Stream": "models.time.stream",
     "Training": "models.data.training",
