@@ -51,8 +51,16 @@ def read_json(opened: Callable[[], Any], head: str, path: Path, expected: Expect
             raise ValueError(f"{path} has more than {MOST_COLUMNS:,} columns, which is the limit.")
     again, done = rows(), 0
     while names and (chunk := list(islice(again, cells // max(len(names), 8) + 1))):
-        frame = pd.DataFrame({name: pd.array([row.get(name) for row in chunk]) for name in names})
+        frame = pd.DataFrame({name: _column([row.get(name) for row in chunk]) for name in names})
         yield frame.set_axis(pd.RangeIndex(done + 1, (done := done + len(chunk)) + 1))
+
+
+def _column(values: list[Any]) -> Any:
+    """Before version 3, pandas refuses an integer beyond 64 bits, such as a long id, unless it is an object."""
+    try:
+        return pd.array(values)
+    except OverflowError:
+        return pd.array(values, dtype=object)
 
 
 def _document(file: Any, is_named: Expected) -> list[Any]:
