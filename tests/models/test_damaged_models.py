@@ -65,7 +65,7 @@ def test_a_position_out_of_range_is_refused_by_load(part, tmp_path):
     manifest, pools = contents(STORED / "time-2.nc")
     pools = deepcopy(pools)
     pools["integers"][next(array["start"] for path, array in arrays(manifest) if path[-1] == part)] = 10**9
-    xr.load_dataset(STORED / "time-2.nc").to_netcdf(tmp_path / "model.nc")
+    xr.load_dataset(STORED / "time-2.nc").to_netcdf(tmp_path / "model.nc", engine="h5netcdf")
     inside = xr.Dataset({name: (f"{name}_position", pool) for name, pool in pools.items()})
     inside.to_netcdf(tmp_path / "model.nc", "a", group="consilience", engine="h5netcdf")
     with pytest.raises(ValueError, match=r"cannot be restored.*not fit"):
