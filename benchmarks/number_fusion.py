@@ -141,7 +141,7 @@ def numbers(folder):
             with_all_labels = crps(predict(test[::3]), truth[::3])
             scores = [crps(fit(X.iloc[at], y[at])(test[::3]), truth[::3]) / with_all_labels for at in few]
             ratios[f"{FEW_LABELS} labels", method].append(np.mean(scores) * ratios["Clean", method][-1])
-            own[method] = f"{ratios['Sound', method][-1]:.2f}, {ratios['One wrong', method][-1]:.2f}"
+            own[method] = f"{ratios['Clean', method][-1]:.2f}, {ratios['One wrong', method][-1]:.2f}"
         own["Its 90% coverage"] = f"{covered[method][-1]:.0%}"
         # The sensors of this table use other units than the label, so no method can predict it without labels.
         if name != "air_co":
