@@ -205,7 +205,7 @@ class Fold:
         """Add the log likelihood of each row's reports, which only a `BayesFusion` has."""
         if not isinstance(model, BayesFusion):
             return answer
-        return answer._replace(log_likelihood=model.infer(X)["log_likelihood"].to_numpy())
+        return answer._replace(log_likelihood=model.infer(model.model_.read(X))["log_likelihood"].to_numpy())
 
     def _scores(self, name: str, source: Source) -> tuple[Array, Array]:
         """Return a classifier's likelihoods for the training rows (out of fold) and for the test rows."""

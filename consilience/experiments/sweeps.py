@@ -122,7 +122,8 @@ def _sweep_fold(
 
 def _score(model: BayesFusion, X: Inputs, *, truth: Integers, copies: int, **options: Any) -> Floats:
     """Score a batch that holds `copies` of the test rows. The only count, `uncertain`, is given per copy."""
-    result = model.infer(X, **options)
+    # These rows are corrupted on purpose. A batch that has already been read draws no `ShiftWarning`.
+    result = model.infer(model.model_.read(X), **options)
     scores = measure(truth, result["probability"].to_numpy(), None, result["log_likelihood"].to_numpy())
     return scores.to_numpy() / np.where(scores["metric"] == "uncertain", copies, 1)
 
