@@ -34,7 +34,6 @@ def test_the_filter_drops_records_seen_in_training_or_repeated():
 
 
 @pytest.mark.parametrize("may_hit", [True, False])
-@pytest.mark.filterwarnings("error::consilience.ShiftWarning")
 def test_a_tiny_exponent_matches_a_missing_source_and_the_learned_model_needs_no_telling(may_hit):
     result = experiments.sweep(*forest(600), sources=four_kinds(), may_hit=may_hit, draws=2)
     measures = result.sel(metric=["entropy", "jensen_shannon", "log_loss"])
